@@ -16,9 +16,9 @@ def linear_arrays(seed=0, x=30, a=4, d=3, k=2):
     return features, means[..., 0], means[..., 1:]
 
 
-def linear_table(seed=0, noise=0.1, null_arm=True, **shape):
-    ranges = {"reward_range": (0, 1), "cost_range": (0, 1)}
-    return cb.envs.table(*linear_arrays(seed, **shape), noise=noise, null_arm=null_arm, **ranges)
+def linear_table(seed=0, noise=0.1, null_arm=True, weights=None, **shape):
+    options = {"reward_range": (0, 1), "cost_range": (0, 1), "weights": weights}
+    return cb.envs.table(*linear_arrays(seed, **shape), noise=noise, null_arm=null_arm, **options)
 
 
 def one_context(rewards, costs, **options):

@@ -1,0 +1,68 @@
+"""One small job for every built-in factory, shared so that each compiles once."""
+
+import jax
+
+import cbwk_jax as cb
+from cbwk_jax import envs, oracles, policies
+from cbwk_jax.cli.run import ORACLES, POLICIES
+from tests.helpers import linear_table
+
+SMALL = {
+    "neural": {"hidden": (4,), "steps": 3},
+    "boosted_trees": {"n_trees": 2, "depth": 2, "n_bins": 4},
+}
+
+
+def first_feature(slope, x):
+    return slope * x[0]
+
+
+PLAYERS = {name: getattr(policies, name)(oracles.ridge()) for name in POLICIES}
+PLAYERS |= {
+    name: policies.aupd(getattr(oracles, name)(**SMALL.get(name, {})))
+    for name in ORACLES
+    if name != "ridge"
+}
+PLAYERS |= {
+    "self_normalised": policies.aupd(
+        oracles.ridge(radius=oracles.self_normalised(noise=0.1, norm=1))
+    ),
+    "prior": policies.aupd(oracles.ridge(prior=[1, 0, 0])),
+    "two_stage": policies.square_cbwk(oracles.logistic(), two_stage=2),
+    "in_unit_ranges": policies.in_unit_ranges(
+        policies.aupd(oracles.arm_mean(), cost_oracle=oracles.logistic())
+    ),
+    "finite_class": policies.aupd(
+        oracles.regression_bounds(oracles.finite_class(first_feature, [0.2, 0.5, 0.9]))
+    ),
+}
+WORLDS = {
+    "linear": lambda: envs.linear(n_arms=3, n_features=3, n_contexts=20),
+    "pricing": lambda: envs.pricing(prices=[0.3, 0.7], n_traits=1, n_contexts=20),
+    "deferral": lambda: envs.deferral(n_topics=1, n_contexts=20),
+    "ranking": lambda: envs.ranking(cb.data.ranking_stand_in(n_queries=9, n_arms=3), scale=False),
+    "rideshare": envs.rideshare,
+    "from_frame": lambda: envs.from_frame(
+        cb.data.routing_stand_in(n_prompts=20),
+        context="prompt",
+        arm="model",
+        reward="quality",
+        costs="cost_usd",
+        noise=0.01,
+    ),
+    "table": lambda: linear_table(weights=range(30)),
+}
+NAMES = [*PLAYERS, *WORLDS]
+
+
+def case(name):
+    if name in PLAYERS:
+        return linear_table(), PLAYERS[name]
+    oracle = oracles.arm_mean() if name == "ranking" else oracles.ridge()
+    return WORLDS[name](), policies.aupd(oracle)
+
+
+def run(env, policy, seed=0, **options):
+    budgets = [[8, 12], [40, 40]] if env.spec.n_resources == 2 else [8, 40]
+    options |= {"trace": True, "devices": jax.devices()[:1]}
+    return cb.run_trials(env, policy, 70, budgets, 4, seed, **options)
