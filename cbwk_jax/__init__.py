@@ -1,8 +1,8 @@
 """Contextual bandits with knapsacks, simulated in JAX."""
 
 from cbwk_jax import data, envs, invariants, oracles, plots, policies, types
-from cbwk_jax.analysis.fluid import fluid_value, slater_margin
 from cbwk_jax.analysis.summaries import compare, summary
+from cbwk_jax.benchmarks.fluid import fluid_value, slater_margin
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.devices import use_all_cores
 from cbwk_jax.engine.results import Trials

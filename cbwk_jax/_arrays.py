@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.types import component
+from cbwk_jax._component import component
 
 # Up to this length, a loop written out beats a reduction on a CPU.
 UNROLL = 32

@@ -109,6 +109,13 @@ def kind(name: str, value: Any, cls: type, example: str) -> Any:
     return value
 
 
+def shapes(what: str, arrays: Any, expected: tuple[int, ...]) -> None:
+    """A wrong shape from a user's part could otherwise broadcast in silence."""
+    for found in map(jnp.shape, jax.tree.leaves(arrays)):
+        if found != expected:
+            raise AssertionError(f"{what} must have shape {list(expected)}, got {list(found)}")
+
+
 def fits_in_memory(what: str, n_bytes: float, advice: str) -> None:
     """Refuse work that needs more memory than the device, or the host, has."""
     stats = jax.local_devices()[0].memory_stats() or {}

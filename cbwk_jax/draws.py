@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax.types import component
+from cbwk_jax._component import component
 
 STREAM_VERSION = 1
 _BEFORE_PLAY = np.uint32(2**32 - 1)

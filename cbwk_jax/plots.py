@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax.analysis.summaries import half_width
+from cbwk_jax._summaries import half_width
 
 if TYPE_CHECKING:
     import xarray as xr

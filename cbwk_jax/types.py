@@ -6,45 +6,18 @@ and costs together have a *target* axis of length 1 + K: reward first, then each
 
 from __future__ import annotations
 
-import dataclasses
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-if TYPE_CHECKING:
-    from cbwk_jax.draws import Draws
+from cbwk_jax._component import component as component
+from cbwk_jax._component import static as static
+from cbwk_jax.draws import Draws
 
 State = Any
-_T = TypeVar("_T")
-
-
-def static(**options: Any) -> Any:
-    """Mark a field of a `component` as a shape or a mode: a new value compiles anew."""
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def component(cls: type[_T]) -> type[_T]:
-    """Make a class a frozen dataclass and a pytree, whose non-`static` fields are leaves."""
-    made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
-    fields = dataclasses.fields(made)
-    fixed = [field.name for field in fields if field.metadata.get("static")]
-    traced = [field.name for field in fields if field.name not in fixed]
-
-    def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in traced]
-        return children, tuple(getattr(self, name) for name in fixed)
-
-    def unflatten(statics: Any, children: Any) -> Any:
-        return made(**dict(zip(fixed + traced, (*statics, *children), strict=True)))
-
-    # Under `register_dataclass`, classes with like fields compare as one structure, and `jit`
-    # then sometimes runs one policy's program for another.
-    jax.tree_util.register_pytree_with_keys(made, flatten, unflatten)
-    return made
 
 
 @component

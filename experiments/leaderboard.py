@@ -21,7 +21,7 @@ from scipy.stats import gmean
 from tqdm import tqdm
 
 import cbwk_jax as cb
-from cbwk_jax.analysis.summaries import half_width
+from cbwk_jax._summaries import half_width
 from cbwk_jax.cli import output
 
 FLOOR = 0.1  # percent of Tν

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import cbwk_jax as cb
-from cbwk_jax.analysis.summaries import half_width
+from cbwk_jax._summaries import half_width
 from cbwk_jax.cli import output
 
 K = 2

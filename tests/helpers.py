@@ -1,5 +1,7 @@
 """Instances, and plain float64 versions of the algorithms that share no code with the package."""
 
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,17 +53,54 @@ def highs(rewards, costs, rate, allow_stop, weights=None):
     (x, a), k = rewards.shape, costs.shape[2]
     p = np.full(x, 1 / x) if weights is None else weights / weights.sum()
     spending = (p[:, None, None] * costs).reshape(-1, k).T / np.reshape(rate, (-1, 1))
-    solved = optimize.linprog(
-        np.append(-(p[:, None] * rewards), 0),
-        A_ub=np.pad(spending, ((0, 0), (0, 1))),
-        b_ub=np.ones(k),
-        A_eq=sparse.hstack([sparse.kron(sparse.eye(x), np.ones((1, a))), -np.ones((x, 1))]),
-        b_eq=np.zeros(x),
-        bounds=[(0, None)] * (x * a) + [(0 if allow_stop else 1, 1)],
-        method="highs",
-    )
-    assert solved.status in (0, 2)
-    return -solved.fun if solved.status == 0 else np.nan
+    gains, size = (p[:, None] * rewards).ravel(), 1.0
+    # HiGHS's tolerances are absolute, so measure each π in the amount that could be afforded,
+    # and gains in the value that a first attempt finds.
+    unit = 1 / np.maximum(spending.max(axis=0), 1)
+    shares = sparse.kron(sparse.eye(x), np.ones((1, a))) @ sparse.diags(unit)
+    f_unit = unit.reshape(x, a).max(axis=1).min()
+    for _ in range(2):
+        solved = optimize.linprog(
+            np.append(-gains * unit / size, 0),
+            A_ub=np.pad(spending * unit, ((0, 0), (0, 1))),
+            b_ub=np.ones(k),
+            A_eq=sparse.hstack([shares / f_unit, -np.ones((x, 1))]),
+            b_eq=np.zeros(x),
+            bounds=[(0, None)] * (x * a) + [(0 if allow_stop else 1 / f_unit, 1 / f_unit)],
+            method="highs",
+            options={"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10},
+        )
+        assert solved.status in (0, 2)
+        if solved.status == 2:
+            return np.nan
+        value = -solved.fun * size
+        size = abs(value) or size
+    return value
+
+
+def exact_fluid_rate(rewards, costs, rate):
+    """ν with stopping, for equally likely contexts, by the simplex method in rational numbers."""
+    (x, a), k = rewards.shape, costs.shape[2]
+    exact = np.vectorize(Fraction, otypes=[object])
+    # Variables: π, f and a slack per row. Rows: the budgets, f ≤ 1, and Σπ = f for each context.
+    top = np.column_stack([costs.reshape(-1, k).T, np.zeros(k)])
+    shares = np.column_stack([np.kron(np.eye(x), np.ones(a)), -np.ones(x)])
+    rows = np.vstack([top, np.eye(1, x * a + 1, x * a), shares])
+    limits = np.concatenate([x * exact(rate), [1], [0] * x])
+    table = np.column_stack([exact(rows), exact(np.eye(len(rows), k + 1)), exact(limits)])
+    table = np.vstack([table, exact(np.pad(rewards.ravel(), (0, k + 3)))])
+
+    def pivot(row, column):
+        scaled = table[row] / table[row, column]
+        table[:] -= np.outer(table[:, column], scaled)
+        table[row] = scaled
+
+    for context in range(x):
+        pivot(k + 1 + context, context * a)
+    while table[-1, column := table[-1, :-1].argmax()] > 0:
+        limiting = np.flatnonzero(table[:-1, column] > 0)
+        pivot(min(limiting, key=lambda i: list(table[i, ::-1] / table[i, column])), column)
+    return float(-table[-1, -1] / x)
 
 
 def teach(oracle, x, y, probe, ranges=(0.0, 1.0), weights=None):

@@ -9,55 +9,19 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.cli.run import ORACLES, POLICIES
+from tests.cases import PLAYERS, run
 from tests.helpers import linear_table
 
-SMALL = {
-    "neural": {"hidden": (4,), "steps": 3},
-    "boosted_trees": {"n_trees": 2, "depth": 2, "n_bins": 4},
-}
-CASES = {name: getattr(policies, name)(oracles.ridge()) for name in POLICIES}
-CASES |= {
-    name: policies.aupd(getattr(oracles, name)(**SMALL.get(name, {})))
-    for name in ORACLES
-    if name != "ridge"
-}
-CASES |= {
-    "self_normalised": policies.aupd(
-        oracles.ridge(radius=oracles.self_normalised(noise=0.1, norm=1))
-    ),
-    "prior": policies.aupd(oracles.ridge(prior=[1, 0, 0])),
-    "two_stage": policies.square_cbwk(oracles.logistic(), two_stage=2),
-    "in_unit_ranges": policies.in_unit_ranges(
-        policies.aupd(oracles.arm_mean(), cost_oracle=oracles.logistic())
-    ),
-}
-every_case = pytest.mark.parametrize("policy", CASES.values(), ids=CASES)
-
-
-def test_the_cases_cover_everything_exported():
-    assert set(policies.__all__) - set(CASES) == {"Pacing", "Selection", "compose"}
-    assert set(oracles.__all__) - set(CASES) == {
-        "FunctionClass",
-        "finite_class",
-        "linear_class",
-        "ridge",
-    }
-
-
-def run(env, policy, seed=0):
-    return cb.run_trials(
-        env, policy, 70, [[8, 12], [40, 40]], 2, seed, trace=True, devices=jax.devices()[:1]
-    )
+every_case = pytest.mark.parametrize("policy", PLAYERS.values(), ids=PLAYERS)
 
 
 @every_case
 def test_shapes_finiteness_no_recompiling_jit_and_vmap(policy, compilations):
     env = linear_table()
     trials = run(env, policy)
-    chex.assert_shape([trials.reward, trials.rounds, trials.finite], (2, 2))
+    chex.assert_shape([trials.reward, trials.rounds, trials.finite], (2, 4))
     chex.assert_shape(
-        [trials.curve.prices, trials.trace.queue, trials.trace.cost_estimate], (2, 2, 70, 2)
+        [trials.curve.prices, trials.trace.queue, trials.trace.cost_estimate], (2, 4, 70, 2)
     )
     chex.assert_tree_all_finite(trials)
     assert cb.invariants.check(trials) and trials.reward.min() > 0

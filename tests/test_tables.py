@@ -9,7 +9,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax.analysis.fluid import all_means
+from cbwk_jax.benchmarks.fluid import all_means
 
 CLEAN = """\
 context,arm,reward,cost,kind,size

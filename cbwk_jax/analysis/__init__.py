@@ -1,1 +1,1 @@
-"""The fluid value, invariants, intervals and plots."""
+"""Summaries of results."""

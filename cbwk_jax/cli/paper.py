@@ -9,6 +9,7 @@ from pathlib import Path
 from cbwk_jax import _checks, data, envs, oracles, plots, policies
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
+from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Policy
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", type=Path, help="an MSLR file or zip; without it, a generated stand-in")
     add("--out", type=Path, required=True, help="the folder for summary.csv and figure1.png")
     add("--overwrite", action="store_true", help="replace earlier results")
+    add("--engine", choices=ENGINES, default="auto", help="auto takes the kernel where it pays")
 
     add = parser.add_argument_group("as in the paper").add_argument
     add("--arms", type=int, default=20, help="documents per query")
@@ -108,6 +110,7 @@ def main(options: argparse.Namespace) -> None:
         options.trials,
         options.seed,
         stop=options.stop,
+        engine=options.engine,
         note=note,
     )
 

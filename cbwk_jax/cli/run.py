@@ -8,7 +8,8 @@ from typing import Any
 
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.cli import report
-from cbwk_jax.cli.tables import read_columns
+from cbwk_jax.data.tables import read_columns
+from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Oracle, Policy
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="CSV or Parquet")
     add("--out", type=Path, required=True, help="a new folder, or this run's own to resume it")
+    add("--engine", choices=ENGINES, default="auto", help="auto takes the kernel where it pays")
 
     add = parser.add_argument_group("columns").add_argument
     add("--context", default="context", help="says which context a row belongs to")
@@ -144,6 +146,7 @@ def main(options: argparse.Namespace) -> None:
         options.seed,
         out=options.out,
         stop=options.stop,
+        engine=options.engine,
         note=options.file.name,
     )
     report.write(results, options.out)

@@ -16,7 +16,7 @@ import numpy as np
 from cbwk_jax import _checks
 from cbwk_jax._checks import MAX_TABLE_SIZE
 from cbwk_jax.data import _cache, _sources
-from cbwk_jax.data._svmlight import MAX_FEATURE_INDEX, Rows, parse
+from cbwk_jax.data._rows import MAX_FEATURE_INDEX, Rows
 
 _READER_VERSION = 1  # part of the cache's key; raise it when a file would read differently
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -113,6 +113,8 @@ class _Gatherer:
 
 def _parsed(path: Path, with_query_ids: bool, progress: bool) -> Iterator[Rows]:
     """Pieces in order, with a few being parsed ahead."""
+    from cbwk_jax.data._svmlight import parse  # Arrow is slow to import
+
     ahead: collections.deque[Future[Rows]] = collections.deque()
     with ThreadPoolExecutor(_THREADS) as threads:
         for piece in _sources.pieces(path, progress):

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from tqdm import tqdm
 
-from cbwk_jax.data._svmlight import MAX_LINE_LENGTH, Piece
+from cbwk_jax.data._rows import MAX_LINE_LENGTH, Piece
 
 PIECE_LENGTH = 2**21
 

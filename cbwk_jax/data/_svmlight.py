@@ -9,32 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MAX_FEATURE_INDEX = 65_535
-MAX_LINE_LENGTH = 1_000_000
+from cbwk_jax.data._rows import MAX_FEATURE_INDEX, MAX_LINE_LENGTH, Piece, Rows
+
 _FORM = "rows are UTF-8 text like '2 qid:7 1:0.5 2:3'"
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Whole lines of the file `name`, from `first_line` on."""
-
-    name: str
-    first_line: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Rows:
-    """`indices` and `values` run over all entries; `lengths` says how many each row has."""
-
-    name: str
-    lines: np.ndarray
-    labels: np.ndarray
-    query_ids: np.ndarray | None
-    lengths: np.ndarray
-    indices: np.ndarray
-    values: np.ndarray
-    n_missing: int
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,8 +12,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cbwk_jax._checks import traced
 from cbwk_jax.engine.compiling import compiler_options
+from cbwk_jax.engine.host import is_tracing
+from cbwk_jax.engine.threads import usable_cores
 
 AXIS = "trials"
 # Per kind of device: the bytes that a block should touch, and its fewest and most trials.
@@ -25,19 +25,18 @@ _GPU_BLOCK = (2**30, 8, 2**16)
 def use_all_cores() -> int:
     """Give JAX one CPU device per core, and return how many.
 
-    One CPU device uses further cores poorly. Call this before any JAX computation; it
-    is harmless with a GPU, and when called again.
+    The kernel needs no such line; the scan uses further cores poorly without it. Call this
+    before any JAX computation; it is harmless with a GPU, and when called again.
     """
-    # Linux alone can say which cores a job was given, as under Slurm or taskset.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     try:
-        jax.config.update("jax_num_cpu_devices", cores or 1)
+        jax.config.update("jax_num_cpu_devices", cores)
     except RuntimeError:
         raise RuntimeError(
             "use_all_cores() must come before the first JAX computation; "
             "restart Python and call it right after the imports"
         ) from None
-    return cores or 1
+    return cores
 
 
 def choose_devices(devices: Sequence[Any] | None, n_trials: int) -> tuple[Any, ...]:
@@ -75,8 +74,7 @@ def spread(
     Results have trials on axis 2, padded to fill the devices. They are NumPy arrays, unless
     the caller is tracing.
     """
-    # Under a caller's jit even a constant comes back traced.
-    if traced(inputs, jnp.negative(0)):
+    if is_tracing(inputs):
         return _jitted(None)(inputs, work, options, n_trials, devices)
     results = _jitted(devices[0])(_replicate(inputs, devices), work, options, n_trials, devices)
     # Collect only once all are done: a CPU device aborts if it waits long in a collective.

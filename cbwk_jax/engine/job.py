@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -25,6 +26,19 @@ class Job:
     first_trial: Array
     horizon: int = static()
     n_trials: int = static()
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The static side of a run. With `stacked`, each policy leaf has a leading axis of variants."""
+
+    horizon: int
+    stop: str
+    trace: bool = False
+    stacked: bool = False
+
+    def problem(self, env: Environment, budgets: Array) -> Problem:
+        return Problem(env.spec, budgets, self.horizon)
 
 
 def checked_job(

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from jax import Array
 
 from cbwk_jax._checks import traced
+from cbwk_jax._summaries import budget_labels, totals_table
 from cbwk_jax.types import QueueLaw, component, static
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 CURVE_POINTS = 100
 
@@ -60,6 +66,36 @@ class Trace:
 
 
 @component
+class Totals:
+    """The running totals of a `Curve`, at one point or at each."""
+
+    reward: Array
+    spent: Array
+    prices: Array
+    queue: Array
+
+
+@component
+class Outcome:
+    """What either engine gives for each run, as in `Trials`."""
+
+    curve: Totals
+    rounds: Array
+    pulls: Array
+    finite: Array
+    queue_law: QueueLaw | None
+    trace: Trace | None
+
+    @property
+    def reward(self) -> Array:
+        return self.curve.reward[..., -1]
+
+    @property
+    def spent(self) -> Array:
+        return self.curve.spent[..., -1, :]
+
+
+@component
 class Trials:
     """The outcome of every trial at every budget.
 
@@ -74,6 +110,7 @@ class Trials:
         trace: See `Trace`; None unless asked for.
         budgets: `[budget, K]`.
         queue_law: What the policy promises of its queue at each budget, if anything.
+        engine: `"kernel"` or `"scan"`: the one that ran.
     """
 
     reward: Array
@@ -88,13 +125,28 @@ class Trials:
     queue_law: QueueLaw | None
     horizon: int = static()
     stop: str = static()
+    engine: str | None = static(default=None)
 
     def __repr__(self) -> str:
         if traced(self) or getattr(self.reward, "ndim", None) != 2:
             return f"Trials(reward={self.reward!r}, ...)"
-        from cbwk_jax.analysis.summaries import summary  # pandas loads only when printing
-
         return (
             f"{self.reward.shape[1]} trials of {self.horizon} rounds, stop={self.stop!r}; "
-            f"means with 95% intervals\n{summary(self).to_string(index=False)}"
+            f"means with 95% intervals\n{totals_table(labelled(self)).to_string(index=False)}"
         )
+
+
+def labelled(trials: Trials) -> xr.Dataset:
+    """The totals, named as a sweep names them."""
+    import xarray as xr
+
+    runs = ("budget", "trial")
+    data = {
+        name: (runs, np.asarray(getattr(trials, name))) for name in ("reward", "rounds", "finite")
+    }
+    spent = np.asarray(trials.spent)
+    coords = {
+        "budget": budget_labels(np.asarray(trials.budgets).astype(str).astype(float)),
+        "resource": [f"resource {k}" for k in range(spent.shape[2])],
+    }
+    return xr.Dataset(data | {"spent": ((*runs, "resource"), spent)}, coords)

@@ -1,24 +1,19 @@
-"""`run_trials`: checks in plain Python, then one jitted call."""
+"""`run_trials`: checks in plain Python, then one call of an engine."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
 
 from cbwk_jax import _checks
-from cbwk_jax.draws import Draws
-from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine.block import Rules, play_block
-from cbwk_jax.engine.job import Job, bytes_per_trial, check_policy, checked_job
+from cbwk_jax.engine.choice import choose_player
+from cbwk_jax.engine.devices import choose_devices
+from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.engine.results import CURVE_POINTS, Curve, Trials, curve_rounds
-from cbwk_jax.engine.round import Setting
 from cbwk_jax.types import Environment, Policy
 
 
@@ -34,6 +29,7 @@ def run_trials(
     stop: str = "strict",
     trace: bool = False,
     devices: Sequence[Any] | None = None,
+    engine: str = "auto",
 ) -> Trials:
     """Play `n_trials` trials of a policy at each budget.
 
@@ -53,6 +49,9 @@ def run_trials(
             are counted, and so is the crossing round. `"never"`: play on, and overspend.
         trace: Whether to record every round.
         devices: Where to spread the trials. By default, all of `jax.devices()`.
+        engine: `"kernel"`: one native loop, on all the CPU's cores; it raises ValueError if it
+            cannot play the job. `"scan"`: XLA, on `devices`. `"auto"`: the kernel where it
+            applies and pays. Both meet the same draws.
 
     Examples:
         >>> import cbwk_jax as cb
@@ -63,23 +62,28 @@ def run_trials(
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial)
     check_policy("policy", policy, job)
-    where = placing.choose_devices(devices, job.n_trials)
-    stop = _checks.choice("stop", stop, STOPS)
-    rules = Rules(job.horizon, stop, bool(trace), False, placing.on_cpu(where))
+    where = choose_devices(devices, job.n_trials)
+    rules = Rules(job.horizon, _checks.choice("stop", stop, STOPS), bool(trace))
     _check_results_fit(job, rules)
-    block = block_size(job, policy, where)
+    player = choose_player(engine, job, policy, rules, where)
 
-    results = simulate(job, policy, job.n_trials, rules, block, where)
-    results = jax.tree.map(lambda x: jnp.asarray(x[0]), results)
-    return Trials(
-        curve=Curve(jnp.asarray(curve_rounds(job.horizon)), *results.pop("curve")),
-        budgets=jnp.asarray(job.budgets),
-        queue_law=jax.tree.map(lambda x: x[:, 0], results.pop("queue_law")),
-        first_trial=jnp.asarray(job.first_trial),
-        horizon=job.horizon,
-        stop=stop,
-        **results,
+    outcome = jax.tree.map(lambda x: x[0], player.play(job, job.n_trials))
+    trials = Trials(
+        outcome.reward,
+        outcome.spent,
+        outcome.rounds,
+        outcome.pulls,
+        outcome.finite,
+        Curve(curve_rounds(job.horizon), **vars(outcome.curve)),  # type: ignore[arg-type]
+        outcome.trace,
+        job.budgets,
+        job.first_trial,
+        jax.tree.map(lambda x: x[:, 0], outcome.queue_law),
+        job.horizon,
+        rules.stop,
+        player.engine,
     )
+    return jax.tree.map(jnp.asarray, trials)
 
 
 def _check_results_fit(job: Job, rules: Rules) -> None:
@@ -96,62 +100,4 @@ def _check_results_fit(job: Job, rules: Rules) -> None:
         f"n_trials={job.n_trials} at {len(job.budgets)} budget(s)",
         per_number * runs * min(job.horizon, CURVE_POINTS) * (1 + 3 * k),
         "use sweep(), which works in batches",
-    )
-
-
-def block_size(job: Job, policy: Policy, devices: Sequence[Any]) -> int:
-    """The most trials that a device should play side by side."""
-    size = bytes_per_trial(job, policy)
-    block = placing.largest_block(size, devices)
-    _checks.fits_in_memory(
-        f"the policy's state at horizon={job.horizon} with {job.env.spec.n_features} features",
-        2 * size * min(block * len(devices), len(job.budgets) * job.n_trials),
-        "shorten the horizon, or choose an oracle that keeps less",
-    )
-    return block
-
-
-def simulate(
-    job: Job, policy: Policy, n_wanted: int, rules: Rules, block: int, devices: tuple[Any, ...]
-) -> dict[str, Any]:
-    """Results as `[variant, budget, trial, ...]` for the job's first `n_wanted` trials.
-
-    Its other trials are padding, and start out stopped. Every device gets its part of the
-    padding, so that a short batch takes less time than a full one.
-    """
-    room, each = (-(-n // len(devices)) for n in (job.n_trials, n_wanted))
-    inputs = job, policy, np.int32(n_wanted), np.int32(each)
-    results = placing.spread(_play_share, inputs, (rules, block), job.n_trials, devices)
-    device, place = np.divmod(np.arange(n_wanted), each)
-    wanted = slice(n_wanted) if each == room else device * room + place
-    return jax.tree.map(lambda x: x[:, :, wanted], results)
-
-
-def _play_share(
-    inputs: tuple[Job, Policy, Array, Array], slots: Array, options: tuple[Rules, int]
-) -> dict[str, Any]:
-    """One device's trials, for every variant and budget, a block at a time."""
-    (job, policy, n_wanted, each), (rules, largest_block) = inputs, options
-    trials = slots // len(slots) * each + slots % len(slots)
-    n_variants = len(jax.tree.leaves(policy)[0]) if rules.stacked else 1
-    shape = (n_variants, len(job.budgets), len(trials))
-    n_runs = math.prod(shape)
-    n_blocks = -(-n_runs // largest_block)
-    block = max(-(-n_runs // n_blocks), 2)  # in a block of one, XLA copies histories every round
-
-    def play(runs: Array) -> dict[str, Any]:
-        # Neighbours share a budget, so they tend to stop together.
-        variant, budget, position = jnp.unravel_index(runs, shape)
-        numbers = job.first_trial + trials[position].astype(jnp.uint32)
-        # If it sees equal numbers, XLA simplifies the cipher until it logs an error.
-        numbers = lax.optimization_barrier(numbers)
-        draws = jax.vmap(Draws.for_trial, (None, 0))(job.seed, numbers)
-        settings = Setting(job.budgets[budget], draws, jax.vmap(job.env.instance)(draws))
-        players = jax.tree.map(lambda x: x[variant], policy) if rules.stacked else policy
-        live = (runs < n_runs) & (position < each) & (trials[position] < n_wanted)
-        return play_block(job.env, players, settings, live, rules)
-
-    results = lax.map(play, jnp.arange(n_blocks * block, dtype=jnp.int32).reshape(n_blocks, block))
-    return jax.tree.map(
-        lambda x: x.reshape(-1, *x.shape[2:])[:n_runs].reshape(shape + x.shape[2:]), results
     )

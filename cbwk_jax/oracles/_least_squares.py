@@ -7,7 +7,7 @@ positive definiteness to rounding. All targets share the one S.
 from __future__ import annotations
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from cbwk_jax.types import Estimate, Task, component
@@ -44,8 +44,7 @@ class LeastSquares:
     def norms(self, features: Array) -> Array:
         """√(xᵀV⁻¹x), as `[A]`."""
         whitened = features @ self.root
-        # From jax 0.11 a CPU hands a plain `sum` to a library that is slow on short rows.
-        return jnp.sqrt(lax.reduce(whitened * whitened, 0.0, lambda a, b: abs(a) + abs(b), (1,)))
+        return jnp.sqrt((whitened * whitened).sum(axis=1))
 
     def estimate(self, features: Array, radius: Array, ranges: Array) -> Estimate:
         """θ̂·x ± radius · √(xᵀV⁻¹x), with a radius for each target."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cbwk_jax import _checks
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
 from cbwk_jax.types import (
@@ -70,9 +70,8 @@ class Learner:
             truth = observation.means
             means = truth[rows] if oracle.sees_means and truth is not None else None
             parts.append(oracle.predict(task, state, replace(observation, means=means)))
-            # A wrong shape from a user's oracle could otherwise broadcast in silence.
-            shape, culprit = (task.n_targets, task.n_arms), f"{type(oracle).__name__}.predict"
-            chex.assert_shape(jax.tree.leaves(parts[-1]), shape, custom_message=culprit)
+            culprit = f"the estimates of {type(oracle).__name__}.predict"
+            _checks.shapes(culprit, parts[-1], (task.n_targets, task.n_arms))
         padding = ((0, 0), (0, int(problem.spec.null_arm)))
         return jax.tree.map(lambda *rows: jnp.pad(jnp.concatenate(rows), padding), *parts)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax._arrays import select
-from cbwk_jax._programs import fluid_rate
+from cbwk_jax.benchmarks.solver import fluid_rate
 from cbwk_jax.draws import Draws
 from cbwk_jax.policies._compose import Composed
 from cbwk_jax.policies._learner import refit_if_due

@@ -5,48 +5,51 @@ from __future__ import annotations
 import importlib.metadata
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from cbwk_jax.analysis.fluid import solve
-from cbwk_jax.engine.block import Rules
+from cbwk_jax.benchmarks.fluid import solve
+from cbwk_jax.engine.choice import Player, choose_player
 from cbwk_jax.engine.devices import on_cpu
-from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.run import block_size, simulate
+from cbwk_jax.engine.job import Job, Rules
 from cbwk_jax.sweeps.dataset import reduce
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.store import Batch
-from cbwk_jax.types import Policy
 
-# Blocks are sized to the device, so this many rounds of one take a few seconds for most jobs.
+# The scan's blocks are sized to the device, so this many rounds of one take a few seconds.
 _BLOCK_ROUNDS = 2**14
 _MOST_BLOCKS = {True: 16, False: 1}  # on a CPU or not; this bounds the curves held at once
+# The kernel touches this many bytes in a few seconds. Few runs would leave its lanes empty.
+_KERNEL_BYTES, _KERNEL_RUNS = 2**36, (256, 8192)
 
 
-@dataclass(frozen=True)
-class Group:
-    """Policies that run as one call."""
-
-    size: int
-    policy: Policy
-    block: int
-
-
-def groups_of(variants: list[Variant], job: Job, devices: tuple[Any, ...]) -> list[Group]:
-    return [
-        Group(len(members), policy, block_size(job, members[0].policy, devices))
-        for members, policy in stack_alike(variants)
-    ]
+def players_of(
+    variants: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engines: dict[str, str]
+) -> list[Player]:
+    """One for each group of variants that run as one call, on the engine named for its first."""
+    players = []
+    for members, policy in stack_alike(variants):
+        rules = Rules(job.horizon, stop, stacked=len(members) > 1)
+        players.append(choose_player(engines[members[0].name], job, policy, rules, devices))
+    return players
 
 
-def default_batch_size(job: Job, groups: list[Group], devices: tuple[Any, ...]) -> int:
-    """Trials per batch. It depends on the job alone, never on a clock, so a resume repeats it."""
-    n_blocks = min(_BLOCK_ROUNDS // job.horizon, _MOST_BLOCKS[on_cpu(devices)])
-    trials_per_block = [group.block / (group.size * len(job.budgets)) for group in groups]
-    share = max(n_blocks / sum(1 / n for n in trials_per_block), min(trials_per_block), 1)
-    return min(len(devices) << round(np.log2(share)), job.n_trials)
+def default_batch_size(job: Job, players: list[Player], devices: tuple[Any, ...]) -> int:
+    """Trials per batch. It depends on no clock and no number of threads, so a resume repeats it."""
+    runs = [player.n_variants * len(job.budgets) for player in players]
+    if all(player.engine == "kernel" for player in players):
+        touched = sum(n * player.bytes_per_trial for n, player in zip(runs, players, strict=True))
+        fewest, most = _KERNEL_RUNS[0] / min(runs), _KERNEL_RUNS[1] / max(runs)
+        share = min(max(_KERNEL_BYTES / (touched * job.horizon), fewest), most)
+        n_shares = len({device.process_index for device in devices})
+    else:
+        n_blocks = min(_BLOCK_ROUNDS // job.horizon, _MOST_BLOCKS[on_cpu(devices)])
+        trials_per_block = [player.block / n for n, player in zip(runs, players, strict=True)]
+        share = max(n_blocks / sum(1 / n for n in trials_per_block), min(trials_per_block))
+        n_shares = len(devices)
+    return min(n_shares << round(np.log2(max(share, 1))), job.n_trials)
 
 
 def missing_ranges(done: list[Batch], n_trials: int, size: int) -> Iterator[tuple[int, int]]:
@@ -57,30 +60,25 @@ def missing_ranges(done: list[Batch], n_trials: int, size: int) -> Iterator[tupl
 
 
 def made_by(devices: tuple[Any, ...]) -> str:
-    libraries = ("cbwk-jax", "jax", "jaxlib", "numpy", "optax")
+    libraries = ("cbwk-jax", "jax", "jaxlib", "llvmlite", "numpy", "optax")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
     return json.dumps(
         {"versions": versions, "device": f"{len(devices)} x {devices[0].device_kind}"}
     )
 
 
-def play_batch(
-    job: Job,
-    groups: list[Group],
-    start: int,
-    stop: int,
-    rule: str,
-    regret: bool,
-    devices: tuple[Any, ...],
-) -> Batch:
+def fluid_values(job: Job, players: list[Player], start: int, stop: int) -> np.ndarray:
+    """A sweep that keeps off the kernel does so here too."""
+    engine = "scan" if all(player.engine == "scan" for player in players) else "auto"
+    job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
+    return np.array(solve(job, "with stop", players[0].devices, engine)[:, : stop - start])
+
+
+def play_batch(job: Job, players: list[Player], start: int, stop: int, regret: bool) -> Batch:
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
-    job, n = replace(job, first_trial=np.uint32(start)), stop - start  # type: ignore[arg-type]
-    fluid = np.array(solve(job, "with stop", devices)[:, :n]) if regret else None
-    parts = []
-    for group in groups:
-        rules = Rules(job.horizon, rule, False, group.size > 1, on_cpu(devices))
-        results = simulate(job, group.policy, n, rules, group.block, devices)
-        parts.append(reduce(results, fluid, job.horizon))
+    fluid = fluid_values(job, players, start, stop) if regret else None
+    job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
+    parts = [reduce(player.play(job, stop - start), fluid, job.horizon) for player in players]
     batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return (
         batch

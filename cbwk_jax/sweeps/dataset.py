@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax.engine.results import curve_rounds
+from cbwk_jax._summaries import budget_labels
+from cbwk_jax.engine.results import Outcome, curve_rounds
 from cbwk_jax.sweeps.grids import Variant
 from cbwk_jax.sweeps.store import Batch
 from cbwk_jax.types import Spec
@@ -52,15 +53,15 @@ def labels(
     }
 
 
-def reduce(results: dict[str, Any], fluid: np.ndarray | None, horizon: int) -> Batch:
+def reduce(outcome: Outcome, fluid: np.ndarray | None, horizon: int) -> Batch:
     """Keep totals for each trial, and of curves only their sums over the finite trials."""
-    names = ("curve_reward", "curve_spent", "curve_prices", "curve_queue")
-    series = dict(zip(names, results["curve"], strict=True), pulls=results["pulls"])
+    series = {f"curve_{name}": values for name, values in vars(outcome.curve).items()}
+    series["pulls"] = outcome.pulls
     if fluid is not None:
         even_share = fluid[..., None] * (curve_rounds(horizon) / horizon)
         series["curve_regret"] = even_share - series["curve_reward"]
     # Copies, or each would keep the whole of the device's output alive.
-    batch = {name: results[name].copy() for name in _PER_TRIAL}
+    batch = {name: getattr(outcome, name).copy() for name in _PER_TRIAL}
     for name, values in series.items():
         values = values.astype(np.float64)
         values[~batch["finite"]] = 0
@@ -69,11 +70,10 @@ def reduce(results: dict[str, Any], fluid: np.ndarray | None, horizon: int) -> B
     return batch
 
 
-def budget_labels(amounts: np.ndarray) -> Any:
-    """The budget itself where each is equal across resources, and else text like '100/250'."""
-    if (amounts == amounts[:, :1]).all():
-        return amounts[:, 0]
-    return ["/".join(f"{amount:.12g}" for amount in row) for row in amounts]
+def engine_label(engines: dict[str, str]) -> str:
+    """The engine's name, or each policy's where they differ."""
+    used = set(engines.values())
+    return used.pop() if len(used) == 1 else "; ".join(map(": ".join, engines.items()))
 
 
 def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
@@ -126,6 +126,7 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         "n_trials_wanted": manifest["n_trials"],
         "note": named["note"],
         "format": manifest["format"],
+        "engine": engine_label(manifest["engines"]),
         "versions": "; ".join(dict.fromkeys(each["versions"] for each in made_by)),
         "device": "; ".join(dict.fromkeys(each["device"] for each in made_by)),
         "experiment": json.dumps(experiment),

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from cbwk_jax._files import PARTIAL, written_whole
 from cbwk_jax.sweeps.fingerprint import differences
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "experiment.json"
 Batch = dict[str, np.ndarray]
 
@@ -29,19 +28,22 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(path.read_bytes())
         version = manifest["format"]
-        if version == FORMAT:
-            return {key: manifest[key] for key in ("format", "n_trials", "labels", "experiment")}
+        if version == 1:
+            manifest["engines"] = dict.fromkeys(manifest["labels"]["policies"], "scan")
+        if version in (1, FORMAT):
+            keys = ("format", "n_trials", "engines", "labels", "experiment")
+            return {key: manifest[key] for key in keys}
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}); restore it from a copy") from None
     raise ValueError(f"{path} has storage format {version}; upgrade cbwk-jax, which reads {FORMAT}")
 
 
-def _trials_wanted_before(folder: Path, manifest: dict[str, Any]) -> int:
-    """Refuse a folder that holds anything but this experiment."""
+def _same_experiment(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The stored manifest, or nothing. It refuses a folder that holds anything else."""
     if not (folder / MANIFEST).exists():
         if folder.exists() and any(not p.name.startswith(".") for p in folder.iterdir()):
             raise ValueError(f"out={str(folder)!r} holds other files; name a new or empty folder")
-        return 0
+        return {}
     stored = read_manifest(folder)
     changes = differences(stored["experiment"], manifest["experiment"])
     if changes:
@@ -50,25 +52,45 @@ def _trials_wanted_before(folder: Path, manifest: dict[str, Any]) -> int:
             f"{folder} holds a different experiment: {'; '.join(changes[:3])}{more}. "
             "Name another folder"
         )
-    return stored["n_trials"]
+    return stored
+
+
+def stored_engines(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
+    """The engine that has played each of this experiment's policies."""
+    return _same_experiment(folder, manifest).get("engines", {})
 
 
 @contextlib.contextmanager
 def writing(folder: Path, manifest: dict[str, Any]) -> Iterator[None]:
     """Be the folder's one writer. The system frees the lock when the process dies."""
-    _trials_wanted_before(folder, manifest)
+    import filelock
+
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
         raise RuntimeError(f"another sweep is writing to {folder}; wait for it to end") from None
     with held:
-        if _trials_wanted_before(folder, manifest) < manifest["n_trials"]:
-            with written_whole(folder / MANIFEST) as file:
-                file.write(json.dumps(manifest, indent=1).encode())
+        for name, engine in stored_engines(folder, manifest).items():
+            if manifest["engines"][name] != engine:
+                raise ValueError(
+                    f'{folder} played {name!r} with engine="{engine}", and rounding differs '
+                    'between engines. Resume it with engine="auto", or name another folder'
+                )
         for leftover in folder.glob(f".*{PARTIAL}"):
             leftover.unlink()
         yield
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """An older format is replaced before a batch is added, so that older releases keep out."""
+    stored = _same_experiment(folder, manifest)
+    if stored.get("n_trials", 0) < manifest["n_trials"]:
+        stored = manifest
+    elif stored["format"] == FORMAT:
+        return
+    with written_whole(folder / MANIFEST) as file:
+        file.write(json.dumps(stored | {"format": FORMAT}, indent=1).encode())
 
 
 def write_batch(folder: Path, batch: Batch) -> None:

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from tqdm import tqdm
 
 from cbwk_jax import _checks
 from cbwk_jax.draws import STREAM_VERSION
+from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.devices import choose_devices, spans_processes
 from cbwk_jax.engine.job import check_policy, checked_job
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.sweeps import batches, dataset, store
+from cbwk_jax.sweeps import batches, corrections, dataset, store
 from cbwk_jax.sweeps.fingerprint import describe
 from cbwk_jax.sweeps.grids import Grid, expand
 from cbwk_jax.types import Environment, Policy
@@ -45,6 +45,7 @@ def sweep(
     note: str = "",
     progress: bool = True,
     devices: Sequence[Any] | None = None,
+    engine: str = "auto",
 ) -> xr.Dataset:
     """Play every policy at every budget on the same draws, in batches of bounded memory.
 
@@ -58,22 +59,22 @@ def sweep(
         batch_size: Trials per batch. By default, a few seconds' worth that fill the devices.
         note: Text to keep with the results. The command's figures show it.
         progress: Whether to show a bar.
+        engine: As in `run_trials`, chosen for each policy. A stored sweep resumes on its own.
 
     Returns:
         `reward`, `regret`, `spent`, `rounds` and `finite` over (policy, budget, trial), and the
         means and standard deviations over trials of the curves and of each arm's `pulls`.
     """
+    from tqdm import tqdm
+
     job = checked_job(env, horizon, budgets, n_trials, seed, 0)
     stop = _checks.choice("stop", stop, STOPS)
+    engine = _checks.choice("engine", engine, ENGINES)
     variants = expand(policies)
     for variant in variants:
         check_policy(f"policies[{variant.name!r}]", variant.policy, job)
     where = choose_devices(devices, job.n_trials)
-    groups = batches.groups_of(variants, job, where)
-    size = batches.default_batch_size(job, groups, where)
-    if batch_size is not None:
-        size = min(_checks.count("batch_size", batch_size), job.n_trials)
-    _check_memory(job, len(variants), size)
+    folder = None if out is None else Path(out).expanduser()
 
     contents = {
         "seed": job.seed,
@@ -87,15 +88,23 @@ def sweep(
         "env": env,
         "policies": {variant.name: variant.policy for variant in variants},
     }
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": store.FORMAT,
         "n_trials": job.n_trials,
         "labels": dataset.labels(env.spec, variants, budgets, job.horizon, str(note)),
         "experiment": dict(describe("", contents)),
     }
+    engines = store.stored_engines(folder, manifest) if folder else {}
+    asked = {v.name: engines.get(v.name, engine) if engine == "auto" else engine for v in variants}
+    players = batches.players_of(variants, job, stop, where, asked)
+    chosen = (player.engine for player in players for _ in range(player.n_variants))
+    manifest["engines"] = dict(zip(asked, chosen, strict=True))
+    size = batches.default_batch_size(job, players, where)
+    if batch_size is not None:
+        size = min(_checks.count("batch_size", batch_size), job.n_trials)
+    _check_memory(job, len(variants), size)
     stamp = {"made_by": batches.made_by(where), "experiment": store.experiment_id(manifest)}
 
-    folder = None if out is None else Path(out).expanduser()
     shared = spans_processes(where)
     leads = not shared or jax.process_index() == 0
     with contextlib.ExitStack() as stack:
@@ -103,6 +112,13 @@ def sweep(
             stack.enter_context(store.writing(folder, manifest))
         stored = _stored(folder, manifest, size, shared)
         done = [batch for batch in stored if batch["trials"][1] <= job.n_trials]
+        missing = list(batches.missing_ranges(done, job.n_trials, size))
+        if fault := corrections.wrong_fluid_value(stored, job, players):
+            if missing:
+                raise ValueError(f"{folder} {fault}")
+            warnings.warn(f"{folder} {fault}", stacklevel=2)
+        if folder and leads and missing:
+            store.write_manifest(folder, manifest)
         bar = tqdm(
             total=job.n_trials,
             initial=sum(int(np.diff(batch["trials"])[0]) for batch in done),
@@ -110,9 +126,8 @@ def sweep(
             disable=not (progress and leads),
         )
         stack.enter_context(bar)
-        padded = replace(job, n_trials=size)
-        for start, end in list(batches.missing_ranges(done, job.n_trials, size)):
-            batch = batches.play_batch(padded, groups, start, end, stop, regret, where)
+        for start, end in missing:
+            batch = batches.play_batch(replace(job, n_trials=size), players, start, end, regret)
             done.append(batch | {key: np.array(text) for key, text in stamp.items()})
             # Asked for fewer trials than are stored, it replays a batch's head and keeps the whole.
             overlaps = any(b["trials"][0] < end and start < b["trials"][1] for b in stored)

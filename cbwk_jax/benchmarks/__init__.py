@@ -1,0 +1,1 @@
+"""What regret is measured against, and the one solver under it."""

@@ -1,0 +1,163 @@
+"""The scan: XLA plays blocks of trials, as a scan over stretches of rounds around a `vmap`.
+
+The round number is never batched, so a refit runs only when it is due, and a stretch is skipped
+once the whole block has stopped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cbwk_jax.draws import Draws
+from cbwk_jax.engine import devices as placing
+from cbwk_jax.engine.job import Job, Rules
+from cbwk_jax.engine.refits import refit_in_turn, refit_together
+from cbwk_jax.engine.results import Outcome, Totals, Trace
+from cbwk_jax.engine.round import Progress, Setting, begin, play_round
+from cbwk_jax.engine.stretches import flag_nan_state, schedule, totals
+from cbwk_jax.types import Environment, Policy, State
+
+Carry = tuple[Progress, Trace | None]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Runs that are played side by side. Every result has the block as its first axis."""
+
+    env: Environment
+    policy: Policy
+    settings: Setting
+    rules: Rules
+    on_cpu: bool
+
+    def each(self, function: Any, *varying: Any) -> Any:
+        """`function(policy, setting, ...)` for each run."""
+        axes = (0 if self.rules.stacked else None, 0, *[0] * len(varying))
+        return jax.vmap(function, axes)(self.policy, self.settings, *varying)
+
+    def round(self, progress: Progress, t: Array) -> tuple[Progress, Trace]:
+        return self.each(partial(play_round, self.env, t=t, rules=self.rules), progress)
+
+    def step(self, t: Array, carry: Carry) -> Carry:
+        progress, row = self.round(carry[0], t)
+        if not self.rules.trace:
+            return progress, None
+        write = partial(lax.dynamic_update_index_in_dim, index=t, axis=0)
+        return progress, jax.tree.map(write, carry[1], row)
+
+    def refit(self, progress: Progress, rounds: Array, due: Array) -> Progress:
+        def one(fixed: tuple[Policy | None, Array], state: State) -> State:
+            policy = fixed[0] if self.rules.stacked else self.policy
+            return policy.refit(self.rules.problem(self.env, fixed[1]), state, rounds)  # type: ignore[union-attr]
+
+        fixed = self.policy if self.rules.stacked else None, self.settings.budgets
+        how = refit_in_turn if self.on_cpu else refit_together
+        return replace(progress, state=how(one, fixed, progress.state, progress.ledger.live & due))
+
+    def stretch(self, carry: Carry, bounds: Any, refits: bool) -> tuple[Carry, Totals]:
+        start, end, due = bounds
+        if not self.rules.trace:  # a trace records the contexts of unpaid rounds too
+            end = jnp.where(any_across_vmaps(carry[0].ledger.live), end, start)
+        progress, trace = lax.fori_loop(start, end, self.step, carry)
+        progress = jax.vmap(flag_nan_state)(progress)
+        if refits:
+            progress = self.refit(progress, end, due)
+        return (progress, trace), jax.vmap(totals)(progress)
+
+    def play(self, live: Array) -> Outcome:
+        rules, trace = self.rules, None
+        progress = self.each(partial(begin, self.env, rules=rules), live)
+        if rules.trace:
+            _, row = jax.eval_shape(self.round, progress, jnp.int32(0))
+            trace = jax.tree.map(lambda x: jnp.zeros((rules.horizon, *x.shape), x.dtype), row)
+
+        points, refits, ends = schedule(
+            self.policy, rules.problem(self.env, self.settings.budgets[0])
+        )
+        starts = np.concatenate([np.zeros(1, np.int32), ends[:-1]])
+        (progress, trace), records = lax.scan(
+            partial(self.stretch, refits=bool(refits)),
+            (progress, trace),
+            (starts, ends, np.isin(ends, refits)),
+        )
+        ledger = progress.ledger
+
+        def as_curve(rows: Array) -> Array:
+            rows = jnp.moveaxis(rows[np.isin(ends, points)], 0, 1)
+            return jnp.where(jnp.expand_dims(ledger.finite, range(1, rows.ndim)), rows, jnp.nan)
+
+        return Outcome(
+            jax.tree.map(as_curve, records),
+            ledger.rounds,
+            progress.pulls,
+            ledger.finite,
+            self.each(lambda policy, own: policy.queue_law(rules.problem(self.env, own.budgets))),
+            jax.tree.map(lambda rows: jnp.moveaxis(rows, 0, 1), trace),
+        )
+
+
+@jax.custom_batching.custom_vmap
+def any_across_vmaps(flags: Array) -> Array:
+    """`flags.any()`, taken over a caller's `vmap` as well, which keeps the round unbatched."""
+    return flags.any()
+
+
+@any_across_vmaps.def_vmap
+def _any_across_vmaps(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return any_across_vmaps(flags), False
+
+
+def simulate(
+    job: Job, policy: Policy, n_wanted: int, rules: Rules, block: int, devices: Sequence[Any]
+) -> Outcome:
+    """The job's first `n_wanted` trials, as `[variant, budget, trial, ...]`.
+
+    Its other trials are padding, and start out stopped. Every device gets its part of the
+    padding, so that a short batch takes less time than a full one.
+    """
+    room, each = (-(-n // len(devices)) for n in (job.n_trials, n_wanted))
+    inputs = job, policy, np.int32(n_wanted), np.int32(each)
+    options = rules, block, placing.on_cpu(devices)
+    outcome = placing.spread(_play_share, inputs, options, job.n_trials, tuple(devices))
+    device, place = np.divmod(np.arange(n_wanted), each)
+    wanted = slice(n_wanted) if each == room else device * room + place
+    return jax.tree.map(lambda x: x[:, :, wanted], outcome)
+
+
+def _play_share(
+    inputs: tuple[Job, Policy, Array, Array], slots: Array, options: tuple[Rules, int, bool]
+) -> Outcome:
+    """One device's trials, for every variant and budget, a block at a time."""
+    (job, policy, n_wanted, each), (rules, largest_block, on_cpu) = inputs, options
+    trials = slots // len(slots) * each + slots % len(slots)
+    n_variants = len(jax.tree.leaves(policy)[0]) if rules.stacked else 1
+    shape = (n_variants, len(job.budgets), len(trials))
+    n_runs = math.prod(shape)
+    n_blocks = -(-n_runs // largest_block)
+    block = max(-(-n_runs // n_blocks), 2)  # in a block of one, XLA copies histories every round
+
+    def play(runs: Array) -> Outcome:
+        # Neighbours share a budget, so they tend to stop together.
+        variant, budget, position = jnp.unravel_index(runs, shape)
+        numbers = job.first_trial + trials[position].astype(jnp.uint32)
+        # If it sees equal numbers, XLA simplifies the cipher until it logs an error.
+        numbers = lax.optimization_barrier(numbers)
+        draws = jax.vmap(Draws.for_trial, (None, 0))(job.seed, numbers)
+        settings = Setting(job.budgets[budget], draws, jax.vmap(job.env.instance)(draws))
+        players = jax.tree.map(lambda x: x[variant], policy) if rules.stacked else policy
+        live = (runs < n_runs) & (position < each) & (trials[position] < n_wanted)
+        return Block(job.env, players, settings, rules, on_cpu).play(live)
+
+    outcome = lax.map(play, jnp.arange(n_blocks * block, dtype=jnp.int32).reshape(n_blocks, block))
+    return jax.tree.map(
+        lambda x: x.reshape(-1, *x.shape[2:])[:n_runs].reshape(shape + x.shape[2:]), outcome
+    )

@@ -1,0 +1,139 @@
+"""A function of one run, applied on the host to many runs: as a kernel, or else by XLA."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+
+from cbwk_jax.engine.compiling import compiler_options
+from cbwk_jax.kernel import Program, Unsupported, native
+
+_ALIGNMENT = 64  # lets XLA read an array where it lies
+FEW = 16  # runs that go to XLA in one call
+
+
+@dataclass(frozen=True)
+class Column:
+    """An argument for many runs: run j takes `array[rows[j]]`, or all of it without `rows`."""
+
+    array: np.ndarray
+    rows: np.ndarray | None = None
+
+    @staticmethod
+    def over(grid: tuple[int, ...], array: np.ndarray, varies: bool = False) -> Column:
+        """For a grid of runs, from an array whose leading axes broadcast to that grid."""
+        lead, shape = array.shape[: len(grid)], array.shape[len(grid) :]
+        n, array = math.prod(lead), np.require(array, requirements=["C", "A"])
+        if n == 1 and not varies:
+            return Column(array.reshape(shape))
+        rows = np.broadcast_to(np.arange(n).reshape(lead), grid)
+        return Column(array.reshape(n, *shape), rows.ravel())
+
+    @staticmethod
+    def empty(n: int, like: Any) -> Column:
+        size = n * math.prod(like.shape) * like.dtype.itemsize
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
+        aligned = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+        return Column(aligned.view(like.dtype).reshape(n, *like.shape), np.arange(n))
+
+    def __getitem__(self, runs: np.ndarray) -> Column:
+        return self if self.rows is None else Column(self.array, self.rows[runs])
+
+
+def even_blocks(n_runs: int, most: int, n_threads: int) -> int:
+    """A size in whole vectors that gives each thread as many blocks."""
+    lanes, n_threads = native.host().vectors.lanes, max(n_threads, 1)
+    n_blocks = n_threads * math.ceil(n_runs / n_threads / max(most, lanes))
+    return lanes * math.ceil(n_runs / n_blocks / lanes)
+
+
+def abstract(tree: Any, axes_dropped: int = 0) -> Any:
+    """Shapes and dtypes, with plain numbers in the working precision."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[axes_dropped:], jnp.result_type(x)), tree
+    )
+
+
+_STAGES: weakref.WeakKeyDictionary[Any, Stage] = weakref.WeakKeyDictionary()
+
+
+class Stage:
+    """A function whose results replace its first argument. `refusal` says why it is no kernel."""
+
+    @staticmethod
+    def of(jitted: Any, *args: Any) -> Stage:
+        """JAX's own cache says whether the function has to be traced again."""
+        with jax.default_matmul_precision("highest"):
+            traced = jitted.trace(*args)
+        if len(traced.jaxpr.in_avals) != len(jax.tree.leaves(traced.args_info)):
+            raise Unsupported("the kernel cannot take a function that closes over a traced value")
+        if traced.jaxpr not in _STAGES:
+            _STAGES[traced.jaxpr] = Stage(traced)
+        return _STAGES[traced.jaxpr]
+
+    def __init__(self, traced: Any) -> None:
+        self._jaxpr, self._x64 = weakref.ref(traced.jaxpr), jax.enable_x64.value
+        self.results, self._lock = traced.out_info, threading.Lock()
+        self.program, self.refusal = None, ""
+        try:
+            self.program = Program(traced.jaxpr)
+        except Unsupported as error:
+            self.refusal = str(error)
+
+    def as_kernel(self) -> Stage:
+        if self.refusal:
+            raise Unsupported(self.refusal)
+        return self
+
+    def bind(self, *columns: Any) -> Callable[[np.ndarray], None]:
+        """A function that runs the stage, in place, for the runs that it is given."""
+        leaves = jax.tree.leaves(columns)
+        arrays, rows = [c.array for c in leaves], [c.rows for c in leaves]
+        with self._lock:
+            if self.program is None:
+                return functools.partial(self._run_by_xla, self._by_xla, arrays, rows)
+            return self.program.kernel([r is None for r in rows]).bind(arrays, rows)
+
+    @functools.cached_property
+    def _by_xla(self) -> Any:
+        def in_turn(arrays: list[Array], rows: list[Array | None], n: Array) -> dict[int, Array]:
+            closed: Any = self._jaxpr()
+            pairs = zip(closed.jaxpr.invars, closed.jaxpr.outvars, closed.out_avals, strict=False)
+            changed = {
+                i: jnp.zeros((FEW, *like.shape), like.dtype)
+                for i, (old, new, like) in enumerate(pairs)
+                if old is not new
+            }
+
+            def one(j: Array, changed: dict[int, Array]) -> dict[int, Array]:
+                own = (x if r is None else x[r[j]] for x, r in zip(arrays, rows, strict=True))
+                results = jaxpr_as_fun(closed)(*own)
+                return {i: all.at[j].set(results[i]) for i, all in changed.items()}
+
+            return lax.fori_loop(0, n, one, changed)
+
+        return jax.jit(in_turn, compiler_options=compiler_options(_cpu()))
+
+    def _run_by_xla(self, jitted: Any, arrays: Any, rows: Any, runs: np.ndarray) -> None:
+        for start in range(0, len(runs), FEW):
+            few = runs[start : start + FEW]
+            picked = [None if r is None else np.resize(r[few], FEW) for r in rows]
+            with jax.enable_x64(self._x64), jax.default_device(_cpu()):  # this is another thread
+                changed = jax.device_get(jitted(arrays, picked, len(few)))
+            for i, values in changed.items():
+                arrays[i][rows[i][few]] = values[: len(few)]
+
+
+def _cpu() -> Any:
+    return jax.local_devices(backend="cpu")[0]

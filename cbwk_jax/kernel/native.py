@@ -1,0 +1,146 @@
+"""From LLVM IR to a function in this process, through a cache in the user's own folder."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import platform
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import platformdirs
+
+from cbwk_jax.kernel.graph import Unsupported
+from cbwk_jax.kernel.render import Vectors
+
+# Like XLA, a kernel takes subnormal numbers for 0, whichever thread calls it.
+_ENTRY = {
+    "x86_64": """
+        declare void @llvm.x86.sse.stmxcsr(ptr)
+        declare void @llvm.x86.sse.ldmxcsr(ptr)
+        define void @entry(ptr %addresses, i64 %n, ptr %scratch) {
+          %before = alloca i32
+          %during = alloca i32
+          call void @llvm.x86.sse.stmxcsr(ptr %before)
+          store i32 u0x9FC0, ptr %during
+          call void @llvm.x86.sse.ldmxcsr(ptr %during)
+          call void @work(ptr %addresses, i64 %n, ptr %scratch)
+          call void @llvm.x86.sse.ldmxcsr(ptr %before)
+          ret void
+        }""",
+    "aarch64": """
+        declare i64 @llvm.aarch64.get.fpcr()
+        declare void @llvm.aarch64.set.fpcr(i64)
+        define void @entry(ptr %addresses, i64 %n, ptr %scratch) {
+          %before = call i64 @llvm.aarch64.get.fpcr()
+          call void @llvm.aarch64.set.fpcr(i64 u0x1000000)
+          call void @work(ptr %addresses, i64 %n, ptr %scratch)
+          call void @llvm.aarch64.set.fpcr(i64 %before)
+          ret void
+        }""",
+}
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_RECIPE = "1"  # part of the cache's key; change it with `machine_code`
+_LOCK, _NAMES = threading.Lock(), itertools.count()
+
+
+class Target(NamedTuple):
+    triple: str
+    processor: str
+    features: str
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def vectors(self) -> Vectors:
+        has = self.features.split(",")
+        if "+avx512vl" in has:
+            return Vectors(16, 32)
+        if "+avx" in has:
+            return Vectors(*eval(os.environ.get("VEC", "8,16")))
+        return Vectors(4, 32 if self.architecture == "aarch64" else 16)
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@functools.cache
+def host() -> Target:
+    llvm = _llvm()
+    features = llvm.get_host_cpu_features().flatten()
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    if os.name != "posix" or target.architecture not in _ENTRY:
+        raise Unsupported(
+            f"the kernel has no target for {platform.system()} on {platform.machine()}"
+        )
+    return target
+
+
+def machine_code(work: str, target: Target) -> bytes:
+    """An object file whose `entry` calls the function `work`."""
+    llvm = _llvm()
+    # Some processors' defaults would split 512-bit vectors in two.
+    features = target.features + ",-prefer-256-bit" * (target.architecture == "x86_64")
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        target.processor, features, opt=2, reloc="pic", codemodel="small"
+    )
+    module = llvm.parse_assembly(work + _ENTRY[target.architecture], llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # The renderer has done the hoisting, tiling and unrolling, so little is left to tidy.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine.emit_object(module)
+
+
+def cached_machine_code(work: str, target: Target) -> bytes:
+    """An entry starts with a hash of its key and its code, so a damaged one is compiled again."""
+    recipe = repr((_RECIPE, _llvm().llvm_version_info, target, _ENTRY, work))
+    key = hashlib.sha256(recipe.encode()).digest()
+    path = platformdirs.user_cache_path("cbwk-jax") / "kernels" / key.hex()[:32]
+
+    def seal(code: bytes) -> bytes:
+        return hashlib.sha256(key + code).digest()
+
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        status, stamp, code = os.fstat(file.fileno()), file.read(32), file.read()
+        only_ours = status.st_uid == os.getuid() and not status.st_mode & 0o022
+        if only_ours and stamp == seal(code):
+            return code
+    code = machine_code(work, target)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as entry:
+            entry.write(seal(code) + code)
+    return code
+
+
+@functools.cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler(use_jit_link=True)
+
+
+def load(code: bytes) -> Callable[[int, int, int], None]:
+    """Calls release the interpreter's lock. The code is unloaded when the function is dropped."""
+    with _LOCK:
+        builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        library = builder.export_symbol("entry").link(_linker(), f"kernel{next(_NAMES)}")
+    function = _SIGNATURE(library["entry"])
+    function.library = library  # type: ignore[attr-defined]
+    return function

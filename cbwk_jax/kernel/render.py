@@ -1,0 +1,347 @@
+"""A plan as LLVM IR for a CPU, where each element of a node is a vector of lanes.
+
+The function is `work(addresses, n, scratch)`. Argument i of lane j is at `addresses[i·n + j]`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cbwk_jax.kernel.graph import Axis, Body, Node, Shape, literal
+from cbwk_jax.kernel.ir import Value, Writer, constant, element_type, i64
+from cbwk_jax.kernel.memory import Index, Memory, Registers, Term, computed, flat
+from cbwk_jax.kernel.plan import SMALL, Buffer, Plan
+
+# Elements that are computed together, so that they share loads and overlap their latencies.
+Tile = tuple[tuple[Index, ...], ...]
+_LINE = 64  # bytes
+
+
+class Vectors(NamedTuple):
+    """How many lanes run together, and how many such vectors of float32 the registers hold."""
+
+    lanes: int
+    registers: int
+
+
+def even_part(n: int, most: int) -> int:
+    """A part of `n` that is near `most`, and leaves no remainder if that can be had."""
+    most = max(most, 1)
+    return min(n, next((k for k in range(most, most // 2, -1) if n % k == 0), most))
+
+
+class Renderer:
+    def __init__(self, plan: Plan, vectors: Vectors) -> None:
+        self.plan, self.lanes, self.w = plan, vectors.lanes, Writer()
+        self.accumulators = 3 * vectors.registers // 4
+        self.scratch_bytes = 0
+        self.homes: dict[Node | Buffer, Memory | Registers] = {}
+
+    def module(self) -> str:
+        w, main = self.w, self.plan.main
+        with w.count(Value("%n", "i64"), step=self.lanes) as vectors:
+            staged = [self._open_input(x, vectors.values[0]) for x in main.starts]
+            self._run(main)
+            for x, table in zip(main.starts[: len(main.ends)], staged, strict=False):
+                if table:
+                    self._move_lanes(x, table, inwards=False)
+        head = "define internal void @work(ptr %addresses, i64 %n, ptr noalias %scratch) noinline {"
+        return "\n".join([*w.globals, head, "entry:", *w.blocks[0].lines, "ret void", "}"])
+
+    # Where things are
+
+    def _allocate(self, x: Node) -> Memory:
+        varying, start = x in self.plan.varying, self.scratch_bytes
+        size = x.size * x.dtype.itemsize * (self.lanes if varying else 1)
+        self.scratch_bytes += -(-size // _LINE) * _LINE
+        base = self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0)
+        return Memory([base], x.dtype, self.lanes, varying)
+
+    def _memory(self, x: Node) -> Memory:
+        home = self._home(x)
+        assert isinstance(home, Memory)
+        return home
+
+    def _home(self, x: Node) -> Memory | Registers:
+        key = self.plan.buffers.get(x, x)
+        if key not in self.homes:
+            self.homes[key] = self._constant(x) if x.kind == "const" else self._allocate(x)
+        return self.homes[key]
+
+    def _constant(self, x: Node) -> Memory | Registers:
+        if x.size <= SMALL:
+            return Registers([constant(v, x.dtype) for v in np.frombuffer(x.detail, x.dtype)])
+        name, data = f"@table{len(self.homes)}", "\\" + x.detail.hex("\\")
+        self.w.globals[f'{name} = private constant [{len(x.detail)} x i8] c"{data}", align 8'] = (
+            None
+        )
+        return Memory([Value(name, "ptr")], x.dtype, self.lanes)
+
+    def _open_input(self, x: Node, first_lane: Value) -> Value | None:
+        """Work on an input where it lies, or on a copy if it is read often. For a copy, this
+        returns where its lanes' addresses are."""
+        w, buffer = self.w, self.plan.buffers[x]
+        row = w.apply("mul", "i", Value("%n", "i64"), i64(x.detail))
+        table = w.pure(f"getelementptr ptr, ptr %addresses, {row}", "ptr", 0, row)
+        if x not in self.plan.varying:
+            self.homes[buffer] = Memory(
+                [w.do(f"load ptr, {table}", "ptr", level=0)], x.dtype, self.lanes
+            )
+            return None
+        table = w.do(f"getelementptr ptr, {table}, {first_lane}", "ptr")
+        if x.size and (x.size <= 16 * SMALL or buffer.traffic > 4 * x.size):
+            if self.plan.uses[x]:
+                self._move_lanes(x, table, inwards=True)
+            return table
+        entries = (w.do(f"getelementptr ptr, {table}, i64 {i}", "ptr") for i in range(self.lanes))
+        self.homes[buffer] = Memory(
+            [w.do(f"load ptr, {e}", "ptr") for e in entries], x.dtype, self.lanes
+        )
+        return None
+
+    def _move_lanes(self, x: Node, table: Value, inwards: bool) -> None:
+        element = f"i{8 * x.dtype.itemsize}"
+        name = f"@{'in' if inwards else 'out'}.{element}"
+        self.w.globals[_lane_mover(name, element, self.lanes, inwards)] = None
+        self.w.do(f"call void {name}({self._memory(x).bases[0]}, {table}, i64 {x.size})")
+
+    # Steps
+
+    def _run(self, body: Body) -> None:
+        for x in self.plan.steps[body]:
+            if x.kind == "loop":
+                self._loop(x)
+            elif x not in self.plan.buffers:
+                everywhere = itertools.product(*(map(Index, range(n)) for n in x.shape))
+                self.homes[x] = Registers(self._compute(x, tuple(everywhere)))
+            elif x.kind == "update":
+                self._update(x)
+            elif x.kind == "concat":
+                starts = itertools.accumulate((p.shape[x.detail] for p in x.args), initial=0)
+                for piece, start in zip(x.args, starts, strict=False):
+                    self._copy(piece, x, x.detail, start)
+            elif x.detail == "copy" and x not in self.plan.masks:
+                self._copy(x.args[0], x)
+            else:
+                self._fill(x, x, self._compute)
+        for start, end in zip(body.starts, body.ends, strict=False):
+            if end in self.plan.buffers:
+                self._copy(end, start)
+
+    def _copy(self, source: Node, target: Node, axis: int = 0, start: int = 0) -> None:
+        if self.plan.buffers.get(source) is not self.plan.buffers[target]:
+            self._fill(source, target, self._read, axis, start)
+
+    def _fill(
+        self,
+        source: Node,
+        target: Node,
+        elements: Callable[[Node, Tile], list[Value]],
+        axis: int = 0,
+        start: int = 0,
+    ) -> None:
+        memory = self._memory(target)
+        folds = self.plan.folds[source] * (source is target or source not in self.plan.kept)
+        room = self._room(source) // (1 + (folds > 1)) if folds else 4
+        for tile in self._tiles(source.shape, 1 if len(memory.bases) > 1 else room):
+            for index, value in zip(tile, elements(source, tile), strict=True):
+                memory.store(self.w, flat(_shifted(index, axis, start), target.shape), value)
+
+    def _room(self, x: Node) -> int:
+        return self.accumulators // (2 if x.dtype.itemsize == 8 else 1)
+
+    def _tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
+        """Cover a shape with tiles of up to `room` elements. The caller runs inside the loops."""
+        sizes = [1] * len(shape)
+        for axis in reversed(range(len(shape))):
+            shared_with_another = room > 4 and any(n > 1 for n in shape[:axis])
+            sizes[axis] = even_part(shape[axis], 4 if shared_with_another else room)
+            room //= sizes[axis]
+
+        def cover(axis: int, runs: list[list[Index]]) -> Iterator[Tile]:
+            if axis == len(shape):
+                yield tuple(itertools.product(*runs))
+                return
+            for run in self._runs(shape[axis], sizes[axis], []):
+                yield from cover(axis + 1, [*runs, run])
+
+        return cover(0, [])
+
+    def _runs(self, n: int, size: int, totals: list[Value]) -> Iterator[list[Index]]:
+        """Cover `range(n)` with runs of `size`. The caller may change `totals` as it goes."""
+        passes = n // size
+        if passes > 1:
+            with self.w.count(i64(passes), totals) as loop:
+                counter, *totals[:] = loop.values
+                yield [Index(i, (Term(counter, passes - 1, size),)) for i in range(size)]
+                loop.next = list(totals)
+            totals[:] = loop.values[1:]
+        else:
+            yield [Index(i) for i in range(size)]
+        if n % size:
+            yield [Index(i) for i in range(passes * size, n)]
+
+    def _update(self, x: Node) -> None:
+        (old, new, mask, *offsets), (axes, op), w = x.args, x.detail, self.w
+        self._copy(old, x)
+        memory = self._memory(x)
+        for tile in self._tiles(new.shape, 4):
+            places = self._positions(axes, offsets, tile)
+            for index, value, keep in zip(
+                places, self._read(new, tile), self._read(mask, tile), strict=True
+            ):
+                place = flat(index, x.shape)
+                if op or not literal(mask):
+                    (before,) = memory.load(w, [place])
+                    value = w.apply(op, x.dtype.kind, before, value) if op else value
+                    value = w.select(keep, value, before)
+                memory.store(w, place, value)
+
+    def _loop(self, x: Node) -> None:
+        w, body = self.w, x.detail
+        small = [i for i, first in enumerate(x.args) if 0 < first.size <= SMALL]
+
+        def values_of(nodes: Sequence[Node]) -> list[Value]:
+            return [
+                w.spread(value, self.lanes * (body.starts[i] in self.plan.varying))
+                for i in small
+                for value in self.homes[nodes[i]].values  # type: ignore[union-attr]
+            ]
+
+        def hand_to(nodes: Sequence[Node | None], values: Sequence[Value]) -> None:
+            rest = iter(values)
+            for i in small:
+                registers = Registers(list(itertools.islice(rest, x.args[i].size)))
+                if nodes[i]:
+                    self.homes[nodes[i]] = registers  # type: ignore[index]
+
+        firsts = values_of(x.args)
+        with w.loop(firsts, enter=w.any(firsts[0])) as loop:
+            hand_to(body.starts, loop.values)
+            self._run(body)
+            loop.next = values_of(body.ends)
+            loop.again = w.any(loop.next[0])
+        hand_to([self.plan.results.get((x, i)) for i in range(len(x.args))], loop.values)
+
+    # Elements
+
+    def _read(self, x: Node, tile: Tile) -> list[Value]:
+        if tile[0] and not x.shape:
+            return self._read(x, ((),)) * len(tile)
+        home = self._home(x) if x in self.plan.kept else None
+        if isinstance(home, Registers):
+            return home.load(self.w, [flat(index, x.shape) for index in tile])
+        known = self.w.blocks[-1].known
+        if (x, tile) not in known:
+            distinct = tuple(dict.fromkeys(tile))
+            if home:
+                values = home.load(self.w, [flat(index, x.shape) for index in distinct])
+            else:
+                values = self._compute(x, distinct)
+            found = dict(zip(distinct, values, strict=True))
+            known[x, tile] = [found[index] for index in tile]
+        return known[x, tile]
+
+    def _compute(self, x: Node, tile: Tile) -> list[Value]:
+        if x.kind == "map":
+            columns = [self._read(arg, tile) for arg in self.plan.args(x)]
+            return [self._map(x, *args) for args in zip(*columns, strict=True)]
+        if x.kind == "view":
+            return self._read(x.args[0], self._positions(x.detail, x.args[1:], tile))
+        if x.kind == "reshape":
+            return self._read(x.args[0], tuple(self._unravel(x, index) for index in tile))
+        if x.kind == "iota":
+            return [index[0].value(self.w) for index in tile]
+        return self._concat(x, tile) if x.kind == "concat" else self._fold(x, tile)
+
+    def _map(self, x: Node, *args: Value) -> Value:
+        if x.detail == "select" or x in self.plan.masks:
+            return self.w.select(*args)
+        if x.detail == "convert":
+            return self.w.convert(args[0], x.args[0].dtype, x.dtype)
+        if x.detail in ("bitcast", "copy"):
+            return self.w.cast("bitcast", args[0], element_type(x.dtype))
+        return self.w.apply(x.detail, x.args[0].dtype.kind, *args)
+
+    def _positions(self, axes: Sequence[Axis], offsets: Sequence[Node], tile: Tile) -> Tile:
+        columns, offsets_left = [], iter(offsets)
+        for start, follows, step, reach in axes:
+            column = [Index(start) if follows is None else i[follows] * step + start for i in tile]
+            if reach is not None:
+                values = self._read(next(offsets_left), tile)
+                column = [
+                    i + computed(self.w, v, reach) for i, v in zip(column, values, strict=True)
+                ]
+            columns.append(column)
+        return tuple(zip(*columns, strict=True)) if axes else ((),) * len(tile)
+
+    def _unravel(self, x: Node, index: tuple[Index, ...]) -> tuple[Index, ...]:
+        rest, inner = flat(index, x.shape), []
+        for n in reversed(x.args[0].shape[1:]):
+            rest, position = rest.divmod(self.w, n)
+            inner.append(position)
+        return (rest, *reversed(inner))
+
+    def _concat(self, x: Node, tile: Tile) -> list[Value]:
+        w, axis, start = self.w, x.detail, 0
+        found: dict[tuple[Index, ...], Value] = {}
+        for piece in x.args:
+            last, wanted = piece.shape[axis] - 1, {}
+            for index in tile:
+                position = index[axis] + -start
+                low, high = position.bounds()
+                if high < 0 or low > last:
+                    continue
+                if low < 0 or high > last:  # it may be in another piece, and must not overrun
+                    clamped = w.apply("min", "u", position.value(w), constant(last, np.int32))
+                    position = computed(w, clamped, last)
+                wanted[index] = (*index[:axis], position, *index[axis + 1 :])
+            values = self._read(piece, tuple(wanted.values())) if wanted else []
+            for index, value in zip(wanted, values, strict=True):
+                if index in found:
+                    is_before = w.apply("lt", "i", index[axis].value(w), constant(start, np.int32))
+                    value = w.select(is_before, found[index], value)
+                found[index] = value
+            start += last + 1
+        return [found[index] for index in tile]
+
+    def _fold(self, x: Node, tile: Tile) -> list[Value]:
+        """One loop for the whole tile, with a running total in a register for each element."""
+        (op, start), n, w = x.detail, x.args[0].shape[-1], self.w
+        width = self.lanes * (x in self.plan.varying)
+        totals = [w.spread(constant(start, x.dtype), width)] * len(tile)
+        nested = self.plan.folds[x] > 1
+        size = even_part(n, self._room(x) // len(tile) if nested else min(48 // len(tile), 8))
+        for run in self._runs(n, size, totals):
+            # Loading for all of a long run at once would need more registers than there are.
+            for group in [run] if nested or len(tile) < 4 else [[k] for k in run]:
+                terms = tuple((*index, k) for k in group for index in tile)
+                columns = [self._read(arg, terms) for arg in x.args]
+                for i, factors in enumerate(zip(*columns, strict=True)):
+                    total, how = totals[i % len(tile)], op if len(factors) == 1 else "fma"
+                    totals[i % len(tile)] = w.apply(how, x.dtype.kind, *factors, total)
+        return totals
+
+
+def _shifted(index: tuple[Index, ...], axis: int, by: int) -> tuple[Index, ...]:
+    return tuple(i + by if a == axis else i for a, i in enumerate(index))
+
+
+def _lane_mover(name: str, element: str, lanes: int, inwards: bool) -> str:
+    """A function that copies between the lanes' own arrays and one that interleaves them."""
+    w = Writer()
+    with w.count(i64(lanes)) as each_lane:
+        lane = each_lane.values[0]
+        base = w.do(f"load ptr, {w.do(f'getelementptr ptr, ptr %table, {lane}', 'ptr')}", "ptr")
+        with w.count(Value("%n", "i64")) as each_element:
+            i = each_element.values[0]
+            apart = w.do(f"getelementptr {element}, {base}, {i}", "ptr")
+            together = w.do(f"getelementptr [{lanes} x {element}], ptr %all, {i}, {lane}", "ptr")
+            source, target = (apart, together) if inwards else (together, apart)
+            w.do(f"store {w.do(f'load {element}, {source}', element)}, {target}")
+    head = f"define internal void {name}(ptr %all, ptr %table, i64 %n) noinline {{"
+    return "\n".join([head, "entry:", *w.blocks[0].lines, "ret void", "}"])

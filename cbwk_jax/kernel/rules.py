@@ -1,0 +1,326 @@
+"""From a jaxpr to the graph, by one table from primitives to rules.
+
+A rule takes nodes, and the primitive's parameters by name. A parameter that the rule does not
+name, and that is not listed as harmless, is refused.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import operator
+import sysconfig
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from cbwk_jax.kernel import arrays, indexing, maths
+from cbwk_jax.kernel import graph as g
+from cbwk_jax.kernel.graph import Graph, Node, Unsupported
+
+_DTYPES = {"bool", "float32", "float64", *(f"{u}int{8 << i}" for u in ("", "u") for i in range(4))}
+# Hints on placement, speed or derivatives. None of them changes a value on a CPU.
+_HARMLESS = {
+    "accuracy", "sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices",
+    "unroll", "name", "inline", "keep_unused", "donated_invars", "in_shardings", "out_shardings",
+    "in_layouts", "out_layouts", "ctx_mesh", "compiler_options_kvs", "branches_platforms",
+    "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "symbolic_zeros", "prevent_cse",
+    "differentiated", "policy", "computation", "devices", "srcs", "copy_semantics",
+}  # fmt: skip
+
+
+def lower(jaxpr: Any) -> Graph:
+    """The graph of a function whose results replace its first arguments."""
+    graph = Graph()
+    with graph.building():
+        for i, aval in enumerate(jaxpr.in_avals):
+            _check_type(aval)
+            graph.main.starts.append(g.pinned("input", aval.shape, aval.dtype, (), i))
+        g.finish(graph.main, evaluate(jaxpr, *graph.main.starts))
+    return graph
+
+
+def evaluate(closed: Any, *args: Node) -> list[Node]:
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    values = dict(zip(jaxpr.invars, args, strict=True))
+    for var, value in zip(jaxpr.constvars, consts, strict=True):
+        values[var] = _constant(value, var.aval)
+
+    def value_of(var: Any) -> Node:
+        return _constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
+
+    for equation in jaxpr.eqns:
+        try:
+            results = _apply_rule(equation, [value_of(var) for var in equation.invars])
+        except Unsupported as error:
+            raise _located(error, equation) from None
+        values.update(zip(equation.outvars, results, strict=True))
+    return [value_of(var) for var in jaxpr.outvars]
+
+
+def _constant(value: Any, aval: Any) -> Node:
+    if isinstance(value, jax.core.Tracer):
+        raise Unsupported("a function closes over a value that is being traced")
+    _check_type(aval)
+    return g.const(value, aval.dtype)
+
+
+def _check_type(aval: Any) -> None:
+    if str(getattr(aval, "dtype", aval)) not in _DTYPES:
+        raise Unsupported(f"it has no type {getattr(aval, 'dtype', aval)}")
+    if math.prod(aval.shape) >= 2**31:
+        raise Unsupported(f"an array of shape {list(aval.shape)} is too large to index")
+
+
+@functools.cache
+def _parameters(name: str) -> dict[str, bool]:
+    """The parameters that a rule names, and whether it needs each."""
+    named = inspect.signature(RULES[name]).parameters.values()
+    return {p.name: p.default is p.empty for p in named if p.kind is p.KEYWORD_ONLY}
+
+
+def _apply_rule(equation: Any, args: list[Node]) -> Sequence[Node]:
+    name, given = equation.primitive.name, equation.params
+    if name not in RULES:
+        raise Unsupported("it has no rule for it")
+    known = _parameters(name)
+    for key, value in given.items():
+        if key not in known and key not in _HARMLESS and value is not None:
+            raise Unsupported(f"it does not know the parameter {key}")
+    if missing := [key for key, needed in known.items() if needed and key not in given]:
+        raise Unsupported(f"it expects the parameter {missing[0]}")
+    for var in equation.outvars:
+        _check_type(var.aval)
+    made = RULES[name](*args, **{key: given[key] for key in known if key in given})
+    results = made if equation.primitive.multiple_results else [made]
+    if [(x.shape, x.dtype) for x in results] != [
+        (var.aval.shape, var.aval.dtype) for var in equation.outvars
+    ]:
+        raise Unsupported("its rule gives another shape or type than JAX")
+    return results
+
+
+def _located(error: Unsupported, equation: Any) -> Unsupported:
+    """Name the operation, and the innermost line that is not a library's."""
+    libraries = (sysconfig.get_path("stdlib"), *(str(Path(m.__file__).parent) for m in (jax, np)))  # type: ignore[arg-type]
+    traceback = equation.source_info.traceback
+    frames = [f for f in getattr(traceback, "frames", ()) if not f.file_name.startswith(libraries)]
+    if not hasattr(error, "operation"):
+        error.operation = equation.primitive.name, str(error)  # type: ignore[attr-defined]
+    # JAX caches a library function's jaxpr with its first caller's lines, so look outside it.
+    elif not _is_from_a_library(equation):
+        return error
+    name, reason = error.operation  # type: ignore[attr-defined]
+    place = f" at {frames[0].file_name}:{frames[0].line_num}" if frames else ""
+    error.args = (f"the kernel cannot compile `{name}`{place}: {reason}",)
+    return error
+
+
+def _is_from_a_library(equation: Any) -> bool:
+    inner = equation.params.get("jaxpr") if equation.primitive.name == "jit" else None
+    source = inner and getattr(inner, "jaxpr", inner).debug_info.func_src_info
+    return bool(source) and str(Path(jax.__file__).parent) in str(source)
+
+
+def _while(
+    *args: Node, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+) -> list[Node]:
+    n = cond_nconsts + body_nconsts
+
+    def test(values: Sequence[Node]) -> Node:
+        return evaluate(cond_jaxpr, *args[:cond_nconsts], *values)[0]
+
+    def step(*values: Node) -> list[Node]:
+        after = evaluate(body_jaxpr, *args[cond_nconsts:n], *values)
+        return [test(after), *after]
+
+    return g.loop(step, test(args[n:]), args[n:])
+
+
+def _scan(
+    *args: Node,
+    jaxpr: Any,
+    length: int,
+    reverse: bool,
+    num_consts: int = 0,
+    num_carry: int = 0,
+    ft_in: Any = None,
+    ft_out: Any = None,
+) -> list[Node]:
+    if ft_in is not None:  # from jax 0.11
+        num_consts, num_carry, _ = map(len, ft_in.unpack())
+    n = num_consts + num_carry
+    stacks = [g.full((length, *y.shape), 0, y.dtype) for y in jaxpr.out_avals[num_carry:]]
+    step = partial(evaluate, jaxpr, *args[:num_consts])
+    return arrays.scan(step, args[num_consts:n], args[n:], stacks, length, reverse)
+
+
+def _cond(index: Node, *args: Node, branches: Sequence[Any]) -> list[Node]:
+    """The shortest branch always runs. Each other is a loop of one pass for its own lanes."""
+    index = maths.clamp(0, index, len(branches) - 1)
+    if (known := g.literal(index)) is not None:
+        return evaluate(branches[known], *args)
+
+    def one_pass(branch: Any, *_: Node) -> list[Node]:
+        # Pinned, or the branch would move out of a loop that it does not depend on.
+        same = [tuple(g.Axis(follows=i) for i in range(len(x.shape))) for x in args]
+        held = [
+            g.pinned("view", x.shape, x.dtype, (x,), s) for x, s in zip(args, same, strict=True)
+        ]
+        return [g.const(False), *evaluate(branch, *held)]
+
+    shortest, *others = sorted(range(len(branches)), key=lambda i: len(branches[i].eqns))
+    results = evaluate(branches[shortest], *args)
+    for i in others:
+        results = g.loop(partial(one_pass, branches[i]), g.apply("eq", index, i), results)
+    return results
+
+
+def _reduce(*args: Node, jaxpr: Any, dimensions: Sequence[int]) -> list[Node]:
+    """`lax.reduce` with any function, which is scanned over the rows of a scan."""
+    n = len(args) // 2
+    tables = [arrays.as_last_axis(x, dimensions) for x in args[:n]]
+    *shape, length = tables[0].shape
+    size = math.prod(shape)
+
+    def reduce_row(*rows: Node) -> list[Node]:
+        return arrays.scan(partial(evaluate, jaxpr), args[n:], rows, [], length)
+
+    flat = [g.reshape(x, (size, length)) for x in tables]
+    stacks = [g.full((size,), 0, x.dtype) for x in tables]
+    return [g.reshape(x, tuple(shape)) for x in arrays.scan(reduce_row, [], flat, stacks, size)]
+
+
+def _expand(*args: Node, _prim: Any) -> list[Node]:
+    """From jax 0.11, an operation such as `searchsorted` gives its definition on request."""
+    shapes = _prim.in_tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args])
+    return evaluate(jax.make_jaxpr(_prim.expand)(*shapes), *args)
+
+
+def _select_n(which: Node, *cases: Node) -> Node:
+    chosen = cases[0]
+    for i, case in enumerate(cases[1:], 1):
+        chosen = g.where(which if which.dtype == bool else which >= i, case, chosen)
+    return chosen
+
+
+def _scatter(
+    op: str | None,
+    *args: Node,
+    dimension_numbers: Any,
+    mode: Any,
+    update_jaxpr: Any,
+    update_consts: Any,
+) -> Node:
+    if op is None and update_jaxpr is not None and update_jaxpr.eqns:
+        raise Unsupported("it does not apply a function at indices")
+    op = "or" if op == "add" and args[0].dtype == bool else op
+    return indexing.scatter(op, *args, dimension_numbers=dimension_numbers, mode=mode)
+
+
+def _platform_index(*, platforms: Sequence[Any]) -> Node:
+    return g.const(next(i for i, p in enumerate(platforms) if p is None or "cpu" in p), g.INT)
+
+
+def _reshape(x: Node, *, new_sizes: g.Shape, dimensions: Any) -> Node:
+    return g.reshape(x if dimensions is None else g.transpose(x, dimensions), new_sizes)
+
+
+def _call(*args: Node, call_jaxpr: Any, num_consts: int = 0) -> list[Node]:
+    return evaluate(call_jaxpr, *args)
+
+
+_IN_LIBM = "sin cos tan asin acos atan sinh cosh asinh acosh atanh atan2 erf erfc cbrt exp2 log2"
+_COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_DIRECT = f"add sub mul max min and or xor eq ne lt le sqrt floor ceil {_IN_LIBM}"
+
+RULES: dict[str, Callable[..., Any]] = {
+    # Each element
+    **{name: partial(g.apply, name) for name in _DIRECT.split()},
+    "add_any": operator.add,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "not": operator.invert,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "lt_to": lambda x, y: maths.total_order(x) < maths.total_order(y),
+    "le_to": lambda x, y: maths.total_order(x) <= maths.total_order(y),
+    "div": partial(maths.divide, "div"),
+    "rem": partial(maths.divide, "rem"),
+    "shift_left": partial(maths.shift, "shl"),
+    "shift_right_logical": partial(maths.shift, "lshr"),
+    "shift_right_arithmetic": partial(maths.shift, "ashr"),
+    "sign": maths.sign,
+    "clamp": maths.clamp,
+    "round": lambda x, *, rounding_method: g.apply("rint" if rounding_method else "round", x),
+    "is_finite": lambda x: abs(x) < math.inf,
+    "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 - x) * (1 + x),
+    "integer_pow": maths.integer_pow,
+    "pow": lambda x, y: g.apply("pow", x, g.convert(y, x.dtype)),
+    "rsqrt": lambda x: 1 / g.apply("sqrt", x),
+    "exp": maths.exp,
+    "expm1": maths.expm1,
+    "log": maths.log,
+    "log1p": maths.log1p,
+    "tanh": maths.tanh,
+    "logistic": lambda x: 1 / (1 + maths.exp(-x)),
+    "erf_inv": maths.erf_inv,
+    "select_n": _select_n,
+    "convert_element_type": lambda x, *, new_dtype: g.convert(x, new_dtype),
+    "bitcast_convert_type": lambda x, *, new_dtype: g.bitcast(x, new_dtype),
+    "copy": lambda x: x,
+    "stop_gradient": lambda x: x,
+    "optimization_barrier": lambda *args: args,
+    "device_put": lambda *args: args,
+    # Shapes
+    "iota": lambda *, dtype, shape, dimension: g.convert(g.iota(shape, dimension), dtype),
+    "empty": lambda *, shape, dtype: g.full(shape, 0, dtype),
+    "broadcast_in_dim": lambda x, *, shape, broadcast_dimensions: g.broadcast(
+        x, shape, broadcast_dimensions
+    ),
+    "reshape": _reshape,
+    "transpose": lambda x, *, permutation: g.transpose(x, permutation),
+    "concatenate": lambda *pieces, dimension: g.concat(pieces, dimension),
+    "squeeze": arrays.squeeze,
+    "slice": arrays.strided,
+    "rev": arrays.reverse,
+    "split": arrays.split,
+    "stack": arrays.stack,
+    "unstack": arrays.unstack,
+    "tile": arrays.tile,
+    "pad": arrays.pad,
+    # Indexing
+    "dynamic_slice": indexing.dynamic_slice,
+    "dynamic_update_slice": indexing.dynamic_update_slice,
+    "gather": indexing.gather,
+    "scatter": partial(_scatter, None),
+    **{f"scatter-{op}": partial(_scatter, op) for op in ("add", "sub", "mul", "max", "min")},
+    # Along an axis
+    **{f"reduce_{name}": partial(arrays.reduce, op) for name, op in _COMBINING.items()},
+    **{f"reduce_{op}": partial(arrays.reduce, op) for op in ("and", "or", "xor")},
+    **{f"arg{op}": partial(arrays.arg_extreme, op) for op in ("max", "min")},
+    **{f"cum{n}": partial(arrays.cumulative, partial(g.apply, op)) for n, op in _COMBINING.items()},
+    "cumlogsumexp": partial(arrays.cumulative, maths.log_add_exp),
+    "reduce": _reduce,
+    "dot_general": arrays.dot_general,
+    "sort": arrays.sort,
+    "top_k": arrays.top_k,
+    # Control
+    "jit": lambda *args, jaxpr: evaluate(jaxpr, *args),
+    "remat2": lambda *args, jaxpr: evaluate(jaxpr, *args),
+    "call_in_float64": _call,
+    "custom_jvp_call": _call,
+    "custom_vjp_call": _call,
+    "call_hi_primitive": _expand,
+    "platform_index": _platform_index,
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+}

@@ -1,0 +1,70 @@
+"""Running any JAX function through the kernel, beside `jax.vmap` of the same."""
+
+import jax
+import numpy as np
+
+from cbwk_jax.kernel import Program, native
+
+LANES = 19  # never a whole number of vectors
+FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -1.5, np.nan, np.inf, -np.inf, 3e38, -3e9, 1e-30, 100.0]
+
+
+def narrowed(*dropped):
+    """This processor without the features whose names start like these."""
+    host = native.host()
+    features = [f"-{f[1:]}" if f[1:].startswith(dropped) else f for f in host.features.split(",")]
+    return host._replace(features=",".join(features))
+
+
+def draw(random, dtype, shape, edges=0.3):
+    """Seeded values, of which a share are the awkward ones."""
+    dtype, shape = np.dtype(dtype), (LANES, *shape)
+    if dtype.kind == "b":
+        return random.random(shape) < 0.5
+    if dtype.kind == "f":
+        usual, awkward = random.normal(size=shape), np.array(FLOATS)
+    else:
+        info = np.iinfo(dtype)
+        usual = random.integers(-7 * (dtype.kind == "i"), 12, shape).astype(dtype)
+        awkward = np.array(
+            [info.min, info.max, info.max - 1, info.min and -1, 0, 31, 32, 64], dtype
+        )
+    return np.where(random.random(shape) < edges, random.choice(awkward, shape), usual).astype(
+        dtype
+    )
+
+
+def program_of(function, args):
+    one = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in args]
+    outs = jax.tree.leaves(jax.eval_shape(function, *one))
+    jaxpr = jax.make_jaxpr(lambda _, args: function(*args))(outs, one)
+    return Program(jaxpr), outs
+
+
+def in_lanes(function, args, shared=(), target=None):
+    """Arguments at the positions `shared` are taken from the first lane."""
+    program, outs = program_of(function, args)
+    outs = [np.zeros((LANES, *out.shape), out.dtype) for out in outs]
+    same = [False] * len(outs) + [i in shared for i in range(len(args))]
+    arrays = [np.array(x[0]) if s else x.copy() for x, s in zip([*outs, *args], same, strict=True)]
+    rows = [None if s else np.arange(LANES) for s in same]
+    program.kernel(same, target).bind(arrays, rows)(np.arange(LANES))
+    for i, arg in enumerate(args):
+        np.testing.assert_array_equal(arrays[len(outs) + i], arg[0] if i in shared else arg)
+    return arrays[: len(outs)]
+
+
+def assert_like_jax(function, args, sharings=((),), target=None, ulps=8, atol=0.0):
+    # One lane at a time, since JAX's own batching changes what some indices out of range do.
+    reference = jax.jit(lambda args: jax.lax.map(lambda one: function(*one), args))
+    for shared in sharings:
+        seen = [x[[0] * LANES] if i in shared else x for i, x in enumerate(args)]
+        expected = jax.tree_util.tree_leaves_with_path(reference(seen))
+        found = in_lanes(function, args, shared, target)
+        for ours, (path, theirs) in zip(found, expected, strict=True):
+            name = f"{jax.tree_util.keystr(path)}, sharing {shared}"
+            if ours.dtype.kind == "f":
+                eps = np.finfo(ours.dtype).eps
+                np.testing.assert_allclose(ours, theirs, ulps * eps, atol * eps, err_msg=name)
+            else:
+                np.testing.assert_array_equal(ours, theirs, name, strict=True)
