@@ -40,7 +40,9 @@ def _lower(context: Any, *args: Any, call_jaxpr: Any) -> Any:
 
 
 def _batched(arrays: Any, axes: Any, *, call_jaxpr: Any) -> Any:
-    return _bind(jax.vmap(jaxpr_as_fun(call_jaxpr), tuple(axes)), arrays), [0] * len(call_jaxpr.out_avals)
+    return _bind(jax.vmap(jaxpr_as_fun(call_jaxpr), tuple(axes)), arrays), [0] * len(
+        call_jaxpr.out_avals
+    )
 
 
 def _derivative(arrays: Any, tangents: Any, *, call_jaxpr: Any) -> Any:

@@ -151,6 +151,32 @@ def sums(x, y):
     ]
 
 
+def matrices(x, y):
+    square = x[:, :5] + 4 * jnp.eye(5)[::-1]
+    gram, wide = square @ square.T + jnp.eye(5), jnp.abs(x[:3, :3]) + 3 * jnp.eye(3)
+    sides = [(x[:3], True, True, False), (x[:3], True, False, True), (x[:, :3], False, True, False)]
+    return [
+        [jnp.linalg.cholesky(jnp.stack([gram, square])), jnp.linalg.inv(gram)],
+        [
+            jnp.linalg.solve(gram[::-1], y[:5]),
+            lax.linalg.lu(square[:, :4]),
+            jnp.linalg.slogdet(gram),
+        ],
+        [
+            lax.linalg.triangular_solve(
+                wide, b, left_side=left, lower=lower, transpose_a=flip, unit_diagonal=flip
+            )
+            for b, left, lower, flip in sides
+        ],
+    ]
+
+
+def pairs(x, i):
+    z = lax.complex(x, x[::-1] * 2)
+    sums = jnp.where(i[0] > 0, z, 0).at[i].add(z[0]).T[1:3] + z[1, 2]
+    return sums.real, sums.imag, z[i[1], :2].sum().imag, sums
+
+
 @jax.custom_vjp
 def doubled(x):
     return 2 * x
@@ -191,22 +217,27 @@ GROUPS = {
     "booleans": (booleans, pair("bool")),
     "shapes": (shapes, [TABLE, ROW]),
     "sums": (sums, [TABLE, ROW]),
-    **{f.__name__: (f, [TABLE, INDICES]) for f in (reads, writes, orders, control)},
+    "matrices": (matrices, [TABLE, ROW]),
+    **{f.__name__: (f, [TABLE, INDICES]) for f in (reads, writes, orders, pairs, control)},
     "reads float64": (reads, [("float64", (5, 7)), ("int64", (6,))]),
 }
 
 
-def arguments(name, seed=0):
-    random = np.random.default_rng(seed)
-    args = [draw(random, *kind, edges=0.03 if name == "sums" else 0.3) for kind in GROUPS[name][1]]
+EDGES = {"sums": 0.03, "matrices": 0}
+TOLERANCES = {"functions": (32, 0), "sums": (32, 64), "matrices": (64, 64)}
+
+
+def arguments(name):
+    random = np.random.default_rng(0)
+    args = [draw(random, *kind, edges=EDGES.get(name, 0.3)) for kind in GROUPS[name][1]]
     # Whether a sum of huge numbers overflows depends on its order.
-    return [np.where(np.isfinite(x), x.clip(-3, 3), x) for x in args] if name == "sums" else args
+    return [np.where(np.isfinite(x), x.clip(-3, 3), x) for x in args] if name in EDGES else args
 
 
 def check(name, **options):
-    tolerance = {"functions": {"ulps": 32}, "sums": {"ulps": 32, "atol": 64}}.get(name.split()[0])
+    ulps, atol = TOLERANCES.get(name.split()[0], (2, 0))
     with jax.enable_x64("64" in name):
-        assert_like_jax(GROUPS[name][0], arguments(name), **options, **tolerance or {"ulps": 2})
+        assert_like_jax(GROUPS[name][0], arguments(name), ulps=ulps, atol=atol, **options)
 
 
 @pytest.mark.parametrize("name", GROUPS)

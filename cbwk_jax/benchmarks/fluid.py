@@ -19,7 +19,7 @@ from cbwk_jax.engine.choice import job_columns, try_kernel
 from cbwk_jax.engine.devices import choose_devices, on_cpu, spread
 from cbwk_jax.engine.host import Work, across_processes
 from cbwk_jax.engine.job import Job, checked_job
-from cbwk_jax.engine.stages import Column, Stage, abstract, even_blocks
+from cbwk_jax.engine.stages import Column, Stage, abstract, cached_like_jit, even_blocks
 from cbwk_jax.engine.threads import in_threads, usable_cores
 from cbwk_jax.types import Environment, State
 
@@ -87,11 +87,10 @@ def all_means(env: Environment, instance: State) -> tuple[Array, Array]:
     return jnp.pad(means, ((0, int(env.spec.null_arm)), (0, 0), (0, 0))), weights.astype(float)
 
 
-def _instance(env: Environment, seed: Array, trial: Array) -> State:
+def _instance(env: Environment, seed: Array | int, trial: Array | int) -> State:
     return env.instance(Draws.for_trial(seed, trial))
 
 
-@partial(jax.jit, static_argnums=(5, 6))
 def _value(
     _: Any, env: Environment, budgets: Array, seed: Array, trial: Array, horizon: int, program: str
 ) -> Array:
@@ -101,13 +100,24 @@ def _value(
     return horizon * solver.fluid_rate(means, weights, budgets / horizon, program == "with stop")
 
 
+@cached_like_jit
+def _stage(shapes: Any, options: tuple[int, str]) -> Stage:
+    return Stage(lambda *args: _value(*args, *options), *shapes).as_kernel()
+
+
+@cached_like_jit
+def _table_size(env: Environment, _: None) -> tuple[int, bool]:
+    """The bytes of a trial's means, and whether all trials share them."""
+    instance = jax.eval_shape(lambda env: _instance(env, 0, 0), env)
+    return n_bytes(jax.eval_shape(all_means, env, instance)), instance is None
+
+
 def solve(job: Job, program: str, devices: Sequence[Any] | None, engine: str) -> Any:
     """One of the programs, as `[budget, trial]`."""
     where = choose_devices(devices, job.n_trials)
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
-    instance = jax.eval_shape(_instance, env, word, word)
-    size = n_bytes(jax.eval_shape(all_means, env, instance))
-    n = 1 if instance is None else job.n_trials  # without instances, all trials share one world
+    size, is_shared = _table_size(env, None)
+    n = 1 if is_shared else job.n_trials
     value = jax.ShapeDtypeStruct((), budgets.dtype)
 
     def by_xla(job: Job) -> Array:
@@ -130,7 +140,7 @@ def solve(job: Job, program: str, devices: Sequence[Any] | None, engine: str) ->
         return across_processes(solve_trials, n, where, axis=1)
 
     def make() -> Work:
-        stage = Stage.of(_value, value, env, budgets, word, word, job.horizon, program).as_kernel()
+        stage = _stage((value, env, budgets, word, word), (job.horizon, program))
         results = jax.ShapeDtypeStruct((len(job.budgets), n), value.dtype)
         return Work(partial(by_kernel, stage), by_xla, results)
 

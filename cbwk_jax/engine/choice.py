@@ -22,6 +22,8 @@ from cbwk_jax.kernel import Unsupported
 from cbwk_jax.types import Policy
 
 ENGINES = ("auto", "kernel", "scan")
+# XLA fills its vectors from within one run, if that has large matrix products.
+_FEW_RUNS, _PRODUCTS_PER_IDLE_RUN = 4, 40_000
 _T = TypeVar("_T")
 
 
@@ -125,11 +127,18 @@ class Player:
         return Work(by_kernel, by_scan, results)((job, self.policy))
 
 
+def _pays(stages: Stages, n_runs: int, is_traced: bool) -> bool:
+    """The scan is faster where the kernel would leave most lanes, or most cores, idle."""
+    products = stages.advance.program.products  # type: ignore[union-attr]
+    few_large_runs = n_runs <= min(_FEW_RUNS, products // _PRODUCTS_PER_IDLE_RUN)
+    return not (few_large_runs or (is_traced and stages.calls_xla))
+
+
 def choose_player(
     engine: str, job: Job, policy: Policy, rules: Rules, devices: tuple[Any, ...]
 ) -> Player:
     one = abstract(policy, axes_dropped=rules.stacked)
-    size = bytes_per_trial(job, one)
+    size, n_runs = bytes_per_trial(job, one), len(job.budgets) * job.n_trials
     at_once = min(
         placing.largest_block(size, devices) * len(devices), len(job.budgets) * job.n_trials
     )
@@ -142,6 +151,8 @@ def choose_player(
     def make() -> Stages | None:
         env, word = abstract((job.env, job.seed))
         stages = Stages.of(Run(env, one, abstract(job.budgets, 1), word, word), rules)
-        return None if engine == "auto" and stages.calls_xla and is_tracing(job, policy) else stages
+        return (
+            stages if engine == "kernel" or _pays(stages, n_runs, is_tracing(job, policy)) else None
+        )
 
     return Player(policy, rules, devices, size, try_kernel(engine, devices, (job, policy), make))

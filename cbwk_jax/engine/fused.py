@@ -22,7 +22,7 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
 from cbwk_jax.engine.round import Progress, Setting, begin, play_round
-from cbwk_jax.engine.stages import FEW, Column, Stage, abstract, even_blocks
+from cbwk_jax.engine.stages import FEW, Column, Stage, abstract, cached_like_jit, even_blocks
 from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals
 from cbwk_jax.engine.threads import in_threads
 from cbwk_jax.types import Environment, Policy, Problem, State, component
@@ -59,7 +59,6 @@ def _opening(run: Run, rules: Rules) -> Any:
     return progress, instance, run.policy.queue_law(run.problem(rules))
 
 
-@partial(jax.jit, static_argnums=2)
 def _start(like: Any, run: Run, rules: Rules) -> Any:
     return jax.tree.map(lambda x, like: x.astype(like.dtype), _opening(run, rules), like)
 
@@ -69,7 +68,6 @@ def _round(run: Run, instance: State, progress: Progress, t: Array, rules: Rules
     return play_round(run.env, run.policy, run.setting(instance), progress, t, rules)
 
 
-@partial(jax.jit, static_argnums=4)
 def _advance(carry: Carry, run: Run, instance: State, leg: Array, rules: Rules) -> Carry:
     """Play from round `leg[0]` up to `leg[1]`. The first of them is in stretch `leg[2]`."""
     points, _, ends = schedule(run.policy, run.problem(rules))
@@ -91,7 +89,6 @@ def _advance(carry: Carry, run: Run, instance: State, leg: Array, rules: Rules) 
     return lax.while_loop(lambda place: place[0] < leg[1], stretch, (leg[0], leg[2], carry))[2]
 
 
-@partial(jax.jit, static_argnums=3)
 def _refit(state: State, run: Run, rounds: Array, rules: Rules) -> State:
     refitted = run.policy.refit(run.problem(rules), state, rounds)
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), refitted, state)
@@ -112,21 +109,23 @@ class Stages:
     rules: Rules
 
     @staticmethod
+    @cached_like_jit
     def of(run: Run, rules: Rules) -> Stages:
         """For a run of shapes. It raises `Unsupported` unless the round can be a kernel."""
         spec = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), run.env.spec)
         times = schedule(run.policy, Problem(spec, np.ones(spec.n_resources), rules.horizon))  # type: ignore[arg-type]
         t, leg = abstract((np.int32(0), np.zeros(3, np.int32)))
-        with jax.default_matmul_precision("highest"):
-            progress, instance, law = _opening.eval_shape(run, rules)
-            after, row = _round.eval_shape(run, instance, progress, t, rules)
+        progress, instance, law = _opening.eval_shape(run, rules)
+        after, row = _round.eval_shape(run, instance, progress, t, rules)
         # As in a scan, a plain number in the first state takes the type that a round gives it.
         progress = jax.tree.map(lambda a, b: b if a.weak_type else a, progress, after)
         curve = _stacked(len(times.points), jax.eval_shape(totals, progress))
         carry = progress, curve, _stacked(rules.horizon, row) if rules.trace else None
-        advance = Stage.of(_advance, carry, run, instance, leg, rules).as_kernel()
-        start = Stage.of(_start, (progress, instance, law), run, rules)
-        refit = Stage.of(_refit, progress.state, run, t, rules) if times.refits else None
+        advance = Stage(partial(_advance, rules=rules), carry, run, instance, leg).as_kernel()
+        start = Stage(partial(_start, rules=rules), (progress, instance, law), run)
+        refit = (
+            Stage(partial(_refit, rules=rules), progress.state, run, t) if times.refits else None
+        )
         return Stages(start, advance, refit, times, rules)
 
     @property

@@ -76,14 +76,14 @@ def run_trials(
         outcome.finite,
         Curve(curve_rounds(job.horizon), **vars(outcome.curve)),  # type: ignore[arg-type]
         outcome.trace,
-        job.budgets,
+        job.budgets.copy(),
         job.first_trial,
         jax.tree.map(lambda x: x[:, 0], outcome.queue_law),
         job.horizon,
         rules.stop,
         player.engine,
     )
-    return jax.tree.map(jnp.asarray, trials)
+    return jax.device_put(trials)
 
 
 def _check_results_fit(job: Job, rules: Rules) -> None:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,13 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
+from cbwk_jax._checks import traced
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.kernel import Program, Unsupported, native
 
 _ALIGNMENT = 64  # lets XLA read an array where it lies
 FEW = 16  # runs that go to XLA in one call
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -65,29 +67,38 @@ def abstract(tree: Any, axes_dropped: int = 0) -> Any:
     )
 
 
-_STAGES: weakref.WeakKeyDictionary[Any, Stage] = weakref.WeakKeyDictionary()
+def cached_like_jit(make: Callable[[Any, Any], _T]) -> Callable[[Any, Any], _T]:
+    """Keep `make(shapes, options)`, or its refusal, for as long as `jit` would keep a trace."""
+    probe = jax.jit(lambda shapes, options: None, static_argnums=1)
+    made: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(make)
+    def cached(shapes: Any, options: Any) -> _T:
+        key = probe.trace(shapes, options).jaxpr
+        if key not in made:
+            try:
+                with jax.default_matmul_precision("highest"):
+                    made[key] = make(shapes, options)
+            except Unsupported as error:
+                made[key] = str(error)
+        if isinstance(made[key], str):
+            raise Unsupported(made[key])
+        return made[key]
+
+    return cached
 
 
 class Stage:
     """A function whose results replace its first argument. `refusal` says why it is no kernel."""
 
-    @staticmethod
-    def of(jitted: Any, *args: Any) -> Stage:
-        """JAX's own cache says whether the function has to be traced again."""
-        with jax.default_matmul_precision("highest"):
-            traced = jitted.trace(*args)
-        if len(traced.jaxpr.in_avals) != len(jax.tree.leaves(traced.args_info)):
+    def __init__(self, function: Callable[..., Any], *shapes: Any) -> None:
+        self._jaxpr, self.results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+        if traced(self._jaxpr.consts):
             raise Unsupported("the kernel cannot take a function that closes over a traced value")
-        if traced.jaxpr not in _STAGES:
-            _STAGES[traced.jaxpr] = Stage(traced)
-        return _STAGES[traced.jaxpr]
-
-    def __init__(self, traced: Any) -> None:
-        self._jaxpr, self._x64 = weakref.ref(traced.jaxpr), jax.enable_x64.value
-        self.results, self._lock = traced.out_info, threading.Lock()
+        self._x64, self._lock = jax.enable_x64.value, threading.Lock()
         self.program, self.refusal = None, ""
         try:
-            self.program = Program(traced.jaxpr)
+            self.program = Program(self._jaxpr)
         except Unsupported as error:
             self.refusal = str(error)
 
@@ -108,7 +119,7 @@ class Stage:
     @functools.cached_property
     def _by_xla(self) -> Any:
         def in_turn(arrays: list[Array], rows: list[Array | None], n: Array) -> dict[int, Array]:
-            closed: Any = self._jaxpr()
+            closed: Any = self._jaxpr
             pairs = zip(closed.jaxpr.invars, closed.jaxpr.outvars, closed.out_avals, strict=False)
             changed = {
                 i: jnp.zeros((FEW, *like.shape), like.dtype)

@@ -95,7 +95,7 @@ def _add_up(*factors: Node) -> Node:
 
 def neutral(op: str, dtype: np.dtype) -> Any:
     """The value that `op` leaves any other unchanged with."""
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         low, high = -math.inf, math.inf
     else:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -192,7 +192,13 @@ def _alike(*values: Any) -> list[Node]:
     return [x if isinstance(x, Node) else const(x, dtype) for x in values]
 
 
+def check_arithmetic(op: str | None, *dtypes: np.dtype) -> None:
+    if any(dtype.kind == "c" for dtype in dtypes) and op not in (None, "add", "select", "bitcast"):
+        raise Unsupported("it can only move and add complex numbers")
+
+
 def _map(op: str, dtype: Any, args: Sequence[Node]) -> Node:
+    check_arithmetic(op, np.dtype(dtype), args[0].dtype)
     shape = np.broadcast_shapes(*(x.shape for x in args))
     return node("map", shape, dtype, [broadcast(x, shape) if x.shape else x for x in args], op)
 
@@ -200,7 +206,7 @@ def _map(op: str, dtype: Any, args: Sequence[Node]) -> Node:
 def apply(op: str, *values: Any) -> Node:
     """An operation on each element, with NumPy's broadcasting."""
     args = _alike(*values)
-    if op in _FOLDED and args[0].dtype.kind != "f":
+    if op in _FOLDED and args[0].dtype.kind in "biu":
         numbers = [literal(x) for x in args]
         if None not in numbers:
             with np.errstate(over="ignore"):
@@ -220,7 +226,7 @@ def convert(x: Node, dtype: Any) -> Node:
         return x
     if np.dtype(dtype) == BOOL:
         return apply("ne", x, 0)
-    if x.dtype.kind != "f" and (known := literal(x)) is not None:
+    if x.dtype.kind in "biu" and (known := literal(x)) is not None:
         return const(known.astype(dtype))
     return _map("convert", dtype, (x,))
 
@@ -274,6 +280,7 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
 def fold(op: str, start: Any, *factors: Node) -> Node:
     """Combine the elements of the last axis in order. With two factors, add their products."""
     x = factors[0]
+    check_arithmetic(op, x.dtype)
     if not x.shape[-1]:
         return full(x.shape[:-1], start, x.dtype)
     return node("fold", x.shape[:-1], x.dtype, factors, (op, start))

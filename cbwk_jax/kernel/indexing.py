@@ -59,6 +59,7 @@ def read(x: Node, shape: Shape, windows: Sequence[Window], fill: Any = None) -> 
 
 
 def write(x: Node, values: Node, windows: Sequence[Window], op: str | None, drop: bool) -> Node:
+    g.check_arithmetic(op, x.dtype)
     if not values.size or not x.size:
         return x
     axes, offsets, inside = _place(x, values.shape, windows)

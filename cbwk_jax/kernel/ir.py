@@ -62,6 +62,8 @@ def constant(number: Any, dtype: Any) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind == "f":  # LLVM spells both kinds of float as the bits of a double
         return Value(f"0x{struct.pack('>d', dtype.type(number)).hex()}", element_type(dtype))
+    if dtype.kind == "c":
+        number = dtype.type(number).view(np.int64)
     return Value(str(int(number)), element_type(dtype))
 
 
@@ -204,6 +206,8 @@ class Writer:
             return self._extreme(op, kind, *args)
         width = max([x.width for x in args])
         a, *rest = args = tuple(self.spread(x, width) for x in args)
+        if kind == "c":
+            return self._add_pairs(*args)
         if op in _INSTRUCTIONS:
             how = _INSTRUCTIONS[op]["fi".find(kind)]
             element = "i1" if "cmp" in how else a.element
@@ -219,6 +223,12 @@ class Writer:
             for i in range(width or 1)
         ]
         return self.pack(each) if width else each[0]
+
+    def _add_pairs(self, a: Value, b: Value) -> Value:
+        n = 2 * max(a.width, 1)
+        parts = (self.pure(f"bitcast {x} to <{n} x float>", "float", n, x) for x in (a, b))
+        total = self.apply("add", "f", *parts)
+        return self.pure(f"bitcast {total} to {a.type}", a.element, a.width, total)
 
     def _extreme(self, op: str, kind: str, a: Value, b: Value) -> Value:
         """A NaN in either operand wins. The one that changes least often is tested for it."""

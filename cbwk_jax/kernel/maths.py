@@ -42,6 +42,16 @@ def total_order(x: Node) -> Node:
     return where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
+def pair(real: Node, imaginary: Node) -> Node:
+    """A complex64 is kept as the bits of its two parts."""
+    low, high = (convert(_as_kind(x, "u"), np.uint64) for x in (real, imaginary))
+    return bitcast(low | apply("shl", high, 32), np.complex64)
+
+
+def half(which: int, x: Node) -> Node:
+    return _as_kind(convert(apply("lshr", _as_kind(x, "u"), 32 * which), np.uint32), "f")
+
+
 def sign(x: Node) -> Node:
     negative = x if x.dtype.kind == "u" else where(x < 0, -1, x)
     return where(x > 0, 1, negative)
@@ -73,8 +83,8 @@ def integer_pow(x: Node, *, y: int) -> Node:
         return 1 / integer_pow(x, y=-y)
     if y < 2:
         return x if y else full(x.shape, 1, x.dtype)
-    half = integer_pow(x * x, y=y // 2)
-    return half * x if y % 2 else half
+    even = integer_pow(x * x, y=y // 2)
+    return even * x if y % 2 else even
 
 
 def polynomial(x: Node, coefficients: Sequence[Any]) -> Node:
@@ -106,8 +116,8 @@ def exp(x: Node) -> Node:
     shifted = apply("fma", x, 1 / math.log(2), rounder)
     n, whole = shifted - rounder, _as_kind(shifted, "i") - _as_kind(rounder, "i")
     value = 1 + _small_expm1(apply("fma", n, -rest, apply("fma", n, -head, x)))
-    half = apply("ashr", whole, 1)
-    for power in (half, whole - half):  # in two steps, since 2ⁿ alone may overflow
+    part = apply("ashr", whole, 1)
+    for power in (part, whole - part):  # in two steps, since 2ⁿ alone may overflow
         value = value * _as_kind(apply("shl", power + (info.maxexp - 1), info.nmant), "f")
     return value
 

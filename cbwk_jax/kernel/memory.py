@@ -74,6 +74,7 @@ def flat(index: Sequence[Index], shape: Sequence[int]) -> Index:
 @dataclass
 class Registers:
     values: Sequence[Value]
+    shape: tuple[int, ...]
 
     def load(self, w: Writer, places: Sequence[Index]) -> list[Value]:
         found = []
@@ -94,11 +95,17 @@ class Memory:
     bases: Sequence[Value]
     dtype: np.dtype
     lanes: int
+    shape: tuple[int, ...]
     interleaved: bool = False
 
     @property
     def element(self) -> str:
-        return "i8" if self.dtype.kind == "b" else element_type(self.dtype)
+        """Lanes' booleans are kept as the masks that comparisons give."""
+        return f"i{8 * self.item_size}" if self.dtype.kind == "b" else element_type(self.dtype)
+
+    @property
+    def item_size(self) -> int:
+        return item_size(self.dtype, self.interleaved)
 
     def _advance(self, w: Writer, pointer: Value, by: Value, stride: int) -> Value:
         if by.name == "0":
@@ -127,7 +134,7 @@ class Memory:
         return pointers
 
     def _read(self, w: Writer, pointer: Value, width: int) -> Value:
-        text = f"load {vector_type(self.element, width)}, {pointer}, align {self.dtype.itemsize}"
+        text = f"load {vector_type(self.element, width)}, {pointer}, align {self.item_size}"
         return w.do(text, self.element, width)
 
     def load(self, w: Writer, places: Sequence[Index]) -> list[Value]:
@@ -146,17 +153,37 @@ class Memory:
             else:
                 found[place] = w.pack([self._read(w, pointer, 0) for pointer in pointers])
         if self.dtype.kind == "b":
-            return [w.apply("ne", "u", found[place], Value("0", "i8")) for place in places]
+            test, zero = "lt" if self.interleaved else "ne", Value("0", self.element)
+            return [w.apply(test, "i", found[place], zero) for place in places]
         return [found[place] for place in places]
 
     def store(self, w: Writer, place: Index, value: Value) -> None:
-        pointers, value = self._pointers(w, place), w.cast("zext", value, self.element)
+        pointers = self._pointers(w, place)
+        value = w.cast("sext" if self.interleaved else "zext", value, self.element)
         if len(pointers) == 1:
             parts = [w.spread(value, self.lanes * self.interleaved)]
         else:
             parts = [w.lane(value, i) for i in range(self.lanes)]
         for part, pointer in zip(parts, pointers, strict=True):
-            w.do(f"store {part}, {pointer}, align {self.dtype.itemsize}")
+            # Else LLVM makes a masked store of a choice between old and new, which is slow on AMD.
+            w.do(f"store volatile {part}, {pointer}, align {self.item_size}")
+
+    def add(self, w: Writer, place: Index, value: Value) -> None:
+        pointers, kind = self._pointers(w, place), self.dtype.kind
+        if len(pointers) == 1 or not self.interleaved:  # where two lanes may be the same run
+            return self.store(w, place, w.apply("add", kind, *self.load(w, [place]), value))
+        for i, pointer in enumerate(pointers):
+            total = w.apply("add", kind, self._read(w, pointer, 0), w.lane(value, i))
+            w.do(f"store {total}, {pointer}, align {self.item_size}")
+
+
+def padded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """With rows a power of two apart, a column would fall into a few sets of the cache."""
+    return (*shape[:-1], shape[-1] + 2) if len(shape) > 1 and shape[-1] % 32 == 0 else shape
+
+
+def item_size(dtype: np.dtype, interleaved: bool) -> int:
+    return 4 if interleaved and dtype.kind == "b" else dtype.itemsize
 
 
 def _transposed(w: Writer, chunks: list[Value]) -> list[Value]:
@@ -181,3 +208,31 @@ def _transposed(w: Writer, chunks: list[Value]) -> list[Value]:
             zipped(rows[i], rows[i + run // 2], half) for i in range(run // 2) for half in (0, 1)
         ]
     return rows
+
+
+def lane_mover(name: str, dtype: np.dtype, lanes: int, inwards: bool) -> str:
+    """A function that copies between the lanes' own arrays and one that interleaves them."""
+    w, own, joint = Writer(), f"i{8 * dtype.itemsize}", f"i{8 * item_size(dtype, True)}"
+    with w.count(Value("%rows", "i64")) as each_row, w.count(i64(lanes)) as each_lane:
+        row, lane = each_row.values[0], each_lane.values[0]
+        base = w.do(f"load ptr, {w.do(f'getelementptr ptr, ptr %table, {lane}', 'ptr')}", "ptr")
+        with w.count(Value("%n", "i64")) as each_element:
+            i, j = (
+                w.apply(
+                    "add", "i", w.apply("mul", "i", row, Value(n, "i64")), each_element.values[0]
+                )
+                for n in ("%n", "%pitch")
+            )
+            apart = w.do(f"getelementptr {own}, {base}, {i}", "ptr"), own
+            together = (
+                w.do(f"getelementptr [{lanes} x {joint}], ptr %all, {j}, {lane}", "ptr"),
+                joint,
+            )
+            (source, old), (target, new) = (apart, together) if inwards else (together, apart)
+            value = w.do(f"load {old}, {source}", old)
+            if dtype.kind == "b":
+                value = w.cast("sext" if inwards else "zext", w.cast("trunc", value, "i1"), new)
+            w.do(f"store {value}, {target}")
+    arguments = "ptr %all, ptr %table, i64 %rows, i64 %n, i64 %pitch"
+    head = f"define internal void {name}({arguments}) noinline {{"
+    return "\n".join([head, "entry:", *w.blocks[0].lines, "ret void", "}"])

@@ -64,7 +64,7 @@ class Target(NamedTuple):
         if "+avx512vl" in has:
             return Vectors(16, 32)
         if "+avx" in has:
-            return Vectors(*eval(os.environ.get("VEC", "8,16")))
+            return Vectors(8, 16)
         return Vectors(4, 32 if self.architecture == "aarch64" else 16)
 
 

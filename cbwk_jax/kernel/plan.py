@@ -6,6 +6,7 @@ Those, the *steps*, go to registers if they are small, and else to a buffer.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,10 +36,12 @@ class Plan:
     """`varying` nodes differ between lanes. The inputs at the positions `shared` do not."""
 
     def __init__(self, graph: Graph, shared: Sequence[bool]) -> None:
-        self.main = graph.main
+        main = self.main = graph.main
+        pairs = zip(main.starts, main.ends, strict=False)
+        self.written = {start: end for start, end in pairs if end.args[0] is not start}
         self.nodes = self._needed(graph)
-        self.varying = {x for x, same in zip(self.main.starts, shared, strict=True) if not same}
-        self.varying |= set(self.main.ends)
+        self.inputs = [x for x in self.nodes if x.kind == "input"]
+        self.varying = {x for x in self.inputs if not shared[x.detail]} | {*self.written.values()}
         self.masks: dict[Node, tuple[Node, ...]] = {}
         self._find_varying()
 
@@ -53,10 +56,12 @@ class Plan:
             inner = (self.folds[arg] for arg in x.args if arg not in self.kept)
             self.folds[x] = max(inner, default=0) + (x.kind == "fold")
 
+        for steps in self.steps.values():
+            steps[:] = _interleaved(steps, self.uses)
         self.time = {x: t for t, x in enumerate(self._in_order(self.main))}
         self.results = {(x.args[0], x.detail): x for x in self.nodes if x.kind == "result"}
         self.buffers: dict[Node, Buffer] = {}
-        for x in self.main.starts:
+        for x in self.inputs:
             self._keep_in(Buffer(x), x)
         self._assign_buffers(self.main)
 
@@ -64,9 +69,8 @@ class Plan:
         """In a loop that lanes leave at different times, an end is `select(go, new, old)`."""
         return self.masks.get(x, x.args)
 
-    @staticmethod
-    def _needed(graph: Graph) -> list[Node]:
-        needed = set(graph.main.ends)
+    def _needed(self, graph: Graph) -> list[Node]:
+        needed = {*self.written, *self.written.values()}
         for x in reversed(graph.nodes):
             if x in needed:
                 needed.update(x.args)
@@ -145,7 +149,7 @@ class Plan:
         holder = buffer.holder
         if holder.body is not x.body or (holder in self.varying) != (x in self.varying):
             return False
-        if holder.kind == "input" and holder.detail >= len(self.main.ends):
+        if holder.kind == "input" and holder not in self.written:
             return False
         return all(
             not path if step is x else self.time.get(step, -1) < self.time[x]
@@ -194,3 +198,19 @@ def _access(x: Node, position: int, arg: Node) -> tuple[tuple[Any, ...], float]:
     if x.kind == "update":
         return (), 1
     return (x, position), 1
+
+
+def _interleaved(steps: list[Node], uses: dict[Node, dict[Use, float]]) -> list[Node]:
+    """Let chains of small steps take turns, so that one works while another waits."""
+    ordered: list[Node] = []
+    for is_small, run in itertools.groupby(
+        steps,
+        lambda x: x.size <= SMALL and x.kind in ("map", "view", "concat") and x.detail != "copy",
+    ):
+        depth = dict.fromkeys(run, 0)
+        for x in depth if is_small else ():
+            for user, _ in uses[x]:
+                if user in depth:
+                    depth[user] = max(depth[user], depth[x] + 1)
+        ordered += sorted(depth, key=depth.__getitem__)
+    return ordered

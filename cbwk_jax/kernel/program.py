@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class Kernel:
     def __init__(self, program: Program, shared: Sequence[bool], target: native.Target) -> None:
         renderer = Renderer(Plan(program.graph, shared), target.vectors)
         self.source = renderer.module()
+        self.used = [x.detail for x in renderer.plan.inputs]
         self.program, self.shared, self.target = program, shared, target
         self.lanes, self.scratch_bytes = renderer.lanes, renderer.scratch_bytes
         self._function: Callable[[int, int, int], None] | None = None
@@ -46,7 +48,7 @@ class Kernel:
                 raise TypeError(f"argument {i}, {array.dtype}{list(array.shape)}, does not fit")
             step = wanted.size * wanted.dtype.itemsize
             addresses[i] = array.ctypes.data + (0 if picked is None else step * picked)
-        return Call(self, addresses, arrays)
+        return Call(self, addresses[self.used], arrays)
 
 
 class Call:
@@ -75,6 +77,11 @@ class Program:
             if (start.shape, start.dtype) != (end.shape, end.dtype):
                 raise TypeError(f"result {start.detail} is not like the argument that it replaces")
         self._kernels: dict[Any, Kernel] = {}
+
+    @functools.cached_property
+    def products(self) -> int:
+        """The multiply-adds in its matrix products, with each loop counted once."""
+        return sum(x.args[0].size for x in self.graph.nodes if x.kind == "fold" and x.args[1:])
 
     def kernel(self, shared: Sequence[bool], target: native.Target | None = None) -> Kernel:
         key = tuple(shared), target or native.host()

@@ -1,11 +1,13 @@
 """A plan as LLVM IR for a CPU, where each element of a node is a vector of lanes.
 
-The function is `work(addresses, n, scratch)`. Argument i of lane j is at `addresses[i·n + j]`.
+The function is `work(addresses, n, scratch)`. The plan's input i is, for lane j, at
+`addresses[i·n + j]`.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +15,17 @@ import numpy as np
 
 from cbwk_jax.kernel.graph import Axis, Body, Node, Shape, literal
 from cbwk_jax.kernel.ir import Value, Writer, constant, element_type, i64
-from cbwk_jax.kernel.memory import Index, Memory, Registers, Term, computed, flat
+from cbwk_jax.kernel.memory import (
+    Index,
+    Memory,
+    Registers,
+    Term,
+    computed,
+    flat,
+    item_size,
+    lane_mover,
+    padded,
+)
 from cbwk_jax.kernel.plan import SMALL, Buffer, Plan
 
 # Elements that are computed together, so that they share loads and overlap their latencies.
@@ -42,12 +54,13 @@ class Renderer:
         self.homes: dict[Node | Buffer, Memory | Registers] = {}
 
     def module(self) -> str:
-        w, main = self.w, self.plan.main
+        w = self.w
         with w.count(Value("%n", "i64"), step=self.lanes) as vectors:
-            staged = [self._open_input(x, vectors.values[0]) for x in main.starts]
-            self._run(main)
-            for x, table in zip(main.starts[: len(main.ends)], staged, strict=False):
-                if table:
+            inputs = enumerate(self.plan.inputs)
+            staged = {x: self._open_input(x, i, vectors.values[0]) for i, x in inputs}
+            self._run(self.plan.main)
+            for x in self.plan.written:
+                if table := staged[x]:
                     self._move_lanes(x, table, inwards=False)
         head = "define internal void @work(ptr %addresses, i64 %n, ptr noalias %scratch) noinline {"
         return "\n".join([*w.globals, head, "entry:", *w.blocks[0].lines, "ret void", "}"])
@@ -56,10 +69,11 @@ class Renderer:
 
     def _allocate(self, x: Node) -> Memory:
         varying, start = x in self.plan.varying, self.scratch_bytes
-        size = x.size * x.dtype.itemsize * (self.lanes if varying else 1)
+        shape = padded(x.shape)
+        size = math.prod(shape) * item_size(x.dtype, varying) * (self.lanes if varying else 1)
         self.scratch_bytes += -(-size // _LINE) * _LINE
         base = self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0)
-        return Memory([base], x.dtype, self.lanes, varying)
+        return Memory([base], x.dtype, self.lanes, shape, varying)
 
     def _memory(self, x: Node) -> Memory:
         home = self._home(x)
@@ -74,22 +88,24 @@ class Renderer:
 
     def _constant(self, x: Node) -> Memory | Registers:
         if x.size <= SMALL:
-            return Registers([constant(v, x.dtype) for v in np.frombuffer(x.detail, x.dtype)])
+            return Registers(
+                [constant(v, x.dtype) for v in np.frombuffer(x.detail, x.dtype)], x.shape
+            )
         name, data = f"@table{len(self.homes)}", "\\" + x.detail.hex("\\")
         self.w.globals[f'{name} = private constant [{len(x.detail)} x i8] c"{data}", align 8'] = (
             None
         )
-        return Memory([Value(name, "ptr")], x.dtype, self.lanes)
+        return Memory([Value(name, "ptr")], x.dtype, self.lanes, x.shape)
 
-    def _open_input(self, x: Node, first_lane: Value) -> Value | None:
+    def _open_input(self, x: Node, position: int, first_lane: Value) -> Value | None:
         """Work on an input where it lies, or on a copy if it is read often. For a copy, this
         returns where its lanes' addresses are."""
         w, buffer = self.w, self.plan.buffers[x]
-        row = w.apply("mul", "i", Value("%n", "i64"), i64(x.detail))
+        row = w.apply("mul", "i", Value("%n", "i64"), i64(position))
         table = w.pure(f"getelementptr ptr, ptr %addresses, {row}", "ptr", 0, row)
         if x not in self.plan.varying:
             self.homes[buffer] = Memory(
-                [w.do(f"load ptr, {table}", "ptr", level=0)], x.dtype, self.lanes
+                [w.do(f"load ptr, {table}", "ptr", level=0)], x.dtype, self.lanes, x.shape
             )
             return None
         table = w.do(f"getelementptr ptr, {table}, {first_lane}", "ptr")
@@ -99,15 +115,16 @@ class Renderer:
             return table
         entries = (w.do(f"getelementptr ptr, {table}, i64 {i}", "ptr") for i in range(self.lanes))
         self.homes[buffer] = Memory(
-            [w.do(f"load ptr, {e}", "ptr") for e in entries], x.dtype, self.lanes
+            [w.do(f"load ptr, {e}", "ptr") for e in entries], x.dtype, self.lanes, x.shape
         )
         return None
 
     def _move_lanes(self, x: Node, table: Value, inwards: bool) -> None:
-        element = f"i{8 * x.dtype.itemsize}"
-        name = f"@{'in' if inwards else 'out'}.{element}"
-        self.w.globals[_lane_mover(name, element, self.lanes, inwards)] = None
-        self.w.do(f"call void {name}({self._memory(x).bases[0]}, {table}, i64 {x.size})")
+        name = f"@{'in' if inwards else 'out'}.{x.dtype}"
+        self.w.globals[lane_mover(name, x.dtype, self.lanes, inwards)] = None
+        memory, n = self._memory(x), math.prod(x.shape[-1:])
+        sizes = ", ".join(str(i64(k)) for k in (x.size // n, n, math.prod(memory.shape[-1:])))
+        self.w.do(f"call void {name}({memory.bases[0]}, {table}, {sizes})")
 
     # Steps
 
@@ -117,7 +134,7 @@ class Renderer:
                 self._loop(x)
             elif x not in self.plan.buffers:
                 everywhere = itertools.product(*(map(Index, range(n)) for n in x.shape))
-                self.homes[x] = Registers(self._compute(x, tuple(everywhere)))
+                self.homes[x] = Registers(self._compute(x, tuple(everywhere)), x.shape)
             elif x.kind == "update":
                 self._update(x)
             elif x.kind == "concat":
@@ -149,7 +166,7 @@ class Renderer:
         room = self._room(source) // (1 + (folds > 1)) if folds else 4
         for tile in self._tiles(source.shape, 1 if len(memory.bases) > 1 else room):
             for index, value in zip(tile, elements(source, tile), strict=True):
-                memory.store(self.w, flat(_shifted(index, axis, start), target.shape), value)
+                memory.store(self.w, flat(_shifted(index, axis, start), memory.shape), value)
 
     def _room(self, x: Node) -> int:
         return self.accumulators // (2 if x.dtype.itemsize == 8 else 1)
@@ -194,7 +211,11 @@ class Renderer:
             for index, value, keep in zip(
                 places, self._read(new, tile), self._read(mask, tile), strict=True
             ):
-                place = flat(index, x.shape)
+                place = flat(index, memory.shape)
+                if op == "add":
+                    nothing = constant(-0.0 if x.dtype.kind == "f" else 0, x.dtype)
+                    memory.add(w, place, value if literal(mask) else w.select(keep, value, nothing))
+                    continue
                 if op or not literal(mask):
                     (before,) = memory.load(w, [place])
                     value = w.apply(op, x.dtype.kind, before, value) if op else value
@@ -215,7 +236,7 @@ class Renderer:
         def hand_to(nodes: Sequence[Node | None], values: Sequence[Value]) -> None:
             rest = iter(values)
             for i in small:
-                registers = Registers(list(itertools.islice(rest, x.args[i].size)))
+                registers = Registers(list(itertools.islice(rest, x.args[i].size)), x.args[i].shape)
                 if nodes[i]:
                     self.homes[nodes[i]] = registers  # type: ignore[index]
 
@@ -234,12 +255,12 @@ class Renderer:
             return self._read(x, ((),)) * len(tile)
         home = self._home(x) if x in self.plan.kept else None
         if isinstance(home, Registers):
-            return home.load(self.w, [flat(index, x.shape) for index in tile])
+            return home.load(self.w, [flat(index, home.shape) for index in tile])
         known = self.w.blocks[-1].known
         if (x, tile) not in known:
             distinct = tuple(dict.fromkeys(tile))
             if home:
-                values = home.load(self.w, [flat(index, x.shape) for index in distinct])
+                values = home.load(self.w, [flat(index, home.shape) for index in distinct])
             else:
                 values = self._compute(x, distinct)
             found = dict(zip(distinct, values, strict=True))
@@ -329,19 +350,3 @@ class Renderer:
 
 def _shifted(index: tuple[Index, ...], axis: int, by: int) -> tuple[Index, ...]:
     return tuple(i + by if a == axis else i for a, i in enumerate(index))
-
-
-def _lane_mover(name: str, element: str, lanes: int, inwards: bool) -> str:
-    """A function that copies between the lanes' own arrays and one that interleaves them."""
-    w = Writer()
-    with w.count(i64(lanes)) as each_lane:
-        lane = each_lane.values[0]
-        base = w.do(f"load ptr, {w.do(f'getelementptr ptr, ptr %table, {lane}', 'ptr')}", "ptr")
-        with w.count(Value("%n", "i64")) as each_element:
-            i = each_element.values[0]
-            apart = w.do(f"getelementptr {element}, {base}, {i}", "ptr")
-            together = w.do(f"getelementptr [{lanes} x {element}], ptr %all, {i}, {lane}", "ptr")
-            source, target = (apart, together) if inwards else (together, apart)
-            w.do(f"store {w.do(f'load {element}, {source}', element)}, {target}")
-    head = f"define internal void {name}(ptr %all, ptr %table, i64 %n) noinline {{"
-    return "\n".join([head, "entry:", *w.blocks[0].lines, "ret void", "}"])

@@ -20,11 +20,17 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from cbwk_jax.kernel import arrays, indexing, maths
+from cbwk_jax.kernel import arrays, indexing, linalg, maths
 from cbwk_jax.kernel import graph as g
 from cbwk_jax.kernel.graph import Graph, Node, Unsupported
 
-_DTYPES = {"bool", "float32", "float64", *(f"{u}int{8 << i}" for u in ("", "u") for i in range(4))}
+_DTYPES = {
+    "bool",
+    "float32",
+    "float64",
+    "complex64",
+    *(f"{u}int{8 << i}" for u in ("", "u") for i in range(4)),
+}
 # Hints on placement, speed or derivatives. None of them changes a value on a CPU.
 _HARMLESS = {
     "accuracy", "sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices",
@@ -203,6 +209,28 @@ def _expand(*args: Node, _prim: Any) -> list[Node]:
     return evaluate(jax.make_jaxpr(_prim.expand)(*shapes), *args)
 
 
+def _for_each_matrix(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule from a JAX function of single matrices. Its signature names the parameters."""
+
+    @functools.wraps(function)
+    def rule(*args: Node, **parameters: Any) -> Any:
+        batched: Any = partial(function, **parameters)
+        for _ in args[0].shape[:-2]:
+            batched = jax.vmap(batched)
+        with jax.enable_x64(args[0].dtype.itemsize == 8):
+            jaxpr = jax.make_jaxpr(batched)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args))
+        results = evaluate(jaxpr, *args)
+        return results if len(results) > 1 else results[0]
+
+    return rule
+
+
+def _linear_solve(*args: Node, const_lengths: Any, jaxprs: Any) -> list[Node]:
+    first = const_lengths.matvec + const_lengths.vecmat
+    own = args[first : first + const_lengths.solve]
+    return evaluate(jaxprs.solve, *own, *args[sum(const_lengths) :])
+
+
 def _select_n(which: Node, *cases: Node) -> Node:
     chosen = cases[0]
     for i, case in enumerate(cases[1:], 1):
@@ -272,6 +300,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "tanh": maths.tanh,
     "logistic": lambda x: 1 / (1 + maths.exp(-x)),
     "erf_inv": maths.erf_inv,
+    "complex": maths.pair,
+    "real": partial(maths.half, 0),
+    "imag": partial(maths.half, 1),
     "select_n": _select_n,
     "convert_element_type": lambda x, *, new_dtype: g.convert(x, new_dtype),
     "bitcast_convert_type": lambda x, *, new_dtype: g.bitcast(x, new_dtype),
@@ -312,6 +343,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "dot_general": arrays.dot_general,
     "sort": arrays.sort,
     "top_k": arrays.top_k,
+    # Matrices
+    "cholesky": _for_each_matrix(linalg.cholesky),
+    "lu": _for_each_matrix(linalg.lu),
+    "triangular_solve": _for_each_matrix(linalg.triangular_solve),
+    "custom_linear_solve": _linear_solve,
     # Control
     "jit": lambda *args, jaxpr: evaluate(jaxpr, *args),
     "remat2": lambda *args, jaxpr: evaluate(jaxpr, *args),

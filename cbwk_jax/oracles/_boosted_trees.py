@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax import _checks
-from cbwk_jax._arrays import take, total
+from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._arm_mean import count_pull, shrinking_width
-from cbwk_jax.oracles._forest import Boosting, Forest, quantile_edges
-from cbwk_jax.oracles._history import History, checked_schedule, geometric_rounds
+from cbwk_jax.oracles._forest import Boosting, Forest, bin_numbers, quantile_edges
+from cbwk_jax.oracles._history import History, checked_schedule, geometric_rounds, map_rows
 from cbwk_jax.oracles._least_squares import need_features
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
 
@@ -68,7 +69,7 @@ class BoostedTrees(Oracle):
         places = (jnp.arange(4 * self.n_bins) + 0.5) / (4 * self.n_bins)
         sampled = take(history.features, history.filled_rows(places))
         edges = quantile_edges(sampled, self.n_bins)
-        bins = total((history.features > edge).astype(jnp.uint8) for edge in edges).T
+        bins = map_rows(partial(bin_numbers, edges), history.features.T, rounds)
 
         def fit(values: Array) -> Forest:
             return self.boosting.fit(bins, edges, values, used, rounds)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax._arrays import take, total
-from cbwk_jax.oracles._history import fold_chunks
+from cbwk_jax.oracles._history import fold_chunks, map_rows
 from cbwk_jax.types import component, static
 
 
@@ -38,6 +38,11 @@ def quantile_edges(rows: Array, n_bins: int) -> Array:
     """Candidate thresholds `[n_bins − 1, d]` from a sample of rows."""
     ordered = lax.sort(rows.T, is_stable=False).T
     return ordered[jnp.arange(1, n_bins) * len(rows) // n_bins - 1]
+
+
+def bin_numbers(edges: Array, features: Array) -> Array:
+    """How many of its column's edges each of `features` `[column, row]` is above."""
+    return total((features > edge[:, None]).astype(jnp.uint8) for edge in edges)
 
 
 def histograms(
@@ -127,8 +132,9 @@ class Boosting:
             residuals, merit, last_tried = carry
             tried = shortlist(merit, last_tried, self.n_candidates)
             amounts, unit = as_amounts(residuals, used)
+            candidates = map_rows(lambda part: take(part, tried), bins, n_rows)
             edge, column, in_leaves, leaf, gains = grow_tree(
-                take(bins, tried), amounts, n_rows, self.depth, n_bins, self.l2
+                candidates, amounts, n_rows, self.depth, n_bins, self.l2
             )
             leaves = self.learning_rate * unit * in_leaves.real / (in_leaves.imag + self.l2)
             carry = (

@@ -73,3 +73,15 @@ def fold_chunks(
         )
 
     return lax.fori_loop(0, -(-n_rows // CHUNK), next_chunk, start)
+
+
+def map_rows(function: Callable[[Array], Array], rows: Array, n_rows: Array) -> Array:
+    """`function` on the first `n_rows` rows, which are the last axis here. Later ones may be 0."""
+    size = min(2 * CHUNK, rows.shape[-1])
+
+    def next_part(i: Array, results: Array) -> Array:
+        part = function(lax.dynamic_slice_in_dim(rows, i * size, size, -1))
+        return lax.dynamic_update_slice_in_dim(results, part, i * size, -1)
+
+    like = jax.eval_shape(function, rows)
+    return lax.fori_loop(0, -(-n_rows // size), next_part, jnp.zeros(like.shape, like.dtype))
