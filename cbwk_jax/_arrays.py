@@ -14,8 +14,8 @@ from jax import Array
 
 from cbwk_jax._component import component
 
-# Up to this length, a loop written out beats a reduction on a CPU.
-UNROLL = 32
+# Up to these lengths, a loop written out beats a reduction, or a matrix product, in the scan.
+_SHORT, _THIN = 32, 4
 
 
 def take(table: Array, *index: Array) -> Array:
@@ -31,6 +31,24 @@ def total(terms: Iterable[Array]) -> Array:
 def any_of(flags: Array) -> Array:
     """`flags.any()` over a short vector, written out so that it fuses."""
     return functools.reduce(operator.or_, list(flags))
+
+
+def first_largest(values: Array) -> Array:
+    """`argmax`, but -1 if any value is NaN."""
+    if len(values) > _SHORT:
+        return jnp.where(jnp.isnan(values.max()), -1, values.argmax()).astype(jnp.int32)
+    # Written out, this runs across a batch without branches; `argmax` mispredicts them.
+    place, best = jnp.int32(0), values[0]
+    for candidate in range(1, len(values)):
+        place = jnp.where(values[candidate] > best, candidate, place)
+        best = jnp.maximum(best, values[candidate])
+    # Ending in a reduction stops XLA from copying the whole loop into each of its users.
+    return (jnp.where(jnp.isnan(best), -1, place) - jnp.arange(2, dtype=jnp.int32)).max()
+
+
+def inner_products(few: Array, many: Array) -> Array:
+    """`few @ many.T`."""
+    return jnp.stack([many @ row for row in few]) if 0 < len(few) <= _THIN else few @ many.T
 
 
 def n_bytes(tree: Any) -> int:

@@ -13,6 +13,7 @@ from common import LASTING_RATE, machine, reference_job, reference_table, side_b
 from peers import libraries, ridge_numpy
 
 NO_BUDGET = " (no budget)"
+MULTIPLY_ADDS = 7400  # in a round of the reference job
 
 
 def check_reward(name: str, rewards: np.ndarray, expected: np.ndarray) -> None:
@@ -22,10 +23,12 @@ def check_reward(name: str, rewards: np.ndarray, expected: np.ndarray) -> None:
 
 
 def main() -> None:
+    from peers.peak import peak
+
     import cbwk_jax as cb
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=512)
+    parser.add_argument("--trials", type=int, default=1024)
     parser.add_argument("--horizon", type=int, default=2000)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
@@ -44,6 +47,9 @@ def main() -> None:
         paced["Numba, plain loops"] = partial(ridge_numba.plain, *table, horizon, n=n)
         paced["Numba, tuned"] = partial(ridge_numba.tuned(*table), horizon, n=n)
     jobs = {"cbwk-jax": lambda: cb.run_trials(env, policy, horizon, [budget], n).reward[0]}
+    jobs["cbwk-jax, the scan"] = lambda: cb.run_trials(
+        env, policy, horizon, [budget], n, engine="scan"
+    ).reward[0]
     jobs |= {name: partial(job, budget) for name, job in paced.items()}
     pool = ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"))
     share = partial(ridge_numpy.batched, *table, horizon, budget, n // cores)
@@ -57,8 +63,10 @@ def main() -> None:
         jobs["Vowpal Wabbit" + NO_BUDGET] = partial(libraries.vowpal_wabbit, *table, horizon)
     if importlib.util.find_spec("mabwiser"):
         jobs["MABWiser" + NO_BUDGET] = partial(libraries.mabwiser, *table, horizon)
+    jobs["peak"], multiply_adds = peak()
     with pool:
         runs = side_by_side(jobs, options.repeats)
+    limit = multiply_adds / runs.pop("peak")["seconds"] / MULTIPLY_ADDS
 
     paid = cb.run_trials(env, policy, horizon, [budget], n).rounds.mean() / horizon
     print(f"{machine()}; {n} trials of {horizon} rounds, {paid:.2%} of them paid")
@@ -71,6 +79,11 @@ def main() -> None:
         print(f"{name:36}{rate / 1e6:11.4f}{lead:10.2f}{run['compile']:11.1f}{rewards.mean():9.1f}")
         if "Vowpal" not in name:  # it has no LinUCB, so its reward is another algorithm's
             check_reward(name, rewards, expected)
+
+    share = n * horizon / runs["cbwk-jax"]["seconds"] / limit
+    print(
+        f"The processor's multiply-adds allow {limit / 1e6:.2f} M rounds/s; we reach {share:.0%}."
+    )
 
     # The timed budget never binds, so check the pacing too, on one that does.
     tight = 0.45 * horizon

@@ -61,5 +61,7 @@ def peak_memory_mb() -> float:
 def machine() -> str:
     import jax
 
-    device = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    return f"{device}, {psutil.cpu_count()} cores, jax {importlib.metadata.version('jax')}"
+    from cbwk_jax.kernel.native import host
+
+    processor = f"{psutil.cpu_count()} cores of {host().processor}"
+    return f"{jax.devices()[0].device_kind}, {processor}, jax {importlib.metadata.version('jax')}"

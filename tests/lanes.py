@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from cbwk_jax.kernel import Program, native
+from cbwk_jax.kernel import Call, Program, native
 
 LANES = 19  # never a whole number of vectors
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -1.5, np.nan, np.inf, -np.inf, 3e38, -3e9, 1e-30, 100.0]
@@ -48,7 +48,7 @@ def in_lanes(function, args, shared=(), target=None):
     same = [False] * len(outs) + [i in shared for i in range(len(args))]
     arrays = [np.array(x[0]) if s else x.copy() for x, s in zip([*outs, *args], same, strict=True)]
     rows = [None if s else np.arange(LANES) for s in same]
-    program.kernel(same, target).bind(arrays, rows)(np.arange(LANES))
+    Call(program.kernel(same, target), arrays, rows)(np.arange(LANES))
     for i, arg in enumerate(args):
         np.testing.assert_array_equal(arrays[len(outs) + i], arg[0] if i in shared else arg)
     return arrays[: len(outs)]

@@ -19,7 +19,7 @@ from cbwk_jax.engine.choice import job_columns, try_kernel
 from cbwk_jax.engine.devices import choose_devices, on_cpu, spread
 from cbwk_jax.engine.host import Work, across_processes
 from cbwk_jax.engine.job import Job, checked_job
-from cbwk_jax.engine.stages import Column, Stage, abstract, cached_like_jit, even_blocks
+from cbwk_jax.engine.stages import Column, Stage, abstract, cached_like_jit, in_blocks
 from cbwk_jax.engine.threads import in_threads, usable_cores
 from cbwk_jax.types import Environment, State
 
@@ -128,14 +128,11 @@ def solve(job: Job, program: str, devices: Sequence[Any] | None, engine: str) ->
         def solve_trials(first: int, n: int) -> np.ndarray:
             grid, n_threads = (*batch, job.budgets.shape[-2], n), usable_cores()
             runs = np.arange(math.prod(grid))
-            columns = [Column.empty(len(runs), value), *job_columns(job, grid, first)]
-            step = even_blocks(len(runs), _BLOCK_BYTES // size, n_threads)
-
-            def work(block: np.ndarray, _: Any) -> None:
-                stage.bind(jax.tree.map(lambda c: c[block], columns))(np.arange(len(block)))
-
-            in_threads(work, np.split(runs, runs[step::step]), n_threads)
-            return columns[0].array.reshape(grid)
+            values = Column.empty(len(runs), runs, value)
+            columns = values, job_columns(job, grid, first)
+            blocks = in_blocks(runs, _BLOCK_BYTES // size, n_threads)
+            in_threads(lambda _: stage.bind(columns), blocks, n_threads)
+            return values.array.reshape(grid)
 
         return across_processes(solve_trials, n, where, axis=1)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from cbwk_jax import _checks
 from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine import scan
+from cbwk_jax.engine import legs, scan
 from cbwk_jax.engine.fused import Run, Stages
 from cbwk_jax.engine.host import Work, across_processes, is_tracing
 from cbwk_jax.engine.job import Job, Rules, bytes_per_trial
@@ -115,8 +115,8 @@ class Player:
                 policy = jax.tree.map(
                     lambda x: Column.over(grid, np.expand_dims(x, missing)), inputs[1]
                 )
-                return stages.play(
-                    Run(env, policy, *numbers), grid, self.bytes_per_trial, n_threads
+                return legs.play(
+                    stages, Run(env, policy, *numbers), grid, self.bytes_per_trial, n_threads
                 )
 
             return across_processes(play_trials, n_wanted, self.devices, axis=2)

@@ -1,15 +1,8 @@
-"""The kernel: the round compiled into a native loop, which the host drives a leg at a time.
-
-Between legs, stopped runs give up their lanes, refits run, and Ctrl-C is noticed. Where the legs
-end changes no result.
-"""
+"""A run as three functions for the kernel: to start, to play a leg of rounds, and to refit."""
 
 from __future__ import annotations
 
-import math
-import threading
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,14 +15,9 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
 from cbwk_jax.engine.round import Progress, Setting, begin, play_round
-from cbwk_jax.engine.stages import FEW, Column, Stage, abstract, cached_like_jit, even_blocks
+from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit
 from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals
-from cbwk_jax.engine.threads import in_threads
 from cbwk_jax.types import Environment, Policy, Problem, State, component
-
-_LEG_SECONDS = 0.1
-_SHORTEST_LEG = 32  # rounds, over which moving state into and out of the lanes costs little
-_BLOCK = (2**27, 128)  # the most bytes and runs that a thread works on at once
 
 
 @component
@@ -42,9 +30,6 @@ class Run:
     seed: Array
     trial: Array
 
-    def setting(self, instance: State) -> Setting:
-        return Setting(self.budgets, Draws.for_trial(self.seed, self.trial), instance)
-
     def problem(self, rules: Rules) -> Problem:
         return rules.problem(self.env, self.budgets)
 
@@ -54,9 +39,9 @@ Carry = tuple[Progress, Totals, Trace | None]
 
 @partial(jax.jit, static_argnums=1)
 def _opening(run: Run, rules: Rules) -> Any:
-    instance = run.env.instance(run.setting(None).draws)
-    progress = begin(run.env, run.policy, run.setting(instance), jnp.bool_(True), rules)
-    return progress, instance, run.policy.queue_law(run.problem(rules))
+    draws, problem = Draws.for_trial(run.seed, run.trial), run.problem(rules)
+    progress = begin(run.policy, problem, draws, rules.stop, jnp.bool_(True))
+    return progress, run.env.instance(draws), run.policy.queue_law(problem)
 
 
 def _start(like: Any, run: Run, rules: Rules) -> Any:
@@ -65,7 +50,8 @@ def _start(like: Any, run: Run, rules: Rules) -> Any:
 
 @partial(jax.jit, static_argnums=4)
 def _round(run: Run, instance: State, progress: Progress, t: Array, rules: Rules) -> Any:
-    return play_round(run.env, run.policy, run.setting(instance), progress, t, rules)
+    setting = Setting(run.budgets, Draws.for_trial(run.seed, run.trial), instance)
+    return play_round(run.env, run.policy, setting, progress, t, rules)
 
 
 def _advance(carry: Carry, run: Run, instance: State, leg: Array, rules: Rules) -> Carry:
@@ -137,57 +123,3 @@ class Stages:
         (progress, curve, trace), law = self.advance.results, self.start.results[2]
         ledger = progress.ledger
         return Outcome(curve, ledger.rounds, progress.pulls, ledger.finite, law, trace)
-
-    def play(self, runs: Any, grid: tuple[int, ...], n_bytes: int, n_threads: int) -> Outcome:
-        """`runs` is a `Run` of columns over the grid, and each of its runs touches `n_bytes`."""
-        n, (room, most) = math.prod(grid), _BLOCK
-        outcome = jax.tree.map(partial(Column.empty, n), self.outcome())
-        size = even_blocks(n, min(room // n_bytes, most), n_threads)
-        # Every block gets its part of each budget, so that blocks take about as long.
-        order = np.arange(n).reshape(-1, grid[-1]).T.ravel()
-        blocks = [order[i : i + size] for i in range(0, n, size)]
-
-        def work(block: np.ndarray, cancelled: threading.Event) -> None:
-            own_runs, own_outcome = jax.tree.map(lambda c: c[block], (runs, outcome))
-            self._play_block(own_runs, own_outcome, size, cancelled)
-
-        in_threads(work, blocks, n_threads)
-        return jax.tree.map(lambda c: c.array.reshape(grid + c.array.shape[1:]), outcome)
-
-    def _play_block(self, runs: Any, outcome: Any, size: int, cancelled: threading.Event) -> None:
-        rows, (points, refits, ends) = outcome.finite.rows, self.schedule
-        live, leg, rounds = np.arange(len(rows)), np.zeros(3, np.int32), np.zeros((), np.int32)
-        fresh = jax.tree.map(lambda x: Column.empty(size, x)[live], self.start.results[:2])
-        progress, instance = fresh
-        ledger = replace(progress.ledger, rounds=outcome.rounds, finite=outcome.finite)
-        progress = replace(progress, ledger=ledger, pulls=outcome.pulls)
-        curves = [column.array for column in jax.tree.leaves(outcome.curve)]
-
-        self.start.bind(progress, instance, outcome.queue_law, runs)(live)
-        advance = self.advance.bind(
-            progress, outcome.curve, outcome.trace, runs, instance, Column(leg)
-        )
-        refit = self.refit and self.refit.bind(progress.state, runs, Column(rounds))
-        t, affordable = 0, 1
-        for pause in (*refits, self.rules.horizon):
-            while t < pause and len(live) and not cancelled.is_set():
-                end = min(pause, t + min(max(t // 8, _SHORTEST_LEG), affordable))
-                leg[:], began = (t, end, ends.searchsorted(t, "right")), time.perf_counter()
-                advance(live)
-                affordable = 1 + int((end - t) * _LEG_SECONDS / (time.perf_counter() - began))
-                t, going = end, ledger.live.array[live]
-                if not (self.rules.trace or going.all()):  # a trace has unpaid rounds' contexts too
-                    _stand_still(curves, rows[live[~going]], int(points.searchsorted(t)))
-                    live = live[going]
-            if refit and pause < self.rules.horizon:
-                waiting, rounds[...] = live[ledger.live.array[live]], pause
-                for i in range(0, len(waiting), FEW):
-                    if not cancelled.is_set():
-                        refit(waiting[i : i + FEW])
-        for curve in curves:
-            curve[rows[~outcome.finite.array[rows]]] = np.nan
-
-
-def _stand_still(curves: list[np.ndarray], rows: np.ndarray, last_point: int) -> None:
-    for curve in curves:
-        curve[rows, last_point:] = curve[rows, last_point, None]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,32 +37,21 @@ class Progress:
     """What changes in a trial.
 
     After the stop `state` runs on unread, since freezing it would copy it every round;
-    `queue` and `prices` keep their last paid values. `upcoming` is the next round's context and
-    noise: drawn a round ahead, they are computed once and not again inside each of their users.
+    `queue` and `prices` keep their last paid values.
     """
 
     state: State
-    upcoming: State
     ledger: Ledger
     pulls: Array
     queue: Array
     prices: Array
 
 
-def _chance(env: Environment, setting: Setting, t: Array | int) -> tuple[State, State]:
-    draws = setting.draws.at(t)
-    return env.context(setting.instance, draws), env.noise(draws)
-
-
-def begin(
-    env: Environment, policy: Policy, setting: Setting, live: Array, rules: Rules
-) -> Progress:
-    problem = rules.problem(env, setting.budgets)
-    state = policy.init(problem, setting.draws)
+def begin(policy: Policy, problem: Problem, draws: Draws, stop: str, live: Array) -> Progress:
+    state = policy.init(problem, draws)
     return Progress(
         state,
-        _chance(env, setting, 0),
-        Ledger.open(problem.spec.n_resources, rules.stop, live),
+        Ledger.open(problem.spec.n_resources, stop, live),
         jnp.zeros(problem.spec.n_actions, jnp.int32),
         jnp.asarray(policy.queue(problem, state), float),
         jnp.asarray(policy.prices(problem, state), float),
@@ -127,7 +114,6 @@ def absorb(
     state = policy.update(problem, progress.state, observation, decision, feedback)
     return Progress(
         state,
-        progress.upcoming,
         ledger,
         progress.pulls + (jnp.arange(n_actions) == jnp.where(paid, arm, -1)),
         jnp.where(paid, policy.queue(problem, state), progress.queue),
@@ -139,16 +125,16 @@ def play_round(
     env: Environment, policy: Policy, setting: Setting, progress: Progress, t: Array, rules: Rules
 ) -> tuple[Progress, Trace]:
     problem, instance = rules.problem(env, setting.budgets), setting.instance
-    context, noise = progress.upcoming
+    draws = setting.draws.at(t)
+    context, noise = env.context(instance, draws), env.noise(draws)
     features = env.features(instance, context)
     means = env.means(instance, context) if policy.sees_means else None
-    observation, decision = act(policy, problem, progress, features, means, t, setting.draws.at(t))
+    observation, decision = act(policy, problem, progress, features, means, t, draws)
     arm = jnp.asarray(decision.arm, jnp.int32)
     mean, seen = respond(env, instance, context, noise, arm)
     progress, paid = absorb(
         policy, problem, progress, observation, decision, mean, seen, rules.stop
     )
-    progress = replace(progress, upcoming=_chance(env, setting, t + 1))
 
     def if_paid(amount: Array) -> Array:
         return jnp.where(paid, jnp.asarray(amount, float), 0.0)

@@ -44,6 +44,10 @@ class Block:
         axes = (0 if self.rules.stacked else None, 0, *[0] * len(varying))
         return jax.vmap(function, axes)(self.policy, self.settings, *varying)
 
+    def begin(self, policy: Policy, setting: Setting, live: Array) -> Progress:
+        problem = self.rules.problem(self.env, setting.budgets)
+        return begin(policy, problem, setting.draws, self.rules.stop, live)
+
     def round(self, progress: Progress, t: Array) -> tuple[Progress, Trace]:
         return self.each(partial(play_round, self.env, t=t, rules=self.rules), progress)
 
@@ -75,7 +79,7 @@ class Block:
 
     def play(self, live: Array) -> Outcome:
         rules, trace = self.rules, None
-        progress = self.each(partial(begin, self.env, rules=rules), live)
+        progress = self.each(self.begin, live)
         if rules.trace:
             _, row = jax.eval_shape(self.round, progress, jnp.int32(0))
             trace = jax.tree.map(lambda x: jnp.zeros((rules.horizon, *x.shape), x.dtype), row)

@@ -18,7 +18,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from cbwk_jax._checks import traced
 from cbwk_jax.engine.compiling import compiler_options
-from cbwk_jax.kernel import Program, Unsupported, native
+from cbwk_jax.kernel import Call, Program, Unsupported, native
 
 _ALIGNMENT = 64  # lets XLA read an array where it lies
 FEW = 16  # runs that go to XLA in one call
@@ -43,21 +43,22 @@ class Column:
         return Column(array.reshape(n, *shape), rows.ravel())
 
     @staticmethod
-    def empty(n: int, like: Any) -> Column:
+    def empty(n: int, rows: np.ndarray, like: Any) -> Column:
         size = n * math.prod(like.shape) * like.dtype.itemsize
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         aligned = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
-        return Column(aligned.view(like.dtype).reshape(n, *like.shape), np.arange(n))
-
-    def __getitem__(self, runs: np.ndarray) -> Column:
-        return self if self.rows is None else Column(self.array, self.rows[runs])
+        return Column(aligned.view(like.dtype).reshape(n, *like.shape), rows)
 
 
-def even_blocks(n_runs: int, most: int, n_threads: int) -> int:
-    """A size in whole vectors that gives each thread as many blocks."""
+def in_blocks(runs: np.ndarray, most: int, n_threads: int) -> list[np.ndarray]:
+    """Blocks of whole vectors, which shrink towards the end so that threads finish together."""
     lanes, n_threads = native.host().vectors.lanes, max(n_threads, 1)
-    n_blocks = n_threads * math.ceil(n_runs / n_threads / max(most, lanes))
-    return lanes * math.ceil(n_runs / n_blocks / lanes)
+    fewest, blocks = min(4 * lanes, len(runs) / n_threads), []
+    while len(runs):
+        size = lanes * math.ceil(min(max(len(runs) / n_threads / 2, fewest), max(most, 1)) / lanes)
+        blocks.append(runs[:size])
+        runs = runs[size:]
+    return blocks
 
 
 def abstract(tree: Any, axes_dropped: int = 0) -> Any:
@@ -114,7 +115,7 @@ class Stage:
         with self._lock:
             if self.program is None:
                 return functools.partial(self._run_by_xla, self._by_xla, arrays, rows)
-            return self.program.kernel([r is None for r in rows]).bind(arrays, rows)
+            return Call(self.program.kernel([r is None for r in rows]), arrays, rows)
 
     @functools.cached_property
     def _by_xla(self) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import os
@@ -41,22 +42,31 @@ def usable_cores(
 
 
 def in_threads(
-    work: Callable[[Any, threading.Event], None], tasks: Sequence[Any], n_threads: int
+    worker: Callable[[threading.Event], Callable[[Any], None]], tasks: Sequence[Any], n_threads: int
 ) -> None:
-    """`work(task, cancelled)` for each task.
+    """Each thread calls `worker(cancelled)` once, and gives tasks to the function that it gets.
 
     The caller only waits, so Ctrl-C reaches it at once; long tasks should then stop too.
     With no threads, the caller does the work.
     """
+    cancelled, waiting = threading.Event(), collections.deque(tasks)
+
+    def serve() -> None:
+        work = worker(cancelled)
+        while not cancelled.is_set():
+            try:
+                task = waiting.popleft()
+            except IndexError:
+                return
+            work(task)
+
     if not n_threads:
-        for task in tasks:
-            work(task, threading.Event())
-        return
-    cancelled, pool = threading.Event(), ThreadPoolExecutor(n_threads, "cbwk")
+        return serve()
+    pool = ThreadPoolExecutor(n_threads, "cbwk")
     try:
-        futures = [pool.submit(work, task, cancelled) for task in tasks]
+        futures = [pool.submit(serve) for _ in tasks[:n_threads]]
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:
             future.result()
     finally:
         cancelled.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=False)

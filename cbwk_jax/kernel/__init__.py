@@ -1,6 +1,6 @@
 """A compiler from a jaxpr to native code that runs many lanes at once. See docs/kernel.md."""
 
 from cbwk_jax.kernel.graph import Unsupported
-from cbwk_jax.kernel.program import Kernel, Program
+from cbwk_jax.kernel.program import Call, Program
 
-__all__ = ["Kernel", "Program", "Unsupported"]
+__all__ = ["Call", "Program", "Unsupported"]

@@ -103,6 +103,10 @@ class Writer:
     def level(self) -> int:
         return len(self.blocks) - 1
 
+    def function(self, name: str, arguments: str) -> str:
+        head = f"define internal void {name}({arguments}) noinline {{"
+        return "\n".join([*self.globals, head, "entry:", *self.blocks[0].lines, "ret void", "}"])
+
     def do(self, text: str, element: str = "", width: int = 0, level: int | None = None) -> Value:
         """Write an instruction here, or at the end so far of an enclosing loop."""
         level = self.level if level is None else level

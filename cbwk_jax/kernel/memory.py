@@ -233,6 +233,4 @@ def lane_mover(name: str, dtype: np.dtype, lanes: int, inwards: bool) -> str:
             if dtype.kind == "b":
                 value = w.cast("sext" if inwards else "zext", w.cast("trunc", value, "i1"), new)
             w.do(f"store {value}, {target}")
-    arguments = "ptr %all, ptr %table, i64 %rows, i64 %n, i64 %pitch"
-    head = f"define internal void {name}({arguments}) noinline {{"
-    return "\n".join([head, "entry:", *w.blocks[0].lines, "ret void", "}"])
+    return w.function(name, "ptr %all, ptr %table, i64 %rows, i64 %n, i64 %pitch")

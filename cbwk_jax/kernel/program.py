@@ -22,48 +22,48 @@ class Kernel:
     def __init__(self, program: Program, shared: Sequence[bool], target: native.Target) -> None:
         renderer = Renderer(Plan(program.graph, shared), target.vectors)
         self.source = renderer.module()
-        self.used = [x.detail for x in renderer.plan.inputs]
-        self.program, self.shared, self.target = program, shared, target
+        self.inputs, self.shared, self.target = renderer.plan.inputs, shared, target
         self.lanes, self.scratch_bytes = renderer.lanes, renderer.scratch_bytes
-        self._function: Callable[[int, int, int], None] | None = None
 
-    def compile(self) -> None:
-        if self._function is None:
-            self._function = native.load(native.cached_machine_code(self.source, self.target))
-
-    def bind(self, arrays: Sequence[np.ndarray], rows: Sequence[np.ndarray | None]) -> Call:
-        """Lane j takes row `rows[i][j]` of `arrays[i]`, or all of it where `rows[i]` is None."""
-        self.compile()
-        n = max(len(picked) for picked in rows if picked is not None)
-        addresses = np.empty((len(arrays), n), np.int64)
-        arguments = zip(self.program.graph.main.starts, self.shared, arrays, rows, strict=True)
-        for i, (wanted, shared, array, picked) in enumerate(arguments):
-            # The code trusts these addresses, so a mistake must stop here.
-            if (
-                (array.shape[not shared :], array.dtype) != (wanted.shape, wanted.dtype)
-                or shared != (picked is None)
-                or not (array.flags.c_contiguous and array.flags.aligned)
-                or (picked is not None and not 0 <= picked.min() <= picked.max() < len(array))
-            ):
-                raise TypeError(f"argument {i}, {array.dtype}{list(array.shape)}, does not fit")
-            step = wanted.size * wanted.dtype.itemsize
-            addresses[i] = array.ctypes.data + (0 if picked is None else step * picked)
-        return Call(self, addresses[self.used], arrays)
+    @functools.cached_property
+    def function(self) -> Callable[[int, int, int], None]:
+        return native.load(native.cached_machine_code(self.source, self.target))
 
 
 class Call:
-    """A kernel with its arguments, for one thread at a time. It writes its results in place."""
+    """A kernel with its arguments, for one thread. It writes its results in place.
 
-    def __init__(self, kernel: Kernel, addresses: np.ndarray, arrays: Any) -> None:
-        self.kernel, self.addresses, self._keep_alive = kernel, addresses, arrays
+    Lane j takes row `rows[i][j]` of `arrays[i]`, or all of it where `rows[i]` is None.
+    """
+
+    def __init__(self, kernel: Kernel, arrays: Sequence[np.ndarray], rows: Sequence[Any]) -> None:
+        self._function, self._lanes, self._keep_alive = kernel.function, kernel.lanes, arrays
         self._scratch = np.empty(kernel.scratch_bytes + _ALIGNMENT, np.uint8)
+        # The code trusts the addresses that it gets, so a mistake must stop here.
+        for x in kernel.inputs:
+            array, picked, shared = arrays[x.detail], rows[x.detail], kernel.shared[x.detail]
+            if (
+                (array.shape[not shared :], array.dtype) != (x.shape, x.dtype)
+                or shared != (picked is None)
+                or not (array.flags.c_contiguous and array.flags.aligned)
+                or not (shared or 0 <= picked.min() <= picked.max() < len(array))
+            ):
+                raise TypeError(f"argument {x.detail}, {array.dtype}{array.shape}, does not fit")
+        used = [(arrays[x.detail], rows[x.detail]) for x in kernel.inputs]
+        distinct = {id(picked): picked for _, picked in used if picked is not None}
+        self._rows = list(distinct.values())
+        self._which = [0 if r is None else list(distinct).index(id(r)) for _, r in used]
+        self._bases = np.array([[a.ctypes.data] for a, _ in used], np.int64)
+        self._steps = np.array([[0 if r is None else a[:1].nbytes] for a, r in used], np.int64)
 
     def __call__(self, lanes: np.ndarray) -> None:
         """Run these lanes. Copies of the last fill up its vector, and write what it writes."""
-        padded = lanes.take(np.arange(len(lanes) + -len(lanes) % self.kernel.lanes), mode="clip")
-        table, scratch = self.addresses.take(padded, axis=1), self._scratch.ctypes.data
-        if len(padded):
-            self.kernel._function(table.ctypes.data, len(padded), scratch + -scratch % _ALIGNMENT)  # type: ignore[misc]
+        if len(lanes) and self._rows:
+            n, scratch = len(lanes) + -len(lanes) % self._lanes, self._scratch.ctypes.data
+            lanes = lanes.take(np.arange(n), mode="clip")
+            rows = np.array([picked[lanes] for picked in self._rows]).take(self._which, axis=0)
+            addresses = self._bases + self._steps * rows
+            self._function(addresses.ctypes.data, n, scratch + -scratch % _ALIGNMENT)
 
 
 class Program:

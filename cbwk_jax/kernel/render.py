@@ -62,8 +62,7 @@ class Renderer:
             for x in self.plan.written:
                 if table := staged[x]:
                     self._move_lanes(x, table, inwards=False)
-        head = "define internal void @work(ptr %addresses, i64 %n, ptr noalias %scratch) noinline {"
-        return "\n".join([*w.globals, head, "entry:", *w.blocks[0].lines, "ret void", "}"])
+        return w.function("@work", "ptr %addresses, i64 %n, ptr noalias %scratch")
 
     # Where things are
 

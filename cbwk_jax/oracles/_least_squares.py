@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from cbwk_jax._arrays import inner_products
 from cbwk_jax.types import Estimate, Task, component
 
 
@@ -37,9 +38,7 @@ class LeastSquares:
 
     def means(self, features: Array) -> Array:
         """θ̂·x, as `[M, A]`."""
-        if 0 < len(self.coefficients) <= 4:  # on a CPU a thin matrix product costs more
-            return jnp.stack([features @ row for row in self.coefficients])
-        return self.coefficients @ features.T
+        return inner_products(self.coefficients, features)
 
     def norms(self, features: Array) -> Array:
         """√(xᵀV⁻¹x), as `[A]`."""

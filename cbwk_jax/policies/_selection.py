@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import UNROLL, any_of, take
+from cbwk_jax._arrays import any_of, first_largest, take
 from cbwk_jax.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Problem, component
 
@@ -30,19 +30,6 @@ class Selection(ABC):
         """The arm, and the probability with which it was chosen. Arm -1 flags the trial."""
 
 
-def best_arm(scores: Array) -> Array:
-    """The first arm with the highest score, or -1 if any score is NaN."""
-    if len(scores) > UNROLL:
-        return jnp.where(jnp.isnan(scores.max()), -1, scores.argmax()).astype(jnp.int32)
-    # Written out, this runs across a batch without branches; `argmax` mispredicts them.
-    arm, best = jnp.int32(0), scores[0]
-    for candidate in range(1, len(scores)):
-        arm = jnp.where(scores[candidate] > best, candidate, arm)
-        best = jnp.maximum(best, scores[candidate])
-    # Ending in a reduction stops XLA from copying the whole loop into each of its users.
-    return (jnp.where(jnp.isnan(best), -1, arm) - jnp.arange(2, dtype=jnp.int32)).max()
-
-
 def sample(probabilities: Array, draws: Draws) -> Choice:
     """Draw an arm, or -1 if a probability is NaN."""
     running = probabilities.cumsum()
@@ -52,7 +39,7 @@ def sample(probabilities: Array, draws: Draws) -> Choice:
 
 def inverse_gap_weights(scores: Array, gamma: Array | float) -> Array:
     """1/(A + γ·gap) for each arm but the best, which gets the rest (SquareCBwK)."""
-    is_best = jnp.arange(len(scores)) == best_arm(scores)
+    is_best = jnp.arange(len(scores)) == first_largest(scores)
     others = jnp.where(is_best, 0.0, 1 / (len(scores) + gamma * (scores.max() - scores)))
     return jnp.where(is_best, 1 - others.sum(), others)
 
@@ -90,7 +77,7 @@ class Argmax(Selection):
         estimate: Estimate,
         draws: Draws,
     ) -> Choice:
-        return best_arm(scores), jnp.ones(())
+        return first_largest(scores), jnp.ones(())
 
 
 @component
@@ -141,4 +128,6 @@ class BestAffordable(Selection):
         estimate: Estimate,
         draws: Draws,
     ) -> Choice:
-        return best_arm(affordable(scores, estimate.mean[1:], observation.remaining)), jnp.ones(())
+        return first_largest(
+            affordable(scores, estimate.mean[1:], observation.remaining)
+        ), jnp.ones(())

@@ -1,0 +1,98 @@
+"""Driving the kernel from the host: blocks of runs on threads, a leg of rounds at a time.
+
+Between legs, stopped runs give up their lanes, refits run, and Ctrl-C is noticed. Where the blocks
+and the legs end changes no result.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from cbwk_jax.engine.fused import Stages
+from cbwk_jax.engine.results import Outcome
+from cbwk_jax.engine.stages import FEW, Column, in_blocks
+from cbwk_jax.engine.threads import in_threads
+
+_LEG_SECONDS = 0.1
+_SHORTEST_LEG = 32  # rounds, over which moving state into and out of the lanes costs little
+_BLOCK_BYTES, _BLOCK_RUNS = 2**27, 512  # the most that a thread works on at once
+
+
+def play(stages: Stages, runs: Any, grid: tuple[int, ...], n_bytes: int, n_threads: int) -> Outcome:
+    """`runs` is a `Run` of columns over the grid, and each of its runs touches `n_bytes`."""
+    numbers = np.arange(math.prod(grid))
+    outcome = jax.tree.map(partial(Column.empty, len(numbers), numbers), stages.outcome())
+    # Every block gets its part of each budget, so that blocks take about as long.
+    by_trial = numbers.reshape(-1, grid[-1]).T.ravel()
+    blocks = in_blocks(by_trial, min(_BLOCK_BYTES // n_bytes, _BLOCK_RUNS), n_threads)
+    seats = np.empty_like(numbers)
+    seats[by_trial] = np.concatenate([np.arange(len(block)) for block in blocks])
+    in_threads(partial(Worker, stages, runs, outcome, seats), blocks, n_threads)
+    return jax.tree.map(lambda c: c.array.reshape(grid + c.array.shape[1:]), outcome)
+
+
+class Worker:
+    """One thread's room for the state of a block. Run j has the place `seats[j]` in it."""
+
+    def __init__(
+        self, stages: Stages, runs: Any, outcome: Any, seats: np.ndarray, cancelled: threading.Event
+    ) -> None:
+        room = partial(Column.empty, seats.max() + 1, seats)
+        progress, instance = jax.tree.map(room, stages.start.results[:2])
+        ledger = replace(progress.ledger, rounds=outcome.rounds, finite=outcome.finite)
+        progress = replace(progress, ledger=ledger, pulls=outcome.pulls)
+        self.schedule, self.rules, self.cancelled = stages.schedule, stages.rules, cancelled
+        self.live, self.finite = ledger.live, outcome.finite.array
+        self.curves = [column.array for column in jax.tree.leaves(outcome.curve)]
+
+        self.leg, self.rounds = np.zeros(3, np.int32), np.zeros((), np.int32)
+        self.start = stages.start.bind(progress, instance, outcome.queue_law, runs)
+        carry = progress, outcome.curve, outcome.trace
+        self.advance = stages.advance.bind(carry, runs, instance, Column(self.leg))
+        self.refit = stages.refit and stages.refit.bind(progress.state, runs, Column(self.rounds))
+        self.longest_leg = 1  # that takes `_LEG_SECONDS`
+
+    def __call__(self, block: np.ndarray) -> None:
+        self.start(block)
+        t, runs, self.longest_leg = 0, block, 1
+        for pause in (*self.schedule.refits, self.rules.horizon):
+            while t < pause and len(runs) and not self.cancelled.is_set():
+                t = self._play_leg(runs, t, pause)
+                if not self.rules.trace:  # a trace has the contexts of unpaid rounds too
+                    runs = self._drop_stopped(runs, t)
+            if self.refit and pause < self.rules.horizon:
+                waiting, self.rounds[...] = runs[self._are_live(runs)], pause
+                for i in range(0, len(waiting), FEW):
+                    if not self.cancelled.is_set():
+                        self.refit(waiting[i : i + FEW])
+        for curve in self.curves:
+            curve[block[~self.finite[block]]] = np.nan
+
+    def _play_leg(self, runs: np.ndarray, t: int, pause: int) -> int:
+        """A run that stops holds its lane to the leg's end, which is at most a quarter later."""
+        end = min(pause, t + min(max(t // 4, _SHORTEST_LEG), self.longest_leg))
+        self.leg[:] = t, end, self.schedule.ends.searchsorted(t, "right")
+        began = time.perf_counter()
+        self.advance(runs)
+        self.longest_leg = 1 + int((end - t) * _LEG_SECONDS / (time.perf_counter() - began))
+        return end
+
+    def _are_live(self, runs: np.ndarray) -> np.ndarray:
+        return self.live.array[self.live.rows[runs]]
+
+    def _drop_stopped(self, runs: np.ndarray, t: int) -> np.ndarray:
+        """Their curves stand still from here on."""
+        live = self._are_live(runs)
+        if not live.all():
+            last = self.schedule.points.searchsorted(t)
+            for curve in self.curves:
+                curve[runs[~live], last:] = curve[runs[~live], last, None]
+        return runs[live]
