@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import warnings
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 import cbwk_jax as cb
+from cbwk_jax.kernel import program
 
 # Three devices, so that most numbers of trials need padding.
 jax.config.update("jax_num_cpu_devices", 3)
@@ -16,10 +18,20 @@ settings.load_profile("seeded")
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
-@pytest.fixture(autouse=True)
-def _own_cache_folder(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-    monkeypatch.setenv("MPLBACKEND", "agg")
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+        patch.setenv("MPLBACKEND", "agg")
+        yield
+
+
+@pytest.fixture(params=["kernel", "scan"])
+def engine(request, monkeypatch):
+    """Runs a test on each engine, which becomes the default of the package's functions."""
+    for name in ("run_trials", "sweep", "fluid_value", "slater_margin"):
+        monkeypatch.setattr(cb, name, functools.partial(getattr(cb, name), engine=request.param))
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -36,8 +48,8 @@ def mslr(shared):
 
 
 @pytest.fixture
-def compilations():
-    """A context manager whose list gains an entry for each program that XLA compiles."""
+def compilations(monkeypatch):
+    """A context manager whose list gains an entry for each program or kernel that is compiled."""
 
     @contextlib.contextmanager
     def count():
@@ -47,6 +59,11 @@ def compilations():
             if event.endswith("backend_compile_duration"):
                 seen.append(details.get("fun_name"))
 
+        def render(*args, render=program.Renderer):
+            seen.append("kernel")
+            return render(*args)
+
+        monkeypatch.setattr(program, "Renderer", render)
         jax.monitoring.register_event_duration_secs_listener(listen)
         try:
             yield seen

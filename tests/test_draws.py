@@ -21,7 +21,7 @@ def test_the_stream_is_the_documented_one():
     assert cb.Draws.for_trial(7, 8).at(9).bits("context", (3,))[2] == expected
 
 
-def test_released_draws_are_pinned():
+def test_released_draws_are_pinned(engine):
     env = cb.envs.linear(n_arms=2, n_features=2)
     policy = cb.policies.uniform(cb.oracles.exact())
     trace = cb.run_trials(env, policy, 4, [9], seed=1, first_trial=2, trace=True).trace
@@ -45,7 +45,7 @@ def test_normals_are_normal_and_unrelated_between_neighbours():
     assert np.abs(np.corrcoef(series) - np.eye(4)).max() < 0.02
 
 
-def test_draws_depend_on_neither_batch_nor_devices_nor_policy_nor_budget():
+def test_draws_depend_on_neither_batch_nor_devices_nor_policy_nor_budget(engine):
     env, exact = linear_table(null_arm=False), cb.oracles.exact()
 
     def draws(policy, budgets, n, first=0, devices=None):

@@ -1,6 +1,4 @@
 import platform
-import subprocess
-import sys
 from dataclasses import replace
 
 import chex
@@ -50,14 +48,14 @@ def test_algorithm_1_in_float64_agrees_round_by_round(budgets, null_arm):
 @pytest.mark.parametrize(
     ("stop", "rounds"), [("strict", [0, 2, 3, 10]), ("paper", [1, 3, 3, 10]), ("never", [10] * 4)]
 )
-def test_stopping_rules_by_hand(stop, rounds):
+def test_stopping_rules_by_hand(stop, rounds, engine):
     trials = cb.run_trials(one_context([0.5], [2.0]), GREEDY, 10, [1, 5, 6, 99], stop=stop)
     assert trials.rounds[:, 0].tolist() == rounds
     assert trials.reward[:, 0].tolist() == [0.5 * n for n in rounds]
     assert trials.spent[:, 0, 0].tolist() == [2.0 * n for n in rounds]
 
 
-def test_the_paper_stops_on_mean_costs_and_strict_on_observed_ones():
+def test_the_paper_stops_on_mean_costs_and_strict_on_observed_ones(engine):
     env = one_context([1.0], [1.0], noise=1.0)
     paper = cb.run_trials(env, GREEDY, 50, [20], 6, stop="paper")
     assert (paper.rounds == 20).all() and paper.spent.std() > 1
@@ -70,7 +68,7 @@ def test_ten_dimes_fit_a_dollar():
     assert cb.run_trials(one_context([1.0], [0.1]), GREEDY, 20, [1]).rounds == 10
 
 
-def test_the_ledger_holds_over_a_million_rounds():
+def test_the_ledger_holds_over_a_million_rounds(engine):
     trials = cb.run_trials(one_context([0.1], [0.3], noise=0.1), GREEDY, 10**6, [1e6], trace=True)
     np.testing.assert_allclose(trials.reward, 1e5, rtol=1e-7)
     np.testing.assert_allclose(
@@ -86,7 +84,7 @@ def test_curves_are_even_and_end_at_the_horizon(horizon):
     np.testing.assert_array_equal(curve.reward[0, 0], 0.5 * np.minimum(curve.round, 500))
 
 
-def test_skipping_stopped_blocks_changes_nothing():
+def test_skipping_stopped_blocks_changes_nothing(engine):
     fast, whole = (
         cb.run_trials(linear_table(), AUPD, 300, [3, 4], 5, trace=t) for t in (False, True)
     )
@@ -94,7 +92,7 @@ def test_skipping_stopped_blocks_changes_nothing():
     chex.assert_trees_all_close(fast, replace(whole, trace=None), rtol=1e-5, atol=1e-6)
 
 
-def test_a_large_batch_agrees_with_numpy():
+def test_a_large_batch_agrees_with_numpy(engine):
     # jax 0.10.2 got products with a shared matrix wrong in large batches only.
     features, n = linear_arrays()[0], 20_000
     trials = cb.run_trials(linear_table(null_arm=False), AUPD, 2, [9], n, trace=True)
@@ -106,7 +104,7 @@ def test_a_large_batch_agrees_with_numpy():
     np.testing.assert_allclose(trace.reward_estimate[:, 1], (mean + width).clip(0, 1), atol=1e-5)
 
 
-def test_inside_a_users_jit_and_vmap():
+def test_inside_a_users_jit_and_vmap(engine):
     env = linear_table()
 
     def reward(beta, budget, seed):
@@ -130,7 +128,7 @@ def test_xla_knows_our_compiler_options_and_an_unknown_one_is_no_error(monkeypat
     assert options(cpu) is None
 
 
-def test_new_values_compile_nothing(compilations):
+def test_new_values_compile_nothing(compilations, engine):
     with compilations() as seen:
         cb.run_trials(linear_table(), AUPD, 33, [5], 4)
     assert seen
@@ -173,7 +171,7 @@ class Faulty(cb.types.Oracle):
 
 @pytest.mark.parametrize("policy", ["aupd", "square_cbwk", "mirror_descent"])
 @pytest.mark.parametrize("n_arms", [2, 40])
-def test_a_nan_flags_its_trial_alone(policy, n_arms):
+def test_a_nan_flags_its_trial_alone(policy, n_arms, engine):
     env = one_context([1.0] * n_arms, [1.0] * n_arms)
     made = getattr(cb.policies, policy)(Faulty(), cost_oracle=cb.oracles.exact())
     trials = cb.run_trials(env, made, 10, [2, 99], 2)
@@ -196,7 +194,7 @@ def test_a_users_oracle_with_the_wrong_shape_is_named():
         cb.run_trials(linear_table(), cb.policies.aupd(RewardOnly()), 5, [1])
 
 
-def test_a_nan_hidden_in_a_users_state_is_flagged():
+def test_a_nan_hidden_in_a_users_state_is_flagged(engine):
     @cb.component
     class Hiding(cb.types.Policy):
         def init(self, problem, draws):
@@ -244,6 +242,7 @@ def test_refits_run_on_schedule_and_for_live_trials_only():
         ({"seed": 2**40}, "seed.*1099511627776"),
         ({"first_trial": 2**32 - 1}, "first_trial"),
         ({"stop": "soon"}, "stop.*'soon'"),
+        ({"engine": "numba"}, "engine.*auto, kernel, scan.*'numba'"),
         ({"devices": []}, "devices"),
         ({"policy": cb.policies.aupd}, "policy must be like"),
         ({"trace": True, "horizon": 10**9, "n_trials": 10**4}, "trace=True.*GB"),
@@ -265,18 +264,6 @@ def test_bad_arguments_are_named_before_compiling(change, message, compilations)
     with compilations() as seen, pytest.raises((ValueError, TypeError), match=message):
         cb.run_trials(**arguments | change)
     assert not seen
-
-
-def test_importing_changes_no_setting_and_one_line_reaches_all_cores():
-    script = """
-import os, jax, jax._src.xla_bridge as bridge
-before, environment = dict(jax.config.values), dict(os.environ)
-import cbwk_jax as cb
-assert all(jax.config.values[key] == value for key, value in before.items())
-assert environment == dict(os.environ) and not bridge.backends_are_initialized()
-assert cb.use_all_cores() == len(jax.devices("cpu")) == cb.use_all_cores()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_printing_shows_a_summary():

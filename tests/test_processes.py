@@ -12,7 +12,7 @@ import cbwk_jax as cb
 
 SCRIPT = """
 import sys, jax
-out, cache, n_devices, *cluster = sys.argv[1:]
+out, cache, engine, n_devices, *cluster = sys.argv[1:]
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", int(n_devices))
 if cluster:
@@ -26,17 +26,17 @@ else:
 import cbwk_jax as cb
 env = cb.envs.linear(n_arms=4, n_features=3, n_contexts=20, n_resources=2, null_arm=True)
 policies = {"aupd": cb.policies.aupd(cb.oracles.ridge())}
-results = cb.sweep(env, policies, 3000, [60, 900], 315, out=out, batch_size=8, progress=False)
+results = cb.sweep(env, policies, 3000, [60, 900], 315, out=out, batch_size=8, progress=False, engine=engine)
 print(float(results.reward.sum()))
 """
 
 
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
+@pytest.fixture(scope="module", params=["kernel", "scan"])
+def start(tmp_path_factory, request):
     cache, started = tmp_path_factory.mktemp("compiled"), []
 
     def launch(out, *arguments):
-        command = [sys.executable, "-c", SCRIPT, *map(str, (out, cache, *arguments))]
+        command = [sys.executable, "-c", SCRIPT, *map(str, (out, cache, request.param, *arguments))]
         started.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         return started[-1]
 

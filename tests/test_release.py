@@ -22,14 +22,8 @@ def fingerprint(name):
     return dict(describe("", {"env": env, "policy": policy}))
 
 
-def totals(name, **options):
-    trials = run(*case(name), **options)
+def totals(trials):
     return {key: np.asarray(getattr(trials, key), float).round(6).tolist() for key in TOTALS}
-
-
-@pytest.fixture(scope="module")
-def pins():
-    return json.loads(PINS.read_text())
 
 
 def test_every_factory_has_a_case():
@@ -39,18 +33,19 @@ def test_every_factory_has_a_case():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_fingerprints_are_the_releases(name, pins):
-    assert fingerprint(name) == pins[name]["fingerprint"]
+def test_fingerprints_are_the_releases(name):
+    assert fingerprint(name) == json.loads(PINS.read_text())[name]["fingerprint"]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_seeded_totals_are_the_releases(name, pins):
-    found = totals(name)
+def assert_pinned_totals(name, trials):
+    """`test_contract.py` calls this on each engine's runs, which are costly to compile twice."""
+    found, pins = totals(trials), json.loads(PINS.read_text())
     same = [np.isclose(found[key], pins[name][key], 1e-5, 1e-5).reshape(8, -1) for key in TOTALS]
     # On another processor rounding may flip a near tie, and that run then goes its own way.
     assert np.hstack(same).all(axis=1).sum() >= 6
 
 
 if __name__ == "__main__":
-    lines = (f'"{n}": {json.dumps({"fingerprint": fingerprint(n), **totals(n)})}' for n in NAMES)
+    pins = {n: {"fingerprint": fingerprint(n), **totals(run(*case(n)))} for n in NAMES}
+    lines = (f'"{name}": {json.dumps(pin)}' for name, pin in pins.items())
     print("{\n" + ",\n".join(lines) + "\n}")

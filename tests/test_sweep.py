@@ -14,6 +14,7 @@ from scipy import stats
 import cbwk_jax as cb
 from tests.helpers import linear_arrays, linear_table, one_context
 from tests.test_engine import Faulty
+from tests.test_kernel_engine import Printing
 
 
 def aupd(beta=0.3, v_scale=1.0):
@@ -36,7 +37,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_a_sweep_is_run_trials_with_labels(compilations):
+def test_a_sweep_is_run_trials_with_labels(compilations, engine):
     env = cb.envs.linear(n_arms=3, n_features=3, n_contexts=20, null_arm=True)
     sweep(env=env, n_trials=6)
     with compilations() as seen:
@@ -66,21 +67,22 @@ def test_a_sweep_is_run_trials_with_labels(compilations):
     )
 
 
-def test_a_grid_compiles_once_and_equals_its_points(compilations):
+def test_a_grid_compiles_once_and_equals_its_points(compilations, engine):
     with compilations() as seen:
         results = sweep(
             policies={"g": cb.grid(aupd, beta=[0, 0.3, 1], v_scale=[0.5, 2])},
             regret=False,
             horizon=41,
         )
-    assert seen.count("jit(_spread)") == 1
+    # A kernel starts a run, and another plays it.
+    assert seen == (["kernel"] * 2 if engine == "kernel" else ["jit(_spread)"])
     cube = results.reward.set_index(policy=["beta", "v_scale"]).unstack()
     for beta, v_scale in [(0, 2), (1, 0.5)]:
         expected = cb.run_trials(linear_table(), aupd(beta, v_scale), 41, [5, 12.1], 14).reward
         np.testing.assert_allclose(cube.sel(beta=beta, v_scale=v_scale), expected, rtol=1e-5)
 
 
-def test_a_grid_over_shapes_and_refitting_oracles():
+def test_a_grid_over_shapes_and_refitting_oracles(engine):
     def make(first_refit, reg):
         return cb.policies.aupd(cb.oracles.logistic(first_refit=first_refit, reg=reg, growth=3))
 
@@ -203,7 +205,7 @@ def test_a_second_writer_a_foreign_folder_and_a_newer_format_are_refused(tmp_pat
         cb.load(tmp_path)
 
 
-def format_1_sweep(out, n_trials):
+def sample_sweep(out, n_trials):
     env = one_context([0.5, 0.25], [2.0, 0.5], null_arm=True, arm_names=["dear", "cheap"])
     policies = {
         "greedy": cb.policies.greedy(cb.oracles.exact()),
@@ -212,13 +214,49 @@ def format_1_sweep(out, n_trials):
     return cb.sweep(env, policies, 6, [5], n_trials, 7, out=out, batch_size=2, progress=False)
 
 
-def test_storage_format_1_opens_and_extends(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "samples" / "format-1", tmp_path / "copy")
-    stored = cb.load(folder)
+def sample(name, tmp_path):
+    return shutil.copytree(Path(__file__).parent / "samples" / name, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(("version", "engine"), [(1, "scan"), (2, "kernel")])
+def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, engine):
+    folder = sample(f"format-{version}", tmp_path)
+    stored, before = cb.load(folder), contents(folder)
     greedy = stored.sel(policy="greedy", budget=5)
     assert greedy.reward.values.tolist() == [1, 1, 1] and greedy.pulls.sel(arm="dear") == 2
     np.testing.assert_allclose(greedy.regret, 6 * (0.25 + 0.25 * 2 / 9) - 1, rtol=1e-4)
-    xr.testing.assert_equal(format_1_sweep(folder, 4).reward[..., :3], stored.reward)
+    extended = sample_sweep(folder, 4)
+    xr.testing.assert_equal(extended.reward[..., :3], stored.reward)
+    xr.testing.assert_identical(cb.load(folder), extended)
+    assert stored.attrs["format"] == version and extended.attrs["format"] == 2
+    assert stored.attrs["engine"] == extended.attrs["engine"] == engine
+    assert all(contents(folder)[name] == before[name] for name in before if name.endswith("npz"))
+
+
+def penalty_sweep(out, n_trials):
+    env, policy = one_context([1.0, -1e9], [1.0, 1.0]), cb.policies.greedy(cb.oracles.exact())
+    return cb.sweep(env, {"greedy": policy}, 1000, [10], n_trials, out=out, progress=False)
+
+
+def test_a_stored_wrong_fluid_value_is_named_and_never_mixed_with_right_ones(tmp_path):
+    folder = sample("format-1-wrong-fluid-value", tmp_path)
+    with pytest.warns(UserWarning, match="wrong fluid value.*500 for 10"):
+        xr.testing.assert_identical(penalty_sweep(folder, 2), cb.load(folder))
+    before = contents(folder)
+    with pytest.raises(ValueError, match="wrong fluid value.*500 for 10.*another folder"):
+        penalty_sweep(folder, 3)
+    assert contents(folder) == before
+    np.testing.assert_allclose(penalty_sweep(None, 3).regret, 0, atol=1e-3)
+
+
+def test_each_policy_keeps_its_engine(tmp_path):
+    policies = {"aupd": aupd(), "loud": cb.policies.compose(cb.oracles.exact(), Printing())}
+    assert sweep(tmp_path, policies=policies, n_trials=6).engine == "aupd: kernel; loud: scan"
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match='played \'aupd\' with engine="kernel".*"auto"'):
+        sweep(tmp_path, policies=policies, engine="scan")
+    assert contents(tmp_path) == before
+    assert sweep(tmp_path, policies=policies).engine == "aupd: kernel; loud: scan"
 
 
 def test_flagged_trials_are_left_out_of_means():

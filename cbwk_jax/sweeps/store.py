@@ -38,7 +38,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     raise ValueError(f"{path} has storage format {version}; upgrade cbwk-jax, which reads {FORMAT}")
 
 
-def _same_experiment(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+def stored_manifest(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     """The stored manifest, or nothing. It refuses a folder that holds anything else."""
     if not (folder / MANIFEST).exists():
         if folder.exists() and any(not p.name.startswith(".") for p in folder.iterdir()):
@@ -55,11 +55,6 @@ def _same_experiment(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def stored_engines(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
-    """The engine that has played each of this experiment's policies."""
-    return _same_experiment(folder, manifest).get("engines", {})
-
-
 @contextlib.contextmanager
 def writing(folder: Path, manifest: dict[str, Any]) -> Iterator[None]:
     """Be the folder's one writer. The system frees the lock when the process dies."""
@@ -71,7 +66,7 @@ def writing(folder: Path, manifest: dict[str, Any]) -> Iterator[None]:
     except filelock.Timeout:
         raise RuntimeError(f"another sweep is writing to {folder}; wait for it to end") from None
     with held:
-        for name, engine in stored_engines(folder, manifest).items():
+        for name, engine in stored_manifest(folder, manifest).get("engines", {}).items():
             if manifest["engines"][name] != engine:
                 raise ValueError(
                     f'{folder} played {name!r} with engine="{engine}", and rounding differs '
@@ -84,7 +79,7 @@ def writing(folder: Path, manifest: dict[str, Any]) -> Iterator[None]:
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     """An older format is replaced before a batch is added, so that older releases keep out."""
-    stored = _same_experiment(folder, manifest)
+    stored = stored_manifest(folder, manifest)
     if stored.get("n_trials", 0) < manifest["n_trials"]:
         stored = manifest
     elif stored["format"] == FORMAT:

@@ -94,7 +94,8 @@ def sweep(
         "labels": dataset.labels(env.spec, variants, budgets, job.horizon, str(note)),
         "experiment": dict(describe("", contents)),
     }
-    engines = store.stored_engines(folder, manifest) if folder else {}
+    earlier = store.stored_manifest(folder, manifest) if folder else {}
+    engines = earlier.get("engines", {})
     asked = {v.name: engines.get(v.name, engine) if engine == "auto" else engine for v in variants}
     players = batches.players_of(variants, job, stop, where, asked)
     chosen = (player.engine for player in players for _ in range(player.n_variants))
@@ -117,7 +118,9 @@ def sweep(
             if missing:
                 raise ValueError(f"{folder} {fault}")
             warnings.warn(f"{folder} {fault}", stacklevel=2)
-        if folder and leads and missing:
+        if not missing:
+            manifest["format"] = earlier.get("format", store.FORMAT)
+        elif folder and leads:
             store.write_manifest(folder, manifest)
         bar = tqdm(
             total=job.n_trials,

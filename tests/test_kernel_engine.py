@@ -1,0 +1,309 @@
+"""The kernel as an engine: choosing it, users' parts, threads, Ctrl-C and its cache."""
+
+import inspect
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import cbwk_jax as cb
+from cbwk_jax.engine import choice, legs
+from cbwk_jax.engine.threads import usable_cores
+from cbwk_jax.kernel import Program, Unsupported, native
+from cbwk_jax.types import Decision, Estimate
+from tests.helpers import linear_table, one_context
+from tests.lanes import LANES, in_lanes
+
+AUPD = cb.policies.aupd(cb.oracles.ridge())
+
+
+@cb.component
+class Free(cb.policies.Pacing):
+    def init(self, problem):
+        return 0  # a plain integer, which the first round turns into a float
+
+    def prices(self, problem, state):
+        return jnp.zeros_like(problem.budgets)
+
+    def update(self, problem, state, observation, decision, feedback):
+        return state + feedback.reward
+
+
+@cb.component
+class Printing(Free):
+    def update(self, problem, state, observation, decision, feedback):
+        jax.debug.print("round {}", observation.round)
+        return state + feedback.reward
+
+
+@cb.component
+class Spectral(Free):
+    def update(self, problem, state, observation, decision, feedback):
+        return jnp.linalg.eigvalsh(jnp.eye(2) * feedback.reward)[0]
+
+
+@cb.component
+class Descending(cb.types.Oracle):
+    """Gradient descent in the round. Its start and its refit use what only XLA has."""
+
+    def init(self, task, draws):
+        key = jax.random.fold_in(jax.random.key(0), draws.trial)
+        return 0.1 * jax.random.normal(key, (task.n_targets, task.n_features))
+
+    def predict(self, task, state, observation):
+        return Estimate.around(state @ observation.features.T, 0.1, task.ranges)
+
+    def update(self, task, state, sample):
+        slope = jax.grad(lambda w: ((w @ sample.features - sample.values) ** 2).sum())(state)
+        return state - 0.2 * sample.weight * slope
+
+    def refit_rounds(self, horizon):
+        return (7, 40)
+
+    def refit(self, task, state, rounds):
+        return state / jnp.linalg.svd(state, compute_uv=False)[0] * (1 + 1 / rounds)
+
+
+def composed(pacing):
+    return cb.policies.compose(cb.oracles.exact(), pacing)
+
+
+def assert_identical(first, second):
+    chex.assert_trees_all_equal(*jax.device_get((first, second)))
+
+
+def test_draws_are_the_scans():
+    def drawn(trial, t):
+        draws = cb.Draws.for_trial(9, trial).at(t)
+        exact = draws.bits("a", (300,)), draws.uniform("b", (300,)), draws.integers("c", 77, (300,))
+        return *exact, draws.integers("c", trial + 1), draws.normal("d", (3000,))
+
+    args = [np.arange(LANES, dtype=np.uint32) * 200_000_033, np.arange(LANES, dtype=np.int32)]
+    (*ours, normal), (*theirs, expected) = in_lanes(drawn, args), jax.jit(jax.vmap(drawn))(*args)
+    assert_identical(ours, theirs)
+    np.testing.assert_allclose(normal, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("pacing", "operation"), [(Printing, "debug_print"), (Spectral, "eigh")])
+def test_what_it_cannot_take_is_named_with_the_users_line_and_auto_scans(pacing, operation, capfd):
+    job = one_context([1.0], [1.0]), composed(pacing()), 3, [9]
+    line = inspect.getsourcelines(pacing.update)[1] + 1
+    with pytest.raises(ValueError, match=f"`{operation}` at {__file__}:{line}:"):
+        cb.run_trials(*job, engine="kernel")
+    trials = cb.run_trials(*job)
+    jax.effects_barrier()
+    assert trials.engine == "scan" and trials.reward == 3
+    assert ("round 2" in capfd.readouterr().out) == (pacing is Printing)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.astype(jnp.bfloat16).astype(float), "no type bfloat16"),
+        (lambda x: (lax.complex(x, x) ** 2).real, "only move and add complex"),
+        (lambda x: x.at[x.argmax()].apply(jnp.sin), "does not apply a function"),
+        (lambda x: x + lax.dot(x, x, precision=lax.DotAlgorithmPreset.BF16_BF16_F32), "precision"),
+        (lambda x: x.view(jnp.uint8)[:3] + x, "another shape or type"),
+    ],
+)
+def test_a_variant_that_it_does_not_know_is_refused(function, message):
+    with pytest.raises(Unsupported, match=message):
+        Program(jax.make_jaxpr(function)(jnp.ones(3)))
+
+
+def test_a_parameter_that_a_new_jax_adds_or_drops_is_refused():
+    jaxpr = jax.make_jaxpr(lambda x: lax.cumsum(x))(jnp.ones(3))
+    parameters = jaxpr.eqns[0].params
+    parameters["exclusive"] = True
+    with pytest.raises(Unsupported, match="`cumsum`.*does not know the parameter exclusive"):
+        Program(jaxpr)
+    del parameters["exclusive"], parameters["reverse"]
+    with pytest.raises(Unsupported, match="expects the parameter reverse"):
+        Program(jaxpr)
+
+
+def test_xla_starts_and_refits_where_the_kernel_cannot():
+    def play(seed, engine):
+        policy = cb.policies.aupd(Descending())
+        return cb.run_trials(linear_table(), policy, 60, [4, 30], 21, seed, engine=engine)
+
+    kernel, scan = play(0, "auto"), play(0, "scan")
+    assert kernel.engine == "kernel" and kernel.rounds.min() < 40 < kernel.rounds.max()
+    chex.assert_trees_all_close(replace(kernel, engine="scan"), scan, rtol=1e-4, atol=1e-4)
+    assert_identical(jax.jit(play, static_argnums=1)(0, "kernel"), kernel)
+    assert jax.eval_shape(lambda: play(0, "auto")).engine == "scan"
+
+
+def test_results_depend_on_no_thread_lane_or_leg(monkeypatch):
+    env, policy = linear_table(), cb.policies.paced(cb.oracles.logistic(growth=2))
+
+    def play(n, first=0):
+        return cb.run_trials(env, policy, 230, [3, 20, 500], n, first_trial=first, stop="paper")
+
+    whole = play(45)
+    assert whole.engine == "kernel" and len(np.unique(whole.rounds)) > 3
+    for threads, seconds in [(1, 0.1), (5, 0)]:
+        monkeypatch.setattr(choice, "usable_cores", lambda n=threads: n)
+        monkeypatch.setattr(legs, "_LEG_SECONDS", seconds)
+        assert_identical(play(45), whole)
+    few = play(3, first=37)
+    assert_identical(
+        (few.curve.prices, few.pulls), (whole.curve.prices[:, 37:40], whole.pulls[:, 37:40])
+    )
+
+
+def test_stopped_runs_give_up_their_lanes(monkeypatch):
+    played, play_leg = [], legs.Worker._play_leg
+
+    def counted(self, runs, t, pause):
+        end = play_leg(self, runs, t, pause)
+        played.append(len(runs) * (end - t))
+        return end
+
+    monkeypatch.setattr(legs.Worker, "_play_leg", counted)
+    trials = cb.run_trials(one_context([1.0], [1.0]), composed(Free()), 9000, [50, 700, 9000], 40)
+    assert 40 * 9750 == trials.rounds.sum() <= sum(played) < 40 * (9000 + 1.25 * 700 + 50 + 34)
+
+
+def test_a_users_vmaps_add_lanes_and_change_no_bit():
+    def play(seed, beta, pool):
+        env, policy = (
+            replace(linear_table(), pool=pool),
+            cb.policies.aupd(cb.oracles.ridge(beta=beta)),
+        )
+        return cb.run_trials(env, policy, 40, [5, 9], 3, seed, trace=True)
+
+    pool, betas = linear_table().pool, np.float32([0.1, 0.5])
+    inner = jax.vmap(play, (None, 0, 2))
+    both = jax.jit(jax.vmap(inner, (0, None, None)))(
+        np.arange(3), betas, jnp.dstack([pool, pool**2])
+    )
+    assert both.engine == "kernel"
+    assert_identical(jax.tree.map(lambda x: x[2, 1], both), play(2, 0.5, pool**2))
+
+
+def test_derivatives_export_and_closures_fall_back_to_the_scan():
+    def play(reward, engine="auto"):
+        env = cb.envs.table([[[1.0]]], reward[None, None], [[[1.0]]])
+        return cb.run_trials(
+            env, composed(Free()), 10, [4], engine=engine, devices=jax.devices()[:1]
+        )
+
+    def total(reward):
+        return play(reward).reward.sum()
+
+    def closing(slope):
+        models = cb.oracles.finite_class(lambda p, x: p * slope, [1.0])
+        policy = cb.policies.greedy(cb.oracles.regression_bounds(models))
+        return cb.run_trials(one_context([1.0], [1.0]), policy, 10, [4], devices=jax.devices()[:1])
+
+    half = jnp.float32(0.5)
+    assert jax.jvp(play, [half], [half])[0].engine == "scan"
+    assert jax.jacfwd(total)(half) == 4 == jax.vmap(jax.jacfwd(jax.jit(total)))(half[None])
+    assert jax.export.export(jax.jit(total))(half).call(half) == 2
+    with pytest.raises(ValueError, match="no derivatives"):
+        jax.jvp(lambda x: play(x, "kernel"), [half], [half])
+    assert jax.eval_shape(closing, half).engine == "scan"
+    with jax.disable_jit():
+        assert play(half).engine == "scan"
+
+
+def test_auto_scans_a_few_runs_of_large_products():
+    def engine(n):
+        env = cb.envs.linear(n_arms=20, n_features=128, n_contexts=2)
+        return jax.eval_shape(lambda: cb.run_trials(env, AUPD, 9, [5], n)).engine
+
+    assert [engine(1), engine(16)] == ["scan", "kernel"]
+
+
+def test_clearing_jaxs_caches_compiles_a_changed_part_again():
+    @cb.component
+    class Fixed(cb.types.Policy):
+        def init(self, problem, draws):
+            return None
+
+        def decide(self, problem, state, observation, draws):
+            return Decision(arm, 0.0, jnp.zeros(1), 1.0)
+
+        def update(self, *args):
+            return None
+
+    for arm in (0, 1):
+        assert (
+            cb.run_trials(one_context([1.0, 2.0], [1.0, 1.0]), Fixed(), 5, [9]).pulls[0, 0, arm]
+            == 5
+        )
+        jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
+        ("0::/not/mounted", {"cpu.max": "50000 100000\n"}, 1),
+        ("1:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "400\n", "cpu,cpuacct/cpu.cfs_period_us": "100\n"}, 4),
+        ("1:cpu:/\n2:memory:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100\n"}, 6),
+        ("0::/", {"cpu.max": "900000 100000"}, 6),
+    ],
+)  # fmt: skip
+def test_cores_stay_within_affinity_and_quota(membership, files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
+    for name, text in (files | {"groups": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path / "groups", tmp_path) == cores
+
+
+def test_ctrl_c_ends_a_run_that_would_take_days():
+    script = """
+import cbwk_jax as cb
+from cbwk_jax.engine.legs import Worker
+drop = Worker._drop_stopped
+Worker._drop_stopped = lambda self, runs, t: (t > 1000 and print(flush=True)) or drop(self, runs, t)
+cb.run_trials(cb.envs.linear(), cb.policies.aupd(cb.oracles.ridge()), 2 * 10**9, [1e12], 4000)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as process:
+        try:
+            process.stdout.readline()
+            time.sleep(0.2)
+            process.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("trouble", [None, "cut", "flipped", "swapped", "shared", "no folder"])
+def test_a_troubled_cache_costs_only_time(trouble, tmp_path, monkeypatch):
+    def doubles():
+        return in_lanes(lambda x: 2 * x, [np.arange(LANES, dtype=np.int32)])[0][3] == 6
+
+    compiled, compile = [], native.machine_code
+    monkeypatch.setattr(native, "machine_code", lambda *args: compiled.append(1) or compile(*args))
+    monkeypatch.setattr(native.platformdirs, "user_cache_path", lambda name: tmp_path / name)
+    assert doubles()
+    (entry,) = tmp_path.glob("cbwk-jax/kernels/*")
+    in_lanes(lambda x: 3 * x, [np.arange(LANES, dtype=np.int32)])
+    (other,), data = set(entry.parent.iterdir()) - {entry}, entry.read_bytes()
+    damage = {
+        "cut": data[:-9],
+        "flipped": data[:200] + b"!" + data[201:],
+        "swapped": other.read_bytes(),
+    }
+    entry.write_bytes(damage.get(trouble, data))
+    if trouble == "shared":
+        entry.chmod(0o666)
+    if trouble == "no folder":
+        entry.parent.rename(tmp_path / "moved")
+        entry.parent.touch()
+    assert doubles() and doubles()
+    assert len(compiled) == 2 + {None: 0, "no folder": 2}.get(trouble, 1)

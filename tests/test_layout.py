@@ -1,0 +1,83 @@
+"""The direction of imports, and what importing the package does."""
+
+import ast
+import graphlib
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# A module may import those of earlier lines. `plots` and `invariants` keep their released paths.
+LAYERS = [
+    "_component _checks _files _float64 _summaries",
+    "_arrays draws",
+    "types",
+    "envs oracles policies",
+    "kernel",
+    "engine",
+    "benchmarks",
+    "sweeps",
+    "analysis",
+    "plots invariants",
+    "data",
+    "cli",
+    "__main__",
+]
+LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
+ALLOWED = {("policies._two_stage", "benchmarks.solver"), ("envs._ranking", "data")}  # one is a hint
+
+
+def imports():
+    """Each module's imports of ours, those inside functions and for type hints included."""
+    paths = {
+        p: ".".join(p.relative_to(ROOT).with_suffix("").parts[1:])
+        for p in ROOT.glob("cbwk_jax/**/*.py")
+    }
+    modules = {name.removesuffix(".__init__"): path for path, name in paths.items()}
+    found = {name: set() for name in modules if name != "__init__"}
+    for name, targets in found.items():
+        for node in ast.walk(ast.parse(modules[name].read_text())):
+            if isinstance(node, ast.Import):
+                assert not any(alias.name.startswith("cbwk_jax") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("cbwk_jax"):
+                for alias in node.names:
+                    whole = f"{node.module}.{alias.name}".partition(".")[2]
+                    targets.add(whole if whole in modules else whole.rpartition(".")[0])
+    return found
+
+
+def test_imports_point_one_way():
+    graph = imports()
+    assert "engine.round" in graph["engine.scan"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
+    for source, target in {(s, t) for s in graph for t in graph[s]} - ALLOWED:
+        home, away = (name.partition(".")[0] for name in (source, target))
+        if home != away:
+            assert LEVEL[away] < LEVEL[home] and home != "kernel", (source, target)
+            assert home != "engine" or away not in ("envs", "oracles", "policies"), source
+
+
+def test_every_path_in_the_api_reference_imports():
+    paths = re.findall(
+        r"^::: (cbwk_jax\.\S+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE
+    )
+    assert "cbwk_jax.engine.results.Trace" in paths
+    for parent, _, name in (path.rpartition(".") for path in paths):
+        assert hasattr(importlib.import_module(parent), name)
+    assert importlib.import_module("cbwk_jax.types").component
+
+
+def test_importing_changes_no_setting_and_loads_nothing_heavy():
+    script = """
+import os, sys, jax, jax._src.xla_bridge as bridge
+before, environment = dict(jax.config.values), dict(os.environ)
+import cbwk_jax as cb
+assert all(jax.config.values[key] == value for key, value in before.items())
+assert environment == dict(os.environ) and not bridge.backends_are_initialized()
+heavy = {"chex", "llvmlite", "matplotlib", "optax", "pandas", "pyarrow", "scipy.stats", "xarray"}
+assert not heavy & set(sys.modules)
+assert cb.use_all_cores() == len(jax.devices("cpu")) == cb.use_all_cores()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
