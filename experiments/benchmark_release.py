@@ -64,7 +64,9 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
         "reference": partial(table, 1024),
         "paced": partial(linear, policies.paced(ridge), 2048),
         "own pacing": partial(linear, policies.compose(ridge, LogPrices(0.05)), 2048),
-        "awkward sizes": partial(table, 2048, policies.lin_cbwk(ridge), n_arms=13, n_features=7, n_resources=3),
+        "awkward sizes": partial(
+            table, 2048, policies.lin_cbwk(ridge), n_arms=13, n_features=7, n_resources=3
+        ),
         "sweep with regret": sweep,
         "200 arms": partial(table, 128, n_arms=200),
         "64 features": partial(table, 64, n_features=64),
@@ -75,15 +77,24 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
         "8 trials, 128 features": partial(table, 8, n_features=128),
         **{
             name: partial(linear, getattr(policies, name)(ridge), 1024)
-            for name in ("pgd_adaptive", "square_cbwk", "lagrange_cbwlc", "mirror_descent", "uniform")
+            for name in (
+                "pgd_adaptive",
+                "square_cbwk",
+                "lagrange_cbwlc",
+                "mirror_descent",
+                "uniform",
+            )
         },
-        **{n: partial(linear, policies.aupd(getattr(oracles, n)()), 1024) for n in ("arm_mean", "exact")},
+        **{
+            n: partial(linear, policies.aupd(getattr(oracles, n)()), 1024)
+            for n in ("arm_mean", "exact")
+        },
         **{n: partial(linear, policies.aupd(getattr(oracles, n)()), 64) for n in learners},
         **{
             name: lambda name=name: play(getattr(cb.envs, name)(), policies.aupd(ridge), 512)
             for name in ("pricing", "deferral", "rideshare")
         },
-    }  # fmt: skip
+    }
 
 
 def serve(is_earlier: bool) -> None:
@@ -144,9 +155,8 @@ def steady(versions: list[Version], names: list[str], repeats: int) -> None:
             (old, new), results = (
                 [run[key] for run in runs.values()] for key in ("seconds", "result")
             )
-            print(
-                f"{name:28}{old:10.3f}{new:9.3f}{old / new:7.2f}  {results[0][1]:.2f} {results[1][1]:.2f}"
-            )
+            means = " ".join(f"{mean:.2f}" for _, mean in results)
+            print(f"{name:28}{old:10.3f}{new:9.3f}{old / new:7.2f}  {means}")
 
 
 def waits(versions: list[Version], data: Path | None, repeats: int) -> None:

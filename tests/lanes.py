@@ -68,3 +68,4 @@ def assert_like_jax(function, args, sharings=((),), target=None, ulps=8, atol=0.
                 np.testing.assert_allclose(ours, theirs, ulps * eps, atol * eps, err_msg=name)
             else:
                 np.testing.assert_array_equal(ours, theirs, name, strict=True)
+    return found

@@ -82,7 +82,7 @@ def replayed_in_float64(env, policy, budgets, trial, trace):
 
 def assert_replays_in_float64(env, policy, trials):
     def widened(x):
-        return np.asarray(x, float if np.result_type(x).kind == "f" else None)
+        return np.asarray(x, float if np.asarray(x).dtype.kind == "f" else None)
 
     trace, n = one_run(trials, 1, 2), trials.rounds[1, 2].item()
     inputs = jax.tree.map(widened, (env, policy, trials.budgets[1], 2, trace))

@@ -16,13 +16,14 @@ import pytest
 from jax import lax
 
 import cbwk_jax as cb
-from cbwk_jax.engine import choice, legs
+from cbwk_jax.engine import legs, stages
 from cbwk_jax.engine.threads import usable_cores
 from cbwk_jax.kernel import Program, Unsupported, native
 from cbwk_jax.types import Decision, Estimate
 from tests.helpers import linear_table, one_context
 from tests.lanes import LANES, in_lanes
 
+QUOTA, PERIOD = "cpu.cfs_quota_us", "cpu.cfs_period_us"
 AUPD = cb.policies.aupd(cb.oracles.ridge())
 
 
@@ -152,7 +153,7 @@ def test_results_depend_on_no_thread_lane_or_leg(monkeypatch):
     whole = play(45)
     assert whole.engine == "kernel" and len(np.unique(whole.rounds)) > 3
     for threads, seconds in [(1, 0.1), (5, 0)]:
-        monkeypatch.setattr(choice, "usable_cores", lambda n=threads: n)
+        monkeypatch.setattr(stages, "usable_cores", lambda n=threads: n)
         monkeypatch.setattr(legs, "_LEG_SECONDS", seconds)
         assert_identical(play(45), whole)
     few = play(3, first=37)
@@ -189,6 +190,27 @@ def test_a_users_vmaps_add_lanes_and_change_no_bit():
     )
     assert both.engine == "kernel"
     assert_identical(jax.tree.map(lambda x: x[2, 1], both), play(2, 0.5, pool**2))
+
+
+def test_float64_holds_inside_a_users_jit():
+    def play(large):  # so that XLA runs the program on a thread of its own
+        return cb.run_trials(env, composed(Free()), 9, (large @ large)[0, :1])
+
+    with jax.enable_x64():
+        env = one_context([1 / 3], [0.1])
+        trials = jax.jit(play)(jnp.ones((500, 500)))
+    assert trials.engine == "kernel" and abs(trials.reward.item() - 3) < 1e-15
+
+
+def test_inside_a_users_shard_map():
+    def total(seeds):
+        return cb.run_trials(env, AUPD, 40, [5], 3, seeds[0], devices=jax.devices()[:1]).reward
+
+    env, split = linear_table(), jax.P("seeds")
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "seeds")
+    mapped = jax.jit(jax.shard_map(total, mesh=mesh, in_specs=split, out_specs=split))
+    n = jax.device_count()
+    assert_identical(mapped(np.arange(n)), np.vstack([total([seed]) for seed in range(n)]))
 
 
 def test_derivatives_export_and_closures_fall_back_to_the_scan():
@@ -250,8 +272,8 @@ def test_clearing_jaxs_caches_compiles_a_changed_part_again():
     [
         ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
         ("0::/not/mounted", {"cpu.max": "50000 100000\n"}, 1),
-        ("1:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "400\n", "cpu,cpuacct/cpu.cfs_period_us": "100\n"}, 4),
-        ("1:cpu:/\n2:memory:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100\n"}, 6),
+        ("1:cpu,acct:/", {f"cpu,acct/{QUOTA}": "400\n", f"cpu,acct/{PERIOD}": "100\n"}, 4),
+        ("1:cpu:/\n2:memory:/", {f"cpu/{QUOTA}": "-1\n", f"cpu/{PERIOD}": "100\n"}, 6),
         ("0::/", {"cpu.max": "900000 100000"}, 6),
     ],
 )  # fmt: skip

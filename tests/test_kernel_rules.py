@@ -11,7 +11,7 @@ from jax import lax
 from scipy import special
 
 from cbwk_jax._float64 import in_float64
-from cbwk_jax.kernel import native, rules
+from cbwk_jax.kernel import Call, Program, native, rules
 from tests.lanes import LANES, assert_like_jax, draw, in_lanes, narrowed, program_of
 
 COMPARE = "eq ne lt le gt ge max min"
@@ -101,7 +101,7 @@ def reads(x, i):
         jnp.take(x, i, axis=1),
         jnp.take(x, i.astype(jnp.uint8), axis=0, mode="clip"),
         jnp.take_along_axis(x[:3], rows, axis=1),
-        jnp.asarray(np.arange(9) ** 2)[i],
+        [jnp.asarray(np.arange(n) ** 2)[i] for n in (9, 5000)],
         lax.dynamic_slice(x, (i[0], i[1]), (2, 5)),
         lax.dynamic_slice(x, (i[0], i[1]), (5, 2), allow_negative_indices=False),
         lax.dynamic_slice(x, tuple(i[:2].astype(jnp.uint32)), (1, 4)),
@@ -119,6 +119,7 @@ def writes(x, i):
         x[0, :3].at[i[1]].add(1.0).at[i[2]].set(5.0),
         jnp.zeros(4, bool).at[i].max(y > 0),
         jax.vmap(lambda row, j: row.at[j].add(1.0))(x, i[:5]),
+        jnp.asarray(np.arange(5000)).at[i[0]].add(1).sum(),
         jnp.bincount(i % 9, length=7),
         lax.dynamic_update_slice(x, -x[:2, :3], (i[0], i[1])),
     ]
@@ -311,7 +312,7 @@ def test_other_processors_compile(target, machine, lanes):
 
 
 def random_step(random, depth):
-    """A function of two `[6, 6]` tables and two indices that gives a third table."""
+    """A function of two square tables and two indices that gives a third table."""
 
     def block():
         return random_program(random, depth + 1, 3)
@@ -321,18 +322,19 @@ def random_step(random, depth):
         lambda a, b, i, j: a * b[0],
         lambda a, b, i, j: jnp.where(a > b, a, i),
         lambda a, b, i, j: a.T,
-        lambda a, b, i, j: a[::-1].reshape(4, 9).T.reshape(6, 6),
+        lambda a, b, i, j: a[::-1].reshape(2, -1).T.reshape(a.shape),
         lambda a, b, i, j: a @ b,
         lambda a, b, i, j: a - b.max(1),
         lambda a, b, i, j: a + ((a @ b) * a).sum(1, keepdims=True),
         lambda a, b, i, j: a.at[i].set(b[j]),
-        lambda a, b, i, j: a.at[b[0] % 7, j].add(a[1]),
-        lambda a, b, i, j: a[b[1] % 6],
-        lambda a, b, i, j: jnp.concatenate([a[:, 2:], b[:, :2]], axis=1),
-        lambda a, b, i, j: jnp.stack([a[i], b[j], a[2]] * 2),
-        lambda a, b, i, j: lax.dynamic_update_slice(a, b[:2, :3], (j, i)),
+        lambda a, b, i, j: a.at[b[0] % 37, j].add(a[1]),
+        lambda a, b, i, j: a[b[1] % len(a)],
+        lambda a, b, i, j: jnp.concatenate([a[:, 1:], b[:, :1]], axis=1),
+        lambda a, b, i, j: jnp.stack([a[i], b[j]] * (len(a) // 2)),
+        lambda a, b, i, j: lax.dynamic_update_slice(a, b[:1, :3], (j, i)),
         lambda a, b, i, j: jnp.sort(a, axis=0) + b.argmin(),
         lambda a, b, i, j: a.cumsum(1),
+        lambda a, b, i, j: b,
     ]
     choice = random.integers(len(steps) + 6 * (depth < 2))
     if choice < len(steps):
@@ -360,11 +362,16 @@ def random_program(random, depth, length):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_agree(seed):
-    # Integers wrap, so that long programs agree exactly.
-    random = np.random.default_rng(seed)
-    args = [draw(random, "int32", shape, 0.1) for shape in [(6, 6), (6, 6), (), ()]]
-    shared = tuple(np.flatnonzero(random.random(4) < 0.5))
-    assert_like_jax(random_program(random, 0, 8), args, [(), shared])
+    # Integers wrap, so long programs agree exactly. The sizes suit each way to keep an array.
+    random, n = np.random.default_rng(seed), [2, 6, 10, 32][seed % 4]
+    args = [draw(random, "int32", shape, 0.1) for shape in [(n, n), (n, n), (), ()]]
+    function, shared = random_program(random, 0, 8), np.flatnonzero(random.random(4) < 0.5)
+    expected = assert_like_jax(function, args, [tuple(shared), ()])
+
+    # The same, with its results written over its arguments, as the engine has it.
+    kernel = Program(jax.make_jaxpr(function)(*(x[0] for x in args))).kernel([False] * 4)
+    Call(kernel, args, [np.arange(LANES)] * 4)(np.arange(LANES))
+    np.testing.assert_array_equal(args[:2], expected)
 
 
 def test_a_long_chain_needs_no_deep_recursion():

@@ -26,7 +26,8 @@ else:
 import cbwk_jax as cb
 env = cb.envs.linear(n_arms=4, n_features=3, n_contexts=20, n_resources=2, null_arm=True)
 policies = {"aupd": cb.policies.aupd(cb.oracles.ridge())}
-results = cb.sweep(env, policies, 3000, [60, 900], 315, out=out, batch_size=8, progress=False, engine=engine)
+options = {"batch_size": 8, "progress": False, "engine": engine}
+results = cb.sweep(env, policies, 3000, [60, 900], 315, out=out, **options)
 print(float(results.reward.sum()))
 """
 

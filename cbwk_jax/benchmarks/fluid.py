@@ -15,12 +15,13 @@ from jax import Array, lax
 from cbwk_jax._arrays import n_bytes
 from cbwk_jax.benchmarks import solver
 from cbwk_jax.draws import Draws
-from cbwk_jax.engine.choice import job_columns, try_kernel
+from cbwk_jax.engine.choice import try_kernel
+from cbwk_jax.engine.columns import Column, job_columns
 from cbwk_jax.engine.devices import choose_devices, on_cpu, spread
 from cbwk_jax.engine.host import Work, across_processes
 from cbwk_jax.engine.job import Job, checked_job
-from cbwk_jax.engine.stages import Column, Stage, abstract, cached_like_jit, in_blocks
-from cbwk_jax.engine.threads import in_threads, usable_cores
+from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, in_blocks, threads_for
+from cbwk_jax.engine.threads import in_threads
 from cbwk_jax.types import Environment, State
 
 _BLOCK_BYTES = 2**23  # of means, that a thread solves for before it looks for Ctrl-C
@@ -102,7 +103,7 @@ def _value(
 
 @cached_like_jit
 def _stage(shapes: Any, options: tuple[int, str]) -> Stage:
-    return Stage(lambda *args: _value(*args, *options), *shapes).as_kernel()
+    return Stage(partial(_value, horizon=options[0], program=options[1]), *shapes).as_kernel()
 
 
 @cached_like_jit
@@ -126,7 +127,7 @@ def solve(job: Job, program: str, devices: Sequence[Any] | None, engine: str) ->
 
     def by_kernel(stage: Stage, job: Job, batch: tuple[int, ...]) -> np.ndarray:
         def solve_trials(first: int, n: int) -> np.ndarray:
-            grid, n_threads = (*batch, job.budgets.shape[-2], n), usable_cores()
+            grid, n_threads = (*batch, job.budgets.shape[-2], n), threads_for(size)
             runs = np.arange(math.prod(grid))
             values = Column.empty(len(runs), runs, value)
             columns = values, job_columns(job, grid, first)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
 from cbwk_jax import _checks
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine import legs, scan
+from cbwk_jax.engine.columns import Column, job_columns
 from cbwk_jax.engine.fused import Run, Stages
 from cbwk_jax.engine.host import Work, across_processes, is_tracing
 from cbwk_jax.engine.job import Job, Rules, bytes_per_trial
 from cbwk_jax.engine.results import Outcome
-from cbwk_jax.engine.stages import Column, abstract
-from cbwk_jax.engine.threads import usable_cores
+from cbwk_jax.engine.stages import abstract, stacked, threads_for
 from cbwk_jax.kernel import Unsupported
 from cbwk_jax.types import Policy
 
@@ -50,28 +50,6 @@ def try_kernel(
         return None
 
 
-def job_columns(job: Job, grid: tuple[int, ...], first: int) -> list[Any]:
-    """The env, budgets, seed and trial's number, over a grid that ends in (budget, trial).
-
-    The job's leaves start with the axes of a caller's `vmap`, as the grid does.
-    """
-    n_batch = job.seed.ndim
-    own = tuple(range(n_batch, len(grid)))
-    env, seed = jax.tree.map(
-        lambda x: Column.over(grid, np.expand_dims(x, own)), (job.env, job.seed)
-    )
-    budgets = np.expand_dims(job.budgets, (*own[:-2], own[-1]))
-    trials = np.expand_dims(job.first_trial, own) + np.arange(
-        first, first + grid[-1], dtype=np.uint32
-    )
-    return [
-        env,
-        Column.over(grid, budgets, varies=True),
-        seed,
-        Column.over(grid, trials, varies=True),
-    ]
-
-
 @dataclass(frozen=True)
 class Player:
     """A policy, or a stack of its variants, on an engine. Without `stages` that is the scan."""
@@ -101,36 +79,33 @@ class Player:
         def by_scan(inputs: tuple[Job, Policy]) -> Outcome:
             return scan.simulate(*inputs, n_wanted, self.rules, self.block, self.devices)
 
-        if (stages := self.stages) is None:
+        if self.stages is None:
             return by_scan((job, self.policy))
         # XLA may wait for ever if another thread calls it while it is calling us.
-        n_threads = 0 if stages.calls_xla and is_tracing(job, self.policy) else usable_cores()
-        shape = self.n_variants, len(job.budgets)
+        is_alone = self.stages.calls_xla and is_tracing(job, self.policy)
+        n_threads = 0 if is_alone else threads_for(self.bytes_per_trial)
 
         def by_kernel(inputs: tuple[Job, Policy], batch: tuple[int, ...]) -> Outcome:
-            def play_trials(first: int, n: int) -> Outcome:
-                grid = (*batch, *shape, n)
-                env, *numbers = job_columns(inputs[0], grid, first)
-                missing = tuple(range(len(batch) + self.rules.stacked, len(grid)))
-                policy = jax.tree.map(
-                    lambda x: Column.over(grid, np.expand_dims(x, missing)), inputs[1]
-                )
-                return legs.play(
-                    stages, Run(env, policy, *numbers), grid, self.bytes_per_trial, n_threads
-                )
-
+            play_trials = partial(self._play_in_lanes, *inputs, batch, n_threads)
             return across_processes(play_trials, n_wanted, self.devices, axis=2)
 
-        results = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((*shape, n_wanted, *x.shape), x.dtype), stages.outcome()
-        )
-        return Work(by_kernel, by_scan, results)((job, self.policy))
+        shape = self.n_variants, len(job.budgets), n_wanted
+        return Work(by_kernel, by_scan, stacked(shape, self.stages.outcome()))((job, self.policy))
+
+    def _play_in_lanes(
+        self, job: Job, policy: Policy, batch: tuple[int, ...], n_threads: int, first: int, n: int
+    ) -> Outcome:
+        grid = (*batch, self.n_variants, job.budgets.shape[-2], n)
+        env, *numbers = job_columns(job, grid, first)
+        own = tuple(range(len(batch) + self.rules.stacked, len(grid)))
+        runs = Run(env, jax.tree.map(lambda x: Column.over(grid, x, own), policy), *numbers)
+        return legs.play(self.stages, runs, grid, self.bytes_per_trial, n_threads)  # type: ignore[arg-type]
 
 
-def _pays(stages: Stages, n_runs: int, is_traced: bool) -> bool:
+def _pays(stages: Stages, runs_per_device: float, is_traced: bool) -> bool:
     """The scan is faster where the kernel would leave most lanes, or most cores, idle."""
     products = stages.advance.program.products  # type: ignore[union-attr]
-    few_large_runs = n_runs <= min(_FEW_RUNS, products // _PRODUCTS_PER_IDLE_RUN)
+    few_large_runs = runs_per_device <= min(_FEW_RUNS, products // _PRODUCTS_PER_IDLE_RUN)
     return not (few_large_runs or (is_traced and stages.calls_xla))
 
 
@@ -138,21 +113,18 @@ def choose_player(
     engine: str, job: Job, policy: Policy, rules: Rules, devices: tuple[Any, ...]
 ) -> Player:
     one = abstract(policy, axes_dropped=rules.stacked)
-    size, n_runs = bytes_per_trial(job, one), len(job.budgets) * job.n_trials
-    at_once = min(
-        placing.largest_block(size, devices) * len(devices), len(job.budgets) * job.n_trials
-    )
+    player = Player(policy, rules, devices, bytes_per_trial(job, one), None)
+    n_runs = player.n_variants * len(job.budgets) * job.n_trials
     _checks.fits_in_memory(
         f"the policy's state at horizon={job.horizon} with {job.env.spec.n_features} features",
-        2 * size * at_once,
+        2 * player.bytes_per_trial * min(player.block * len(devices), n_runs),
         "shorten the horizon, or choose an oracle that keeps less",
     )
 
     def make() -> Stages | None:
         env, word = abstract((job.env, job.seed))
         stages = Stages.of(Run(env, one, abstract(job.budgets, 1), word, word), rules)
-        return (
-            stages if engine == "kernel" or _pays(stages, n_runs, is_tracing(job, policy)) else None
-        )
+        pays = _pays(stages, n_runs / len(devices), is_tracing(job, policy))
+        return stages if pays or engine == "kernel" else None
 
-    return Player(policy, rules, devices, size, try_kernel(engine, devices, (job, policy), make))
+    return replace(player, stages=try_kernel(engine, devices, (job, policy), make))

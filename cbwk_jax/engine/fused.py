@@ -15,7 +15,7 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
 from cbwk_jax.engine.round import Progress, Setting, begin, play_round
-from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit
+from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, stacked
 from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals
 from cbwk_jax.types import Environment, Policy, Problem, State, component
 
@@ -80,10 +80,6 @@ def _refit(state: State, run: Run, rounds: Array, rules: Rules) -> State:
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), refitted, state)
 
 
-def _stacked(n: int, tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((n, *x.shape), x.dtype), tree)
-
-
 @dataclass(frozen=True)
 class Stages:
     """A run's three functions. XLA can stand in for the first and the last."""
@@ -98,20 +94,21 @@ class Stages:
     @cached_like_jit
     def of(run: Run, rules: Rules) -> Stages:
         """For a run of shapes. It raises `Unsupported` unless the round can be a kernel."""
-        spec = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), run.env.spec)
-        times = schedule(run.policy, Problem(spec, np.ones(spec.n_resources), rules.horizon))  # type: ignore[arg-type]
+        found: list[Schedule] = []
+        jax.eval_shape(lambda run: found.append(schedule(run.policy, run.problem(rules))), run)
+        (times,) = found
         t, leg = abstract((np.int32(0), np.zeros(3, np.int32)))
         progress, instance, law = _opening.eval_shape(run, rules)
         after, row = _round.eval_shape(run, instance, progress, t, rules)
         # As in a scan, a plain number in the first state takes the type that a round gives it.
         progress = jax.tree.map(lambda a, b: b if a.weak_type else a, progress, after)
-        curve = _stacked(len(times.points), jax.eval_shape(totals, progress))
-        carry = progress, curve, _stacked(rules.horizon, row) if rules.trace else None
+        curve = stacked(times.points.shape, jax.eval_shape(totals, progress))
+        carry = progress, curve, stacked((rules.horizon,), row) if rules.trace else None
         advance = Stage(partial(_advance, rules=rules), carry, run, instance, leg).as_kernel()
         start = Stage(partial(_start, rules=rules), (progress, instance, law), run)
-        refit = (
-            Stage(partial(_refit, rules=rules), progress.state, run, t) if times.refits else None
-        )
+        refit = None
+        if times.refits:
+            refit = Stage(partial(_refit, rules=rules), progress.state, run, t)
         return Stages(start, advance, refit, times, rules)
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import multihost_utils
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -27,7 +28,8 @@ class Work:
     """One function of a pytree, in two forms.
 
     Attributes:
-        on_host: Takes NumPy leaves and a batch shape, to which their leading axes broadcast.
+        on_host: Takes NumPy leaves that lead with an axis for each of a caller's `vmap`s, of
+            size 1 where the leaf is not mapped. It also takes the sizes of those `vmap`s.
         in_jax: Takes no batch. It serves for derivatives, for export and for other devices.
         results: The shapes that `in_jax` gives.
     """
@@ -77,7 +79,29 @@ def _shapes(*leaves: Any, work: Work, tree: Any, batch: tuple[int, ...]) -> list
 
 
 def _called_back(*leaves: Any, **call: Any) -> list[Any]:
-    return jax.pure_callback(partial(_on_host, **call), _shapes(**call), *leaves)
+    """Arrays cross as pairs of words if they are wider: XLA's thread may have float64 off."""
+    types, results = [x.dtype for x in leaves], _shapes(**call)
+
+    def carrier(dtype: np.dtype) -> np.dtype:
+        return np.dtype(np.uint32) if dtype.itemsize == 8 else dtype
+
+    def recast(arrays: Any, dtypes: Any) -> list[Any]:
+        pairs = zip(arrays, dtypes, strict=True)
+        return [x if x.dtype == t else lax.bitcast_convert_type(x, t) for x, t in pairs]
+
+    sent = recast(leaves, map(carrier, types))
+    shapes = jax.eval_shape(lambda xs: recast(xs, (carrier(x.dtype) for x in xs)), results)
+    given = [x.shape for x in leaves]
+
+    def callback(*arrays: Any) -> list[np.ndarray]:
+        made = _on_host(*map(_viewed, arrays, given, types), **call)
+        return [_viewed(x, like.shape, like.dtype) for x, like in zip(made, shapes, strict=True)]
+
+    return recast(jax.pure_callback(callback, shapes, *sent), (x.dtype for x in results))
+
+
+def _viewed(array: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.ravel(np.asarray(array)).view(dtype).reshape(shape)
 
 
 def _lower_for_cpu(context: Any, *args: Any, **call: Any) -> Any:

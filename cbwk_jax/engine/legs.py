@@ -16,9 +16,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from cbwk_jax.engine.columns import Column
 from cbwk_jax.engine.fused import Stages
 from cbwk_jax.engine.results import Outcome
-from cbwk_jax.engine.stages import FEW, Column, in_blocks
+from cbwk_jax.engine.stages import FEW, in_blocks
 from cbwk_jax.engine.threads import in_threads
 
 _LEG_SECONDS = 0.1

@@ -125,7 +125,7 @@ class Trials:
     queue_law: QueueLaw | None
     horizon: int = static()
     stop: str = static()
-    engine: str | None = static(default=None)
+    engine: str | None = static(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         if traced(self) or getattr(self.reward, "ndim", None) != 2:

@@ -81,7 +81,7 @@ def run_trials(
         jax.tree.map(lambda x: x[:, 0], outcome.queue_law),
         job.horizon,
         rules.stop,
-        player.engine,
+        engine=player.engine,
     )
     return jax.device_put(trials)
 

@@ -7,47 +7,28 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from cbwk_jax._checks import traced
 from cbwk_jax.engine.compiling import compiler_options
+from cbwk_jax.engine.threads import usable_cores
 from cbwk_jax.kernel import Call, Program, Unsupported, native
 
-_ALIGNMENT = 64  # lets XLA read an array where it lies
 FEW = 16  # runs that go to XLA in one call
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Column:
-    """An argument for many runs: run j takes `array[rows[j]]`, or all of it without `rows`."""
-
-    array: np.ndarray
-    rows: np.ndarray | None = None
-
-    @staticmethod
-    def over(grid: tuple[int, ...], array: np.ndarray, varies: bool = False) -> Column:
-        """For a grid of runs, from an array whose leading axes broadcast to that grid."""
-        lead, shape = array.shape[: len(grid)], array.shape[len(grid) :]
-        n, array = math.prod(lead), np.require(array, requirements=["C", "A"])
-        if n == 1 and not varies:
-            return Column(array.reshape(shape))
-        rows = np.broadcast_to(np.arange(n).reshape(lead), grid)
-        return Column(array.reshape(n, *shape), rows.ravel())
-
-    @staticmethod
-    def empty(n: int, rows: np.ndarray, like: Any) -> Column:
-        size = n * math.prod(like.shape) * like.dtype.itemsize
-        raw = np.empty(size + _ALIGNMENT, np.uint8)
-        aligned = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
-        return Column(aligned.view(like.dtype).reshape(n, *like.shape), rows)
+def threads_for(bytes_per_run: int) -> int:
+    """One for each core, unless their vectors of runs would not fit in memory."""
+    each = 2 * bytes_per_run * native.host().vectors.lanes
+    return max(min(usable_cores(), psutil.virtual_memory().available // each), 1)
 
 
 def in_blocks(runs: np.ndarray, most: int, n_threads: int) -> list[np.ndarray]:
@@ -66,6 +47,10 @@ def abstract(tree: Any, axes_dropped: int = 0) -> Any:
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[axes_dropped:], jnp.result_type(x)), tree
     )
+
+
+def stacked(lead: tuple[int, ...], shapes: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype), shapes)
 
 
 def cached_like_jit(make: Callable[[Any, Any], _T]) -> Callable[[Any, Any], _T]:

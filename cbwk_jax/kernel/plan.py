@@ -18,6 +18,7 @@ SMALL = 4  # elements that are worth a register each
 _PASSES = 16  # a guess at how often any loop runs
 _MOST_COPIES = 4  # of a fused node's code
 _LONGEST_CHAIN = 100  # of fused nodes, which are rendered by recursion
+_IN_CODE = 4096  # elements of a constant; a larger one is passed in, as an input is
 _GIVEN = ("input", "const", "carry", "result")
 
 # A step that reads a node, and the views and folds in between; none means element for element.
@@ -40,8 +41,9 @@ class Plan:
         pairs = zip(main.starts, main.ends, strict=False)
         self.written = {start: end for start, end in pairs if end.args[0] is not start}
         self.nodes = self._needed(graph)
-        self.inputs = [x for x in self.nodes if x.kind == "input"]
-        self.varying = {x for x in self.inputs if not shared[x.detail]} | {*self.written.values()}
+        inputs = [x for x in self.nodes if x.kind == "input"]
+        self.varying = {x for x in inputs if not shared[x.detail]} | {*self.written.values()}
+        self.inputs = inputs + [x for x in self.nodes if x.kind == "const" and x.size > _IN_CODE]
         self.masks: dict[Node, tuple[Node, ...]] = {}
         self._find_varying()
 
@@ -149,7 +151,7 @@ class Plan:
         holder = buffer.holder
         if holder.body is not x.body or (holder in self.varying) != (x in self.varying):
             return False
-        if holder.kind == "input" and holder not in self.written:
+        if holder.kind in ("input", "const") and holder not in self.written:
             return False
         return all(
             not path if step is x else self.time.get(step, -1) < self.time[x]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.kernel import native
+from cbwk_jax.kernel.graph import Node
 from cbwk_jax.kernel.plan import Plan
 from cbwk_jax.kernel.render import Renderer
 from cbwk_jax.kernel.rules import lower
@@ -30,6 +31,21 @@ class Kernel:
         return native.load(native.cached_machine_code(self.source, self.target))
 
 
+def _checked(x: Node, shared: Sequence[bool], arrays: Any, rows: Any) -> tuple[np.ndarray, Any]:
+    """An input's array and rows. The code trusts its addresses, so a mistake must stop here."""
+    if x.kind == "const":
+        return np.frombuffer(x.detail, x.dtype), None
+    array, picked = arrays[x.detail], rows[x.detail]
+    if (
+        shared[x.detail] != (picked is None)
+        or (array.shape[picked is not None :], array.dtype) != (x.shape, x.dtype)
+        or not (array.flags.c_contiguous and array.flags.aligned)
+        or not (picked is None or 0 <= picked.min() <= picked.max() < len(array))
+    ):
+        raise TypeError(f"argument {x.detail}, {array.dtype}{list(array.shape)}, does not fit")
+    return array, picked
+
+
 class Call:
     """A kernel with its arguments, for one thread. It writes its results in place.
 
@@ -37,19 +53,10 @@ class Call:
     """
 
     def __init__(self, kernel: Kernel, arrays: Sequence[np.ndarray], rows: Sequence[Any]) -> None:
-        self._function, self._lanes, self._keep_alive = kernel.function, kernel.lanes, arrays
+        self._function, self._lanes = kernel.function, kernel.lanes
         self._scratch = np.empty(kernel.scratch_bytes + _ALIGNMENT, np.uint8)
-        # The code trusts the addresses that it gets, so a mistake must stop here.
-        for x in kernel.inputs:
-            array, picked, shared = arrays[x.detail], rows[x.detail], kernel.shared[x.detail]
-            if (
-                (array.shape[not shared :], array.dtype) != (x.shape, x.dtype)
-                or shared != (picked is None)
-                or not (array.flags.c_contiguous and array.flags.aligned)
-                or not (shared or 0 <= picked.min() <= picked.max() < len(array))
-            ):
-                raise TypeError(f"argument {x.detail}, {array.dtype}{array.shape}, does not fit")
-        used = [(arrays[x.detail], rows[x.detail]) for x in kernel.inputs]
+        used = [_checked(x, kernel.shared, arrays, rows) for x in kernel.inputs]
+        self._keep_alive = used
         distinct = {id(picked): picked for _, picked in used if picked is not None}
         self._rows = list(distinct.values())
         self._which = [0 if r is None else list(distinct).index(id(r)) for _, r in used]

@@ -90,7 +90,7 @@ class Renderer:
             return Registers(
                 [constant(v, x.dtype) for v in np.frombuffer(x.detail, x.dtype)], x.shape
             )
-        name, data = f"@table{len(self.homes)}", "\\" + x.detail.hex("\\")
+        name, data = f"@table{len(self.w.globals)}", "\\" + x.detail.hex("\\")
         self.w.globals[f'{name} = private constant [{len(x.detail)} x i8] c"{data}", align 8'] = (
             None
         )
@@ -174,8 +174,9 @@ class Renderer:
         """Cover a shape with tiles of up to `room` elements. The caller runs inside the loops."""
         sizes = [1] * len(shape)
         for axis in reversed(range(len(shape))):
-            shared_with_another = room > 4 and any(n > 1 for n in shape[:axis])
-            sizes[axis] = even_part(shape[axis], 4 if shared_with_another else room)
+            # A tile of a product loads least if it is square.
+            has_rows = room > 4 and any(n > 1 for n in shape[:axis])
+            sizes[axis] = even_part(shape[axis], math.isqrt(room) if has_rows else room)
             room //= sizes[axis]
 
         def cover(axis: int, runs: list[list[Index]]) -> Iterator[Tile]:

@@ -13,11 +13,9 @@ import operator
 import sysconfig
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Literal
 
 from cbwk_jax.kernel import arrays, indexing, linalg, maths
@@ -38,6 +36,7 @@ _HARMLESS = {
     "in_layouts", "out_layouts", "ctx_mesh", "compiler_options_kvs", "branches_platforms",
     "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "symbolic_zeros", "prevent_cse",
     "differentiated", "policy", "computation", "devices", "srcs", "copy_semantics",
+    "out_dtype",  # every result's type is checked
 }  # fmt: skip
 
 
@@ -96,8 +95,8 @@ def _apply_rule(equation: Any, args: list[Node]) -> Sequence[Node]:
     if name not in RULES:
         raise Unsupported("it has no rule for it")
     known = _parameters(name)
-    for key, value in given.items():
-        if key not in known and key not in _HARMLESS and value is not None:
+    for key in given:
+        if key not in known and key not in _HARMLESS:
             raise Unsupported(f"it does not know the parameter {key}")
     if missing := [key for key, needed in known.items() if needed and key not in given]:
         raise Unsupported(f"it expects the parameter {missing[0]}")
@@ -112,26 +111,28 @@ def _apply_rule(equation: Any, args: list[Node]) -> Sequence[Node]:
     return results
 
 
+class _Refused(Unsupported):
+    def __init__(self, operation: str, reason: str, equation: Any) -> None:
+        frames = getattr(equation.source_info.traceback, "frames", ())
+        lines = [f" at {f.file_name}:{f.line_num}" for f in frames if not _is_library(f.file_name)]
+        super().__init__(f"the kernel cannot compile `{operation}`{''.join(lines[:1])}: {reason}")
+        self.operation, self.reason = operation, reason
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith((*map(sysconfig.get_path, ("stdlib", "purelib")), *jax.__path__))
+
+
 def _located(error: Unsupported, equation: Any) -> Unsupported:
     """Name the operation, and the innermost line that is not a library's."""
-    libraries = (sysconfig.get_path("stdlib"), *(str(Path(m.__file__).parent) for m in (jax, np)))  # type: ignore[arg-type]
-    traceback = equation.source_info.traceback
-    frames = [f for f in getattr(traceback, "frames", ()) if not f.file_name.startswith(libraries)]
-    if not hasattr(error, "operation"):
-        error.operation = equation.primitive.name, str(error)  # type: ignore[attr-defined]
-    # JAX caches a library function's jaxpr with its first caller's lines, so look outside it.
-    elif not _is_from_a_library(equation):
-        return error
-    name, reason = error.operation  # type: ignore[attr-defined]
-    place = f" at {frames[0].file_name}:{frames[0].line_num}" if frames else ""
-    error.args = (f"the kernel cannot compile `{name}`{place}: {reason}",)
+    if not isinstance(error, _Refused):
+        return _Refused(equation.primitive.name, str(error), equation)
+    # JAX keeps a library function's jaxpr with its first caller's lines, so look outside it.
+    if equation.primitive.name == "jit":
+        source = equation.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
+        if source.partition(" at ")[2].startswith(tuple(jax.__path__)):
+            return _Refused(error.operation, error.reason, equation)
     return error
-
-
-def _is_from_a_library(equation: Any) -> bool:
-    inner = equation.params.get("jaxpr") if equation.primitive.name == "jit" else None
-    source = inner and getattr(inner, "jaxpr", inner).debug_info.func_src_info
-    return bool(source) and str(Path(jax.__file__).parent) in str(source)
 
 
 def _while(

@@ -1,0 +1,55 @@
+"""Arguments on the host for a grid of runs, with no copy for each run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from cbwk_jax.engine.job import Job
+
+_ALIGNMENT = 64  # lets XLA read an array where it lies
+
+
+@dataclass(frozen=True)
+class Column:
+    """An argument for many runs: run j takes `array[rows[j]]`, or all of it without `rows`."""
+
+    array: np.ndarray
+    rows: Any = None
+
+    @staticmethod
+    def over(
+        grid: tuple[int, ...], array: Any, lacks: tuple[int, ...], varies: bool = False
+    ) -> Column:
+        """From an array that leads with the grid's axes, but for those that it `lacks`."""
+        array = np.expand_dims(np.require(array, requirements=["C", "A"]), lacks)
+        lead, shape = array.shape[: len(grid)], array.shape[len(grid) :]
+        n = math.prod(lead)
+        if n == 1 and not varies:
+            return Column(array.reshape(shape))
+        rows = np.broadcast_to(np.arange(n).reshape(lead), grid)
+        return Column(array.reshape(n, *shape), rows.ravel())
+
+    @staticmethod
+    def empty(n: int, rows: np.ndarray, like: Any) -> Column:
+        size = n * math.prod(like.shape) * like.dtype.itemsize
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
+        aligned = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+        return Column(aligned.view(like.dtype).reshape(n, *like.shape), rows)
+
+
+def job_columns(job: Job, grid: tuple[int, ...], first: int) -> list[Any]:
+    """The env, budgets, seed and trial's number, over a grid that ends in (budget, trial).
+
+    The job's leaves start with the axes of a caller's `vmap`, as the grid does. Budgets and
+    trials vary even if there is one of them, so that their number compiles nothing.
+    """
+    own = tuple(range(job.seed.ndim, len(grid)))
+    env, seed = jax.tree.map(lambda x: Column.over(grid, x, own), (job.env, job.seed))
+    budgets = Column.over(grid, job.budgets, (*own[:-2], own[-1]), varies=True)
+    trials = job.first_trial[..., None] + np.arange(first, first + grid[-1], dtype=np.uint32)
+    return [env, budgets, seed, Column.over(grid, trials, own[:-1], varies=True)]
