@@ -164,7 +164,7 @@ def test_a_malformed_row_names_file_and_line(tmp_path, row, piece, monkeypatch):
     [
         ("", "a.txt", "no rows"),
         ("1 qid:1 1:1", "a.txt", "no query has n_arms=2"),
-        (gzip.compress(CLEAN.encode())[:-12], "a.gz", "damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "a.gz", "damaged"),
         (CLEAN, "a.zip", "damaged"),
         (CLEAN.encode("utf-16"), "a.txt", "line 1.*UTF-8"),
         ("1 1:1\n1 1:2\n", "side.txt", "counts 3 rows, but .* has 2"),
