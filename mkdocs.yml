@@ -11,6 +11,7 @@ nav:
   - The paper, claim by claim: claims.md
   - paced and the leaderboard: paced.md
   - Performance: performance.md
+  - The kernel: kernel.md
   - API reference: api.md
 plugins:
   - search

@@ -1,4 +1,5 @@
-"""How the time and memory of `sweep` grow on the reference job, and what early stops save.
+"""How the time and memory of `sweep` grow on the reference job, what early stops save, and
+what the fluid value costs.
 
 Each size runs in a process of its own, so that its peak memory is its own (Linux only).
 """
@@ -28,7 +29,6 @@ SIZES = {
 
 
 def run_sweep(n_trials: int = 512, horizon: int = 2000, **shape: int) -> float:
-    cb.use_all_cores()
     env, policy = reference_job(**shape)
     # No trial stops, so that every size does all of its work.
     cb.sweep(
@@ -68,6 +68,15 @@ def early_stop(repeats: int) -> None:
     print(f"all stopped by round {short['result'].rounds.max()} of 2000: {share:.2f} of the time")
 
 
+def fluid(repeats: int) -> None:
+    envs = {k: cb.envs.linear(null_arm=True, n_resources=k) for k in (2, 5, 10, 20)}
+    jobs = {k: partial(cb.fluid_value, env, 2000, [45, 300, 600], 256) for k, env in envs.items()}
+    runs = side_by_side(jobs, repeats)
+    for k, run in runs.items():
+        ratio = run["seconds"] / runs[2]["seconds"]
+        print(f"fluid value, {k:2} resources {run['seconds']:6.2f} s {ratio:5.1f}x")
+
+
 def million() -> None:
     """`run_trials` is timed between the sweep's batches, so both meet the same noise."""
     env, policy = reference_job()
@@ -99,10 +108,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    cb.use_all_cores()
     print(machine())
     if options.million:
         million()
     else:
         growth(options.repeats)
         early_stop(options.repeats)
+        fluid(options.repeats)

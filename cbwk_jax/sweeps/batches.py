@@ -67,16 +67,19 @@ def made_by(devices: tuple[Any, ...]) -> str:
     )
 
 
-def fluid_values(job: Job, players: list[Player], start: int, stop: int) -> np.ndarray:
-    """A sweep that keeps off the kernel does so here too."""
-    engine = "scan" if all(player.engine == "scan" for player in players) else "auto"
+def fluid_values(
+    job: Job, start: int, stop: int, devices: tuple[Any, ...], engine: str
+) -> np.ndarray:
+    """By the kernel where it can, unless the sweep keeps to the scan."""
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
-    return np.array(solve(job, "with stop", players[0].devices, engine)[:, : stop - start])
+    values = solve(job, "with stop", devices, "scan" if engine == "scan" else "auto")
+    return np.array(values[:, : stop - start])
 
 
 def play_batch(job: Job, players: list[Player], start: int, stop: int, regret: bool) -> Batch:
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
-    fluid = fluid_values(job, players, start, stop) if regret else None
+    engine = "scan" if all(player.engine == "scan" for player in players) else "kernel"
+    fluid = fluid_values(job, start, stop, players[0].devices, engine) if regret else None
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     parts = [reduce(player.play(job, stop - start), fluid, job.horizon) for player in players]
     batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -114,7 +114,8 @@ def sweep(
         stored = _stored(folder, manifest, size, shared)
         done = [batch for batch in stored if batch["trials"][1] <= job.n_trials]
         missing = list(batches.missing_ranges(done, job.n_trials, size))
-        if fault := corrections.wrong_fluid_value(stored, job, players):
+        is_unchecked = earlier.get("format") == 1
+        if is_unchecked and (fault := corrections.wrong_fluid_value(stored, job, where, engine)):
             if missing:
                 raise ValueError(f"{folder} {fault}")
             warnings.warn(f"{folder} {fault}", stacklevel=2)
