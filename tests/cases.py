@@ -64,5 +64,5 @@ def case(name):
 
 def run(env, policy, seed=0, **options):
     budgets = [[8, 12], [40, 40]] if env.spec.n_resources == 2 else [8, 40]
-    options |= {"trace": True, "devices": jax.devices()[:1]}
+    options = {"trace": True, "devices": jax.devices()[:1]} | options
     return cb.run_trials(env, policy, 70, budgets, 4, seed, **options)

@@ -26,9 +26,18 @@ def _own_cache_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def on_cpu():
+    """For tests of the kernel, which `"auto"` leaves alone where JAX has a GPU."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("the kernel needs JAX_PLATFORMS=cpu")
+
+
 @pytest.fixture(params=["kernel", "scan"])
 def engine(request, monkeypatch):
     """Runs a test on each engine, which becomes the default of the package's functions."""
+    if request.param == "kernel":
+        request.getfixturevalue("on_cpu")
     for name in ("run_trials", "sweep", "fluid_value", "slater_margin"):
         monkeypatch.setattr(cb, name, functools.partial(getattr(cb, name), engine=request.param))
     return request.param

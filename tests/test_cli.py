@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -128,14 +130,16 @@ def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows):
     assert cb.load(tmp_path / "out").pulls.sel(arm="best").item() > 180
 
 
-def test_the_engine_is_a_flag_and_a_second_run_warns_of_nothing(tmp_path):
+def test_the_engine_is_a_flag_and_xla_keeps_no_cache_to_warn_about(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     (tmp_path / "t.csv").write_text("context,arm,reward,cost\n0,fair,0.8,1\n0,best,0.9,1")
-    flags = "t.csv --budgets 9 --horizon 20 --trials 2 --policies paced --engine scan --out"
-    for out in ("first", "second"):
-        command = [sys.executable, "-m", "cbwk_jax", "run", *flags.split(), out]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert all("trial" in line for line in done.stderr.splitlines() if line)
-    assert cb.load(tmp_path / "second").attrs["engine"] == "scan"
+    flags = "t.csv --budgets 9 --horizon 20 --trials 2 --policies greedy --engine scan --out out"
+    command = [sys.executable, "-m", "cbwk_jax", "run", *flags.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "SIGILL" not in done.stderr
+    assert not list(Path(os.environ["XDG_CACHE_HOME"]).glob("cbwk-jax/compiled/*"))
+    assert cb.load(tmp_path / "out").attrs["engine"] == "scan"
 
 
 def test_plots_draw_the_results_on_the_users_axes():

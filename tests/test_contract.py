@@ -101,7 +101,8 @@ def assert_replays_in_float64(env, policy, trials):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_engines_agree_with_each_other_the_release_and_float64(name):
     env, policy = case(name)
-    kernel, scan = (run(env, policy, engine=engine) for engine in ("kernel", "scan"))
+    kernel = run(env, policy, engine="kernel", devices=jax.devices("cpu")[:1])
+    scan = run(env, policy, engine="scan")
     assert (kernel.engine, scan.engine) == ("kernel", "scan")
     for trials in (kernel, scan):
         assert cb.invariants.check(trials)

@@ -23,6 +23,7 @@ from cbwk_jax.types import Decision, Estimate
 from tests.helpers import linear_table, one_context
 from tests.lanes import LANES, in_lanes
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
 QUOTA, PERIOD = "cpu.cfs_quota_us", "cpu.cfs_period_us"
 AUPD = cb.policies.aupd(cb.oracles.ridge())
 
@@ -144,7 +145,7 @@ def test_xla_starts_and_refits_where_the_kernel_cannot():
     assert jax.eval_shape(lambda: play(0, "auto")).engine == "scan"
 
 
-def test_results_depend_on_no_thread_lane_or_leg(monkeypatch):
+def test_results_depend_on_no_thread_lane_width_or_leg(monkeypatch):
     env, policy = linear_table(), cb.policies.paced(cb.oracles.logistic(growth=2))
 
     def play(n, first=0):
@@ -152,7 +153,8 @@ def test_results_depend_on_no_thread_lane_or_leg(monkeypatch):
 
     whole = play(45)
     assert whole.engine == "kernel" and len(np.unique(whole.rounds)) > 3
-    for threads, seconds in [(1, 0.1), (5, 0)]:
+    monkeypatch.setattr(legs, "_LARGE_ROUND", 0)  # so that many threads take narrow vectors
+    for threads, seconds in [(1, 0.1), (5, 0), (40, 0.1)]:
         monkeypatch.setattr(stages, "usable_cores", lambda n=threads: n)
         monkeypatch.setattr(legs, "_LEG_SECONDS", seconds)
         assert_identical(play(45), whole)
@@ -193,12 +195,13 @@ def test_a_users_vmaps_add_lanes_and_change_no_bit():
 
 
 def test_float64_holds_inside_a_users_jit():
-    def play(large):  # so that XLA runs the program on a thread of its own
-        return cb.run_trials(env, composed(Free()), 9, (large @ large)[0, :1])
+    def play(large):  # XLA waits for a pending input on a thread of its own
+        return cb.run_trials(env, composed(Free()), 9, (large @ large @ large).mean()[None])
 
     with jax.enable_x64():
         env = one_context([1 / 3], [0.1])
-        trials = jax.jit(play)(jnp.ones((500, 500)))
+        jitted, large = jax.jit(play), jnp.ones((500, 500))
+        trials = [jitted(large @ large) for _ in range(3)][-1]
     assert trials.engine == "kernel" and abs(trials.reward.item() - 3) < 1e-15
 
 

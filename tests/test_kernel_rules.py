@@ -14,6 +14,7 @@ from cbwk_jax._float64 import in_float64
 from cbwk_jax.kernel import Call, Program, native, rules
 from tests.lanes import LANES, assert_like_jax, draw, in_lanes, narrowed, program_of
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
 COMPARE = "eq ne lt le gt ge max min"
 NUMBERS = "add sub mul div rem"
 BITS = "bitwise_and bitwise_or bitwise_xor"

@@ -219,7 +219,7 @@ def sample(name, tmp_path):
 
 
 @pytest.mark.parametrize(("version", "engine"), [(1, "scan"), (2, "kernel")])
-def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, engine):
+def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, engine, on_cpu):
     folder = sample(f"format-{version}", tmp_path)
     stored, before = cb.load(folder), contents(folder)
     greedy = stored.sel(policy="greedy", budget=5)
@@ -249,7 +249,7 @@ def test_a_stored_wrong_fluid_value_is_named_and_never_mixed_with_right_ones(tmp
     np.testing.assert_allclose(penalty_sweep(None, 3).regret, 0, atol=1e-3)
 
 
-def test_each_policy_keeps_its_engine(tmp_path):
+def test_each_policy_keeps_its_engine(tmp_path, on_cpu):
     policies = {"aupd": aupd(), "loud": cb.policies.compose(cb.oracles.exact(), Printing())}
     assert sweep(tmp_path, policies=policies, n_trials=6).engine == "aupd: kernel; loud: scan"
     before = contents(tmp_path)

@@ -56,7 +56,7 @@ def dispatch(argv: Sequence[str] | None = None) -> int:
 def main() -> int:
     """The entry point, which may change global settings because the process is its own."""
     use_all_cores()
-    # On a CPU, XLA warns of SIGILL whenever it loads its own cache; the kernel has one of its own.
+    # On some CPUs XLA warns of SIGILL when it loads from its cache. The kernel has its own.
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
         folder = platformdirs.user_cache_path("cbwk-jax") / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))

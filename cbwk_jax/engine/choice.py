@@ -104,8 +104,7 @@ class Player:
 
 def _pays(stages: Stages, runs_per_device: float, is_traced: bool) -> bool:
     """The scan is faster where the kernel would leave most lanes, or most cores, idle."""
-    products = stages.advance.program.products  # type: ignore[union-attr]
-    few_large_runs = runs_per_device <= min(_FEW_RUNS, products // _PRODUCTS_PER_IDLE_RUN)
+    few_large_runs = runs_per_device <= min(_FEW_RUNS, stages.products // _PRODUCTS_PER_IDLE_RUN)
     return not (few_large_runs or (is_traced and stages.calls_xla))
 
 

@@ -115,6 +115,11 @@ class Stages:
     def calls_xla(self) -> bool:
         return bool(self.start.refusal or (self.refit and self.refit.refusal))
 
+    @property
+    def products(self) -> int:
+        """The multiply-adds in a round's matrix products."""
+        return self.advance.program.products  # type: ignore[union-attr]
+
     def outcome(self) -> Outcome:
         """The shapes of one run's results."""
         (progress, curve, trace), law = self.advance.results, self.start.results[2]

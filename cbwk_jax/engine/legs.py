@@ -21,10 +21,20 @@ from cbwk_jax.engine.fused import Stages
 from cbwk_jax.engine.results import Outcome
 from cbwk_jax.engine.stages import FEW, in_blocks
 from cbwk_jax.engine.threads import in_threads
+from cbwk_jax.kernel import native
 
 _LEG_SECONDS = 0.1
 _SHORTEST_LEG = 32  # rounds, over which moving state into and out of the lanes costs little
 _BLOCK_BYTES, _BLOCK_RUNS = 2**27, 512  # the most that a thread works on at once
+_LARGE_ROUND = 40_000  # multiply-adds, from which idle cores cost more than another kernel
+
+
+def _lanes(stages: Stages, n_runs: int, n_threads: int) -> int:
+    """Narrower vectors spread a few large runs over more cores. They change no result."""
+    lanes = native.host().vectors.lanes
+    while stages.products >= _LARGE_ROUND and lanes > 4 and 2 * n_runs <= lanes * n_threads:
+        lanes //= 2
+    return lanes
 
 
 def play(stages: Stages, runs: Any, grid: tuple[int, ...], n_bytes: int, n_threads: int) -> Outcome:
@@ -33,10 +43,11 @@ def play(stages: Stages, runs: Any, grid: tuple[int, ...], n_bytes: int, n_threa
     outcome = jax.tree.map(partial(Column.empty, len(numbers), numbers), stages.outcome())
     # Every block gets its part of each budget, so that blocks take about as long.
     by_trial = numbers.reshape(-1, grid[-1]).T.ravel()
-    blocks = in_blocks(by_trial, min(_BLOCK_BYTES // n_bytes, _BLOCK_RUNS), n_threads)
+    lanes = _lanes(stages, len(numbers), n_threads)
+    blocks = in_blocks(by_trial, min(_BLOCK_BYTES // n_bytes, _BLOCK_RUNS), n_threads, lanes)
     seats = np.empty_like(numbers)
     seats[by_trial] = np.concatenate([np.arange(len(block)) for block in blocks])
-    in_threads(partial(Worker, stages, runs, outcome, seats), blocks, n_threads)
+    in_threads(partial(Worker, stages, runs, outcome, seats, lanes), blocks, n_threads)
     return jax.tree.map(lambda c: c.array.reshape(grid + c.array.shape[1:]), outcome)
 
 
@@ -44,7 +55,13 @@ class Worker:
     """One thread's room for the state of a block. Run j has the place `seats[j]` in it."""
 
     def __init__(
-        self, stages: Stages, runs: Any, outcome: Any, seats: np.ndarray, cancelled: threading.Event
+        self,
+        stages: Stages,
+        runs: Any,
+        outcome: Any,
+        seats: np.ndarray,
+        lanes: int,
+        cancelled: threading.Event,
     ) -> None:
         room = partial(Column.empty, seats.max() + 1, seats)
         progress, instance = jax.tree.map(room, stages.start.results[:2])
@@ -57,7 +74,7 @@ class Worker:
         self.leg, self.rounds = np.zeros(3, np.int32), np.zeros((), np.int32)
         self.start = stages.start.bind(progress, instance, outcome.queue_law, runs)
         carry = progress, outcome.curve, outcome.trace
-        self.advance = stages.advance.bind(carry, runs, instance, Column(self.leg))
+        self.advance = stages.advance.bind(carry, runs, instance, Column(self.leg), lanes=lanes)
         self.refit = stages.refit and stages.refit.bind(progress.state, runs, Column(self.rounds))
         self.longest_leg = 1  # that takes `_LEG_SECONDS`
 

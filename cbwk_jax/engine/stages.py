@@ -31,9 +31,11 @@ def threads_for(bytes_per_run: int) -> int:
     return max(min(usable_cores(), psutil.virtual_memory().available // each), 1)
 
 
-def in_blocks(runs: np.ndarray, most: int, n_threads: int) -> list[np.ndarray]:
+def in_blocks(
+    runs: np.ndarray, most: int, n_threads: int, lanes: int | None = None
+) -> list[np.ndarray]:
     """Blocks of whole vectors, which shrink towards the end so that threads finish together."""
-    lanes, n_threads = native.host().vectors.lanes, max(n_threads, 1)
+    lanes, n_threads = lanes or native.host().vectors.lanes, max(n_threads, 1)
     fewest, blocks = min(4 * lanes, len(runs) / n_threads), []
     while len(runs):
         size = lanes * math.ceil(min(max(len(runs) / n_threads / 2, fewest), max(most, 1)) / lanes)
@@ -93,14 +95,14 @@ class Stage:
             raise Unsupported(self.refusal)
         return self
 
-    def bind(self, *columns: Any) -> Callable[[np.ndarray], None]:
+    def bind(self, *columns: Any, lanes: int | None = None) -> Callable[[np.ndarray], None]:
         """A function that runs the stage, in place, for the runs that it is given."""
         leaves = jax.tree.leaves(columns)
         arrays, rows = [c.array for c in leaves], [c.rows for c in leaves]
         with self._lock:
             if self.program is None:
                 return functools.partial(self._run_by_xla, self._by_xla, arrays, rows)
-            return Call(self.program.kernel([r is None for r in rows]), arrays, rows)
+            return Call(self.program.kernel([r is None for r in rows], lanes=lanes), arrays, rows)
 
     @functools.cached_property
     def _by_xla(self) -> Any:

@@ -20,8 +20,10 @@ _ALIGNMENT = 64
 class Kernel:
     """Native code for a `Program`, given which of its arguments all lanes share."""
 
-    def __init__(self, program: Program, shared: Sequence[bool], target: native.Target) -> None:
-        renderer = Renderer(Plan(program.graph, shared), target.vectors)
+    def __init__(
+        self, program: Program, shared: Sequence[bool], target: native.Target, lanes: int
+    ) -> None:
+        renderer = Renderer(Plan(program.graph, shared), target.vectors._replace(lanes=lanes))
         self.source = renderer.module()
         self.inputs, self.shared, self.target = renderer.plan.inputs, shared, target
         self.lanes, self.scratch_bytes = renderer.lanes, renderer.scratch_bytes
@@ -90,8 +92,12 @@ class Program:
         """The multiply-adds in its matrix products, with each loop counted once."""
         return sum(x.args[0].size for x in self.graph.nodes if x.kind == "fold" and x.args[1:])
 
-    def kernel(self, shared: Sequence[bool], target: native.Target | None = None) -> Kernel:
-        key = tuple(shared), target or native.host()
+    def kernel(
+        self, shared: Sequence[bool], target: native.Target | None = None, lanes: int | None = None
+    ) -> Kernel:
+        """By default for this processor, with its widest vectors."""
+        target = target or native.host()
+        key = tuple(shared), target, lanes or target.vectors.lanes
         if key not in self._kernels:
             self._kernels[key] = Kernel(self, *key)
         return self._kernels[key]
