@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array
+
+from cbwk_jax._machine import device_memory, free_memory
 
 MAX_TABLE_SIZE = 1_000_000_000  # numbers in the features made from a file or a frame
 
@@ -116,12 +117,19 @@ def shapes(what: str, arrays: Any, expected: tuple[int, ...]) -> None:
             raise AssertionError(f"{what} must have shape {list(expected)}, got {list(found)}")
 
 
-def fits_in_memory(what: str, n_bytes: float, advice: str) -> None:
-    """Refuse work that needs more memory than the device, or the host, has."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    free = min(psutil.virtual_memory().available, stats.get("bytes_limit", np.inf))
-    if n_bytes > free:
-        raise ValueError(
-            f"{what} needs about {n_bytes / 1e9:,.1f} GB of memory, "
-            f"and {free / 1e9:,.1f} GB is free; {advice}"
-        )
+def fits_in_memory(
+    what: str, advice: str, *, on_host: float = 0, on_each: float = 0, devices: Sequence[Any] = ()
+) -> None:
+    """Refuse work that needs more bytes than are free. CPU devices share the host's memory."""
+    needs = {}
+    for device in (d for d in devices if d.process_index == jax.process_index()):
+        if memory := device_memory(device):
+            needs[f"memory on {device}"] = on_each, memory[1]
+        else:
+            on_host += on_each
+    for place, (needed, free) in ({"memory": (on_host, free_memory())} | needs).items():
+        if needed > free:
+            raise ValueError(
+                f"{what} needs about {needed / 1e9:,.1f} GB of {place}, "
+                f"and {free / 1e9:,.1f} GB is free; {advice}"
+            )

@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import cbwk_jax as cb
+from cbwk_jax import cli
 from cbwk_jax.cli import dispatch, paper, parser
 from tests.helpers import linear_table
 
@@ -171,3 +173,15 @@ def test_plots_draw_the_results_on_the_users_axes():
     )
     with pytest.raises(ValueError, match=r"budget must be one of \[5.0, 12.0\]"):
         cb.plots.reward(results)
+
+
+def test_help_and_names_print_on_a_cp1252_console(monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr(sys, "stdout", console)
+    for command in ("paper", "run", "report"):
+        with pytest.raises(SystemExit, match="0"):
+            cli.dispatch([command, "--help"])
+    monkeypatch.setattr(cli, "use_all_cores", lambda: 1)
+    monkeypatch.setattr(cli, "dispatch", lambda: print("模型", flush=True))
+    cli.main()
+    assert console.buffer.getvalue().endswith(b"\\u6a21\\u578b\n")

@@ -2,12 +2,14 @@ import zlib
 
 import jax
 import numpy as np
+import pytest
 from jax.extend.random import threefry_2x32
-from scipy import stats
+from scipy import special, stats
 
 import cbwk_jax as cb
 from cbwk_jax.draws import threefry
 from tests.helpers import linear_table, one_context
+from tests.lanes import LANES, in_lanes
 
 
 def test_threefry_gives_random123s_known_answers():
@@ -96,3 +98,24 @@ def test_the_null_arm_has_no_noise():
     trials = cb.run_trials(env, cb.policies.greedy(cb.oracles.exact()), 10, [1], trace=True)
     assert trials.pulls.tolist() == [[[0, 10]]]
     assert not trials.trace.cost_seen.any() and not trials.trace.reward_seen.any()
+
+
+def test_bits_uniforms_and_integers_are_the_same_everywhere():
+    draws, n = cb.Draws.for_trial(7, 8).at(9), 10_000
+    counters = np.stack([np.full(n, 9), zlib.crc32(b"a") + np.arange(n)]).astype(np.uint32)
+    words = np.asarray(threefry_2x32(np.uint32([7, 8]), counters))[0]
+    np.testing.assert_array_equal(draws.bits("a", (n,)), words)
+    np.testing.assert_array_equal(draws.uniform("a", (n,)), (words // 512 + 0.5) / 2**23)
+    np.testing.assert_array_equal(draws.integers("a", 77, (n,)), words % 77)
+
+
+@pytest.mark.parametrize("by", ["kernel", "scan"])
+def test_every_possible_normal_is_within_the_stated_bound(by, monkeypatch):
+    def normals(words):
+        monkeypatch.setattr(cb.Draws, "bits", lambda *_: words)
+        return cb.Draws.for_trial(0, 0).normal("a")
+
+    steps = np.resize(np.arange(2**23, dtype=np.uint32), (LANES, -(-(2**23) // LANES)))
+    found = in_lanes(normals, [steps << 9])[0] if by == "kernel" else jax.jit(normals)(steps << 9)
+    exact = special.ndtri((steps + 0.5) / 2**23)
+    assert np.abs(np.asarray(found) / exact - 1).max() < 1e-5

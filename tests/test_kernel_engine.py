@@ -1,7 +1,6 @@
 """The kernel as an engine: choosing it, users' parts, threads, Ctrl-C and its cache."""
 
 import inspect
-import os
 import signal
 import subprocess
 import sys
@@ -17,14 +16,12 @@ from jax import lax
 
 import cbwk_jax as cb
 from cbwk_jax.engine import legs, stages
-from cbwk_jax.engine.threads import usable_cores
 from cbwk_jax.kernel import Program, Unsupported, native
 from cbwk_jax.types import Decision, Estimate
 from tests.helpers import linear_table, one_context
 from tests.lanes import LANES, in_lanes
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
-QUOTA, PERIOD = "cpu.cfs_quota_us", "cpu.cfs_period_us"
 AUPD = cb.policies.aupd(cb.oracles.ridge())
 
 
@@ -270,24 +267,6 @@ def test_clearing_jaxs_caches_compiles_a_changed_part_again():
         jax.clear_caches()
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
-        ("0::/not/mounted", {"cpu.max": "50000 100000\n"}, 1),
-        ("1:cpu,acct:/", {f"cpu,acct/{QUOTA}": "400\n", f"cpu,acct/{PERIOD}": "100\n"}, 4),
-        ("1:cpu:/\n2:memory:/", {f"cpu/{QUOTA}": "-1\n", f"cpu/{PERIOD}": "100\n"}, 6),
-        ("0::/", {"cpu.max": "900000 100000"}, 6),
-    ],
-)  # fmt: skip
-def test_cores_stay_within_affinity_and_quota(membership, files, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    for name, text in (files | {"groups": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path / "groups", tmp_path) == cores
-
-
 def test_ctrl_c_ends_a_run_that_would_take_days():
     script = """
 import cbwk_jax as cb
@@ -314,7 +293,7 @@ def test_a_troubled_cache_costs_only_time(trouble, tmp_path, monkeypatch):
 
     compiled, compile = [], native.machine_code
     monkeypatch.setattr(native, "machine_code", lambda *args: compiled.append(1) or compile(*args))
-    monkeypatch.setattr(native.platformdirs, "user_cache_path", lambda name: tmp_path / name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert doubles()
     (entry,) = tmp_path.glob("cbwk-jax/kernels/*")
     in_lanes(lambda x: 3 * x, [np.arange(LANES, dtype=np.int32)])

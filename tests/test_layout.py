@@ -11,7 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A module may import those of earlier lines. `plots` and `invariants` keep their released paths.
 LAYERS = [
-    "_component _checks _files _float64 _summaries",
+    "_component _files _float64 _machine _summaries _version",
+    "_checks",
     "_arrays draws",
     "types",
     "envs oracles policies",

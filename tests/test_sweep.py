@@ -218,7 +218,7 @@ def sample(name, tmp_path):
     return shutil.copytree(Path(__file__).parent / "samples" / name, tmp_path / "copy")
 
 
-@pytest.mark.parametrize(("version", "engine"), [(1, "scan"), (2, "kernel")])
+@pytest.mark.parametrize(("version", "engine"), [(1, "scan"), (2, "kernel"), (3, "kernel")])
 def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, engine, on_cpu):
     folder = sample(f"format-{version}", tmp_path)
     stored, before = cb.load(folder), contents(folder)
@@ -228,7 +228,7 @@ def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, 
     extended = sample_sweep(folder, 4)
     xr.testing.assert_equal(extended.reward[..., :3], stored.reward)
     xr.testing.assert_identical(cb.load(folder), extended)
-    assert stored.attrs["format"] == version and extended.attrs["format"] == 2
+    assert stored.attrs["format"] == version and extended.attrs["format"] == 3
     assert stored.attrs["engine"] == extended.attrs["engine"] == engine
     assert all(contents(folder)[name] == before[name] for name in before if name.endswith("npz"))
 

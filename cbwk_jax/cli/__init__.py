@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 import jax
-import platformdirs
 
+from cbwk_jax._machine import cache_folder
+from cbwk_jax._version import VERSION
 from cbwk_jax.cli import paper, report, run
 from cbwk_jax.engine.devices import use_all_cores
 
@@ -23,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="cbwk", description="Simulate contextual bandits with knapsacks.")
-    top.add_argument("--version", action="version", version=importlib.metadata.version("cbwk-jax"))
+    top.add_argument("--version", action="version", version=VERSION)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
     for name, module in {"paper": paper, "run": run, "report": report}.items():
         command = commands.add_parser(
@@ -55,9 +56,11 @@ def dispatch(argv: Sequence[str] | None = None) -> int:
 
 def main() -> int:
     """The entry point, which may change global settings because the process is its own."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter of some name
+        sys.stdout.reconfigure(errors="backslashreplace")
     use_all_cores()
     # On some CPUs XLA warns of SIGILL when it loads from its cache. The kernel has its own.
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
-        folder = platformdirs.user_cache_path("cbwk-jax") / "compiled"
+        folder = cache_folder() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
     return dispatch()

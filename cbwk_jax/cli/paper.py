@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--horizon", type=int, default=5000, help="rounds")
     add("--budgets", type=float, nargs="+", default=[100, 600, 1000], help="a panel each")
     add("--trials", type=int, default=50, help="per policy and budget")
-    add("--v-scale", type=float, default=0.1, help="AUPD's V over b√T")
+    add("--v-scale", type=float, default=0.1, help="AUPD's V over b*sqrt(T)")
 
     add = parser.add_argument_group("where the paper is silent").add_argument
     add("--seed", type=int, default=0, help="of all draws")
@@ -42,8 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what policies see: raw values, or each divided by the top of its range",
     )
     add("--noise", type=float, default=0.05, help="standard deviation of observations")
-    add("--reward-bonus", type=float, default=0.0, help="r̂ is the trees' value + this/√n")
-    add("--cost-width", type=float, default=0.1, help="č is an arm's mean − this/√n")
+    add(
+        "--reward-bonus",
+        type=float,
+        default=0.0,
+        help="adds this/sqrt(n) to the trees' value",
+    )
+    add("--cost-width", type=float, default=0.1, help="a cost is an arm's mean - this/sqrt(n)")
     add("--trees", type=int, default=30, help="per forest")
     add("--depth", type=int, default=4, help="of each tree")
     add("--bins", type=int, default=16, help="per feature")
@@ -51,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--first-refit", type=int, default=32, help="rows at the first fit")
     add("--refit-growth", type=float, default=2.0, help="growth of the rows between fits")
     add("--square-z", type=float, help="SquareCBwK's Z; None is T/B")
-    add("--square-step", type=float, help="SquareCBwK's step; None is 2 ln 2/√T")
+    add("--square-step", type=float, help="SquareCBwK's step; None is 2 ln 2/sqrt(T)")
 
 
 def table_2_gamma(horizon: int) -> float:

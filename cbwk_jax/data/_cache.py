@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import xxhash
 
 from cbwk_jax._files import written_whole
+from cbwk_jax._machine import cache_folder
 
 SMALLEST_CACHED = 2**24  # smaller files parse in about a second
 
@@ -31,7 +31,7 @@ def cached(
     for path in files:
         with path.open("rb") as file:
             key.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
-    entry = (folder or platformdirs.user_cache_path("cbwk-jax")) / f"ranking-{key.hexdigest()}.npz"
+    entry = (folder or cache_folder()) / f"ranking-{key.hexdigest()}.npz"
     absent_or_damaged = contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile)
     with absent_or_damaged, entry.open("rb") as file, np.load(file) as stored:
         return dict(stored)

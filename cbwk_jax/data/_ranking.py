@@ -15,11 +15,12 @@ import numpy as np
 
 from cbwk_jax import _checks
 from cbwk_jax._checks import MAX_TABLE_SIZE
+from cbwk_jax._machine import usable_cores
 from cbwk_jax.data import _cache, _sources
 from cbwk_jax.data._rows import MAX_FEATURE_INDEX, Rows
 
 _READER_VERSION = 1  # part of the cache's key; raise it when a file would read differently
-_THREADS = min(os.cpu_count() or 1, 4)
+_THREADS = min(usable_cores(), 4)
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,9 @@ def choose_player(
     n_runs = player.n_variants * len(job.budgets) * job.n_trials
     _checks.fits_in_memory(
         f"the policy's state at horizon={job.horizon} with {job.env.spec.n_features} features",
-        2 * player.bytes_per_trial * min(player.block * len(devices), n_runs),
         "shorten the horizon, or choose an oracle that keeps less",
+        on_each=2 * player.bytes_per_trial * min(player.block, n_runs / len(devices)),
+        devices=devices,
     )
 
     def make() -> Stages | None:

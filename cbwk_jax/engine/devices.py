@@ -12,9 +12,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cbwk_jax._machine import usable_cores
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.host import is_tracing
-from cbwk_jax.engine.threads import usable_cores
 
 AXIS = "trials"
 # Per kind of device: the bytes that a block should touch, and its fewest and most trials.

@@ -64,7 +64,7 @@ def run_trials(
     check_policy("policy", policy, job)
     where = choose_devices(devices, job.n_trials)
     rules = Rules(job.horizon, _checks.choice("stop", stop, STOPS), bool(trace))
-    _check_results_fit(job, rules)
+    _check_results_fit(job, rules, where)
     player = choose_player(engine, job, policy, rules, where)
 
     outcome = jax.tree.map(lambda x: x[0], player.play(job, job.n_trials))
@@ -86,18 +86,25 @@ def run_trials(
     return jax.device_put(trials)
 
 
-def _check_results_fit(job: Job, rules: Rules) -> None:
+def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...]) -> None:
     k, runs = job.env.spec.n_resources, len(job.budgets) * job.n_trials
-    per_number = 3 * jnp.result_type(float).itemsize  # written, rearranged and handed over
+
+    def check(what: str, numbers_per_run: int, advice: str) -> None:
+        # Each device writes its share and rearranges it. The host hands the whole to the first.
+        whole = runs * numbers_per_run * jnp.result_type(float).itemsize
+        shares = 2 * whole / len(devices)
+        _checks.fits_in_memory(what, advice, on_host=whole, on_each=shares, devices=devices)
+        _checks.fits_in_memory(what, advice, on_each=whole, devices=jax.local_devices()[:1])
+
     if rules.trace:
-        _checks.fits_in_memory(
+        check(
             f"trace=True with horizon={job.horizon}, n_trials={job.n_trials} "
             f"and {len(job.budgets)} budget(s)",
-            per_number * runs * job.horizon * (6 + 4 * k),
+            job.horizon * (6 + 4 * k),
             "trace fewer trials at a time, with first_trial=",
         )
-    _checks.fits_in_memory(
+    check(
         f"n_trials={job.n_trials} at {len(job.budgets)} budget(s)",
-        per_number * runs * min(job.horizon, CURVE_POINTS) * (1 + 3 * k),
+        min(job.horizon, CURVE_POINTS) * (1 + 3 * k),
         "use sweep(), which works in batches",
     )

@@ -12,13 +12,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from cbwk_jax._checks import traced
+from cbwk_jax._machine import free_memory, usable_cores
 from cbwk_jax.engine.compiling import compiler_options
-from cbwk_jax.engine.threads import usable_cores
 from cbwk_jax.kernel import Call, Program, Unsupported, native
 
 FEW = 16  # runs that go to XLA in one call
@@ -28,7 +27,7 @@ _T = TypeVar("_T")
 def threads_for(bytes_per_run: int) -> int:
     """One for each core, unless their vectors of runs would not fit in memory."""
     each = 2 * bytes_per_run * native.host().vectors.lanes
-    return max(min(usable_cores(), psutil.virtual_memory().available // each), 1)
+    return max(min(usable_cores(), free_memory() // each), 1)
 
 
 def in_blocks(

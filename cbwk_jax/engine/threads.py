@@ -1,44 +1,12 @@
-"""How many cores this process may use, and sharing work among them."""
+"""Sharing work among threads."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import math
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
-
-
-def _quotas(membership: Path, mounts: Path) -> Iterator[float]:
-    """The limits, in cores, of this process's control groups and of those above them."""
-    for line in membership.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Version 2 names no controller, and keeps both numbers in one file.
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        for level in (Path(group), *Path(group).parents):
-            folder = mounts / controllers / level.relative_to("/")
-            with contextlib.suppress(OSError, ValueError):  # no file, or "max"
-                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-                if quota > 0:
-                    yield quota / period
-
-
-def usable_cores(
-    membership: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")
-) -> int:
-    """Linux alone can say what a job was given, as under Slurm, taskset or Docker."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    limits = [len(os.sched_getaffinity(0))]
-    with contextlib.suppress(OSError):
-        limits += map(math.ceil, _quotas(membership, mounts))
-    return min(limits)
 
 
 def in_threads(

@@ -27,7 +27,9 @@ def pool_generator(n_contexts: int, numbers_per_context: int, seed: int) -> Any:
     """A generator for a pool of this size. NumPy promises to keep `RandomState`'s stream."""
     n_contexts = _checks.count("n_contexts", n_contexts)
     _checks.fits_in_memory(
-        f"n_contexts={n_contexts}", 24 * n_contexts * numbers_per_context, "use a smaller pool"
+        f"n_contexts={n_contexts}",
+        "use a smaller pool",
+        on_host=24 * n_contexts * numbers_per_context,
     )
     return np.random.RandomState(_checks.word("seed", seed))
 

@@ -11,9 +11,8 @@ import os
 import platform
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
-
-import platformdirs
 
 from cbwk_jax.kernel.graph import Unsupported
 from cbwk_jax.kernel.render import Vectors
@@ -112,7 +111,8 @@ def cached_machine_code(work: str, target: Target) -> bytes:
     """An entry starts with a hash of its key and its code, so a damaged one is compiled again."""
     recipe = repr((_RECIPE, _llvm().llvm_version_info, target, _ENTRY, work))
     key = hashlib.sha256(recipe.encode()).digest()
-    path = platformdirs.user_cache_path("cbwk-jax") / "kernels" / key.hex()[:32]
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = Path(caches, "cbwk-jax", "kernels", key.hex()[:32])
 
     def seal(code: bytes) -> bytes:
         return hashlib.sha256(key + code).digest()

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from cbwk_jax._version import VERSION
 from cbwk_jax.benchmarks.fluid import solve
 from cbwk_jax.engine.choice import Player, choose_player
 from cbwk_jax.engine.devices import on_cpu
 from cbwk_jax.engine.job import Job, Rules
-from cbwk_jax.sweeps.dataset import reduce
+from cbwk_jax.sweeps.dataset import Batch, reduce
 from cbwk_jax.sweeps.grids import Variant, stack_alike
-from cbwk_jax.sweeps.store import Batch
 
 # The scan's blocks are sized to the device, so this many rounds of one take a few seconds.
 _BLOCK_ROUNDS = 2**14
@@ -59,12 +59,14 @@ def missing_ranges(done: list[Batch], n_trials: int, size: int) -> Iterator[tupl
         start = next_start
 
 
+def versions() -> dict[str, str]:
+    libraries = ("jax", "jaxlib", "llvmlite", "numpy", "optax")
+    return {"cbwk-jax": VERSION} | {name: importlib.metadata.version(name) for name in libraries}
+
+
 def made_by(devices: tuple[Any, ...]) -> str:
-    libraries = ("cbwk-jax", "jax", "jaxlib", "llvmlite", "numpy", "optax")
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
-    return json.dumps(
-        {"versions": versions, "device": f"{len(devices)} x {devices[0].device_kind}"}
-    )
+    listed = ", ".join(map(" ".join, versions().items()))
+    return json.dumps({"versions": listed, "device": f"{len(devices)} x {devices[0].device_kind}"})
 
 
 def fluid_values(

@@ -9,7 +9,7 @@ import numpy as np
 
 from cbwk_jax.engine.job import Job
 from cbwk_jax.sweeps.batches import fluid_values
-from cbwk_jax.sweeps.store import Batch
+from cbwk_jax.sweeps.dataset import Batch
 
 _FLUID_ACCURACY = 1e-4
 

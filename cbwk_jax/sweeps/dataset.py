@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax._summaries import budget_labels
-from cbwk_jax.engine.results import Outcome, curve_rounds
+from cbwk_jax.engine.results import Outcome, Totals, curve_rounds
 from cbwk_jax.sweeps.grids import Variant
-from cbwk_jax.sweeps.store import Batch
 from cbwk_jax.types import Spec
 
 if TYPE_CHECKING:
     import xarray as xr
 
+Batch = dict[str, np.ndarray]
+WITNESSES = 32  # trials whose own curves are kept at a few points, for a resume to compare
 _PER_TRIAL = {"reward": (), "spent": ("resource",), "rounds": (), "finite": ()}
 _AVERAGED = {
     "curve_reward": ("round",),
@@ -62,12 +63,61 @@ def reduce(outcome: Outcome, fluid: np.ndarray | None, horizon: int) -> Batch:
         series["curve_regret"] = even_share - series["curve_reward"]
     # Copies, or each would keep the whole of the device's output alive.
     batch = {name: getattr(outcome, name).copy() for name in _PER_TRIAL}
+    batch["witness"] = _witness(outcome.curve, horizon)
     for name, values in series.items():
         values = values.astype(np.float64)
         values[~batch["finite"]] = 0
         batch[f"{name}_sum"] = values.sum(axis=2)
         batch[f"{name}_squares"] = np.square(values, out=values).sum(axis=2)
     return batch
+
+
+def witness_points(horizon: int) -> np.ndarray:
+    """A few of the curve's points, each about twice as late as the one before."""
+    return np.unique(np.geomspace(1, len(curve_rounds(horizon)), 8).round().astype(int)) - 1
+
+
+def _witness(curve: Totals, horizon: int) -> np.ndarray:
+    points = witness_points(horizon)
+    series = curve.reward[..., None], curve.spent, curve.prices, curve.queue
+    return np.concatenate([x[:, :, :WITNESSES, points] for x in series], axis=4)
+
+
+def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int, ...]]:
+    """What every batch of a sweep holds."""
+    named = manifest["labels"]
+    sizes = {dim: len(named[f"{dim}s"]) for dim in ("budget", "round", "resource", "arm")}
+    sizes |= {"policy": len(named["policies"]), "trial": n_trials}
+    runs, has_regret = ("policy", "budget"), manifest["experiment"]["regret"] == "True"
+    dims = {name: (*runs, "trial", *own) for name, own in _PER_TRIAL.items()}
+    for name in (name for name in _AVERAGED if has_regret or name != "curve_regret"):
+        dims |= {f"{name}_{part}": (*runs, *_AVERAGED[name]) for part in ("sum", "squares")}
+    dims |= {"fluid_value": ("budget", "trial")} if has_regret else {}
+    return {name: tuple(sizes[dim] for dim in own) for name, own in dims.items()}
+
+
+class _WideInteger(float):
+    """netCDF 3 has no integer from 2³¹. This goes there as a float, and still serves as a seed."""
+
+    def __index__(self) -> int:
+        return int(float(self))
+
+    def __repr__(self) -> str:
+        return str(self.__index__())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.__index__(), spec)
+
+
+def _for_netcdf(value: Any) -> Any:
+    return _WideInteger(value) if isinstance(value, int) and 2**31 <= abs(value) < 2**53 else value
+
+
+def _coordinate(values: list[Any]) -> list[Any]:
+    """A grid's parameter for each policy. Those without it get NaN, or no text."""
+    if any(isinstance(value, str) for value in values):
+        return ["" if value is None else str(value) for value in values]
+    return [np.nan if value is None else _for_netcdf(value) for value in values]
 
 
 def engine_label(engines: dict[str, str]) -> str:
@@ -115,11 +165,11 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         "amount": (("budget", "resource"), amounts),
     }
     for key in dict.fromkeys(key for point in named["parameters"] for key in point):
-        coords[key] = ("policy", [point.get(key, np.nan) for point in named["parameters"]])
+        coords[key] = ("policy", _coordinate([point.get(key) for point in named["parameters"]]))
     made_by = [json.loads(text) for text in dict.fromkeys(str(b["made_by"]) for b in batches)]
     attrs = {
         "horizon": named["horizon"],
-        "seed": int(experiment["seed"]),
+        "seed": _for_netcdf(int(experiment["seed"])),
         "stop": experiment["stop"].strip("'"),
         "random_stream": int(experiment["random_stream"]),
         "n_trials_done": len(trial),

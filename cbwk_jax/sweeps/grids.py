@@ -23,8 +23,12 @@ class Variant:
 
     @property
     def name(self) -> str:
-        settings = ", ".join(f"{key}={value}" for key, value in self.parameters.items())
-        return f"{self.family}({settings})" if settings else self.family
+        return variant_name(self.family, self.parameters)
+
+
+def variant_name(family: str, parameters: dict[str, Any]) -> str:
+    settings = ", ".join(f"{key}={value}" for key, value in parameters.items())
+    return f"{family}({settings})" if settings else family
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ def grid(make: Callable[..., Policy], /, **values: Any) -> Grid:
             raise ValueError(
                 f"grid values for {key} must be a list of numbers or names, got {given!r}"
             )
+        if isinstance(axes[key][0], str):  # NumPy would make text of the numbers among names
+            axes[key] = [np.asarray(value).item() for value in given]
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
     return Grid([(point, make(**point)) for point in points])
 

@@ -1,0 +1,125 @@
+"""Whether a folder holds the experiment that a call describes: its settings, then its code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from cbwk_jax.draws import STREAM_VERSION
+from cbwk_jax.engine.job import Job
+from cbwk_jax.sweeps import replay
+from cbwk_jax.sweeps.code import HOLDS, IN_THIS_PYTHON, describe_code
+from cbwk_jax.sweeps.dataset import Batch
+from cbwk_jax.sweeps.fingerprint import SOURCE, describe
+from cbwk_jax.sweeps.grids import Variant, stack_alike
+from cbwk_jax.sweeps.manifest import Manifest
+from cbwk_jax.sweeps.programs import means_program, policy_program
+
+_CODE_SEEN: dict[Any, dict[str, str]] = {}
+
+
+def _another_experiment(changes: list[str]) -> str:
+    more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+    return f"holds a different experiment: {'; '.join(changes[:3])}{more}. Name another folder"
+
+
+def _changes(stored: dict[str, str], wanted: dict[str, str], keys: Any) -> list[str]:
+    def change(key: str) -> str:
+        if key.endswith((IN_THIS_PYTHON, SOURCE)):
+            return f"the code of {key.removesuffix(IN_THIS_PYTHON).removesuffix(SOURCE)} changed"
+        return f"{key} was {stored.get(key, 'unset')} and is now {wanted.get(key, 'unset')}"
+
+    return [change(key) for key in keys if stored.get(key) != wanted.get(key)]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    job: Job
+    variants: list[Variant]
+    stop: str
+    regret: bool
+
+    def described(self, with_code: bool = False) -> dict[str, str]:
+        job = self.job
+        contents = {
+            "seed": job.seed,
+            "horizon": job.horizon,
+            "budgets": job.budgets,
+            "stop": self.stop,
+            "regret": self.regret,
+            "random_stream": STREAM_VERSION,
+            "precision": job.budgets.dtype.name,
+            "policy names": ", ".join(variant.name for variant in self.variants),
+            "env": job.env,
+            "policies": {variant.name: variant.policy for variant in self.variants},
+        }
+        return dict(describe("", contents, with_code=with_code))
+
+    def computation(self) -> Manifest:
+        """The manifest's entries `code` and `programs`."""
+        firsts = {members[0].name: members[0].policy for members, _ in stack_alike(self.variants)}
+        parts = {"env": self.job.env} | {f"policies.{v.name}": v.policy for v in self.variants}
+        code = describe_code(parts)
+        if code:
+            # JAX would go on running what it compiled before a class or a helper was changed.
+            structure = jax.tree.structure(parts)
+            if _CODE_SEEN.setdefault(structure, code) != code:
+                jax.clear_caches()
+            _CODE_SEEN[structure] = code
+        programs = {repr(n): policy_program(self.job, p, self.stop) for n, p in firsts.items()}
+        if self.regret:
+            programs["the env"] = means_program(self.job)
+        return {"programs": programs, "code": code}
+
+    def edited_sources(self, folder: Path, earlier: Manifest, wanted: Manifest) -> list[str]:
+        """Raise ValueError for other settings, or for edits that change what is computed.
+
+        Formats 1 and 2 cannot tell such an edit from a reworded comment, so theirs are returned.
+        """
+        stored, now = earlier["experiment"], wanted["experiment"]
+        keys = {**stored, **now}
+        if keys != now:  # formats 1 and 2 describe code among the settings
+            now = self.described(with_code=True) | now
+        sources = [key for key in keys if key.endswith(SOURCE)]
+        if changes := _changes(stored, now, (key for key in keys if key not in sources)):
+            raise ValueError(f"{folder} {_another_experiment(changes)}")
+        programs, code = earlier["programs"], earlier["code"]
+        other = [name for name in programs if programs[name] != wanted["programs"].get(name)]
+        comparable = (  # an upgrade of Python or of a library may rename some entries
+            key
+            for key in code | wanted["code"]
+            if (key in code and key in wanted["code"]) or not (HOLDS in key or "(Python" in key)
+        )
+        edits = _changes(code, wanted["code"], comparable)
+        if other and edits:
+            changes = [f"{other[0]} computes something else", *edits]
+            raise ValueError(f"{folder} {_another_experiment(changes)}")
+        return [] if programs else _changes(stored, now, sources)
+
+
+def replayed_difference(
+    earlier: Manifest,
+    wanted: Manifest,
+    edits: list[str],
+    stored: list[Batch],
+    play: Callable[[Job, int, int], Batch],
+    job: Job,
+) -> str:
+    """Equal traces settle it, unless the user's code may hide something, as in a callback."""
+    if not stored or (earlier["programs"] == wanted["programs"] and not wanted["code"]):
+        return ""
+    found = replay.difference(stored, play, job, wanted["labels"], is_suspect=bool(edits))
+    return found and _another_experiment([found, *edits])
+
+
+def check_engines(folder: Path, earlier: Manifest, wanted: Manifest) -> None:
+    for name, engine in earlier["engines"].items():
+        if wanted["engines"][name] != engine:
+            raise ValueError(
+                f'{folder} played {name!r} with engine="{engine}", and rounding differs '
+                'between engines. Resume it with engine="auto", or name another folder'
+            )

@@ -1,0 +1,95 @@
+"""Whether stored trials come out the same when they are played again.
+
+Rounding may flip a near tie, and that run then goes its own way. How often is measured, by
+playing the trials once more in a world that differs only in its last bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbwk_jax.engine.job import Job
+from cbwk_jax.sweeps.dataset import WITNESSES, Batch, witness_points
+
+_NUDGE = 1 - 2.0**-20
+_TOTALS, _PRICES, _FLUID = 1e-5, 1e-3, 2e-4  # relative differences that rounding explains
+_SIGMAS = 3.0
+
+
+def _records(batches: list[Batch], has_curves: bool) -> np.ndarray:
+    """`[policy, budget, trial, point, series]`. Before format 3 the one point is the end."""
+    if has_curves:
+        return np.concatenate([batch["witness"] for batch in batches], axis=2)
+    ends = [np.concatenate([b["reward"][..., None], b["spent"]], axis=3) for b in batches]
+    return np.concatenate(ends, axis=2)[..., None, :]
+
+
+def _share_parted(first: np.ndarray, second: np.ndarray, n_totals: int) -> np.ndarray:
+    """`[policy, budget, point]`: the share of trials that have differed by then."""
+    size = np.nan_to_num(abs(first)).max(axis=2, keepdims=True)
+    is_total = np.arange(first.shape[-1]) < n_totals
+    slack = np.where(is_total, _TOTALS * size, _PRICES * size.max(axis=3, keepdims=True))
+    same = np.isclose(first, second, 0, slack, equal_nan=True).all(axis=4)
+    return np.logical_or.accumulate(~same, axis=3).mean(axis=2)
+
+
+def _nudged(job: Job) -> Job:
+    def nudge(leaf: Any) -> Any:
+        return leaf * _NUDGE if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+
+    return replace(job, env=jax.tree.map(nudge, job.env))
+
+
+def _other_fluid_value(stored: Batch, again: Batch) -> str:
+    now = again["fluid_value"][:, : stored["fluid_value"].shape[1]]
+    was = stored["fluid_value"][:, : now.shape[1]]
+    for at in map(tuple, np.argwhere(~np.isclose(was, now, _FLUID, 0, equal_nan=True))):
+        trial = stored["trials"][0] + at[1]
+        return f"the fluid value of trial {trial} was {was[at]:.6g} and is now {now[at]:.6g}"
+    return ""
+
+
+def difference(
+    stored: list[Batch],
+    play: Callable[[Job, int, int], Batch],
+    job: Job,
+    labels: dict[str, Any],
+    is_suspect: bool,
+) -> str:
+    """What the first stored trials do otherwise now, in words, if anything.
+
+    `job.n_trials` is the size of a batch. If the code `is_suspect`, chance gets no allowance.
+    """
+    first = int(stored[0]["trials"][0])
+    stored = [batch for batch in stored[:WITNESSES] if batch["trials"][0] < first + WITNESSES]
+    has_curves = all("witness" in batch for batch in stored)
+    trials = np.concatenate([np.arange(*batch["trials"]) for batch in stored]) - first
+    trials = trials[trials < WITNESSES]
+
+    def played(job: Job) -> list[Batch]:
+        last = first + WITNESSES
+        return [play(job, i, min(i + job.n_trials, last)) for i in range(first, last, job.n_trials)]
+
+    again, n_totals = played(job), 1 + job.env.spec.n_resources
+    now, was = _records(again, has_curves), _records(stored, has_curves)[:, :, : len(trials)]
+    parted = _share_parted(was, now[:, :, trials], n_totals)
+    if parted.any():
+        by_rounding = _share_parted(now, _records(played(_nudged(job)), has_curves), n_totals)
+        n, m = len(trials), WITNESSES
+        pooled = (n * parted + m * by_rounding) / (n + m)
+        chance = _SIGMAS * np.sqrt(pooled * (1 - pooled) * (1 / n + 1 / m))
+        for policy, budget, point in np.argwhere(parted > by_rounding + chance * (not is_suspect)):
+            rounds = labels["rounds"][witness_points(job.horizon)[point] if has_curves else -1]
+            amounts = "/".join(f"{x:g}" for x in dict.fromkeys(labels["budgets"][budget]))
+            return (
+                f"{labels['policies'][policy]!r} now plays otherwise: at budget {amounts}, "
+                f"{round(n * parted[policy, budget, point])} of {n} stored trials differ by "
+                f"round {rounds}, which is more than rounding explains"
+            )
+    return _other_fluid_value(stored[0], again[0]) if "fluid_value" in stored[0] else ""

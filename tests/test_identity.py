@@ -1,0 +1,197 @@
+"""A resume never mixes two experiments, and never refuses the same one."""
+
+import errno
+import json
+import linecache
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import xarray as xr
+
+import cbwk_jax as cb
+from cbwk_jax.engine.job import checked_job
+from cbwk_jax.policies import _queues
+from cbwk_jax.sweeps.replay import difference
+from tests.helpers import linear_table
+from tests.test_sweep import contents, sample, sample_sweep
+
+MINE = """
+import jax, jax.numpy as jnp, cbwk_jax as cb
+import mine as settings
+GAIN = 1.0
+
+class Plain:
+    def __init__(self):
+        self.floor = 0.0
+plain = Plain()
+
+@jax.jit
+def helper(x):
+    return 0.5 * x
+
+@cb.component
+class Mine(cb.policies.Pacing):
+    STEP = 0.1
+    RARE = 1e6
+
+    @staticmethod
+    def clipped(x):
+        return jnp.minimum(x, 9.0)
+
+    @property
+    def start(self):
+        return 0.25
+
+    def init(self, problem):
+        return jnp.zeros_like(problem.budgets) + self.start
+
+    def prices(self, problem, state):
+        return jnp.where(state > self.RARE, 0.0, state)
+
+    def update(self, problem, state, observation, decision, feedback):
+        # Follow the overspend.
+        excess = settings.GAIN * helper(feedback.cost - problem.rate)
+        return self.clipped(jnp.maximum(state + self.STEP * excess, plain.floor))
+"""
+
+
+@pytest.fixture
+def define(monkeypatch):
+    """As a notebook does when a cell is run again."""
+
+    def run(*edit):
+        source, module = MINE.replace(*edit or ("", "")), types.ModuleType("mine")
+        assert not edit or source != MINE
+        monkeypatch.setitem(sys.modules, "mine", module)
+        entry = len(source), None, source.splitlines(keepends=True), "<cell>"
+        monkeypatch.setitem(linecache.cache, "<cell>", entry)
+        exec(compile(source, "<cell>", "exec"), vars(module))
+        return module
+
+    return run
+
+
+def sweep(out, policy, n_trials=4):
+    options = {"out": out, "progress": False, "regret": False}
+    return cb.sweep(linear_table(), {"p": policy}, 50, [5, 12.1], n_trials, **options)
+
+
+def composed(module):
+    return cb.policies.compose(cb.oracles.exact(), module.Mine())
+
+
+def test_an_edit_that_changes_the_computation_is_named(tmp_path, define):
+    sweep(tmp_path, composed(define()))
+    before = contents(tmp_path)
+    for old, new, message in [
+        ("STEP = 0.1", "STEP = 0.2", "Mine.STEP was 0.1 and is now 0.2"),
+        ("RARE = 1e6", "RARE = 2e6", "Mine.RARE was"),  # which no short run would show
+        ("x, 9.0", "x, 8.0", "the code of Mine.clipped changed"),
+        ("0.25", "0.75", "the code of Mine.start changed"),
+        ("0.5 * x", "0.6 * x", "the code of .*helper changed"),
+        ("GAIN = 1.0", "GAIN = 2.0", "settings.GAIN was 1.0"),
+        ("floor = 0.0", "floor = 0.1", "plain.floor was 0.0"),
+    ]:
+        with pytest.raises(ValueError, match=f"different experiment: 'p' computes.*{message}"):
+            sweep(tmp_path, composed(define(old, new)), 6)
+    assert contents(tmp_path) == before
+
+
+def test_comments_names_and_dead_code_are_no_difference(tmp_path, define):
+    first = sweep(tmp_path, composed(define()))
+    reworded = '"""New words."""\n        unused = state + 1  # and others'
+    module = define("# Follow the overspend.", reworded)
+    xr.testing.assert_equal(sweep(tmp_path, composed(module), 6).reward[..., :4], first.reward)
+
+
+def test_a_constant_changed_in_place_is_played_and_not_the_compiled_one(tmp_path, define):
+    module = define()
+    first = sweep(tmp_path / "a", composed(module))
+    module.Mine.STEP = 3.0
+    with pytest.raises(ValueError, match="Mine.STEP was 0.1 and is now 3.0"):
+        sweep(tmp_path / "a", composed(module), 6)
+    assert (sweep(tmp_path / "b", composed(module)).reward != first.reward).any()
+
+
+def test_an_optimisers_settings_are_part_of_the_experiment(tmp_path, monkeypatch):
+    def neural(rate):
+        return cb.policies.greedy(cb.oracles.neural(hidden=(2,), optimiser=optax.sgd(rate)))
+
+    def full(*args):
+        raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr("cbwk_jax.sweeps.batches.play_batch", full)  # the manifest is enough
+    with pytest.raises(OSError, match="full"):
+        sweep(tmp_path, neural(0.1))
+    with pytest.raises(ValueError, match="'p' computes something else.*0.1 and is now -?0.2"):
+        sweep(tmp_path, neural(0.2))
+
+
+def release(advance):
+    """Stands for a later release, whose AUPD is another class with the same name and fields."""
+
+    @cb.component
+    class VirtualQueue(_queues.VirtualQueue):
+        __module__ = _queues.__name__
+
+        def update(self, problem, state, observation, decision, feedback):
+            return advance(state, decision.cost_estimate, problem.rate)
+
+    return cb.policies.compose(cb.oracles.ridge(), VirtualQueue(np.float32(1)))
+
+
+def test_a_release_is_judged_by_what_it_plays(tmp_path):
+    first = sweep(tmp_path, cb.policies.aupd(cb.oracles.ridge()))
+    changed = release(lambda q, c, b: jnp.maximum(q + c - 0.99 * b, 0))
+    before = contents(tmp_path)
+    message = "'p' now plays otherwise: at budget 5, 4 of 4 stored trials differ by round"
+    with pytest.raises(ValueError, match=message):
+        sweep(tmp_path, changed, 6)
+    with pytest.warns(UserWarning, match=message):
+        xr.testing.assert_identical(sweep(tmp_path, changed), first)
+    assert contents(tmp_path) == before
+    rounded_otherwise = release(lambda q, c, b: jax.nn.relu(q + (c - b)))
+    assert sweep(tmp_path, rounded_otherwise, 6).sizes["trial"] == 6
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_older_formats_are_judged_by_their_stored_trials(tmp_path, version, on_cpu):
+    folder = sample(f"format-{version}", tmp_path)
+    path = min(folder.glob("trials-*"))
+    with np.load(path) as stored:
+        np.savez(tmp_path / "other.npz", **{**stored, "reward": 1.01 * stored["reward"]})
+    (tmp_path / "other.npz").replace(path)
+    with pytest.raises(ValueError, match="'greedy' now plays otherwise.* 2 of 3 stored trials"):
+        sample_sweep(folder, 4)
+    assert json.loads((folder / "experiment.json").read_text())["format"] == version
+
+
+def test_format_1_tells_a_comment_from_an_edit_by_playing(tmp_path, define):
+    folder = sample("format-1-own-part", tmp_path)
+    for edit, message in [(("self.STEP *", "9 *"), "Mine|update"), (("0.5 *", "5 *"), "plays")]:
+        with pytest.raises(ValueError, match=f"different experiment.*({message})"):
+            sweep(folder, composed(define(*edit)), 6)
+    assert sweep(folder, composed(define("Follow", "Track")), 6).attrs["format"] == 3
+
+
+def test_runs_that_rounding_sends_apart_are_no_difference():
+    job = checked_job(linear_table(), 50, [5], 32, 0, 0)
+    labels = {"policies": ["p"], "budgets": [[5]], "rounds": range(1, 51)}
+
+    def batch(parted):
+        reward = 1.0 + (np.arange(32) < parted).reshape(1, 1, 32)
+        return {"trials": np.array([0, 32]), "reward": reward, "spent": np.ones((1, 1, 32, 2))}
+
+    def verdict(stored, by_rounding):
+        def play(world, start, stop):
+            return batch(0 if world is job else by_rounding)
+
+        return difference([batch(stored)], play, job, labels, is_suspect=False)
+
+    assert not verdict(3, 0) and not verdict(20, 14) and not verdict(32, 30)
+    assert "9 of 32" in verdict(9, 0) and "30 of 32" in verdict(30, 14)
