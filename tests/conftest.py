@@ -8,7 +8,9 @@ import pytest
 from hypothesis import settings
 
 import cbwk_jax as cb
+from cbwk_jax.engine import devices
 from cbwk_jax.kernel import program
+from tests import gpu
 
 # Three devices, so that most numbers of trials need padding.
 jax.config.update("jax_num_cpu_devices", 3)
@@ -26,19 +28,35 @@ def _own_cache_folder(tmp_path_factory):
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", action="store_true", help="take a GPU's code paths on the CPU")
+
+
+@pytest.fixture
+def as_gpu(monkeypatch):
+    """A card runs its paths itself."""
+    if jax.default_backend() == "cpu":
+        gpu.pretend(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _everything_as_gpu(request):
+    if request.config.getoption("--as-gpu") and "on_cpu" not in request.fixturenames:
+        request.getfixturevalue("as_gpu")
+
+
 @pytest.fixture
 def on_cpu():
-    """For tests of the kernel, which `"auto"` leaves alone where JAX has a GPU."""
+    """For tests of the CPU's own kernel."""
     if jax.default_backend() != "cpu":
-        pytest.skip("the kernel needs JAX_PLATFORMS=cpu")
+        pytest.skip("this needs JAX_PLATFORMS=cpu")
 
 
 @pytest.fixture(params=["kernel", "scan"])
 def engine(request, monkeypatch):
     """Runs a test on each engine, which becomes the default of the package's functions."""
-    if request.param == "kernel":
-        request.getfixturevalue("on_cpu")
-    for name in ("run_trials", "sweep", "fluid_value", "slater_margin"):
+    solvers = ["fluid_value", "slater_margin"] * devices.on_cpu(jax.devices())
+    for name in ("run_trials", "sweep", *solvers):
         monkeypatch.setattr(cb, name, functools.partial(getattr(cb, name), engine=request.param))
     return request.param
 
@@ -68,11 +86,11 @@ def compilations(monkeypatch):
             if event.endswith("backend_compile_duration"):
                 seen.append(details.get("fun_name"))
 
-        def render(*args, render=program.Renderer):
+        def render(*args, render=program.InLanes):
             seen.append("kernel")
             return render(*args)
 
-        monkeypatch.setattr(program, "Renderer", render)
+        monkeypatch.setattr(program, "InLanes", render)
         jax.monitoring.register_event_duration_secs_listener(listen)
         try:
             yield seen

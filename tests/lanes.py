@@ -1,11 +1,15 @@
 """Running any JAX function through the kernel, beside `jax.vmap` of the same."""
 
+import functools
+
 import jax
 import numpy as np
 
-from cbwk_jax.kernel import Call, Program, native
+from cbwk_jax.kernel import Call, GpuKernel, Program, native
+from tests import gpu
 
-LANES = 19  # never a whole number of vectors
+LANES = 35  # never a whole number of vectors, or of warps
+THREADS = "threads"  # as a target: the code for a GPU
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -1.5, np.nan, np.inf, -np.inf, 3e38, -3e9, 1e-30, 100.0]
 
 
@@ -41,6 +45,12 @@ def program_of(function, args):
     return Program(jaxpr), outs
 
 
+def in_threads(program, shared, arrays):
+    kernel = GpuKernel(program, shared)
+    kernel.launch = functools.partial(gpu.launch, kernel)
+    return kernel(arrays)
+
+
 def in_lanes(function, args, shared=(), target=None):
     """Arguments at the positions `shared` are taken from the first lane."""
     program, outs = program_of(function, args)
@@ -48,24 +58,28 @@ def in_lanes(function, args, shared=(), target=None):
     same = [False] * len(outs) + [i in shared for i in range(len(args))]
     arrays = [np.array(x[0]) if s else x.copy() for x, s in zip([*outs, *args], same, strict=True)]
     rows = [None if s else np.arange(LANES) for s in same]
+    if target == THREADS:
+        return in_threads(program, same, arrays)
     Call(program.kernel(same, target), arrays, rows)(np.arange(LANES))
     for i, arg in enumerate(args):
         np.testing.assert_array_equal(arrays[len(outs) + i], arg[0] if i in shared else arg)
     return arrays[: len(outs)]
 
 
-def assert_like_jax(function, args, sharings=((),), target=None, ulps=8, atol=0.0):
+def assert_like_jax(function, args, sharings=((),), targets=(None, THREADS), ulps=8, atol=0.0):
     # One lane at a time, since JAX's own batching changes what some indices out of range do.
     reference = jax.jit(lambda args: jax.lax.map(lambda one: function(*one), args))
     for shared in sharings:
         seen = [x[[0] * LANES] if i in shared else x for i, x in enumerate(args)]
         expected = jax.tree_util.tree_leaves_with_path(reference(seen))
-        found = in_lanes(function, args, shared, target)
-        for ours, (path, theirs) in zip(found, expected, strict=True):
-            name = f"{jax.tree_util.keystr(path)}, sharing {shared}"
+        found = [x for target in targets for x in in_lanes(function, args, shared, target)]
+        for i, (ours, (path, theirs)) in enumerate(
+            zip(found, expected * len(targets), strict=True)
+        ):
+            name = f"{jax.tree_util.keystr(path)}, sharing {shared}, {targets[i // len(expected)]}"
             if ours.dtype.kind == "f":
                 eps = np.finfo(ours.dtype).eps
                 np.testing.assert_allclose(ours, theirs, ulps * eps, atol * eps, err_msg=name)
             else:
                 np.testing.assert_array_equal(ours, theirs, name, strict=True)
-    return found
+    return found[: len(expected)]

@@ -101,7 +101,7 @@ def assert_replays_in_float64(env, policy, trials):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_engines_agree_with_each_other_the_release_and_float64(name):
     env, policy = case(name)
-    kernel = run(env, policy, engine="kernel", devices=jax.devices("cpu")[:1])
+    kernel = run(env, policy, engine="kernel")
     scan = run(env, policy, engine="scan")
     assert (kernel.engine, scan.engine) == ("kernel", "scan")
     for trials in (kernel, scan):

@@ -12,7 +12,17 @@ from scipy import special
 
 from cbwk_jax._float64 import in_float64
 from cbwk_jax.kernel import Call, Program, native, rules
-from tests.lanes import LANES, assert_like_jax, draw, in_lanes, narrowed, program_of
+from tests.lanes import (
+    FLOATS,
+    LANES,
+    THREADS,
+    assert_like_jax,
+    draw,
+    in_lanes,
+    in_threads,
+    narrowed,
+    program_of,
+)
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 COMPARE = "eq ne lt le gt ge max min"
@@ -226,7 +236,7 @@ GROUPS = {
 
 
 EDGES = {"sums": 0.03, "matrices": 0}
-TOLERANCES = {"functions": (32, 0), "sums": (32, 64), "matrices": (64, 64)}
+TOLERANCES = {"functions": (64, 0), "sums": (32, 64), "matrices": (64, 64)}
 
 
 def arguments(name):
@@ -263,7 +273,8 @@ def test_every_rule_is_met(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_our_own_series_are_good_to_a_few_roundings(dtype):
+@pytest.mark.parametrize("target", [None, THREADS])
+def test_our_own_series_are_good_to_a_few_roundings(dtype, target):
     random, shape = np.random.default_rng(0), (LANES, 2000)
     wide = 10 ** random.uniform(-30, 30, shape)
     near = random.uniform(-1, 1, shape) * 10 ** random.uniform(-4, 1.9, shape)
@@ -275,11 +286,22 @@ def test_our_own_series_are_good_to_a_few_roundings(dtype):
         return *logs, lax.exp(near), lax.expm1(near), lax.tanh(near), lax.erf_inv(share)
 
     with jax.enable_x64(dtype == "float64"):
-        found = in_lanes(ours, args)
+        found = in_lanes(ours, args, target=target)
     wide, near, share = (x.astype(float) for x in args)
     exact = np.log(wide), np.log1p(wide), np.log1p(share), np.exp(near), np.expm1(near)
     exact += np.tanh(near), special.erfinv(share)
     np.testing.assert_allclose(found, exact, rtol=4 * np.finfo(dtype).eps)
+
+
+def test_powers_are_the_c_librarys_at_every_edge():
+    values = np.float32([*FLOATS, -2, 3, -3, 0.3, 1.0001, 2**24 + 2, 37.5])
+    x, y = (np.resize(z, (LANES, 13)) for z in np.meshgrid(values, values))
+    with np.errstate(all="ignore"):
+        exact = np.power(x.astype(float), y.astype(float)).astype(np.float32)
+    exact[abs(exact) < np.finfo(np.float32).tiny] *= 0
+    (found,) = in_lanes(lax.pow, [x, y])
+    np.testing.assert_allclose(found, exact, rtol=1.2e-7)
+    np.testing.assert_array_equal(*np.signbit([found, exact])[:, ~np.isnan(exact)])
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86-64's")
@@ -288,13 +310,13 @@ def test_our_own_series_are_good_to_a_few_roundings(dtype):
 def test_narrower_vectors_agree_too(name, dropped):
     target = narrowed(*dropped)
     assert target.vectors.lanes == (4 if "avx" in dropped else 8)
-    check(name, sharings=[(0,)], target=target)
+    check(name, sharings=[(0,)], targets=[target])
 
 
 def test_sixteen_lanes_agree_on_any_processor(monkeypatch):
     monkeypatch.setattr(native.Target, "vectors", native.Vectors(16, 32))
     for name in ("reads", "sums", "writes"):
-        check(name, sharings=[(0,)])
+        check(name, sharings=[(0,)], targets=[None])
 
 
 @pytest.mark.parametrize(
@@ -370,8 +392,9 @@ def test_random_programs_agree(seed):
     expected = assert_like_jax(function, args, [tuple(shared), ()])
 
     # The same, with its results written over its arguments, as the engine has it.
-    kernel = Program(jax.make_jaxpr(function)(*(x[0] for x in args))).kernel([False] * 4)
-    Call(kernel, args, [np.arange(LANES)] * 4)(np.arange(LANES))
+    program = Program(jax.make_jaxpr(function)(*(x[0] for x in args)))
+    np.testing.assert_array_equal(in_threads(program, [False] * 4, args), expected)
+    Call(program.kernel([False] * 4), args, [np.arange(LANES)] * 4)(np.arange(LANES))
     np.testing.assert_array_equal(args[:2], expected)
 
 

@@ -22,6 +22,7 @@ from cbwk_jax.engine.host import Work, across_processes
 from cbwk_jax.engine.job import Job, checked_job
 from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, in_blocks, threads_for
 from cbwk_jax.engine.threads import in_threads
+from cbwk_jax.kernel import Unsupported
 from cbwk_jax.types import Environment, State
 
 _BLOCK_BYTES = 2**23  # of means, that a thread solves for before it looks for Ctrl-C
@@ -138,6 +139,8 @@ def solve(job: Job, program: str, devices: Sequence[Any] | None, engine: str) ->
         return across_processes(solve_trials, n, where, axis=1)
 
     def make() -> Work:
+        if not on_cpu(where):
+            raise Unsupported("the kernel solves fluid programs on a CPU only")
         stage = _stage((value, env, budgets, word, word), (job.horizon, program))
         results = jax.ShapeDtypeStruct((len(job.budgets), n), value.dtype)
         return Work(partial(by_kernel, stage), by_xla, results)

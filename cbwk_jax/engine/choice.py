@@ -14,6 +14,8 @@ from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine import legs, scan
 from cbwk_jax.engine.columns import Column, job_columns
 from cbwk_jax.engine.fused import Run, Stages
+from cbwk_jax.engine.gpu_kernel import KernelBlock, raise_if_disputed, stretch_kernel
+from cbwk_jax.engine.gpu_scan import GpuBlock
 from cbwk_jax.engine.host import Work, across_processes, is_tracing
 from cbwk_jax.engine.job import Job, Rules, bytes_per_trial
 from cbwk_jax.engine.results import Outcome
@@ -36,10 +38,11 @@ def try_kernel(
     debugging = jax.config.values["jax_disable_jit"] or jax.debug_nans.value or jax.debug_infs.value
     if debugging and engine == "auto":
         return None
+    on_cpu = placing.on_cpu(devices)
+    if not on_cpu and engine == "auto":  # until the GPU's kernel has passed on a card
+        return None
     try:
-        if not placing.on_cpu(devices):
-            raise Unsupported(f"the kernel runs on CPUs, and the devices are {devices[0].platform}")
-        if placing.spans_processes(devices) and is_tracing(inputs):
+        if on_cpu and placing.spans_processes(devices) and is_tracing(inputs):
             raise Unsupported("the kernel cannot span processes from inside jit or vmap")
         if any(isinstance(x, jax.interpreters.ad.JVPTracer) for x in jax.tree.leaves(inputs)):
             raise Unsupported("the kernel has no derivatives")
@@ -52,32 +55,31 @@ def try_kernel(
 
 @dataclass(frozen=True)
 class Player:
-    """A policy, or a stack of its variants, on an engine. Without `stages` that is the scan."""
+    """A policy, or a stack of its variants, on an engine.
+
+    `stages` are the kernel for a CPU. Without them XLA drives the devices, in this `way`.
+    """
 
     policy: Policy
     rules: Rules
     devices: tuple[Any, ...]
     bytes_per_trial: int
-    stages: Stages | None
+    way: scan.Way
+    stages: Stages | None = None
 
     @property
     def engine(self) -> str:
-        return "kernel" if self.stages else "scan"
+        return "kernel" if self.stages or self.way.kernel else "scan"
 
     @property
     def n_variants(self) -> int:
         return len(jax.tree.leaves(self.policy)[0]) if self.rules.stacked else 1
 
-    @property
-    def block(self) -> int:
-        """The most trials that a device should scan side by side."""
-        return placing.largest_block(self.bytes_per_trial, self.devices)
-
     def play(self, job: Job, n_wanted: int) -> Outcome:
         """The job's first `n_wanted` trials, as `[variant, budget, trial, ...]`."""
 
         def by_scan(inputs: tuple[Job, Policy]) -> Outcome:
-            return scan.simulate(*inputs, n_wanted, self.rules, self.block, self.devices)
+            return self._simulate(*inputs, n_wanted)[0]
 
         if self.stages is None:
             return by_scan((job, self.policy))
@@ -91,6 +93,20 @@ class Player:
 
         shape = self.n_variants, len(job.budgets), n_wanted
         return Work(by_kernel, by_scan, stacked(shape, self.stages.outcome()))((job, self.policy))
+
+    def play_condensed(
+        self, job: Job, n_wanted: int, condense: scan.Condense, given: Any
+    ) -> tuple[Any, Any]:
+        """Only what `condense` keeps leaves the devices. This is not for the CPU's kernel."""
+        return self._simulate(job, self.policy, n_wanted, condense, given)
+
+    def _simulate(self, job: Job, policy: Policy, n_wanted: int, *condensing: Any) -> Any:
+        *kept, disputed = scan.simulate(
+            job, policy, n_wanted, self.rules, self.way, self.devices, *condensing
+        )
+        if disputed is not None:
+            raise_if_disputed(disputed)
+        return tuple(kept)
 
     def _play_in_lanes(
         self, job: Job, policy: Policy, batch: tuple[int, ...], n_threads: int, first: int, n: int
@@ -112,19 +128,29 @@ def choose_player(
     engine: str, job: Job, policy: Policy, rules: Rules, devices: tuple[Any, ...]
 ) -> Player:
     one = abstract(policy, axes_dropped=rules.stacked)
-    player = Player(policy, rules, devices, bytes_per_trial(job, one), None)
-    n_runs = player.n_variants * len(job.budgets) * job.n_trials
+    n_bytes, on_cpu = bytes_per_trial(job, one), placing.on_cpu(devices)
+    block = placing.largest_block(n_bytes, devices)
+    way = scan.Way(scan.Block, block)
+    if not on_cpu:
+        way = scan.Way(GpuBlock, block, placing.card_room(devices))
+    player = Player(policy, rules, devices, n_bytes, way)
+    runs_per_device = player.n_variants * len(job.budgets) * job.n_trials / len(devices)
     _checks.fits_in_memory(
         f"the policy's state at horizon={job.horizon} with {job.env.spec.n_features} features",
         "shorten the horizon, or choose an oracle that keeps less",
-        on_each=2 * player.bytes_per_trial * min(player.block, n_runs / len(devices)),
+        on_each=2 * n_bytes * min(block, runs_per_device),
         devices=devices,
     )
 
-    def make() -> Stages | None:
+    def make() -> Player | None:
         env, word = abstract((job.env, job.seed))
-        stages = Stages.of(Run(env, one, abstract(job.budgets, 1), word, word), rules)
-        pays = _pays(stages, n_runs / len(devices), is_tracing(job, policy))
-        return stages if pays or engine == "kernel" else None
+        run = Run(env, one, abstract(job.budgets, 1), word, word)
+        if not on_cpu:
+            kernel = stretch_kernel(run, rules)
+            kernel.check(devices[0])
+            return replace(player, way=way._replace(kind=KernelBlock, kernel=kernel))
+        stages = Stages.of(run, rules)
+        pays = _pays(stages, runs_per_device, is_tracing(job, policy))
+        return replace(player, stages=stages) if pays or engine == "kernel" else None
 
-    return replace(player, stages=try_kernel(engine, devices, (job, policy), make))
+    return try_kernel(engine, devices, (job, policy), make) or player

@@ -19,6 +19,8 @@ _FOR_TINY_PRODUCTS: dict[str, Any] = {
 @functools.cache
 def compiler_options(device: Any) -> dict[str, Any] | None:
     """The options for this device, or None where XLA's defaults should stand."""
+    if device.platform == "gpu":  # timing would pick other kernels, and bits, in another process
+        return {"xla_gpu_autotune_level": 0}
     if device.platform != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
         return None
     try:

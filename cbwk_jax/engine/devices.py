@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cbwk_jax._machine import usable_cores
+from cbwk_jax._machine import device_memory, usable_cores
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.host import is_tracing
 
 AXIS = "trials"
-# Per kind of device: the bytes that a block should touch, and its fewest and most trials.
-_CPU_BLOCK = (2**20, 8, 128)
-_GPU_BLOCK = (2**30, 8, 2**16)
+# The bytes that a block should touch on a CPU, and its fewest and most trials on each device.
+_CORE_CACHE, _CPU_BLOCK, _GPU_BLOCK = 2**20, (8, 128), (1, 2**16)
+_UNREPORTED_CARD = 2**34
 
 
 def use_all_cores() -> int:
@@ -55,17 +55,31 @@ def spans_processes(devices: Sequence[Any]) -> bool:
     return len({device.process_index for device in devices}) > 1
 
 
+def _power_of_two(n: int) -> int:
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
+def card_room(devices: Sequence[Any]) -> int:
+    """A quarter of the least free memory, rounded down so that few changes in it compile anew.
+
+    Processes must agree on it, so across them it leaves out what is in use.
+    """
+    reports = (device_memory(d) for d in devices if d.process_index == jax.process_index())
+    free = (report[not spans_processes(devices)] for report in reports if report)
+    return _power_of_two(min(free, default=_UNREPORTED_CARD) // 4)
+
+
 def largest_block(bytes_per_trial: int, devices: Sequence[Any]) -> int:
     """As many trials as fit a core's cache, or fill a GPU."""
-    room, fewest, most = _CPU_BLOCK if on_cpu(devices) else _GPU_BLOCK
-    fitting = max(room // bytes_per_trial, 1)
-    return min(max(1 << (fitting.bit_length() - 1), fewest), most)
+    room = _CORE_CACHE if on_cpu(devices) else card_room(devices)
+    fewest, most = _CPU_BLOCK if on_cpu(devices) else _GPU_BLOCK
+    return min(max(_power_of_two(room // bytes_per_trial), fewest), most)
 
 
 def spread(
     work: Callable[..., Any],
     inputs: Any,
-    options: Hashable,
+    options: Any,
     n_trials: int,
     devices: tuple[Any, ...],
 ) -> Any:
@@ -93,7 +107,7 @@ def _jitted(device: Any) -> Callable[..., Any]:
 def _spread(
     inputs: Any,
     work: Callable[..., Any],
-    options: Hashable,
+    options: Any,
     n_trials: int,
     devices: tuple[Any, ...],
 ) -> Any:

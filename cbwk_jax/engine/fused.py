@@ -16,7 +16,7 @@ from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
 from cbwk_jax.engine.round import Progress, Setting, begin, play_round
 from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, stacked
-from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals
+from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals, with_settled_types
 from cbwk_jax.types import Environment, Policy, Problem, State, component
 
 
@@ -38,14 +38,14 @@ Carry = tuple[Progress, Totals, Trace | None]
 
 
 @partial(jax.jit, static_argnums=1)
-def _opening(run: Run, rules: Rules) -> Any:
+def opening(run: Run, rules: Rules) -> Any:
     draws, problem = Draws.for_trial(run.seed, run.trial), run.problem(rules)
     progress = begin(run.policy, problem, draws, rules.stop, jnp.bool_(True))
     return progress, run.env.instance(draws), run.policy.queue_law(problem)
 
 
 def _start(like: Any, run: Run, rules: Rules) -> Any:
-    return jax.tree.map(lambda x, like: x.astype(like.dtype), _opening(run, rules), like)
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), opening(run, rules), like)
 
 
 @partial(jax.jit, static_argnums=4)
@@ -98,10 +98,9 @@ class Stages:
         jax.eval_shape(lambda run: found.append(schedule(run.policy, run.problem(rules))), run)
         (times,) = found
         t, leg = abstract((np.int32(0), np.zeros(3, np.int32)))
-        progress, instance, law = _opening.eval_shape(run, rules)
+        progress, instance, law = opening.eval_shape(run, rules)
         after, row = _round.eval_shape(run, instance, progress, t, rules)
-        # As in a scan, a plain number in the first state takes the type that a round gives it.
-        progress = jax.tree.map(lambda a, b: b if a.weak_type else a, progress, after)
+        progress = jax.eval_shape(with_settled_types, progress, after)
         curve = stacked(times.points.shape, jax.eval_shape(totals, progress))
         carry = progress, curve, stacked((rules.horizon,), row) if rules.trace else None
         advance = Stage(partial(_advance, rules=rules), carry, run, instance, leg).as_kernel()

@@ -7,12 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.extend.core import subjaxprs
 
+from cbwk_jax._arrays import n_bytes
 from cbwk_jax.types import State
 
 # From what stays fixed through one trial, and its state, to its new state.
 Refit = Callable[[Any, State], State]
+_LIVE_ARRAYS = 4  # a guess at how many of its largest a refit holds at once
 
 
 def refit_in_turn(refit: Refit, fixed: Any, states: State, waiting: Array) -> State:
@@ -31,6 +35,36 @@ def refit_in_turn(refit: Refit, fixed: Any, states: State, waiting: Array) -> St
     return lax.fori_loop(0, waiting.sum(), refit_next, states)
 
 
-def refit_together(refit: Refit, fixed: Any, states: State, waiting: Array) -> State:
-    """On a GPU: the whole block at once, if any trial is waiting."""
-    return lax.cond(waiting.any(), jax.vmap(refit), lambda _, states: states, fixed, states)
+def _largest_array(jaxpr: Any) -> int:
+    """In bytes, inside its loops and calls too."""
+    made = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
+    sizes = (n_bytes(aval) for aval in made if hasattr(aval, "dtype"))
+    return max([1, *sizes, *map(_largest_array, subjaxprs(jaxpr))])
+
+
+def refit_together(refit: Refit, fixed: Any, states: State, waiting: Array, room: int) -> State:
+    """On a GPU: as many trials at once as fit `room` bytes, if any of the block is waiting."""
+    leaves, structure = jax.tree.flatten(states)
+
+    def changed(fixed: Any, state: State) -> dict[int, Array]:
+        """Leaving out the rest saves a copy of every history."""
+        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(refit(fixed, state)), strict=True)
+        return {i: jnp.asarray(b, a.dtype) for i, (a, b) in enumerate(pairs) if b is not a}
+
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (fixed, states))
+    traced, shapes = jax.make_jaxpr(changed, return_shape=True)(*one)
+    n, each = len(waiting), _LIVE_ARRAYS * _largest_array(traced.jaxpr) + n_bytes(one)
+    n_groups = -(-n // max(room // each, 1))
+
+    def in_groups() -> dict[int, Array]:
+        if n_groups == 1:
+            return jax.vmap(changed)(fixed, states)
+        groups = np.minimum(np.arange(n_groups * -(-n // n_groups)), n - 1).reshape(n_groups, -1)
+        made = lax.map(
+            lambda group: jax.vmap(changed)(*jax.tree.map(lambda x: x[group], (fixed, states))),
+            groups,
+        )
+        return {i: x.reshape(groups.size, *x.shape[2:])[:n] for i, x in made.items()}
+
+    new = lax.cond(waiting.any(), in_groups, lambda: {i: leaves[i] for i in shapes})
+    return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])

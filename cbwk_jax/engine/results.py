@@ -77,7 +77,10 @@ class Totals:
 
 @component
 class Outcome:
-    """What either engine gives for each run, as in `Trials`."""
+    """What either engine gives for each run, as in `Trials`.
+
+    `disputed` is the share of the GPU kernel's checked rounds in which the scan differed.
+    """
 
     curve: Totals
     rounds: Array
@@ -85,6 +88,7 @@ class Outcome:
     finite: Array
     queue_law: QueueLaw | None
     trace: Trace | None
+    disputed: Array | None = None
 
     @property
     def reward(self) -> Array:

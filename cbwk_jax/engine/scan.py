@@ -7,10 +7,10 @@ once the whole block has stopped.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,27 @@ from jax import Array, lax
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.job import Job, Rules
-from cbwk_jax.engine.refits import refit_in_turn, refit_together
+from cbwk_jax.engine.refits import Refit, refit_in_turn
 from cbwk_jax.engine.results import Outcome, Totals, Trace
 from cbwk_jax.engine.round import Progress, Setting, begin, play_round
-from cbwk_jax.engine.stretches import flag_nan_state, schedule, totals
+from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals
 from cbwk_jax.types import Environment, Policy, State
 
 Carry = tuple[Progress, Trace | None]
+
+
+# From a device's outcome, its trials' places, which are wanted, something given and the horizon,
+# to what is kept of each trial and what is kept of the device.
+Condense = Callable[[Outcome, Array, Array, Any, int], tuple[Any, Any]]
+
+
+class Way(NamedTuple):
+    """How a device plays: the kind of block, its most runs, and what a GPU's kinds need."""
+
+    kind: type[Block]
+    block: int
+    refit_room: int = 0
+    kernel: Any = None
 
 
 @dataclass(frozen=True)
@@ -37,26 +51,51 @@ class Block:
     policy: Policy
     settings: Setting
     rules: Rules
-    on_cpu: bool
+    way: Way
+
+    round_axis: ClassVar[int] = 0  # of a trace while it is written
+
+    @property
+    def schedule(self) -> Schedule:
+        return schedule(self.policy, self.rules.problem(self.env, self.settings.budgets[0]))
+
+    def ends(self) -> np.ndarray:
+        return self.schedule.ends
 
     def each(self, function: Any, *varying: Any) -> Any:
         """`function(policy, setting, ...)` for each run."""
         axes = (0 if self.rules.stacked else None, 0, *[0] * len(varying))
         return jax.vmap(function, axes)(self.policy, self.settings, *varying)
 
-    def begin(self, policy: Policy, setting: Setting, live: Array) -> Progress:
-        problem = self.rules.problem(self.env, setting.budgets)
-        return begin(policy, problem, setting.draws, self.rules.stop, live)
+    def opening(self, live: Array) -> Progress:
+        def one(policy: Policy, setting: Setting, live: Array) -> Progress:
+            problem = self.rules.problem(self.env, setting.budgets)
+            return begin(policy, problem, setting.draws, self.rules.stop, live)
 
-    def round(self, progress: Progress, t: Array) -> tuple[Progress, Trace]:
+        return self.each(one, live)
+
+    def round(self, progress: Progress, t: Any) -> tuple[Progress, Trace]:
         return self.each(partial(play_round, self.env, t=t, rules=self.rules), progress)
+
+    def empty_trace(self, progress: Progress, n: int) -> Trace:
+        _, row = jax.eval_shape(self.round, progress, jnp.int32(0))
+        axis = self.round_axis
+        return jax.tree.map(
+            lambda x: jnp.zeros((*x.shape[:axis], n, *x.shape[axis:]), x.dtype), row
+        )
 
     def step(self, t: Array, carry: Carry) -> Carry:
         progress, row = self.round(carry[0], t)
         if not self.rules.trace:
             return progress, None
-        write = partial(lax.dynamic_update_index_in_dim, index=t, axis=0)
+        write = partial(lax.dynamic_update_index_in_dim, index=t, axis=self.round_axis)
         return progress, jax.tree.map(write, carry[1], row)
+
+    def rounds(self, carry: Carry, start: Array, end: Array) -> Carry:
+        return lax.fori_loop(start, end, self.step, carry)
+
+    def refit_each(self, refit: Refit, fixed: Any, states: State, waiting: Array) -> State:
+        return refit_in_turn(refit, fixed, states, waiting)
 
     def refit(self, progress: Progress, rounds: Array, due: Array) -> Progress:
         def one(fixed: tuple[Policy | None, Array], state: State) -> State:
@@ -64,34 +103,28 @@ class Block:
             return policy.refit(self.rules.problem(self.env, fixed[1]), state, rounds)  # type: ignore[union-attr]
 
         fixed = self.policy if self.rules.stacked else None, self.settings.budgets
-        how = refit_in_turn if self.on_cpu else refit_together
-        return replace(progress, state=how(one, fixed, progress.state, progress.ledger.live & due))
+        waiting = progress.ledger.live & due
+        return replace(progress, state=self.refit_each(one, fixed, progress.state, waiting))
 
     def stretch(self, carry: Carry, bounds: Any, refits: bool) -> tuple[Carry, Totals]:
-        start, end, due = bounds
+        start, end, is_checked, is_refitted = bounds
         if not self.rules.trace:  # a trace records the contexts of unpaid rounds too
             end = jnp.where(any_across_vmaps(carry[0].ledger.live), end, start)
-        progress, trace = lax.fori_loop(start, end, self.step, carry)
-        progress = jax.vmap(flag_nan_state)(progress)
+        progress, trace = self.rounds(carry, start, end)
+        progress = jax.vmap(flag_nan_state, (0, None))(progress, is_checked)
         if refits:
-            progress = self.refit(progress, end, due)
+            progress = self.refit(progress, end, is_refitted)
         return (progress, trace), jax.vmap(totals)(progress)
 
     def play(self, live: Array) -> Outcome:
-        rules, trace = self.rules, None
-        progress = self.each(self.begin, live)
-        if rules.trace:
-            _, row = jax.eval_shape(self.round, progress, jnp.int32(0))
-            trace = jax.tree.map(lambda x: jnp.zeros((rules.horizon, *x.shape), x.dtype), row)
-
-        points, refits, ends = schedule(
-            self.policy, rules.problem(self.env, self.settings.budgets[0])
-        )
+        rules, progress = self.rules, self.opening(live)
+        trace = self.empty_trace(progress, rules.horizon) if rules.trace else None
+        (points, refits, checked), ends = self.schedule, self.ends()
         starts = np.concatenate([np.zeros(1, np.int32), ends[:-1]])
         (progress, trace), records = lax.scan(
             partial(self.stretch, refits=bool(refits)),
             (progress, trace),
-            (starts, ends, np.isin(ends, refits)),
+            (starts, ends, np.isin(ends, checked), np.isin(ends, refits)),
         )
         ledger = progress.ledger
 
@@ -105,7 +138,7 @@ class Block:
             progress.pulls,
             ledger.finite,
             self.each(lambda policy, own: policy.queue_law(rules.problem(self.env, own.budgets))),
-            jax.tree.map(lambda rows: jnp.moveaxis(rows, 0, 1), trace),
+            jax.tree.map(lambda rows: jnp.moveaxis(rows, self.round_axis, 1), trace),
         )
 
 
@@ -120,33 +153,45 @@ def _any_across_vmaps(size: int, batched: Any, flags: Array) -> tuple[Array, boo
     return any_across_vmaps(flags), False
 
 
-def simulate(
-    job: Job, policy: Policy, n_wanted: int, rules: Rules, block: int, devices: Sequence[Any]
-) -> Outcome:
-    """The job's first `n_wanted` trials, as `[variant, budget, trial, ...]`.
+def _whole(outcome: Outcome, *_: Any) -> tuple[Outcome, None]:
+    return outcome, None
 
-    Its other trials are padding, and start out stopped. Every device gets its part of the
-    padding, so that a short batch takes less time than a full one.
+
+def simulate(
+    job: Job,
+    policy: Policy,
+    n_wanted: int,
+    rules: Rules,
+    way: Way,
+    devices: Sequence[Any],
+    condense: Condense = _whole,
+    given: Any = None,
+) -> tuple[Any, Any, Any]:
+    """What `condense` keeps of the first `n_wanted` trials and of each device, then `disputed`.
+
+    All are `[variant, budget, trial or device, ...]`. The job's other trials are padding, and
+    start out stopped. Every device gets its part of the padding, so that a short batch takes less
+    time than a full one.
     """
     room, each = (-(-n // len(devices)) for n in (job.n_trials, n_wanted))
-    inputs = job, policy, np.int32(n_wanted), np.int32(each)
-    options = rules, block, placing.on_cpu(devices)
-    outcome = placing.spread(_play_share, inputs, options, job.n_trials, tuple(devices))
+    inputs = job, policy, np.int32(n_wanted), np.int32(each), given
+    by_trial, *rest = placing.spread(
+        _play_share, inputs, (rules, way, condense), job.n_trials, tuple(devices)
+    )
     device, place = np.divmod(np.arange(n_wanted), each)
     wanted = slice(n_wanted) if each == room else device * room + place
-    return jax.tree.map(lambda x: x[:, :, wanted], outcome)
+    return jax.tree.map(lambda x: x[:, :, wanted], by_trial), *rest
 
 
-def _play_share(
-    inputs: tuple[Job, Policy, Array, Array], slots: Array, options: tuple[Rules, int, bool]
-) -> Outcome:
+def _play_share(inputs: Any, slots: Array, options: tuple[Rules, Way, Condense]) -> Any:
     """One device's trials, for every variant and budget, a block at a time."""
-    (job, policy, n_wanted, each), (rules, largest_block, on_cpu) = inputs, options
+    (job, policy, n_wanted, each, given), (rules, way, condense) = inputs, options
     trials = slots // len(slots) * each + slots % len(slots)
+    is_wanted = (slots % len(slots) < each) & (trials < n_wanted)
     n_variants = len(jax.tree.leaves(policy)[0]) if rules.stacked else 1
     shape = (n_variants, len(job.budgets), len(trials))
     n_runs = math.prod(shape)
-    n_blocks = -(-n_runs // largest_block)
+    n_blocks = -(-n_runs // way.block)
     block = max(-(-n_runs // n_blocks), 2)  # in a block of one, XLA copies histories every round
 
     def play(runs: Array) -> Outcome:
@@ -158,10 +203,13 @@ def _play_share(
         draws = jax.vmap(Draws.for_trial, (None, 0))(job.seed, numbers)
         settings = Setting(job.budgets[budget], draws, jax.vmap(job.env.instance)(draws))
         players = jax.tree.map(lambda x: x[variant], policy) if rules.stacked else policy
-        live = (runs < n_runs) & (position < each) & (trials[position] < n_wanted)
-        return Block(job.env, players, settings, rules, on_cpu).play(live)
+        live = (runs < n_runs) & is_wanted[position]
+        return way.kind(job.env, players, settings, rules, way).play(live)
 
     outcome = lax.map(play, jnp.arange(n_blocks * block, dtype=jnp.int32).reshape(n_blocks, block))
-    return jax.tree.map(
+    outcome = jax.tree.map(
         lambda x: x.reshape(-1, *x.shape[2:])[:n_runs].reshape(shape + x.shape[2:]), outcome
     )
+    disputed = None if outcome.disputed is None else outcome.disputed.max(axis=2, keepdims=True)
+    outcome = replace(outcome, disputed=None)
+    return *condense(outcome, trials, is_wanted, given, rules.horizon), disputed

@@ -35,6 +35,13 @@ def schedule(policy: Policy, problem: Problem) -> Schedule:
     return Schedule(points, refits, np.union1d(points, refits).astype(np.int32))
 
 
+def with_settled_types(first: Progress, later: Progress) -> Progress:
+    """As in a scan, a plain number in the first state takes the type that a round gives it."""
+    return jax.tree.map(
+        lambda a, b: jnp.asarray(a, b.dtype) if jax.typeof(a).weak_type else a, first, later
+    )
+
+
 def flag_nan_state(progress: Progress, due: Array | bool = True) -> Progress:
     """Catch a NaN that a policy hides from the round's own checks, as `argmax` does."""
     sound = jnp.isfinite(progress.queue + progress.prices).all()

@@ -103,8 +103,8 @@ class Writer:
     def level(self) -> int:
         return len(self.blocks) - 1
 
-    def function(self, name: str, arguments: str) -> str:
-        head = f"define internal void {name}({arguments}) noinline {{"
+    def function(self, name: str, arguments: str, attribute: str = "noinline") -> str:
+        head = f"define internal void {name}({arguments}) {attribute} {{"
         return "\n".join([*self.globals, head, "entry:", *self.blocks[0].lines, "ret void", "}"])
 
     def do(self, text: str, element: str = "", width: int = 0, level: int | None = None) -> Value:

@@ -144,6 +144,19 @@ def log1p(x: Node) -> Node:
     return log(near) + where((near > 0) & (near < math.inf), (x - (near - 1)) / near, 0)
 
 
+def power(x: Node, y: Node) -> Node:
+    """In float32, exp(y ln|x|) in float64, which a GPU can do without a library."""
+    y = convert(y, x.dtype)
+    if x.dtype.itemsize == 8:
+        return apply("pow", x, y)
+    size = convert(exp(convert(y, np.float64) * log(convert(abs(x), np.float64))), x.dtype)
+    size = where(apply("eq", abs(x), 1) & ~is_nan(y), 1, size)
+    is_whole, is_even = (apply("eq", apply("floor", z), z) for z in (y, y * 0.5))
+    value = where(is_whole & ~is_even, apply("copysign", size, x), size)
+    value = where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, value)
+    return where(apply("eq", y, 0) | apply("eq", x, 1), 1, value)
+
+
 def tanh(x: Node) -> Node:
     t = expm1(-2 * abs(x))
     return apply("copysign", t / (t + 2), x)

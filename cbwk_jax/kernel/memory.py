@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -88,6 +88,21 @@ class Registers:
         return found
 
 
+class Store(Protocol):
+    """An array in memory. It `is_scattered` if each access takes an instruction for each lane."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def is_scattered(self) -> bool: ...
+
+    def load(self, w: Writer, places: Sequence[Index]) -> list[Value]: ...
+
+    def store(self, w: Writer, place: Index, value: Value) -> None: ...
+
+    def add(self, w: Writer, place: Index, value: Value) -> None: ...
+
+
 @dataclass
 class Memory:
     """One array for all lanes, lanes `interleaved` element by element, or a base for each lane."""
@@ -97,6 +112,10 @@ class Memory:
     lanes: int
     shape: tuple[int, ...]
     interleaved: bool = False
+
+    @property
+    def is_scattered(self) -> bool:
+        return len(self.bases) > 1
 
     @property
     def element(self) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cbwk_jax.kernel.graph import Unsupported
-from cbwk_jax.kernel.render import Vectors
+from cbwk_jax.kernel.lanes import Vectors
 
 # Like XLA, a kernel takes subnormal numbers for 0, whichever thread calls it.
 _ENTRY = {
@@ -68,7 +68,7 @@ class Target(NamedTuple):
 
 
 @functools.cache
-def _llvm() -> Any:
+def llvm_binding() -> Any:
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
@@ -78,7 +78,7 @@ def _llvm() -> Any:
 
 @functools.cache
 def host() -> Target:
-    llvm = _llvm()
+    llvm = llvm_binding()
     features = llvm.get_host_cpu_features().flatten()
     target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     if os.name != "posix" or target.architecture not in _ENTRY:
@@ -90,7 +90,7 @@ def host() -> Target:
 
 def machine_code(work: str, target: Target) -> bytes:
     """An object file whose `entry` calls the function `work`."""
-    llvm = _llvm()
+    llvm = llvm_binding()
     # Some processors' defaults would split 512-bit vectors in two.
     features = target.features + ",-prefer-256-bit" * (target.architecture == "x86_64")
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
@@ -109,7 +109,7 @@ def machine_code(work: str, target: Target) -> bytes:
 
 def cached_machine_code(work: str, target: Target) -> bytes:
     """An entry starts with a hash of its key and its code, so a damaged one is compiled again."""
-    recipe = repr((_RECIPE, _llvm().llvm_version_info, target, _ENTRY, work))
+    recipe = repr((_RECIPE, llvm_binding().llvm_version_info, target, _ENTRY, work))
     key = hashlib.sha256(recipe.encode()).digest()
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     path = Path(caches, "cbwk-jax", "kernels", key.hex()[:32])
@@ -133,13 +133,13 @@ def cached_machine_code(work: str, target: Target) -> bytes:
 
 @functools.cache
 def _linker() -> Any:
-    return _llvm().create_lljit_compiler(use_jit_link=True)
+    return llvm_binding().create_lljit_compiler(use_jit_link=True)
 
 
 def load(code: bytes) -> Callable[[int, int, int], None]:
     """Calls release the interpreter's lock. The code is unloaded when the function is dropped."""
     with _LOCK:
-        builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm_binding().JITLibraryBuilder().add_object_img(code).add_current_process()
         library = builder.export_symbol("entry").link(_linker(), f"kernel{next(_NAMES)}")
     function = _SIGNATURE(library["entry"])
     function.library = library  # type: ignore[attr-defined]

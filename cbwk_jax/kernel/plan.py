@@ -7,6 +7,7 @@ Those, the *steps*, go to registers if they are small, and else to a buffer.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,9 +35,12 @@ class Buffer:
 
 
 class Plan:
-    """`varying` nodes differ between lanes. The inputs at the positions `shared` do not."""
+    """`varying` nodes differ between lanes. The inputs at the positions `shared` do not.
 
-    def __init__(self, graph: Graph, shared: Sequence[bool]) -> None:
+    Lanes `in_lockstep` stay in a loop until the last of them is done.
+    """
+
+    def __init__(self, graph: Graph, shared: Sequence[bool], in_lockstep: bool = True) -> None:
         main = self.main = graph.main
         pairs = zip(main.starts, main.ends, strict=False)
         self.written = {start: end for start, end in pairs if end.args[0] is not start}
@@ -46,6 +50,8 @@ class Plan:
         self.inputs = inputs + [x for x in self.nodes if x.kind == "const" and x.size > _IN_CODE]
         self.masks: dict[Node, tuple[Node, ...]] = {}
         self._find_varying()
+        if in_lockstep:
+            self._mask_loops()
 
         self.uses: dict[Node, dict[Use, float]] = defaultdict(dict)
         self.kept: set[Node] = set()
@@ -98,7 +104,10 @@ class Plan:
                     self.varying.add(x)
             if len(self.varying) == before:
                 break
-        for body in (loop.detail for loop in loops if loop.detail.starts[0] in self.varying):
+
+    def _mask_loops(self) -> None:
+        bodies = (x.detail for x in self.nodes if x.kind == "loop")
+        for body in (body for body in bodies if body.starts[0] in self.varying):
             for start, end in zip(body.starts, body.ends, strict=True):
                 self.masks[end] = body.starts[0], end.args[0], start
 
@@ -185,6 +194,24 @@ class Plan:
         self._assign_buffers(body)
         for i, buffer in held:
             self._keep_in(buffer, self.results.get((loop, i), loop.args[i]))
+
+
+def lifetimes(plan: Plan) -> dict[Buffer, tuple[float, float]]:
+    """The times of the first and the last step at which each buffer holds something."""
+    loops = {x.detail: x for x in plan.nodes if x.kind == "loop"}
+    times: dict[Buffer, list[float]] = defaultdict(list)
+    for x in plan.inputs:
+        times[plan.buffers[x]] += -math.inf, math.inf
+    for x, buffer in plan.buffers.items():
+        steps = [x]
+        for step, _ in plan.uses[x]:
+            while step.body.depth > x.body.depth:  # a later pass of that loop reads it again
+                step = loops[step.body]
+            steps.append(step)
+        times[buffer] += (plan.time[step] for step in steps if step in plan.time)
+        if x in x.body.ends:
+            times[buffer].append(plan.time[loops[x.body]] if x.body in loops else math.inf)
+    return {buffer: (min(each), max(each)) for buffer, each in times.items()}
 
 
 def _access(x: Node, position: int, arg: Node) -> tuple[tuple[Any, ...], float]:

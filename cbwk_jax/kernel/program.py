@@ -10,8 +10,8 @@ import numpy as np
 
 from cbwk_jax.kernel import native
 from cbwk_jax.kernel.graph import Node
+from cbwk_jax.kernel.lanes import InLanes
 from cbwk_jax.kernel.plan import Plan
-from cbwk_jax.kernel.render import Renderer
 from cbwk_jax.kernel.rules import lower
 
 _ALIGNMENT = 64
@@ -23,7 +23,7 @@ class Kernel:
     def __init__(
         self, program: Program, shared: Sequence[bool], target: native.Target, lanes: int
     ) -> None:
-        renderer = Renderer(Plan(program.graph, shared), target.vectors._replace(lanes=lanes))
+        renderer = InLanes(Plan(program.graph, shared), target.vectors._replace(lanes=lanes))
         self.source = renderer.module()
         self.inputs, self.shared, self.target = renderer.plan.inputs, shared, target
         self.lanes, self.scratch_bytes = renderer.lanes, renderer.scratch_bytes

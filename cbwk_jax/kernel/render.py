@@ -1,43 +1,20 @@
-"""A plan as LLVM IR for a CPU, where each element of a node is a vector of lanes.
-
-The function is `work(addresses, n, scratch)`. The plan's input i is, for lane j, at
-`addresses[i·n + j]`.
-"""
+"""A plan's steps as loops in LLVM IR. A target says where arrays lie, and how wide a value is."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from cbwk_jax.kernel.graph import Axis, Body, Node, Shape, literal
 from cbwk_jax.kernel.ir import Value, Writer, constant, element_type, i64
-from cbwk_jax.kernel.memory import (
-    Index,
-    Memory,
-    Registers,
-    Term,
-    computed,
-    flat,
-    item_size,
-    lane_mover,
-    padded,
-)
+from cbwk_jax.kernel.memory import Index, Registers, Store, Term, computed, flat
 from cbwk_jax.kernel.plan import SMALL, Buffer, Plan
 
 # Elements that are computed together, so that they share loads and overlap their latencies.
 Tile = tuple[tuple[Index, ...], ...]
-_LINE = 64  # bytes
-
-
-class Vectors(NamedTuple):
-    """How many lanes run together, and how many such vectors of float32 the registers hold."""
-
-    lanes: int
-    registers: int
 
 
 def even_part(n: int, most: int) -> int:
@@ -47,83 +24,42 @@ def even_part(n: int, most: int) -> int:
 
 
 class Renderer:
-    def __init__(self, plan: Plan, vectors: Vectors) -> None:
-        self.plan, self.lanes, self.w = plan, vectors.lanes, Writer()
-        self.accumulators = 3 * vectors.registers // 4
-        self.scratch_bytes = 0
-        self.homes: dict[Node | Buffer, Memory | Registers] = {}
+    """With 0 `lanes` every value is a scalar. `accumulators` is how many fit the registers."""
 
-    def module(self) -> str:
-        w = self.w
-        with w.count(Value("%n", "i64"), step=self.lanes) as vectors:
-            inputs = enumerate(self.plan.inputs)
-            staged = {x: self._open_input(x, i, vectors.values[0]) for i, x in inputs}
-            self._run(self.plan.main)
-            for x in self.plan.written:
-                if table := staged[x]:
-                    self._move_lanes(x, table, inwards=False)
-        return w.function("@work", "ptr %addresses, i64 %n, ptr noalias %scratch")
+    plain_tile = 4  # elements that are computed together where nothing is summed
+
+    def __init__(self, plan: Plan, lanes: int, accumulators: int, writer: Writer) -> None:
+        self.plan, self.lanes, self.accumulators, self.w = plan, lanes, accumulators, writer
+        self.homes: dict[Node | Buffer, Store | Registers] = {}
 
     # Where things are
 
-    def _allocate(self, x: Node) -> Memory:
-        varying, start = x in self.plan.varying, self.scratch_bytes
-        shape = padded(x.shape)
-        size = math.prod(shape) * item_size(x.dtype, varying) * (self.lanes if varying else 1)
-        self.scratch_bytes += -(-size // _LINE) * _LINE
-        base = self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0)
-        return Memory([base], x.dtype, self.lanes, shape, varying)
+    def _allocate(self, x: Node) -> Store:
+        raise NotImplementedError
 
-    def _memory(self, x: Node) -> Memory:
+    def _table(self, base: Value, x: Node) -> Store:
+        raise NotImplementedError
+
+    def _memory(self, x: Node) -> Store:
         home = self._home(x)
-        assert isinstance(home, Memory)
+        assert not isinstance(home, Registers)
         return home
 
-    def _home(self, x: Node) -> Memory | Registers:
+    def _home(self, x: Node) -> Store | Registers:
         key = self.plan.buffers.get(x, x)
         if key not in self.homes:
             self.homes[key] = self._constant(x) if x.kind == "const" else self._allocate(x)
         return self.homes[key]
 
-    def _constant(self, x: Node) -> Memory | Registers:
+    def _constant(self, x: Node) -> Store | Registers:
         if x.size <= SMALL:
             return Registers(
                 [constant(v, x.dtype) for v in np.frombuffer(x.detail, x.dtype)], x.shape
             )
         name, data = f"@table{len(self.w.globals)}", "\\" + x.detail.hex("\\")
-        self.w.globals[f'{name} = private constant [{len(x.detail)} x i8] c"{data}", align 8'] = (
-            None
-        )
-        return Memory([Value(name, "ptr")], x.dtype, self.lanes, x.shape)
-
-    def _open_input(self, x: Node, position: int, first_lane: Value) -> Value | None:
-        """Work on an input where it lies, or on a copy if it is read often. For a copy, this
-        returns where its lanes' addresses are."""
-        w, buffer = self.w, self.plan.buffers[x]
-        row = w.apply("mul", "i", Value("%n", "i64"), i64(position))
-        table = w.pure(f"getelementptr ptr, ptr %addresses, {row}", "ptr", 0, row)
-        if x not in self.plan.varying:
-            self.homes[buffer] = Memory(
-                [w.do(f"load ptr, {table}", "ptr", level=0)], x.dtype, self.lanes, x.shape
-            )
-            return None
-        table = w.do(f"getelementptr ptr, {table}, {first_lane}", "ptr")
-        if x.size and (x.size <= 16 * SMALL or buffer.traffic > 4 * x.size):
-            if self.plan.uses[x]:
-                self._move_lanes(x, table, inwards=True)
-            return table
-        entries = (w.do(f"getelementptr ptr, {table}, i64 {i}", "ptr") for i in range(self.lanes))
-        self.homes[buffer] = Memory(
-            [w.do(f"load ptr, {e}", "ptr") for e in entries], x.dtype, self.lanes, x.shape
-        )
-        return None
-
-    def _move_lanes(self, x: Node, table: Value, inwards: bool) -> None:
-        name = f"@{'in' if inwards else 'out'}.{x.dtype}"
-        self.w.globals[lane_mover(name, x.dtype, self.lanes, inwards)] = None
-        memory, n = self._memory(x), math.prod(x.shape[-1:])
-        sizes = ", ".join(str(i64(k)) for k in (x.size // n, n, math.prod(memory.shape[-1:])))
-        self.w.do(f"call void {name}({memory.bases[0]}, {table}, {sizes})")
+        table = f'{name} = private constant [{len(x.detail)} x i8] c"{data}", align 16'
+        self.w.globals[table] = None
+        return self._table(Value(name, "ptr"), x)
 
     # Steps
 
@@ -162,8 +98,8 @@ class Renderer:
     ) -> None:
         memory = self._memory(target)
         folds = self.plan.folds[source] * (source is target or source not in self.plan.kept)
-        room = self._room(source) // (1 + (folds > 1)) if folds else 4
-        for tile in self._tiles(source.shape, 1 if len(memory.bases) > 1 else room):
+        room = self._room(source) // (1 + (folds > 1)) if folds else self.plain_tile
+        for tile in self._tiles(source.shape, 1 if memory.is_scattered else room):
             for index, value in zip(tile, elements(source, tile), strict=True):
                 memory.store(self.w, flat(_shifted(index, axis, start), memory.shape), value)
 

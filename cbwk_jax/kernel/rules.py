@@ -29,7 +29,7 @@ _DTYPES = {
     "complex64",
     *(f"{u}int{8 << i}" for u in ("", "u") for i in range(4)),
 }
-# Hints on placement, speed or derivatives. None of them changes a value on a CPU.
+# Hints on placement, speed or derivatives. None of them changes a value here.
 _HARMLESS = {
     "accuracy", "sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices",
     "unroll", "name", "inline", "keep_unused", "donated_invars", "in_shardings", "out_shardings",
@@ -292,7 +292,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "integer_pow": maths.integer_pow,
-    "pow": lambda x, y: g.apply("pow", x, g.convert(y, x.dtype)),
+    "pow": maths.power,
     "rsqrt": lambda x: 1 / g.apply("sqrt", x),
     "exp": maths.exp,
     "expm1": maths.expm1,

@@ -45,6 +45,17 @@ def bin_numbers(edges: Array, features: Array) -> Array:
     return total((features > edge[:, None]).astype(jnp.uint8) for edge in edges)
 
 
+def _add_at(sums: Array, cells: Array, amounts: Array) -> Array:
+    return sums.at[cells].add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add_as_integers(sums: Array, cells: Array, amounts: Array) -> Array:
+    """A GPU adds integers in one atomic step, and a complex number in a loop that retries."""
+    zeros, parts = jnp.zeros(len(sums), jnp.int32), (amounts.real, amounts.imag)
+    added = (_add_at(zeros, cells, x.astype(jnp.int32)).astype(x.dtype) for x in parts)
+    return sums + lax.complex(*added)
+
+
 def histograms(
     bins: Array, leaf: Array, amounts: Array, n_rows: Array, shape: tuple[int, int]
 ) -> Array:
@@ -54,8 +65,8 @@ def histograms(
     def add(sums: Array, chunk: tuple[Array, Array, Array]) -> Array:
         bins, leaf, amounts = chunk
         cells = (bins.T.astype(jnp.int32) * n_nodes + leaf[:, None]) * width + jnp.arange(width)
-        return sums.at[cells].add(
-            amounts[:, None], mode="promise_in_bounds", wrap_negative_indices=False
+        return lax.platform_dependent(
+            sums, cells, amounts[:, None], cpu=_add_at, default=_add_as_integers
         )
 
     empty = jnp.zeros(n_bins * n_nodes * width, amounts.dtype)
@@ -75,7 +86,7 @@ def split_gains(histogram: Array, l2: Array) -> Array:
 def as_amounts(residuals: Array, used: Array) -> tuple[Array, Array]:
     """Whole-number residuals plus 1j for each used row, and the size of their unit.
 
-    One addition then updates a sum and a count, exactly, in whichever order a GPU adds.
+    One addition then updates a sum and a count, exactly, in any order.
     """
     unit = jnp.maximum(jnp.abs(residuals).sum(), 1e-20) * 2.0**-23
     return lax.complex(jnp.round(residuals / unit), used.astype(residuals.dtype)), unit

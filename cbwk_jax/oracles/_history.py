@@ -65,14 +65,21 @@ class History:
 def fold_chunks(
     step: Callable[[Any, Any], Any], start: Any, rows: Any, n_rows: Array, axis: int = 0
 ) -> Any:
-    """Fold over the chunks that hold the first `n_rows` rows: one program, work in proportion."""
+    """Fold over the chunks that hold the first `n_rows` rows: one program, work in proportion.
+
+    A GPU would wait for the host after each chunk, so there all rows are one chunk. Those past
+    `n_rows` must count for nothing.
+    """
 
     def next_chunk(i: Array, carry: Any) -> Any:
         return step(
             carry, jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * CHUNK, CHUNK, axis), rows)
         )
 
-    return lax.fori_loop(0, -(-n_rows // CHUNK), next_chunk, start)
+    return lax.platform_dependent(
+        cpu=lambda: lax.fori_loop(0, -(-n_rows // CHUNK), next_chunk, start),
+        default=lambda: step(start, rows),
+    )
 
 
 def map_rows(function: Callable[[Array], Array], rows: Array, n_rows: Array) -> Array:
@@ -84,4 +91,8 @@ def map_rows(function: Callable[[Array], Array], rows: Array, n_rows: Array) -> 
         return lax.dynamic_update_slice_in_dim(results, part, i * size, -1)
 
     like = jax.eval_shape(function, rows)
-    return lax.fori_loop(0, -(-n_rows // size), next_part, jnp.zeros(like.shape, like.dtype))
+    empty = jnp.zeros(like.shape, like.dtype)
+    return lax.platform_dependent(
+        cpu=lambda: lax.fori_loop(0, -(-n_rows // size), next_part, empty),
+        default=lambda: function(rows),
+    )

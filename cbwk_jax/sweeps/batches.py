@@ -12,11 +12,12 @@ import numpy as np
 
 from cbwk_jax._version import VERSION
 from cbwk_jax.benchmarks.fluid import solve
+from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Player, choose_player
-from cbwk_jax.engine.devices import on_cpu
 from cbwk_jax.engine.job import Job, Rules
-from cbwk_jax.sweeps.dataset import Batch, reduce
+from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.grids import Variant, stack_alike
+from cbwk_jax.sweeps.reducing import play_reduced
 
 # The scan's blocks are sized to the device, so this many rounds of one take a few seconds.
 _BLOCK_ROUNDS = 2**14
@@ -39,14 +40,14 @@ def players_of(
 def default_batch_size(job: Job, players: list[Player], devices: tuple[Any, ...]) -> int:
     """Trials per batch. It depends on no clock and no number of threads, so a resume repeats it."""
     runs = [player.n_variants * len(job.budgets) for player in players]
-    if all(player.engine == "kernel" for player in players):
+    if all(player.stages for player in players):
         touched = sum(n * player.bytes_per_trial for n, player in zip(runs, players, strict=True))
         fewest, most = _KERNEL_RUNS[0] / min(runs), _KERNEL_RUNS[1] / max(runs)
         share = min(max(_KERNEL_BYTES / (touched * job.horizon), fewest), most)
         n_shares = len({device.process_index for device in devices})
     else:
-        n_blocks = min(_BLOCK_ROUNDS // job.horizon, _MOST_BLOCKS[on_cpu(devices)])
-        trials_per_block = [player.block / n for n, player in zip(runs, players, strict=True)]
+        n_blocks = min(_BLOCK_ROUNDS // job.horizon, _MOST_BLOCKS[placing.on_cpu(devices)])
+        trials_per_block = [player.way.block / n for n, player in zip(runs, players, strict=True)]
         share = max(n_blocks / sum(1 / n for n in trials_per_block), min(trials_per_block))
         n_shares = len(devices)
     return min(n_shares << round(np.log2(max(share, 1))), job.n_trials)
@@ -83,7 +84,7 @@ def play_batch(job: Job, players: list[Player], start: int, stop: int, regret: b
     engine = "scan" if all(player.engine == "scan" for player in players) else "kernel"
     fluid = fluid_values(job, start, stop, players[0].devices, engine) if regret else None
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
-    parts = [reduce(player.play(job, stop - start), fluid, job.horizon) for player in players]
+    parts = [play_reduced(player, job, stop - start, fluid) for player in players]
     batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return (
         batch

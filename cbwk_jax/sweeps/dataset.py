@@ -1,4 +1,4 @@
-"""From a batch of trials to what is kept of it, and from batches to labelled results."""
+"""What a batch holds, and from batches to labelled results."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax._summaries import budget_labels
-from cbwk_jax.engine.results import Outcome, Totals, curve_rounds
+from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.sweeps.grids import Variant
 from cbwk_jax.types import Spec
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Batch = dict[str, np.ndarray]
 WITNESSES = 32  # trials whose own curves are kept at a few points, for a resume to compare
-_PER_TRIAL = {"reward": (), "spent": ("resource",), "rounds": (), "finite": ()}
+PER_TRIAL = {"reward": (), "spent": ("resource",), "rounds": (), "finite": ()}
 _AVERAGED = {
     "curve_reward": ("round",),
     "curve_regret": ("round",),
@@ -26,7 +26,7 @@ _AVERAGED = {
     "curve_queue": ("round", "resource"),
     "pulls": ("arm",),
 }
-_OWN_NAMES = {*_PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family", "budget"}
+_OWN_NAMES = {*PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family", "budget"}
 _OWN_NAMES |= {"trial", "round", "resource", "arm", "amount"}
 
 
@@ -54,33 +54,9 @@ def labels(
     }
 
 
-def reduce(outcome: Outcome, fluid: np.ndarray | None, horizon: int) -> Batch:
-    """Keep totals for each trial, and of curves only their sums over the finite trials."""
-    series = {f"curve_{name}": values for name, values in vars(outcome.curve).items()}
-    series["pulls"] = outcome.pulls
-    if fluid is not None:
-        even_share = fluid[..., None] * (curve_rounds(horizon) / horizon)
-        series["curve_regret"] = even_share - series["curve_reward"]
-    # Copies, or each would keep the whole of the device's output alive.
-    batch = {name: getattr(outcome, name).copy() for name in _PER_TRIAL}
-    batch["witness"] = _witness(outcome.curve, horizon)
-    for name, values in series.items():
-        values = values.astype(np.float64)
-        values[~batch["finite"]] = 0
-        batch[f"{name}_sum"] = values.sum(axis=2)
-        batch[f"{name}_squares"] = np.square(values, out=values).sum(axis=2)
-    return batch
-
-
 def witness_points(horizon: int) -> np.ndarray:
     """A few of the curve's points, each about twice as late as the one before."""
     return np.unique(np.geomspace(1, len(curve_rounds(horizon)), 8).round().astype(int)) - 1
-
-
-def _witness(curve: Totals, horizon: int) -> np.ndarray:
-    points = witness_points(horizon)
-    series = curve.reward[..., None], curve.spent, curve.prices, curve.queue
-    return np.concatenate([x[:, :, :WITNESSES, points] for x in series], axis=4)
 
 
 def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int, ...]]:
@@ -89,7 +65,7 @@ def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int
     sizes = {dim: len(named[f"{dim}s"]) for dim in ("budget", "round", "resource", "arm")}
     sizes |= {"policy": len(named["policies"]), "trial": n_trials}
     runs, has_regret = ("policy", "budget"), manifest["experiment"]["regret"] == "True"
-    dims = {name: (*runs, "trial", *own) for name, own in _PER_TRIAL.items()}
+    dims = {name: (*runs, "trial", *own) for name, own in PER_TRIAL.items()}
     for name in (name for name in _AVERAGED if has_regret or name != "curve_regret"):
         dims |= {f"{name}_{part}": (*runs, *_AVERAGED[name]) for part in ("sum", "squares")}
     dims |= {"fluid_value": ("budget", "trial")} if has_regret else {}
@@ -134,7 +110,7 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
 
     runs = ("policy", "budget")
     data: dict[str, Any] = {
-        n: ((*runs, "trial", *dims), joined(n)) for n, dims in _PER_TRIAL.items()
+        n: ((*runs, "trial", *dims), joined(n)) for n, dims in PER_TRIAL.items()
     }
     if "fluid_value" in batches[0]:
         data["fluid_value"] = (("budget", "trial"), joined("fluid_value", axis=1))

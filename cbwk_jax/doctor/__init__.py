@@ -1,0 +1,1 @@
+"""What `cbwk doctor` checks and times."""

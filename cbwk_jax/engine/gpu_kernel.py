@@ -1,0 +1,145 @@
+"""The kernel on a GPU: the scan, with one launch in place of each stretch's rounds.
+
+It has never run on a card, so each block first checks it against the scan's own round.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cbwk_jax._arrays import Sum
+from cbwk_jax._checks import traced
+from cbwk_jax.draws import Draws
+from cbwk_jax.engine.fused import Run, opening
+from cbwk_jax.engine.gpu_scan import GpuBlock
+from cbwk_jax.engine.job import Rules
+from cbwk_jax.engine.results import Outcome, Trace
+from cbwk_jax.engine.round import Setting, play_round
+from cbwk_jax.engine.scan import Carry
+from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, stacked
+from cbwk_jax.engine.stretches import with_settled_types
+from cbwk_jax.kernel import GpuKernel
+from cbwk_jax.types import Environment, Policy
+
+_CHECKED_RUNS, _FEWEST_CHECKED_ROUNDS = 256, 16
+_MOST_DISPUTED = 0.01  # of checked rounds: rounding can tip a threshold, as it can a tie
+
+
+def _play_stretch(
+    carry: Carry, env: Environment, policy: Policy, setting: Setting, span: Array, rules: Rules
+) -> Carry:
+    """Without a trace there is room for one row, which keeps the last round's."""
+
+    def step(t: Array, carry: Carry) -> Carry:
+        progress, row = play_round(env, policy, setting, carry[0], t, rules)
+        put = partial(lax.dynamic_update_index_in_dim, index=t, axis=0)
+        return progress, jax.tree.map(put, carry[1], row)
+
+    is_wanted = carry[0].ledger.live | rules.trace
+    return lax.fori_loop(span[0], jnp.where(is_wanted, span[1], span[0]), step, carry)
+
+
+@cached_like_jit
+def stretch_kernel(run: Run, rules: Rules) -> GpuKernel:
+    """For a run of shapes. It raises `Unsupported` unless the round can be a kernel."""
+    progress, instance, _ = opening.eval_shape(run, rules)
+    setting = Setting(run.budgets, Draws(run.seed, run.seed, run.seed), instance)
+    t, span = abstract((np.int32(0), np.zeros(2, np.int32)))
+    after, row = jax.eval_shape(
+        partial(play_round, rules=rules), run.env, run.policy, setting, progress, t
+    )
+    progress = jax.eval_shape(with_settled_types, progress, after)
+    carry = abstract(progress), stacked((rules.horizon if rules.trace else 1,), row)
+    arguments = carry, run.env, run.policy, setting, span
+    program = Stage(partial(_play_stretch, rules=rules), *arguments).as_kernel().program
+    sharing = zip(arguments, (False, True, not rules.stacked, False, True), strict=True)
+    return GpuKernel(program, [flag for part, flag in sharing for _ in jax.tree.leaves(part)])  # type: ignore[arg-type]
+
+
+def _are_close(ours: Any, theirs: Any, tolerance: float) -> Array:
+    """For each run. Of a compensated sum only the value counts, the rest being rounding."""
+
+    def is_close(a: Any, b: Any) -> Array:
+        a, b = (x.value if isinstance(x, Sum) else x for x in (a, b))
+        own = tuple(range(1, a.ndim))
+        if not jnp.issubdtype(a.dtype, jnp.inexact):
+            return (a == b).all(own)
+        size = jnp.where(jnp.isfinite(b), abs(b), 0).max(own, keepdims=True, initial=0.01)
+        return jnp.isclose(a, b, 0, tolerance * size, equal_nan=True).all(own)
+
+    flags = jax.tree.map(is_close, ours, theirs, is_leaf=lambda x: isinstance(x, Sum))
+    return jnp.stack(jax.tree.leaves(flags)).all(axis=0)
+
+
+def _is_near_tie(ours: Trace, theirs: Trace, prices: Array) -> Array:
+    costs = [(prices * row.cost_estimate).sum(axis=1) for row in (ours, theirs)]
+    gap = (ours.reward_estimate - costs[0]) - (theirs.reward_estimate - costs[1])
+    return abs(gap) <= 1e-4 * (abs(theirs.reward_estimate) + abs(costs[1]))
+
+
+class KernelBlock(GpuBlock):
+    def ends(self) -> np.ndarray:
+        return self.schedule.ends
+
+    def launch(self, carry: Carry, start: Any, end: Any) -> Carry:
+        def call(*arguments: Any) -> Carry:
+            results = self.way.kernel(jax.tree.leaves(arguments))
+            return jax.tree.unflatten(jax.tree.structure(carry), results)
+
+        span = jnp.stack([start, end]).astype(jnp.int32)
+        inputs = carry, self.env, self.policy, self.settings, span
+        return jax.custom_batching.sequential_vmap(call)(*inputs)
+
+    def rounds(self, carry: Carry, start: Array, end: Array) -> Carry:
+        progress, trace = carry
+        progress, rows = self.launch((progress, trace or self.empty_trace(progress, 1)), start, end)
+        return progress, trace and rows
+
+    def disputed_share(self, live: Array) -> Array:
+        """Of the first stretch's rounds. Both engines start each from the kernel's state, so that
+        a near tie parts no paths. One launch over them all must then end in the same place."""
+        horizon, first = self.rules.horizon, self.opening(live)
+        n = min(max(int(self.schedule.ends[0]), _FEWEST_CHECKED_ROUNDS), horizon)
+        start: Carry = first, self.empty_trace(first, horizon if self.rules.trace else 1)
+
+        def compare(carry: Carry, t: Array) -> tuple[Carry, tuple[Array, Array]]:
+            before, after = carry[0], self.launch(carry, t, t + 1)
+            row = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t, 1, False), after[1])
+            theirs = self.round(before, t)
+            agrees = jnp.where(
+                row.action == theirs[1].action,
+                _are_close((after[0], row), theirs, 1e-3),
+                _is_near_tie(row, theirs[1], before.prices),
+            )
+            return after, ((before.ledger.live & ~agrees).sum(), before.ledger.live.sum())
+
+        (stepped, _), (disputed, played) = lax.scan(compare, start, jnp.arange(n, dtype=jnp.int32))
+        whole, _ = self.launch(start, 0, n)
+        is_same = _are_close(whole.ledger, stepped.ledger, 0) & (
+            _are_close(whole, stepped, 0) | ~whole.ledger.live
+        )
+        return jnp.where(is_same.all(), disputed.sum() / jnp.maximum(played.sum(), 1), 1.0)
+
+    def play(self, live: Array) -> Outcome:
+        few = partial(jax.tree.map, lambda x: x[:_CHECKED_RUNS])
+        policy = few(self.policy) if self.rules.stacked else self.policy
+        share = replace(self, policy=policy, settings=few(self.settings)).disputed_share(few(live))
+        return replace(super().play(live), disputed=jnp.broadcast_to(share, live.shape))
+
+
+def raise_if_disputed(share: Any) -> None:
+    if traced(share):
+        jax.debug.callback(raise_if_disputed, share.max())
+    elif share.max() > _MOST_DISPUTED:
+        raise RuntimeError(
+            f"the GPU kernel differs from the scan in {share.max():.0%} of the rounds that were "
+            'compared, so its results were dropped. Use engine="scan", and please report this '
+            "with the file from `cbwk doctor --full`"
+        )

@@ -1,0 +1,83 @@
+"""The target for a CPU, where each element of a node is a vector of lanes.
+
+The function is `work(addresses, n, scratch)`. The plan's input i is, for lane j, at
+`addresses[i·n + j]`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from cbwk_jax.kernel.graph import Node
+from cbwk_jax.kernel.ir import Value, Writer, i64
+from cbwk_jax.kernel.memory import Memory, item_size, lane_mover, padded
+from cbwk_jax.kernel.plan import SMALL, Plan
+from cbwk_jax.kernel.render import Renderer
+
+_LINE = 64  # bytes
+
+
+class Vectors(NamedTuple):
+    """How many lanes run together, and how many such vectors of float32 the registers hold."""
+
+    lanes: int
+    registers: int
+
+
+class InLanes(Renderer):
+    def __init__(self, plan: Plan, vectors: Vectors) -> None:
+        super().__init__(plan, vectors.lanes, 3 * vectors.registers // 4, Writer())
+        self.scratch_bytes = 0
+
+    def module(self) -> str:
+        w = self.w
+        with w.count(Value("%n", "i64"), step=self.lanes) as vectors:
+            inputs = enumerate(self.plan.inputs)
+            staged = {x: self._open_input(x, i, vectors.values[0]) for i, x in inputs}
+            self._run(self.plan.main)
+            for x in self.plan.written:
+                if table := staged[x]:
+                    self._move_lanes(x, table, inwards=False)
+        return w.function("@work", "ptr %addresses, i64 %n, ptr noalias %scratch")
+
+    def _allocate(self, x: Node) -> Memory:
+        varying, start = x in self.plan.varying, self.scratch_bytes
+        shape = padded(x.shape)
+        size = math.prod(shape) * item_size(x.dtype, varying) * (self.lanes if varying else 1)
+        self.scratch_bytes += -(-size // _LINE) * _LINE
+        base = self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0)
+        return Memory([base], x.dtype, self.lanes, shape, varying)
+
+    def _table(self, base: Value, x: Node) -> Memory:
+        return Memory([base], x.dtype, self.lanes, x.shape)
+
+    def _open_input(self, x: Node, position: int, first_lane: Value) -> Value | None:
+        """Work on an input where it lies, or on a copy if it is read often. For a copy, this
+        returns where its lanes' addresses are."""
+        w, buffer = self.w, self.plan.buffers[x]
+        row = w.apply("mul", "i", Value("%n", "i64"), i64(position))
+        table = w.pure(f"getelementptr ptr, ptr %addresses, {row}", "ptr", 0, row)
+        if x not in self.plan.varying:
+            self.homes[buffer] = Memory(
+                [w.do(f"load ptr, {table}", "ptr", level=0)], x.dtype, self.lanes, x.shape
+            )
+            return None
+        table = w.do(f"getelementptr ptr, {table}, {first_lane}", "ptr")
+        if x.size and (x.size <= 16 * SMALL or buffer.traffic > 4 * x.size):
+            if self.plan.uses[x]:
+                self._move_lanes(x, table, inwards=True)
+            return table
+        entries = (w.do(f"getelementptr ptr, {table}, i64 {i}", "ptr") for i in range(self.lanes))
+        self.homes[buffer] = Memory(
+            [w.do(f"load ptr, {e}", "ptr") for e in entries], x.dtype, self.lanes, x.shape
+        )
+        return None
+
+    def _move_lanes(self, x: Node, table: Value, inwards: bool) -> None:
+        name = f"@{'in' if inwards else 'out'}.{x.dtype}"
+        self.w.globals[lane_mover(name, x.dtype, self.lanes, inwards)] = None
+        memory, n = self._memory(x), math.prod(x.shape[-1:])
+        assert isinstance(memory, Memory)
+        sizes = ", ".join(str(i64(k)) for k in (x.size // n, n, math.prod(memory.shape[-1:])))
+        self.w.do(f"call void {name}({memory.bases[0]}, {table}, {sizes})")

@@ -1,0 +1,80 @@
+"""What is kept of a batch: totals for each trial, and of curves only sums over the finite trials.
+
+A GPU takes those sums itself, since a batch's curves are too large to copy and gather.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbwk_jax.engine import devices as placing
+from cbwk_jax.engine.choice import Player
+from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.results import Outcome, curve_rounds
+from cbwk_jax.sweeps.dataset import PER_TRIAL, WITNESSES, Batch, witness_points
+
+
+def _averaged(outcome: Outcome, fluid: Any, horizon: int) -> dict[str, Any]:
+    series = {f"curve_{name}": values for name, values in vars(outcome.curve).items()}
+    series["pulls"] = outcome.pulls
+    if fluid is not None:
+        even_share = fluid[..., None] * (curve_rounds(horizon) / horizon)
+        series["curve_regret"] = even_share - series["curve_reward"]
+    return series
+
+
+def _witness(outcome: Outcome, trials: Any, horizon: int) -> list[Any]:
+    curve = outcome.curve
+    series = curve.reward[..., None], curve.spent, curve.prices, curve.queue
+    return [values[:, :, trials][:, :, :, witness_points(horizon)] for values in series]
+
+
+def _on_host(outcome: Outcome, fluid: np.ndarray | None, horizon: int) -> Batch:
+    # Copies, or each would keep the whole of the device's output alive.
+    batch = {name: getattr(outcome, name).copy() for name in PER_TRIAL}
+    batch["witness"] = np.concatenate(_witness(outcome, slice(WITNESSES), horizon), axis=4)
+    for name, values in _averaged(outcome, fluid, horizon).items():
+        values = values.astype(np.float64)
+        values[~batch["finite"]] = 0
+        batch[f"{name}_sum"] = values.sum(axis=2)
+        batch[f"{name}_squares"] = np.square(values, out=values).sum(axis=2)
+    return batch
+
+
+def _centred_sums(values: Array, counted: Array) -> tuple[Array, ...]:
+    """n, a centre c, Σ(x − c) and Σ(x − c)². In float32, Σx² would lose a small spread."""
+    counted = jnp.expand_dims(counted, range(3, values.ndim))
+    values, n = values.astype(float), counted.sum(axis=2, keepdims=True)
+    centre = values.sum(axis=2, keepdims=True, where=counted) / jnp.maximum(n, 1)
+    offsets = jnp.where(counted, values - centre, 0)
+    return n, centre, *(x.sum(axis=2, keepdims=True) for x in (offsets, offsets**2))
+
+
+def on_one_device(
+    outcome: Outcome, trials: Array, is_wanted: Array, fluid: Array | None, horizon: int
+) -> tuple[Any, Any]:
+    """What to keep of each trial, and what this device adds to the rest."""
+    series = _averaged(outcome, None if fluid is None else fluid[:, trials], horizon)
+    sums = {name: _centred_sums(x, outcome.finite & is_wanted) for name, x in series.items()}
+    slots = jnp.clip(jnp.arange(WITNESSES) - trials[0], 0, len(trials) - 1)
+    is_here = is_wanted[slots] & (trials[slots] == jnp.arange(WITNESSES))
+    witness = jnp.concatenate(_witness(outcome, slots, horizon), axis=4)
+    witness = jnp.where(is_here[:, None, None], witness, 0)[:, :, None]
+    return {name: getattr(outcome, name) for name in PER_TRIAL}, (sums, witness)
+
+
+def play_reduced(player: Player, job: Job, n: int, fluid: np.ndarray | None) -> Batch:
+    if placing.on_cpu(player.devices):
+        return _on_host(player.play(job, n), fluid, job.horizon)
+    padded = None if fluid is None else np.pad(fluid, ((0, 0), (0, job.n_trials - n)))
+    batch, (sums, witness) = player.play_condensed(job, n, on_one_device, padded)
+    batch["witness"] = witness.sum(axis=2)[:, :, :n]
+    for name, parts in sums.items():
+        count, centre, first, second = (part.astype(np.float64) for part in parts)
+        batch[f"{name}_sum"] = (count * centre + first).sum(axis=2)
+        batch[f"{name}_squares"] = (count * centre**2 + 2 * centre * first + second).sum(axis=2)
+    return batch

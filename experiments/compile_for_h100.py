@@ -1,0 +1,125 @@
+"""Compile the reference job and the paper's experiment for an H100, with no card present.
+
+It needs Python 3.12 and `pip install . "jax[cuda13]==0.11.2"`, which is 1.3 GB.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import cbwk_jax as cb
+from cbwk_jax import cli
+from cbwk_jax.doctor import reference
+from cbwk_jax.engine import scan
+from cbwk_jax.engine.choice import choose_player
+from cbwk_jax.engine.compiling import compiler_options
+from cbwk_jax.engine.job import Job, Rules, checked_job
+from cbwk_jax.sweeps.reducing import on_one_device
+
+MEMORY, MOST_MEMORY = 84_978_434_048, 16e9
+MSLR_QUERIES = 31_531
+H100 = f"""platform_name: "CUDA" device_description_str: "H100" gpu_device_info {{
+    cuda_compute_capability {{ major: 9 }} core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+    threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+    registers_per_block_limit: 65536 registers_per_core_limit: 65536
+    shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+    shared_memory_per_core: 233472 l2_cache_size: 52428800
+    device_memory_size: {MEMORY} memory_bandwidth: 3352320000000
+    block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+}}"""
+
+
+def compiled(job: Job, policy: Any, stop: str, engine: str, card: Any) -> Any:
+    """The program of one batch of a sweep with regret."""
+    pool = (int(0.75 * MEMORY),) * 2  # what JAX takes by default
+    with (
+        mock.patch("cbwk_jax.engine.devices.device_memory", return_value=pool),
+        mock.patch("cbwk_jax._checks.device_memory", return_value=pool),
+    ):
+        player = choose_player(engine, job, policy, Rules(job.horizon, stop), (card,))
+
+    def batch(job: Job, policy: Any, fluid: jax.Array) -> Any:
+        how = player.rules, player.way, player.devices, on_one_device
+        return scan.simulate(job, policy, job.n_trials, *how, fluid)
+
+    there = jax.sharding.SingleDeviceSharding(card)
+    inputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there),
+        (job, policy, np.zeros((len(job.budgets), job.n_trials), np.float32)),
+    )
+    return jax.jit(batch).lower(*inputs).compile(compiler_options(card))
+
+
+def host_waits(text: str) -> float:
+    """At most. XLA reads a branch's index on the host, and the test of a loop of unknown length."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
+
+    def inside(name: str) -> Iterator[float]:
+        for line in bodies[name].splitlines():
+            if " while(" in line:
+                passes = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+                body = re.findall(r"body=%([\w.-]+)", line)[0]
+                yield int(passes[1]) * sum(inside(body)) if passes else np.inf
+            elif " conditional(" in line:
+                listed = re.findall(r"_computations?=(\{[^}]*\}|\S+)", line)
+                yield 1 + max(sum(inside(b)) for b in re.findall(r"%([\w.-]+)", " ".join(listed)))
+            elif " call(" in line:
+                yield sum(inside(re.findall(r"to_apply=%([\w.-]+)", line)[0]))
+
+    return sum(inside(re.findall(r"^ENTRY %(\S+)", text, re.M)[0]))
+
+
+def jobs() -> Iterator[tuple[str, Job, Any, str]]:
+    env, policy = reference.reference_job()
+    for horizon in (reference.HORIZON, 100 * reference.HORIZON):
+        job = checked_job(env, horizon, [0.6 * horizon], 2**16, 0, 0)
+        yield "reference", job, policy, "strict"
+
+    options = cli.parser().parse_args(["paper", "--out", "unused"])
+    queries = cb.data.ranking_stand_in(n_queries=MSLR_QUERIES, n_arms=options.arms)
+    env = cb.envs.ranking(queries, noise=options.noise, scale=False)
+    job = checked_job(env, options.horizon, options.budgets, options.trials, 0, 0)
+    for name, policy in cli.paper.paper_policies(options).items():
+        yield f"paper, {name}", job, policy, options.stop
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engines", nargs="+", default=["scan", "kernel"])
+    engines = parser.parse_args().engines
+    (card,) = topologies.get_topology_desc(
+        platform="cuda", target_config=H100, topology="1x1x1"
+    ).devices
+    print(f"jax {jax.__version__}\n| Job | Engine | Runs | Rounds | Waits | GB | Compiling, s |")
+    failures = []
+    for name, job, policy, stop in jobs():
+        for engine in engines:
+            began = time.perf_counter()
+            program = compiled(job, policy, stop, engine, card)
+            use, waits = program.memory_analysis(), host_waits(program.as_text())
+            size = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
+            print(
+                f"| {name} | {engine} | {job.n_trials * len(job.budgets)} | {job.horizon} "
+                f"| {waits:g} | {size / 1e9:.2f} | {time.perf_counter() - began:.0f} |",
+                flush=True,
+            )
+            if waits > job.horizon / 10 or size > MOST_MEMORY:
+                failures.append(f"{name} on the {engine}")
+    if failures:
+        raise SystemExit(f"Too many waits, or too much memory: {'; '.join(failures)}")
+
+
+if __name__ == "__main__":
+    main()
