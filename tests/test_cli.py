@@ -178,10 +178,9 @@ def test_plots_draw_the_results_on_the_users_axes():
 def test_help_and_names_print_on_a_cp1252_console(monkeypatch):
     console = io.TextIOWrapper(io.BytesIO(), "cp1252")
     monkeypatch.setattr(sys, "stdout", console)
-    for command in ("paper", "run", "report"):
+    for command in ("paper", "run", "report", "doctor"):
         with pytest.raises(SystemExit, match="0"):
             cli.dispatch([command, "--help"])
-    monkeypatch.setattr(cli, "use_all_cores", lambda: 1)
-    monkeypatch.setattr(cli, "dispatch", lambda: print("模型", flush=True))
+    monkeypatch.setattr(cli, "dispatch", lambda **_: print("模型", flush=True))
     cli.main()
     assert console.buffer.getvalue().endswith(b"\\u6a21\\u578b\n")

@@ -1,17 +1,15 @@
 """What every policy, oracle and environment must do."""
 
 import re
-from dataclasses import replace
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.types import Feedback, Observation, Problem
+from cbwk_jax.doctor import replay
 from tests.cases import NAMES, PLAYERS, case, run
 from tests.helpers import linear_table, one_run
 from tests.test_release import assert_pinned_totals
@@ -56,46 +54,9 @@ def assert_paths_part_only_at_near_ties(ours, theirs):
             np.testing.assert_allclose(*scores, atol=1e-4)
 
 
-def replayed_in_float64(env, policy, budgets, trial, trace):
-    """The decisions and queues of a policy that is made to follow a trace, with no engine."""
-    draws, horizon = cb.Draws.for_trial(0, trial), len(trace.action)
-    problem, instance = Problem(env.spec, budgets, horizon), env.instance(draws)
-    refits = jnp.array(policy.refit_rounds(problem), int)
-
-    def follow(carry, row):
-        (state, t, remaining), context = carry, env.context(instance, draws.at(carry[1]))
-        seen = Observation(
-            env.features(instance, context), t, remaining, env.means(instance, context)
-        )
-        decision = policy.decide(problem, state, seen, draws.at(t))
-        made = {"reward_estimate": row.reward_estimate, "cost_estimate": row.cost_estimate}
-        taken = replace(decision, arm=row.action, **made)
-        state = policy.update(problem, state, seen, taken, Feedback(row.reward_seen, row.cost_seen))
-        record = decision, policy.queue(problem, state), policy.prices(problem, carry[0])
-        if len(refits):
-            due = jnp.isin(t + 1, refits)
-            state = jax.lax.cond(due, lambda s: policy.refit(problem, s, t + 1), lambda s: s, state)
-        return (state, t + 1, remaining - row.cost_seen), record
-
-    return jax.lax.scan(follow, (policy.init(problem, draws), jnp.int32(0), budgets), trace)[1]
-
-
 def assert_replays_in_float64(env, policy, trials):
-    def widened(x):
-        return np.asarray(x, float if np.asarray(x).dtype.kind == "f" else None)
-
-    trace, n = one_run(trials, 1, 2), trials.rounds[1, 2].item()
-    inputs = jax.tree.map(widened, (env, policy, trials.budgets[1], 2, trace))
-    with jax.enable_x64():
-        decision, queue, prices = jax.device_get(jax.jit(replayed_in_float64)(*inputs))
-    assert queue.dtype == np.float64 and n > 20
-    scores = [x.reward_estimate - (prices * x.cost_estimate).sum(1) for x in (decision, trace)]
-    same = decision.arm[:n] == trace.action[:n]
-    for ours, exact in [scores, (trace.queue, queue)]:
-        np.testing.assert_allclose(ours[:n], exact[:n], rtol=1e-3, atol=2e-4)
-    np.testing.assert_allclose(
-        trace.cost_estimate[:n][same], decision.cost_estimate[:n][same], atol=2e-4
-    )
+    errors = replay.errors(env, policy, trials, budget=1, trial=2)
+    assert trials.rounds[1, 2] > 20 and all(error <= 1 for error in errors.values()), errors
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -23,6 +23,7 @@ LAYERS = [
     "analysis",
     "plots invariants",
     "data",
+    "doctor",
     "cli",
     "__main__",
 ]

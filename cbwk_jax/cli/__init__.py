@@ -13,7 +13,7 @@ import jax
 
 from cbwk_jax._machine import cache_folder
 from cbwk_jax._version import VERSION
-from cbwk_jax.cli import paper, report, run
+from cbwk_jax.cli import doctor, paper, report, run
 from cbwk_jax.engine.devices import use_all_cores
 
 
@@ -26,7 +26,7 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="cbwk", description="Simulate contextual bandits with knapsacks.")
     top.add_argument("--version", action="version", version=VERSION)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"paper": paper, "run": run, "report": report}.items():
+    for name, module in {"paper": paper, "run": run, "report": report, "doctor": doctor}.items():
         command = commands.add_parser(
             name,
             help=module.__doc__,
@@ -34,16 +34,25 @@ def parser() -> argparse.ArgumentParser:
             formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         )
         module.add_arguments(command)
-        command.set_defaults(command=module.main)
+        command.set_defaults(command=module.main, simulates=module in (paper, run))
     return top
 
 
-def dispatch(argv: Sequence[str] | None = None) -> int:
+def _set_up_jax() -> None:
+    use_all_cores()
+    # On some CPUs XLA warns of SIGILL when it loads from its cache. The kernel has its own.
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+
+
+def dispatch(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> int:
     """Run a command, with any error or warning as one line."""
     arguments = parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"cbwk: {message}", file=sys.stderr)  # type: ignore[misc, assignment]
+            if owns_process and arguments.simulates:
+                _set_up_jax()
             arguments.command(arguments)
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         print(f"cbwk: error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
@@ -58,9 +67,4 @@ def main() -> int:
     """The entry point, which may change global settings because the process is its own."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter of some name
         sys.stdout.reconfigure(errors="backslashreplace")
-    use_all_cores()
-    # On some CPUs XLA warns of SIGILL when it loads from its cache. The kernel has its own.
-    if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
-        folder = cache_folder() / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    return dispatch()
+    return dispatch(owns_process=True)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import subjaxprs
 
-from cbwk_jax._arrays import n_bytes
+from cbwk_jax._arrays import n_bytes, take
 from cbwk_jax.types import State
 
 # From what stays fixed through one trial, and its state, to its new state.
@@ -61,7 +61,9 @@ def refit_together(refit: Refit, fixed: Any, states: State, waiting: Array, room
             return jax.vmap(changed)(fixed, states)
         groups = np.minimum(np.arange(n_groups * -(-n // n_groups)), n - 1).reshape(n_groups, -1)
         made = lax.map(
-            lambda group: jax.vmap(changed)(*jax.tree.map(lambda x: x[group], (fixed, states))),
+            lambda group: jax.vmap(changed)(
+                *jax.tree.map(lambda x: take(x, group), (fixed, states))
+            ),
             groups,
         )
         return {i: x.reshape(groups.size, *x.shape[2:])[:n] for i, x in made.items()}

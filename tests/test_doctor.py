@@ -1,0 +1,86 @@
+"""`cbwk doctor`: its checks can fail, and no step takes another along."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import cbwk_jax as cb
+from cbwk_jax.cli import dispatch
+from cbwk_jax.doctor import replay, steps, visit
+from tests.cases import case, run
+
+
+@pytest.mark.parametrize(
+    ("field", "found"),
+    [("reward_estimate", "score"), ("queue", "queue"), ("reward_seen", "outcome")],
+)
+def test_the_replay_sees_an_error_of_one_percent(field, found):
+    env, policy = case("aupd")
+    trials = run(env, policy)
+    wrong = replace(trials.trace, **{field: 1.01 * getattr(trials.trace, field)})
+    assert max(replay.errors(env, policy, trials, 0, 2).values()) < 1
+    assert replay.errors(env, policy, replace(trials, trace=wrong), 0, 2)[found] > 1
+
+
+def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeypatch, capsys):
+    scripts = {
+        "crash": "import os; os.abort()",
+        "hang": "import time; time.sleep(99)",
+        "error": "raise ValueError('no card')",
+        "sound": "print('noise'); print('{\"rate\": 7}')",
+    }
+    listed = [visit.Step(name, ["-c", script]) for name, script in scripts.items()]
+    monkeypatch.setattr(visit, "_own", lambda *_: listed[0])
+    monkeypatch.setattr(visit, "steps", lambda *_: listed[1:])
+    monkeypatch.setattr(visit, "_LONGEST_STEP", 0.002)
+    monkeypatch.chdir(tmp_path)
+    assert dispatch(["doctor", "--full", "--minutes", "20"]) == 2
+    assert "3 of 4 steps failed: crash; hang; error" in capsys.readouterr().err
+    text = Path("cbwk-doctor.json").read_text()
+    _, hang, error, sound = json.loads(text)["steps"]
+    assert "stopped after 2 s" in hang["error"] and "no card" in error["error"]
+    assert sound["passed"] and sound["findings"] == {"rate": 7}
+    assert dispatch(["doctor", "--full"]) == 2 and "--overwrite" in capsys.readouterr().err
+    assert visit.attempt(listed[3], seconds=0)["error"] == "no time was left"
+
+
+def test_a_resume_that_gives_other_bits_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "_refitting_job", lambda: case("aupd"))
+    steps.store("auto", tmp_path)
+    assert steps.resume("auto", tmp_path) == {"bit_for_bit": True}
+    stored = cb.load(tmp_path)
+    monkeypatch.setattr(steps, "load", lambda _: stored.assign(reward=stored.reward * (1 + 2e-7)))
+    with pytest.raises(RuntimeError, match="other bits in reward$"):
+        steps.resume("auto", tmp_path)
+
+
+def test_it_runs_from_a_checkout_that_is_not_installed(tmp_path):
+    shutil.copytree(Path(cb.__file__).parent, tmp_path / "cbwk_jax")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import importlib.metadata as m, sys\n"
+        "sys.modules['platformdirs'] = None\n"
+        "m.version = lambda name, version=m.version: version(name.replace('cbwk', 'absent'))\n"
+    )
+    script = """
+from cbwk_jax import cli
+from cbwk_jax.doctor import visit
+visit.steps = lambda *_: []
+raise SystemExit(cli.main())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, "doctor"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(
+        word in done.stdout for word in ("devices: ", "threads: ", "cbwk-jax: 0.", "engine: ")
+    )
