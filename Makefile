@@ -22,7 +22,9 @@ lint: $(VENV)/dev$(GPU)
 docs: $(VENV)/dev$(GPU)
 	$(BIN)/mkdocs build --strict --quiet
 
-check-device: test $(VENV)/peers$(GPU)
+check-device: $(VENV)/peers$(GPU)
+	-$(BIN)/cbwk doctor --full --out results/doctor-$$(date +%Y%m%d-%H%M%S).json
+	$(MAKE) test
 	$(BIN)/python experiments/benchmark.py
 
 $(BIN)/python:

@@ -12,6 +12,7 @@ nav:
   - paced and the leaderboard: paced.md
   - Performance: performance.md
   - The kernel: kernel.md
+  - GPUs and the doctor: gpu.md
   - API reference: api.md
 plugins:
   - search

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 
 from cbwk_jax.engine import devices
 from cbwk_jax.kernel import GpuKernel, native
@@ -73,12 +74,15 @@ def launch(kernel, operands, far):
         pairs = zip(after, arrays[first:], strict=True)
         return [data.view(like.dtype).reshape(like.shape) for data, like in pairs]
 
+    def fill(context, outputs, *arrays):
+        for output, values in zip(outputs, on_host(*map(np.asarray, arrays)), strict=True):
+            np.asarray(output)[...] = values
+
     if not any(isinstance(x, jax.core.Tracer) for x in operands):
         return on_host(*operands)
-    # XLA's thread may have float64 off, so wide numbers cross as pairs of words.
-    sent = [lax.bitcast_convert_type(x, "uint32") if "64" in x.dtype.name else x for x in operands]
-    made = zip(jax.pure_callback(on_host, sent[first:], *sent), operands[first:], strict=True)
-    return [x if x.dtype == y.dtype else lax.bitcast_convert_type(x, y.dtype) for x, y in made]
+    # `pure_callback` can wait for ever when several devices call it at once.
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands[first:]]
+    return buffer_callback(fill, shapes)(*operands)
 
 
 def pretend(patch):

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import pytest
 
 import cbwk_jax as cb
@@ -84,3 +85,14 @@ raise SystemExit(cli.main())
     assert all(
         word in done.stdout for word in ("devices: ", "threads: ", "cbwk-jax: 0.", "engine: ")
     )
+
+
+def test_the_steps_for_a_card_time_each_size(as_gpu, monkeypatch):
+    timed = []
+    monkeypatch.setattr(steps, "play_reduced", lambda player, *_: timed.append(player.way))
+    monkeypatch.setattr(steps, "run_trials", lambda *args, engine: timed.append(args[4]))
+    monkeypatch.setattr(steps, "sweep", lambda *args, **options: timed.append(args[4]))
+    assert steps.setup()["engines"] == ["scan", "kernel"] and len(steps.blocks("kernel")) == 6
+    assert [way.block for way in timed[::4]] == [2**14, 2**16, 2**18, 2**16, 2**16]
+    assert [way.kernel.near_bytes // 1024 for way in timed[8::4]] == [95, 55, 26]
+    assert len(steps.speed("kernel")) == 2 and timed[-1] == 2**16 * jax.device_count()

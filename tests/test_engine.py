@@ -209,7 +209,7 @@ def test_a_nan_hidden_in_a_users_state_is_flagged(engine):
     assert not cb.run_trials(one_context([1.0, 1.0], [1.0, 1.0]), Hiding(), 10, [99]).finite.any()
 
 
-def test_refits_run_on_schedule_and_for_live_trials_only():
+def test_refits_run_on_schedule_and_for_live_trials_only(on_cpu):
     calls = []
 
     @cb.component

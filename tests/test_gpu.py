@@ -16,7 +16,7 @@ from jax import lax
 
 import cbwk_jax as cb
 from cbwk_jax.doctor.reference import reference_job
-from cbwk_jax.engine import devices
+from cbwk_jax.engine import choice, devices
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.gpu_scan import with_few_lengths
 from cbwk_jax.engine.refits import refit_together
@@ -31,6 +31,7 @@ from tests.lanes import THREADS, assert_like_jax, program_of
 from tests.test_contract import assert_replays_in_float64
 from tests.test_engine import Faulty
 from tests.test_release import assert_pinned_totals
+from tests.test_sweep import sample, sample_sweep
 
 AUPD = PLAYERS["aupd"]
 
@@ -177,6 +178,9 @@ def test_an_old_card_and_the_c_library_are_refused():
 def test_xla_is_asked_for_one_pointer_for_each_of_the_ptxs(monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda devices: False)
     monkeypatch.setattr(GpuKernel, "check", lambda *_: None)
+    monkeypatch.setattr(
+        choice, "raise_if_disputed", lambda share: None
+    )  # its callback needs a card
     played = jax.jit(lambda: run(linear_table(), AUPD, engine="kernel", trace=False).reward)
     text = played.trace().lower(lowering_platforms=("cuda",)).as_text()
     call = next(line for line in text.splitlines() if "xla.gpu.ptx" in line)
@@ -193,3 +197,8 @@ def test_the_ptx_assembles_and_spills_nothing(name):
     for card in SHARED:
         usage = assembled(kernel, card)
         assert usage.spilled == usage.stack == 0 and usage.warps >= 1
+
+
+def test_auto_does_not_resume_on_a_gpus_kernel(tmp_path, as_gpu):
+    with pytest.raises(ValueError, match='with engine="kernel".*"auto" on a CPU'):
+        sample_sweep(sample("format-3", tmp_path), 4)

@@ -20,6 +20,7 @@ from cbwk_jax.sweeps.replay import difference
 from tests.helpers import linear_table
 from tests.test_sweep import contents, sample, sample_sweep
 
+AUPD = cb.policies.aupd(cb.oracles.ridge())
 MINE = """
 import jax, jax.numpy as jnp, cbwk_jax as cb
 import mine as settings
@@ -38,6 +39,7 @@ def helper(x):
 class Mine(cb.policies.Pacing):
     STEP = 0.1
     RARE = 1e6
+    KEY, TABLE = jax.random.key(0), list(range(99))
 
     @staticmethod
     def clipped(x):
@@ -88,6 +90,7 @@ def composed(module):
 def test_an_edit_that_changes_the_computation_is_named(tmp_path, define):
     sweep(tmp_path, composed(define()))
     before = contents(tmp_path)
+    assert len(json.loads(before["experiment.json"])["code"]) < 40
     for old, new, message in [
         ("STEP = 0.1", "STEP = 0.2", "Mine.STEP was 0.1 and is now 0.2"),
         ("RARE = 1e6", "RARE = 2e6", "Mine.RARE was"),  # which no short run would show
@@ -146,7 +149,7 @@ def release(advance):
 
 
 def test_a_release_is_judged_by_what_it_plays(tmp_path):
-    first = sweep(tmp_path, cb.policies.aupd(cb.oracles.ridge()))
+    first = sweep(tmp_path, AUPD)
     changed = release(lambda q, c, b: jnp.maximum(q + c - 0.99 * b, 0))
     before = contents(tmp_path)
     message = "'p' now plays otherwise: at budget 5, 4 of 4 stored trials differ by round"
@@ -177,6 +180,18 @@ def test_format_1_tells_a_comment_from_an_edit_by_playing(tmp_path, define):
         with pytest.raises(ValueError, match=f"different experiment.*({message})"):
             sweep(folder, composed(define(*edit)), 6)
     assert sweep(folder, composed(define("Follow", "Track")), 6).attrs["format"] == 3
+
+
+def test_numpys_spelling_of_a_budget_is_no_difference(tmp_path):
+    def swept(n):
+        return cb.sweep(linear_table(), {"p": AUPD}, 50, [5, 1e6], n, out=tmp_path, progress=False)
+
+    with np.printoptions(legacy="1.25"):
+        swept(2)
+    assert (
+        "1000000.0]]" in json.loads(contents(tmp_path)["experiment.json"])["experiment"]["budgets"]
+    )
+    assert swept(3).sizes["trial"] == 3
 
 
 def test_runs_that_rounding_sends_apart_are_no_difference():

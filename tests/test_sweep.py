@@ -67,14 +67,15 @@ def test_a_sweep_is_run_trials_with_labels(compilations, engine):
     )
 
 
-def test_a_grid_compiles_once_and_equals_its_points(compilations, engine):
+def test_a_grid_compiles_once_and_equals_its_points(compilations, engine, on_cpu):
     with compilations() as seen:
         results = sweep(
             policies={"g": cb.grid(aupd, beta=[0, 0.3, 1], v_scale=[0.5, 2])},
             regret=False,
             horizon=41,
         )
-    # A kernel starts a run, and another plays it.
+    # A kernel starts a run, and another plays it. A process also probes XLA's options, once.
+    seen = [name for name in seen if name != "jit(<lambda>)"]
     assert seen == (["kernel"] * 2 if engine == "kernel" else ["jit(_spread)"])
     cube = results.reward.set_index(policy=["beta", "v_scale"]).unstack()
     for beta, v_scale in [(0, 2), (1, 0.5)]:

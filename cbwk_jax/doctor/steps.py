@@ -24,14 +24,15 @@ from cbwk_jax.engine.choice import Player, choose_player
 from cbwk_jax.engine.job import Job, Rules, checked_job
 from cbwk_jax.engine.run import run_trials
 from cbwk_jax.engine.stages import threads_for
-from cbwk_jax.kernel import native
+from cbwk_jax.kernel import GpuKernel, native
 from cbwk_jax.sweeps.batches import versions
 from cbwk_jax.sweeps.reducing import play_reduced
 from cbwk_jax.sweeps.sweep import load, sweep
 
 Findings = dict[str, Any]
 _FILLS_A_CARD = 2**16
-_BLOCKS = {True: (16, 128, 512), False: (2**12, 2**14, 2**16, 2**18)}  # on a CPU, or not
+_SHARED_KIB = (56, 27)  # a warp, at which an H100 holds 4 and 8 to a multiprocessor
+_BLOCKS = {True: (16, 128, 512), False: (2**14, 2**16, 2**18)}  # on a CPU, or not
 
 
 def _player(engine: str, n_trials: int = N_TRIALS) -> tuple[Player, Job]:
@@ -112,12 +113,15 @@ def blocks(engine: str) -> Findings:
     player, job = _player(engine, sizes[-1] * jax.device_count())
     if player.stages:
         return {"note": "on a CPU the kernel has no size of block to set"}
-    found: Findings = {"default": player.way.block}
-    for size in sizes:
-        sized = replace(player, way=player.way._replace(block=size))
-        found[str(size)] = _timed(
-            partial(play_reduced, sized, job, job.n_trials, None), job.n_trials
-        )
+    way = player.way
+    ways = {f"{size} runs": way._replace(block=size) for size in sizes}
+    for kib in _SHARED_KIB if way.kernel else ():
+        kernel = GpuKernel(way.kernel.program, way.kernel.shared, 1024 * kib)
+        ways[f"{way.block} runs, {kib} KiB shared"] = way._replace(kernel=kernel)
+    found: Findings = {"default": f"{way.block} runs"}
+    for name, way in ways.items():
+        call = partial(play_reduced, replace(player, way=way), job, job.n_trials, None)
+        found[name] = _timed(call, job.n_trials)
     return found
 
 

@@ -28,7 +28,7 @@ from cbwk_jax.engine.stretches import with_settled_types
 from cbwk_jax.kernel import GpuKernel
 from cbwk_jax.types import Environment, Policy
 
-_CHECKED_RUNS, _FEWEST_CHECKED_ROUNDS = 256, 16
+_CHECKED_RUNS, _CHECKED_ROUNDS = 256, (16, 256)  # each round reads the whole state
 _MOST_DISPUTED = 0.01  # of checked rounds: rounding can tip a threshold, as it can a tie
 
 
@@ -106,7 +106,7 @@ class KernelBlock(GpuBlock):
         """Of the first stretch's rounds. Both engines start each from the kernel's state, so that
         a near tie parts no paths. One launch over them all must then end in the same place."""
         horizon, first = self.rules.horizon, self.opening(live)
-        n = min(max(int(self.schedule.ends[0]), _FEWEST_CHECKED_ROUNDS), horizon)
+        n = min(int(np.clip(self.schedule.ends[0], *_CHECKED_ROUNDS)), horizon)
         start: Carry = first, self.empty_trace(first, horizon if self.rules.trace else 1)
 
         def compare(carry: Carry, t: Array) -> tuple[Carry, tuple[Array, Array]]:

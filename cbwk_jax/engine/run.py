@@ -49,9 +49,9 @@ def run_trials(
             are counted, and so is the crossing round. `"never"`: play on, and overspend.
         trace: Whether to record every round.
         devices: Where to spread the trials. By default, all of `jax.devices()`.
-        engine: `"kernel"`: one native loop, on all the CPU's cores; it raises ValueError if it
-            cannot play the job. `"scan"`: XLA, on `devices`. `"auto"`: the kernel where it
-            applies and pays. Both meet the same draws.
+        engine: `"kernel"`: one native loop, on all the CPU's cores or on GPUs; it raises
+            ValueError if it cannot play the job. `"scan"`: XLA, on `devices`. `"auto"`: on a
+            CPU, the kernel where it applies and pays. Both meet the same draws.
 
     Examples:
         >>> import cbwk_jax as cb

@@ -16,7 +16,7 @@ from cbwk_jax.kernel.graph import Unsupported
 from cbwk_jax.kernel.native import llvm_binding
 from cbwk_jax.kernel.plan import Plan
 from cbwk_jax.kernel.program import Program
-from cbwk_jax.kernel.threads import WARP, InThreads
+from cbwk_jax.kernel.threads import MOST_NEAR_BYTES, WARP, InThreads
 
 OLDEST_CARD = 8.0  # the driver compiles this PTX for any later one
 _ENTRY = """
@@ -35,13 +35,18 @@ define ptx_kernel void @play({parameters}) "denormal-fp-math-f32"="preserve-sign
 
 
 class GpuKernel:
-    """A program with a thread for each run. Arguments that are not `shared` lead with the runs."""
+    """A program with a thread for each run. Arguments that are not `shared` lead with the runs.
 
-    def __init__(self, program: Program, shared: Sequence[bool]) -> None:
-        renderer = InThreads(Plan(program.graph, shared, in_lockstep=False))
+    A warp may take `room` bytes of shared memory. With less, more warps run at once.
+    """
+
+    def __init__(
+        self, program: Program, shared: Sequence[bool], room: int = MOST_NEAR_BYTES
+    ) -> None:
+        renderer = InThreads(Plan(program.graph, shared, in_lockstep=False), room)
         self.source, self.reads, self.writes = renderer.module(), renderer.reads, renderer.writes
         self.near_bytes, self.far_bytes = renderer.near_bytes, renderer.far_bytes
-        self.shared, self.n_results = shared, len(program.graph.main.ends)
+        self.program, self.shared = program, shared
 
     def check(self, device: Any) -> None:
         """Raise `Unsupported` unless it can run there."""
@@ -96,7 +101,7 @@ class GpuKernel:
         operands = [jnp.int32(n_runs), *map(operand, (*self.reads, *self.writes))]
         far = jax.ShapeDtypeStruct((n_blocks, max(self.far_bytes // 4, 1)), np.uint32)
         written = self.launch(operands, far)
-        results = list(arrays[: self.n_results])
+        results = list(arrays[: len(self.program.graph.main.ends)])
         for x, array in zip(self.writes, written, strict=True):
             results[x.detail] = array
         return results

@@ -21,7 +21,7 @@ from cbwk_jax.kernel.render import Renderer
 
 WARP = 32
 _SLOT = 4  # bytes, a bank's width
-_NEAR_SLOTS = 792  # for each thread: 99 KiB a block, which every card from Ampere on allows
+MOST_NEAR_BYTES = 99 * 1024  # for a block, which every card from Ampere on allows
 _ALIGNMENT = 16  # of XLA's arrays, and of the widest load
 _ACCUMULATORS = 96  # of a thread's 255 registers
 
@@ -80,14 +80,14 @@ def _is_worth_a_copy(plan: Plan, x: Node) -> bool:
     return x in plan.varying and plan.buffers[x].traffic > 4 * x.size > 4 * SMALL
 
 
-def places_near(plan: Plan) -> dict[Buffer, int]:
+def places_near(plan: Plan, n_slots: int) -> dict[Buffer, int]:
     """First slots in shared memory, for the busiest buffers. Those never alive together overlap."""
     inputs = {plan.buffers[x]: x for x in plan.inputs}
     lives, placed = lifetimes(plan), dict[Buffer, int]()
     wanted = [
         buffer
         for buffer in lives
-        if 0 < buffer.holder.size <= _NEAR_SLOTS
+        if 0 < buffer.holder.size <= n_slots
         and buffer.holder.dtype.itemsize <= _SLOT
         and (buffer not in inputs or _is_worth_a_copy(plan, inputs[buffer]))
     ]
@@ -100,7 +100,7 @@ def places_near(plan: Plan) -> dict[Buffer, int]:
             for taken, n in sorted((starts[b], b.holder.size) for b in rivals):
                 if taken < start + size:
                     start = max(start, taken + n)
-            if start + size > _NEAR_SLOTS:
+            if start + size > n_slots:
                 return None
             starts[buffer] = start
         return starts
@@ -120,12 +120,12 @@ class InThreads(Renderer):
 
     plain_tile = 16
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, room: int) -> None:
         super().__init__(plan, 0, _ACCUMULATORS, _ThreadWriter())
         used = [x for x in plan.inputs if x.size]
         self.reads = [x for x in used if x not in plan.written]
         self.writes = [x for x in used if x in plan.written]
-        self._near, self.far_bytes = places_near(plan), 0
+        self._near, self.far_bytes = places_near(plan, room // (_SLOT * WARP)), 0
         ends = (start + buffer.holder.size for buffer, start in self._near.items())
         self.near_bytes = max(ends, default=0) * _SLOT * WARP
 

@@ -23,6 +23,7 @@ IN_THIS_PYTHON = f" (Python {sys.version_info.major}.{sys.version_info.minor})"
 HOLDS = " > "
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _WRAPPED = ("__wrapped__", "__func__", "fget")  # as by jit, staticmethod and property
+_MOST_ITEMS = 32  # that are listed one by one
 _VALUES = bool | int | float | str | np.ndarray | np.generic | jax.Array
 
 
@@ -64,8 +65,13 @@ class Walk:
                 self.found |= dict(describe(name, value)) or {name: "None"}
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
+            is_long = isinstance(value, Mapping | list | tuple) and len(value) > _MOST_ITEMS
+            outer, self.found = self.found, {} if is_long else self.found
             for inner in self._members(name, value, is_part):
                 self.visit(*inner)
+            if is_long and self.found:
+                outer[name] = f"{len(value)} items with hash {digest(repr(self.found).encode())}"
+            self.found = outer
 
     def _members(self, name: str, value: Any, is_part: bool) -> Iterator[Any]:
         if isinstance(value, Mapping | list | tuple):
@@ -91,7 +97,7 @@ class Walk:
 
     def _class(self, cls: type, is_part: bool) -> Iterator[tuple[str, Any]]:
         fields = {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else ()
-        for base in (base for base in cls.__mro__ if self._is_own(base, is_part)):
+        for base in (base for base in cls.__mro__ if self._is_own(base, is_part and base is cls)):
             for key, member in vars(base).items():
                 if key == "__call__" or not (key.startswith("__") or key in fields):
                     yield f"{base.__name__}.{key}", member

@@ -6,11 +6,13 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 _LARGEST_SPELLED_OUT = 16
@@ -20,6 +22,11 @@ _LIBRARIES = ("cbwk_jax", "optax", "jax", "numpy", "builtins", "abc")
 
 def digest(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value, order="C")
 
 
 def is_users(module: str | None) -> bool:
@@ -66,11 +73,12 @@ def describe(
     seen |= {id(value)}
     inner = functools.partial(describe, seen=seen, with_code=with_code)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        array = np.asarray(value, order="C")
+        array = as_numpy(value)
         if array.size <= _LARGEST_SPELLED_OUT:
             yield path, str(array.astype(str).tolist()).replace("'", "")
         else:
-            yield path, f"{array.dtype}{list(array.shape)} with hash {digest(array)}"
+            data = array.view(np.int64) if array.dtype.kind in "mM" else array  # else no buffer
+            yield path, f"{array.dtype}{list(array.shape)} with hash {digest(data)}"
     elif isinstance(value, bool | int | float | str):
         yield path, repr(value)
     elif inspect.isfunction(value):
@@ -89,3 +97,14 @@ def describe(
         yield from inner(path, [value.func, value.args, value.keywords])
     else:
         yield path, getattr(value, "__name__", type(value).__name__)
+
+
+def are_equal(first: str | None, second: str | None) -> bool:
+    """Two descriptions. NumPy 2.3 began to spell a float32 of 1000000.0 as 1e+06."""
+
+    def respelled(text: str | None) -> str | None:
+        if text is None or not re.fullmatch(r"[-+\d.e, \[\]]+", text):
+            return text
+        return re.sub(r"[\d.]+e[-+]\d+|\d+\.\d+", lambda number: repr(float(number[0])), text)
+
+    return respelled(first) == respelled(second)

@@ -14,7 +14,7 @@ from cbwk_jax.engine.job import Job
 from cbwk_jax.sweeps import replay
 from cbwk_jax.sweeps.code import HOLDS, IN_THIS_PYTHON, describe_code
 from cbwk_jax.sweeps.dataset import Batch
-from cbwk_jax.sweeps.fingerprint import SOURCE, describe
+from cbwk_jax.sweeps.fingerprint import SOURCE, are_equal, describe
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.manifest import Manifest
 from cbwk_jax.sweeps.programs import means_program, policy_program
@@ -33,7 +33,7 @@ def _changes(stored: dict[str, str], wanted: dict[str, str], keys: Any) -> list[
             return f"the code of {key.removesuffix(IN_THIS_PYTHON).removesuffix(SOURCE)} changed"
         return f"{key} was {stored.get(key, 'unset')} and is now {wanted.get(key, 'unset')}"
 
-    return [change(key) for key in keys if stored.get(key) != wanted.get(key)]
+    return [change(key) for key in keys if not are_equal(stored.get(key), wanted.get(key))]
 
 
 @dataclass(frozen=True)
@@ -121,5 +121,6 @@ def check_engines(folder: Path, earlier: Manifest, wanted: Manifest) -> None:
         if wanted["engines"][name] != engine:
             raise ValueError(
                 f'{folder} played {name!r} with engine="{engine}", and rounding differs '
-                'between engines. Resume it with engine="auto", or name another folder'
+                'between engines. Resume it on that engine, or with engine="auto" on a CPU, '
+                "or name another folder"
             )

@@ -11,7 +11,7 @@ import numpy as np
 
 from cbwk_jax._files import written_whole
 from cbwk_jax.engine.results import curve_rounds
-from cbwk_jax.sweeps.fingerprint import describe
+from cbwk_jax.sweeps.fingerprint import are_equal, describe
 from cbwk_jax.sweeps.grids import variant_name
 
 FORMAT = 3
@@ -48,10 +48,13 @@ def _check_labels(manifest: Manifest) -> None:
         "horizon": labels["horizon"],
         "policy names": ", ".join(names),
     }
+    agrees = {key: are_equal(experiment[key], value) for key, value in describe("", repeated)}
     for field, key in [("arm_names", "arms"), ("resource_names", "resources")]:
-        paths = {f"env.spec.{field}[{i}]": name for i, name in enumerate(labels[key])}
-        repeated |= {path: name for path, name in paths.items() if _is_plain(experiment, path)}
-    agrees = {key: experiment[key] == value for key, value in describe("", repeated)} | {
+        agrees[key] = all(  # NumPy's strings are described without quotes
+            experiment.get(f"env.spec.{field}[{i}]") in (None, repr(x), str(x).replace("'", ""))
+            for i, x in enumerate(labels[key])
+        )
+    agrees |= {
         "policies": labels["policies"] == names,
         "rounds": labels["rounds"] == curve_rounds(labels["horizon"]).tolist(),
         "engines": {manifest["engines"][name] for name in names} <= {"kernel", "scan"},
@@ -62,11 +65,6 @@ def _check_labels(manifest: Manifest) -> None:
         raise ValueError(f"its entry for {key} does not fit the experiment")
     if missing := {"seed", "stop", "random_stream", "regret"} - {*experiment}:
         raise KeyError(missing.pop())
-
-
-def _is_plain(experiment: dict[str, str], path: str) -> bool:
-    """NumPy's strings are described without their quotes."""
-    return experiment.get(path, "").startswith(("'", '"'))
 
 
 def _migrated(stored: Manifest) -> Manifest:

@@ -20,7 +20,8 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Job, Rules
 from cbwk_jax.engine.round import Setting, begin, play_round
 from cbwk_jax.engine.stages import abstract
-from cbwk_jax.sweeps.fingerprint import digest
+from cbwk_jax.engine.stretches import schedule
+from cbwk_jax.sweeps.fingerprint import as_numpy, digest
 from cbwk_jax.types import Environment, Policy
 
 
@@ -29,9 +30,7 @@ def _joined(*words: Any) -> str:
 
 
 def _constant(value: Any, aval: Any) -> str:
-    if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    return _joined(aval.shape, str(aval.dtype), np.asarray(value).tobytes())
+    return _joined(aval.shape, str(aval.dtype), as_numpy(value).tobytes())
 
 
 def _parameter(value: Any) -> Any:
@@ -77,7 +76,7 @@ def policy_program(job: Job, policy: Policy, stop: str) -> str:
         first = begin(policy, problem, draws, stop, jnp.bool_(True))
         setting = Setting(budgets, draws, env.instance(draws))
         later, row = play_round(env, policy, setting, first, t, rules)
-        refits = np.unique(policy.refit_rounds(problem))
+        refits = np.array(schedule(policy, problem).refits, int)
         return later, row, refits, len(refits) and policy.refit(problem, later.state, t)
 
     draws = Draws(job.seed, job.seed, job.seed)

@@ -72,15 +72,17 @@ def difference(
     trials = np.concatenate([np.arange(*batch["trials"]) for batch in stored]) - first
     trials = trials[trials < WITNESSES]
 
-    def played(job: Job) -> list[Batch]:
-        last = first + WITNESSES
-        return [play(job, i, min(i + job.n_trials, last)) for i in range(first, last, job.n_trials)]
+    def played(job: Job, n_trials: int = WITNESSES) -> list[Batch]:
+        last, size = first + n_trials, job.n_trials
+        return [play(job, i, min(i + size, last)) for i in range(first, last, size)]
 
-    again, n_totals = played(job), 1 + job.env.spec.n_resources
-    now, was = _records(again, has_curves), _records(stored, has_curves)[:, :, : len(trials)]
-    parted = _share_parted(was, now[:, :, trials], n_totals)
+    again, n_totals = played(job, int(trials[-1]) + 1), 1 + job.env.spec.n_resources
+    was = _records(stored, has_curves)[:, :, : len(trials)]
+    parted = _share_parted(was, _records(again, has_curves)[:, :, trials], n_totals)
     if parted.any():
-        by_rounding = _share_parted(now, _records(played(_nudged(job)), has_curves), n_totals)
+        now = again if trials[-1] + 1 == WITNESSES else played(job)
+        plain, nudged = (_records(x, has_curves) for x in (now, played(_nudged(job))))
+        by_rounding = _share_parted(plain, nudged, n_totals)
         n, m = len(trials), WITNESSES
         pooled = (n * parted + m * by_rounding) / (n + m)
         chance = _SIGMAS * np.sqrt(pooled * (1 - pooled) * (1 / n + 1 / m))

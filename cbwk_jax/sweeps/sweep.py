@@ -16,8 +16,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from cbwk_jax import _checks
+from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import ENGINES
-from cbwk_jax.engine.devices import choose_devices, spans_processes
 from cbwk_jax.engine.job import Job, check_policy, checked_job
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.sweeps import batches, corrections, dataset, identity, manifest, store
@@ -72,7 +72,7 @@ def sweep(
     variants = expand(policies)
     for variant in variants:
         check_policy(f"policies[{variant.name!r}]", variant.policy, job)
-    where = choose_devices(devices, job.n_trials)
+    where = placing.choose_devices(devices, job.n_trials)
     folder = None if out is None else Path(out).expanduser()
 
     experiment = identity.Experiment(job, variants, stop, bool(regret))
@@ -89,7 +89,7 @@ def sweep(
         edits = experiment.edited_sources(folder, earlier, wanted)
         wanted["experiment"] = earlier["experiment"]  # the batches hold its hash
 
-    engines = earlier.get("engines", {})
+    engines = earlier.get("engines", {}) if placing.on_cpu(where) else {}
     asked = {v.name: engines.get(v.name, engine) if engine == "auto" else engine for v in variants}
     players = batches.players_of(variants, job, stop, where, asked)
     chosen = (player.engine for player in players for _ in range(player.n_variants))
@@ -101,7 +101,7 @@ def sweep(
         return batches.play_batch(job, players, start, end, regret)
 
     stored = store.read_batches(folder, earlier) if folder and earlier else []
-    if shared := spans_processes(where):
+    if shared := placing.spans_processes(where):
         _check_processes_agree(wanted, size, stored)
     done = [batch for batch in stored if batch["trials"][1] <= job.n_trials]
     missing = list(batches.missing_ranges(done, job.n_trials, size))
