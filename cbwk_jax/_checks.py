@@ -127,7 +127,7 @@ def fits_in_memory(
             needs[f"memory on {device}"] = on_each, memory[1]
         else:
             on_host += on_each
-    for place, (needed, free) in ({"memory": (on_host, free_memory())} | needs).items():
+    for place, (needed, free) in ({"memory": (on_host, free_memory(on_host))} | needs).items():
         if needed > free:
             raise ValueError(
                 f"{what} needs about {needed / 1e9:,.1f} GB of {place}, "

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+_SMALL_NEED = 2**24
 MEMBERSHIP, MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -58,8 +59,10 @@ def _room_in_slurm_job() -> Iterator[int]:
         yield mebibytes * 2**20 - psutil.Process().memory_info().rss
 
 
-def free_memory() -> int:
-    """In bytes, on the host."""
+def free_memory(needed: float = math.inf) -> int:
+    """In bytes, on the host. Asking takes a millisecond, so a small need is taken to be met."""
+    if needed <= _SMALL_NEED:
+        return _SMALL_NEED
     limits = psutil.virtual_memory().available, *_room_in_groups(), *_room_in_slurm_job()
     return max(min(limits), 0)
 

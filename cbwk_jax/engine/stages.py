@@ -26,8 +26,8 @@ _T = TypeVar("_T")
 
 def threads_for(bytes_per_run: int) -> int:
     """One for each core, unless their vectors of runs would not fit in memory."""
-    each = 2 * bytes_per_run * native.host().vectors.lanes
-    return max(min(usable_cores(), free_memory() // each), 1)
+    each, cores = 2 * bytes_per_run * native.host().vectors.lanes, usable_cores()
+    return max(min(cores, free_memory(cores * each) // each), 1)
 
 
 def in_blocks(
