@@ -72,10 +72,12 @@ def test_the_engines_agree_with_each_other_the_release_and_float64(name):
     assert_replays_in_float64(env, policy, kernel)
 
 
-@every_case
-def test_it_lowers_for_cuda_without_tf32_or_callbacks(policy, monkeypatch):
+@pytest.mark.parametrize(
+    "name", ["paced", "two_stage", "neural", "boosted_trees", "regression_bounds"]
+)
+def test_it_lowers_for_cuda_without_tf32_or_callbacks(name, monkeypatch):
     monkeypatch.setattr("cbwk_jax.engine.devices.on_cpu", lambda devices: False)
-    env = linear_table()
+    env, policy = case(name)
     text = jax.export.export(jax.jit(run), platforms=["cuda"])(env, policy, 0).mlir_module()
     assert "stablehlo.while" in text and not re.search(r"custom_call @\w*callback", text)
     assert all("HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text))

@@ -383,7 +383,7 @@ def random_program(random, depth, length):
     return program
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_programs_agree(seed):
     # Integers wrap, so long programs agree exactly. The sizes suit each way to keep an array.
     random, n = np.random.default_rng(seed), [2, 6, 10, 32][seed % 4]

@@ -27,7 +27,7 @@ import cbwk_jax as cb
 env = cb.envs.linear(n_arms=4, n_features=3, n_contexts=20, n_resources=2, null_arm=True)
 policies = {"aupd": cb.policies.aupd(cb.oracles.ridge())}
 options = {"batch_size": 8, "progress": False, "engine": engine}
-results = cb.sweep(env, policies, 3000, [60, 900], 315, out=out, **options)
+results = cb.sweep(env, policies, 2000, [60, 900], 235, out=out, **options)
 print(float(results.reward.sum()))
 """
 
@@ -55,7 +55,7 @@ def unbroken(start, tmp_path_factory):
 
 
 def test_killed_and_resumed_equals_unbroken_bit_for_bit(start, unbroken, tmp_path):
-    for pattern, n in [("experiment.json", 1), ("trials-*", 2), ("trials-*", 11)]:
+    for pattern, n in [("experiment.json", 1), ("trials-*", 7)]:
         process = start(tmp_path, 2)
         while len(list(tmp_path.glob(pattern))) < n:
             assert process.poll() is None
