@@ -8,12 +8,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import chex
 import jax
 import pytest
 
 import cbwk_jax as cb
 from cbwk_jax.cli import dispatch
 from cbwk_jax.doctor import replay, steps, visit
+from experiments import common
 from tests.cases import case, run
 
 
@@ -96,3 +98,7 @@ def test_the_steps_for_a_card_time_each_size(as_gpu, monkeypatch):
     assert [way.block for way in timed[::4]] == [2**14, 2**16, 2**18, 2**16, 2**16]
     assert [way.kernel.near_bytes // 1024 for way in timed[8::4]] == [95, 55, 26]
     assert len(steps.speed("kernel")) == 2 and timed[-1] == 2**16 * jax.device_count()
+
+
+def test_its_reference_job_is_the_benchmarks():
+    chex.assert_trees_all_close(steps.reference_job(), common.reference_job(), rtol=1e-6)

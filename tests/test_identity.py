@@ -95,6 +95,11 @@ def test_an_edit_that_changes_the_computation_is_named(tmp_path, define):
         ("STEP = 0.1", "STEP = 0.2", "Mine.STEP was 0.1 and is now 0.2"),
         ("RARE = 1e6", "RARE = 2e6", "Mine.RARE was"),  # which no short run would show
         ("x, 9.0", "x, 8.0", "the code of Mine.clipped changed"),
+        (
+            "    STEP =",
+            "    def queue(s, p, state): return -state\n    STEP =",
+            "Mine.queue changed",
+        ),
         ("0.25", "0.75", "the code of Mine.start changed"),
         ("0.5 * x", "0.6 * x", "the code of .*helper changed"),
         ("GAIN = 1.0", "GAIN = 2.0", "settings.GAIN was 1.0"),
@@ -160,6 +165,14 @@ def test_a_release_is_judged_by_what_it_plays(tmp_path):
     assert contents(tmp_path) == before
     rounded_otherwise = release(lambda q, c, b: jax.nn.relu(q + (c - b)))
     assert sweep(tmp_path, rounded_otherwise, 6).sizes["trial"] == 6
+
+
+def test_a_built_in_patched_in_this_process_is_played_anew(tmp_path, monkeypatch):
+    policy = release(lambda q, c, b: _queues.advance_queue(q, c, b))
+    sweep(tmp_path, policy)
+    monkeypatch.setattr(_queues, "advance_queue", lambda q, c, b: q + 2 * c)
+    with pytest.raises(ValueError, match="now plays otherwise"):
+        sweep(tmp_path, policy, 6)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -20,7 +20,7 @@ from cbwk_jax.sweeps.fingerprint import describe, digest, is_users
 
 # Bytecode has no comments, and needs no file. It compares within one version of Python only.
 IN_THIS_PYTHON = f" (Python {sys.version_info.major}.{sys.version_info.minor})"
-HOLDS = " > "
+_HOLDS = " > "
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _WRAPPED = ("__wrapped__", "__func__", "fget")  # as by jit, staticmethod and property
 _MOST_ITEMS = 32  # that are listed one by one
@@ -108,13 +108,14 @@ class Walk:
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             for key, cell in cells:
                 with contextlib.suppress(ValueError):  # not yet assigned
-                    yield f"{name}{HOLDS}{key}", cell.cell_contents
+                    yield f"{name}{_HOLDS}{key}", cell.cell_contents
         if not is_own:
             return
         codes = list(_nested(function.__code__))
         text = "\n".join(line for code in codes for line in _instructions(code))
         self.found[name + IN_THIS_PYTHON] = digest(text.encode())
-        yield f"{name} defaults", [function.__defaults__, function.__kwdefaults__]
+        yield f"{name} defaults", function.__defaults__ or ()
+        yield f"{name} defaults", function.__kwdefaults__ or ()
         used = dict.fromkeys(key for code in codes for key in code.co_names)
         for key in (key for key in used if key in function.__globals__):
             value = function.__globals__[key]
@@ -129,3 +130,14 @@ def describe_code(parts: Mapping[str, Any]) -> dict[str, str]:
     for name, part in parts.items():
         walk.visit(name, part, is_part=True)
     return walk.found
+
+
+def comparable(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Their entries, but for those that an upgrade of Python or of optax may add or drop."""
+    is_other_python = any(" (Python" in key and IN_THIS_PYTHON not in key for key in stored)
+    marks = (_HOLDS, *[" (Python"] * is_other_python)
+    return [
+        key
+        for key in {**stored, **now}
+        if (key in stored and key in now) or not any(mark in key for mark in marks)
+    ]

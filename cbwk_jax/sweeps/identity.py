@@ -11,15 +11,23 @@ import jax
 
 from cbwk_jax.draws import STREAM_VERSION
 from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.stages import abstract
 from cbwk_jax.sweeps import replay
-from cbwk_jax.sweeps.code import HOLDS, IN_THIS_PYTHON, describe_code
+from cbwk_jax.sweeps.code import IN_THIS_PYTHON, comparable, describe_code
 from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.fingerprint import SOURCE, are_equal, describe
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.manifest import Manifest
 from cbwk_jax.sweeps.programs import means_program, policy_program
 
-_CODE_SEEN: dict[Any, dict[str, str]] = {}
+_LAST_SEEN: dict[Any, dict[str, str]] = {}
+
+
+def _recompile_if_changed(key: Any, now: dict[str, str]) -> None:
+    """JAX would go on running what it compiled before a class or a helper was changed."""
+    if _LAST_SEEN.setdefault(key, now) != now:
+        jax.clear_caches()
+        _LAST_SEEN[key] = now
 
 
 def _another_experiment(changes: list[str]) -> str:
@@ -63,16 +71,13 @@ class Experiment:
         """The manifest's entries `code` and `programs`."""
         firsts = {members[0].name: members[0].policy for members, _ in stack_alike(self.variants)}
         parts = {"env": self.job.env} | {f"policies.{v.name}": v.policy for v in self.variants}
-        code = describe_code(parts)
-        if code:
-            # JAX would go on running what it compiled before a class or a helper was changed.
-            structure = jax.tree.structure(parts)
-            if _CODE_SEEN.setdefault(structure, code) != code:
-                jax.clear_caches()
-            _CODE_SEEN[structure] = code
+        code, (leaves, structure) = describe_code(parts), jax.tree.flatten(parts)
+        _recompile_if_changed(structure, code)
         programs = {repr(n): policy_program(self.job, p, self.stop) for n, p in firsts.items()}
         if self.regret:
             programs["the env"] = means_program(self.job)
+        shapes = str(abstract(leaves)), self.job.horizon, self.stop, self.regret
+        _recompile_if_changed((structure, shapes), programs)
         return {"programs": programs, "code": code}
 
     def edited_sources(self, folder: Path, earlier: Manifest, wanted: Manifest) -> list[str]:
@@ -89,12 +94,7 @@ class Experiment:
             raise ValueError(f"{folder} {_another_experiment(changes)}")
         programs, code = earlier["programs"], earlier["code"]
         other = [name for name in programs if programs[name] != wanted["programs"].get(name)]
-        comparable = (  # an upgrade of Python or of a library may rename some entries
-            key
-            for key in code | wanted["code"]
-            if (key in code and key in wanted["code"]) or not (HOLDS in key or "(Python" in key)
-        )
-        edits = _changes(code, wanted["code"], comparable)
+        edits = _changes(code, wanted["code"], comparable(code, wanted["code"]))
         if other and edits:
             changes = [f"{other[0]} computes something else", *edits]
             raise ValueError(f"{folder} {_another_experiment(changes)}")
