@@ -81,7 +81,7 @@ def test_a_block_is_refitted_in_groups_that_fit(room):
     def refit(scale, state):
         return state[0], scale * (state[0][:, None] * state[0]).sum()
 
-    states, scales = (np.arange(56.0).reshape(7, 8), np.zeros(7)), np.arange(7.0)
+    states, scales = (jnp.arange(56.0).reshape(7, 8), jnp.zeros(7)), jnp.arange(7.0)
     refitted = jax.jit(lambda waiting: refit_together(refit, scales, states, waiting, room))
     expected = scales * states[0].sum(axis=1) ** 2
     chex.assert_trees_all_close(refitted(np.arange(7) == 3), (states[0], expected))
