@@ -84,7 +84,7 @@ def host_waits(text: str) -> float:
 def jobs() -> Iterator[tuple[str, Job, Any, str]]:
     env, policy = reference.reference_job()
     for horizon in (reference.HORIZON, 100 * reference.HORIZON):
-        job = checked_job(env, horizon, [0.6 * horizon], 2**16, 0, 0)
+        job = checked_job(env, horizon, [0.6 * horizon], 2**15, 0, 0)
         yield "reference", job, policy, "strict"
 
     options = cli.parser().parse_args(["paper", "--out", "unused"])

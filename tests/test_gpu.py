@@ -97,8 +97,8 @@ def test_a_block_follows_the_cards_free_memory_and_xla_times_nothing():
 
     assert devices.largest_block(2**21, [card(2**36)]) == 2**13
     assert devices.largest_block(2**21, [card(2**36), card(5 * 2**30)]) == 2**9
-    assert devices.largest_block(2**10, [card(2**36)]) == 2**16
-    assert compiler_options.__wrapped__(card(1)) == {"xla_gpu_autotune_level": 0}
+    assert devices.largest_block(2**10, [card(2**36)]) == 2**15
+    assert compiler_options.__wrapped__(card(1))["xla_gpu_autotune_level"] == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*non-finite")

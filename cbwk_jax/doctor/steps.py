@@ -32,7 +32,7 @@ from cbwk_jax.sweeps.sweep import load, sweep
 Findings = dict[str, Any]
 _FILLS_A_CARD = 2**16
 _SHARED_KIB = (56, 27)  # a warp, at which an H100 holds 4 and 8 to a multiprocessor
-_BLOCKS = {True: (16, 128, 512), False: (2**14, 2**16, 2**18)}  # on a CPU, or not
+_BLOCKS = {True: (16, 128, 512), False: (2**12, 2**15, 2**16 - 256)}  # on a CPU, or not
 
 
 def _player(engine: str, n_trials: int = N_TRIALS) -> tuple[Player, Job]:

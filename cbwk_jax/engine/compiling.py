@@ -14,13 +14,16 @@ _FOR_TINY_PRODUCTS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_multi_thread_eigen": False,
 }
+# Timing would pick other kernels in another process. Without timing, Triton has no kernel for
+# the smallest products, and cuBLAS has one for all.
+_FOR_THE_SAME_BITS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @functools.cache
 def compiler_options(device: Any) -> dict[str, Any] | None:
     """The options for this device, or None where XLA's defaults should stand."""
-    if device.platform == "gpu":  # timing would pick other kernels, and bits, in another process
-        return {"xla_gpu_autotune_level": 0}
+    if device.platform == "gpu":
+        return _FOR_THE_SAME_BITS
     if device.platform != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
         return None
     try:

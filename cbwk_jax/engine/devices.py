@@ -18,7 +18,8 @@ from cbwk_jax.engine.host import is_tracing
 
 AXIS = "trials"
 # The bytes that a block should touch on a CPU, and its fewest and most trials on each device.
-_CORE_CACHE, _CPU_BLOCK, _GPU_BLOCK = 2**20, (8, 128), (1, 2**16)
+# cuBLAS may refuse a batch of 2¹⁶.
+_CORE_CACHE, _CPU_BLOCK, _GPU_BLOCK = 2**20, (8, 128), (1, 2**15)
 _UNREPORTED_CARD = 2**34
 
 
