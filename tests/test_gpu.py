@@ -159,7 +159,7 @@ def test_a_thread_keeps_to_its_own_column_of_either_memory(on_cpu):
         assert touched.tolist() == [True] + [False] * (WARP - 1)
 
 
-def test_an_old_card_and_the_c_library_are_refused():
+def test_an_old_card_and_the_c_library_are_refused(on_cpu):
     def card(capability):
         return SimpleNamespace(compute_capability=capability, device_kind="Tesla T4")
 
@@ -175,7 +175,7 @@ def test_an_old_card_and_the_c_library_are_refused():
         sine.check(card("9.0"))
 
 
-def test_xla_is_asked_for_one_pointer_for_each_of_the_ptxs(monkeypatch):
+def test_xla_is_asked_for_one_pointer_for_each_of_the_ptxs(on_cpu, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda devices: False)
     monkeypatch.setattr(GpuKernel, "check", lambda *_: None)
     monkeypatch.setattr(
