@@ -131,7 +131,8 @@ class KernelBlock(GpuBlock):
         few = partial(jax.tree.map, lambda x: x[:_CHECKED_RUNS])
         policy = few(self.policy) if self.rules.stacked else self.policy
         share = replace(self, policy=policy, settings=few(self.settings)).disputed_share(few(live))
-        return replace(super().play(live), disputed=jnp.broadcast_to(share, live.shape))
+        outcome = super().play(live & (share <= _MOST_DISPUTED))  # a failed check ends it early
+        return replace(outcome, disputed=jnp.broadcast_to(share, live.shape))
 
 
 def raise_if_disputed(share: Any) -> None:
