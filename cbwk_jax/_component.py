@@ -15,6 +15,11 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def derived() -> Any:
+    """Mark an optional field that follows from other settings, so a stored sweep leaves it out."""
+    return dataclasses.field(default=None, kw_only=True, metadata={"derived": True})
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def component(cls: type[_T]) -> type[_T]:
     """Make a class a frozen dataclass and a pytree, whose non-`static` fields are leaves."""

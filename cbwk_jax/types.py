@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax._component import component as component
+from cbwk_jax._component import derived
 from cbwk_jax._component import static as static
+from cbwk_jax._scaling import Scaling
 from cbwk_jax.draws import Draws
 
 State = Any
@@ -31,6 +33,8 @@ class Spec:
         null_arm: Whether the engine appends an arm with no reward and no cost.
         arm_names: Names for results and plots, not counting the null arm.
         resource_names: Likewise.
+        shared_context: True if every arm is shown the same features, so each needs its own model.
+        scaling: The features' centre and spread, for `bayes`. The built-in tables work it out.
     """
 
     ranges: Array
@@ -39,6 +43,8 @@ class Spec:
     null_arm: bool = static(default=False)
     arm_names: tuple[str, ...] | None = static(default=None)
     resource_names: tuple[str, ...] | None = static(default=None)
+    shared_context: bool | None = static(default=None, kw_only=True)
+    scaling: Scaling | None = derived()
 
     @property
     def n_resources(self) -> int:
@@ -67,12 +73,14 @@ class Problem:
 
 @component
 class Task:
-    """What an oracle is asked to model: targets with these `ranges` `[M, 2]`."""
+    """What an oracle is asked to model: targets with these `ranges` `[M, 2]`. See also `Spec`."""
 
     ranges: Array
     n_arms: int = static()
     n_features: int = static()
     horizon: int = static()
+    shared_context: bool | None = static(default=None, kw_only=True)
+    scaling: Scaling | None = derived()
 
     @property
     def n_targets(self) -> int:
@@ -110,11 +118,28 @@ class Observation:
 
 @component
 class Estimate:
-    """An oracle's `mean`, `lower` and `upper` bound, each `[targets, arms]`."""
+    """An oracle's `mean`, `lower` and `upper` bound, each `[targets, arms]`.
+
+    One with a posterior also gives two standard deviations of that shape: `deviation`, of its
+    belief about the mean, and `noise`, of an outcome around that mean.
+    """
 
     mean: Array
     lower: Array
     upper: Array
+    deviation: Array | None = None
+    noise: Array | None = None
+
+    @property
+    def uncertainty(self) -> Array:
+        """`deviation` or, without a posterior, the distance to the further bound."""
+        if self.deviation is not None:
+            return self.deviation
+        return jnp.maximum(self.upper - self.mean, self.mean - self.lower)
+
+    def sample(self, draws: Draws, scale: Array | float = 1.0) -> Array:
+        """mean + scale · uncertainty · N(0, 1), drawn apart for each target and arm."""
+        return self.mean + scale * self.uncertainty * draws.normal("posterior", self.mean.shape)
 
     @staticmethod
     def around(mean: Array, width: Array | float, ranges: Array) -> Estimate:
@@ -220,9 +245,17 @@ class Environment(ABC):
 
 
 class Oracle(ABC):
-    """Learns the means of one or more targets, with bounds (AUPD, assumption 2)."""
+    """Learns the means of one or more targets, with bounds (AUPD, assumption 2).
+
+    Attributes:
+        with_shared_context: How it gets a model for each arm where all arms share their features.
+            `"copied"` suits any oracle: each arm has a copy, which learns from that arm alone.
+            `"split"` is faster: each copy is told of one arm only, and gets the other arms'
+            samples with weight 0. `"whole"` is for an oracle that tells arms apart itself.
+    """
 
     sees_means: ClassVar[bool] = False
+    with_shared_context: ClassVar[str] = "copied"
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Raise ValueError, from shapes alone, if this oracle cannot serve the task."""

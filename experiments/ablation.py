@@ -10,10 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pandas as pd
 from common import LASTING_RATE, reference_job, side_by_side
-from leaderboard import FLOOR
-from leaderboard_cells import HORIZON, applied_instances, linear_instances
+from leaderboard_cells import HORIZON, Instance, applied_instances
+from leaderboard_report import FLOOR
 from scipy.stats import gmean
 
 import cbwk_jax as cb
@@ -98,6 +99,20 @@ def variants(prior: Any) -> dict[str, Any]:
     }
 
 
+def linear_instances(seed: int, null_arm: bool = True) -> list[Instance]:
+    """1 to 4 resources, each with a different quarter of 5 to 20 arms and of 4 to 16 features."""
+    random = np.random.RandomState(seed)
+    arms = random.permutation(random.randint([5, 9, 13, 17], [9, 13, 17, 21]))
+    features = random.permutation(random.randint([4, 7, 10, 13], [7, 10, 13, 17]))
+    return [
+        Instance(
+            f"linear A={a} d={d} K={k}",
+            cb.envs.linear(n_arms=a, n_features=d, n_resources=k, null_arm=null_arm, seed=seed + k),
+        )
+        for k, a, d in zip((1, 2, 3, 4), arms, features, strict=True)
+    ]
+
+
 def time_beside_aupd() -> float:
     env, aupd = reference_job()
     run = partial(
@@ -127,7 +142,7 @@ def main() -> None:
     ]
     linear = linear_instances(options.seed) + linear_instances(options.seed, null_arm=False)
     for instance in linear + routing:
-        policies = variants(instance.prior)
+        policies = variants((1, 0) if instance.name == "routing" else None)
         results = cb.sweep(
             instance.env, policies, HORIZON, instance.budgets, options.trials, options.seed
         )

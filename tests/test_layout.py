@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_component _files _float64 _machine _summaries _version",
     "_checks",
-    "_arrays draws",
+    "_arrays _scaling draws",
     "types",
     "envs oracles policies",
     "kernel",
@@ -28,7 +28,13 @@ LAYERS = [
     "__main__",
 ]
 LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
-ALLOWED = {("policies._two_stage", "benchmarks.solver"), ("envs._ranking", "data")}  # one is a hint
+ALLOWED = {
+    ("policies._two_stage", "benchmarks.solver"),
+    ("policies._auto", "oracles._bayes"),
+    ("policies._fixed", "benchmarks.allocations"),
+    ("policies._resolving", "benchmarks.allocations"),
+    ("envs._ranking", "data"),  # a type hint
+}
 
 
 def imports():

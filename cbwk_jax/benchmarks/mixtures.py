@@ -73,6 +73,13 @@ class Mix:
         k, n = len(self.prices), len(self.plans)
         return jnp.column_stack([self.plans[:, 1 : 1 + k], jnp.arange(n) >= k])
 
+    @property
+    def weights(self) -> Array:
+        """The share of each plan of the basis."""
+        k, matrix = len(self.prices), self.columns[self.basis].T
+        weights = refined(matrix, invert(matrix), jnp.ones(k + 1))
+        return jnp.where((self.basis >= k) & (weights > 0), weights, 0.0)
+
     def in_basis(self, basis: Array) -> Array:
         return (jnp.arange(len(self.plans))[:, None] == basis).any(axis=1)
 

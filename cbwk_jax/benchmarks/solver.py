@@ -54,6 +54,13 @@ def dual_bound(plans: Array, prices: Array) -> Array:
 
 def maximise(respond: Callable[[Array], Array], affordable: Array, k: int, gap: float) -> Bounds:
     """The best mix of `affordable` and the plans that `respond` gives for prices `[k]`."""
+    return search(respond, affordable, k, gap)[0]
+
+
+def search(
+    respond: Callable[[Array], Array], affordable: Array, k: int, gap: float
+) -> tuple[Bounds, Mix, Array]:
+    """`maximise`, with the last mix, and the prices that gave the bound."""
     # The mix's own prices swing widely, the more so the more there are. Asking nearer to the
     # best prices so far (Wentges's smoothing) saves most of the passes.
     steadiness = min(0.1 * k, 0.7)
@@ -72,10 +79,10 @@ def maximise(respond: Callable[[Array], Array], affordable: Array, k: int, gap: 
         return ~carry[0].is_within(gap) & (carry[-1] < 200 + 100 * k)
 
     start = Bounds(affordable, jnp.array(jnp.inf)), Mix.of(affordable, k), jnp.zeros(k), False, 0
-    return lax.while_loop(is_open, step, start)[0]
+    return lax.while_loop(is_open, step, start)[:3]
 
 
-def _plan(means: Array, weights: Array, rate: Array, prices: Array, greed: float = 1.0) -> Array:
+def best_plan(means: Array, weights: Array, rate: Array, prices: Array, greed: float = 1.0) -> Array:
     """Reward, then each cost over its budget, for the best arms by greed · r − μ·c/b."""
     unit = jnp.append(1.0, rate)
     return best_response(means, weights, jnp.append(greed, -prices) / unit) / unit
@@ -90,7 +97,7 @@ def thriftiest_plan(means: Array, weights: Array, rate: Array) -> Array:
     raised = 1 - ((means[:, 1:].min(axis=0) * weights).sum(axis=1) / rate).max()
 
     def respond(prices: Array) -> Array:
-        plan = _plan(means, weights, rate, prices, greed=0.0)
+        plan = best_plan(means, weights, rate, prices, greed=0.0)
         return jnp.concatenate([jnp.ones(1), plan[1:] + raised, plan])
 
     found = maximise(respond, jnp.zeros(2 * k + 2), k, _MARGIN_GAP)
@@ -101,15 +108,15 @@ def fluid_bounds(means: Array, weights: Array, rate: Array, allow_stop: bool) ->
     """Call it with float64 on. `upper` is NaN where the paper's program is infeasible."""
     k = len(rate)
     if allow_stop:
-        return maximise(partial(_plan, means, weights, rate), jnp.zeros(1 + k), k, _GAP)
+        return maximise(partial(best_plan, means, weights, rate), jnp.zeros(1 + k), k, _GAP)
     thrifty = thriftiest_plan(means, weights, rate)
     stretch = jnp.maximum(_NUDGE * thrifty[1:].max(), 1.0)
-    respond = partial(_plan, means, weights, stretch * rate)
+    respond = partial(best_plan, means, weights, stretch * rate)
     found = maximise(respond, thrifty.at[1:].divide(stretch), k, _GAP)
     return Bounds(found.plan, jnp.where(stretch <= 1 + _ROUNDING, found.upper, jnp.nan))
 
 
-def _exactly(weights: Array, rate: Array) -> tuple[Array, Array]:
+def exactly(weights: Array, rate: Array) -> tuple[Array, Array]:
     """The means stay as they are, since a pass takes as long as reading them."""
     weights = weights.astype(jnp.float64)
     return weights / weights.sum(), rate.astype(jnp.float64)
@@ -122,7 +129,7 @@ def fluid_rate(means: Array, weights: Array, rate: Array, allow_stop: bool) -> A
     """
 
     def solve(means: Array, weights: Array, rate: Array) -> Array:
-        found = fluid_bounds(means, *_exactly(weights, rate), allow_stop)
+        found = fluid_bounds(means, *exactly(weights, rate), allow_stop)
         return jnp.where(found.is_within(_WORST_GAP), found.upper, jnp.nan)
 
     return in_float64(solve, means, weights, rate)
@@ -132,6 +139,6 @@ def slater_margin(means: Array, weights: Array, rate: Array) -> Array:
     """δ = max over plans of min_k (1 − c_k/b_k)."""
 
     def solve(means: Array, weights: Array, rate: Array) -> Array:
-        return 1 - thriftiest_plan(means, *_exactly(weights, rate))[1:].max()
+        return 1 - thriftiest_plan(means, *exactly(weights, rate))[1:].max()
 
     return in_float64(solve, means, weights, rate)

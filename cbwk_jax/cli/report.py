@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,14 +17,45 @@ from cbwk_jax.sweeps.sweep import load
 if TYPE_CHECKING:
     import xarray as xr
 
+BASELINES = "baselines"
 _MOST_ARMS_PRINTED = 8
+_EARLY = 0.95  # of the horizon
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="from `cbwk run` or sweep(out=)")
 
 
-def write(results: xr.Dataset, folder: Path) -> None:
+def cautions(results: xr.Dataset) -> Iterator[str]:
+    """What a mean reward hides: a run that ends early, and an arm that had no chance."""
+    horizon, arms = results.attrs["horizon"], [a for a in results.arm.values if a != "(null)"]
+    for policy in results.policy.values.tolist():
+        own, dry, untried = results.sel(policy=policy), [], []
+        for budget in own.budget.values.tolist():
+            cell = own.sel(budget=budget)
+            if (rounds := cell.rounds.where(cell.finite).mean().item()) < _EARLY * horizon:
+                dry.append(f"{rounds:.0f} of {horizon} rounds at budget {budget}")
+            if never := [repr(str(arm)) for arm in arms if cell.pulls.sel(arm=arm) < 0.5]:
+                untried.append(f"{', '.join(never[:_MOST_ARMS_PRINTED])} at budget {budget}")
+        if dry:
+            yield f"{policy} runs dry early: on average after {'; '.join(dry)}"
+        if untried:
+            yield f"{policy} never tries, in most trials, {'; '.join(untried)}"
+
+
+def _beside(results: xr.Dataset, baselines: xr.Dataset) -> xr.Dataset:
+    """One set of results, if the baselines cover the same trials."""
+    import xarray as xr
+
+    if not set(results.trial.values) <= set(baselines.trial.values):
+        return results
+    both = [results, baselines.sel(trial=results.trial)]
+    return xr.concat(both, "policy", "minimal", "minimal", "override", join="exact")
+
+
+def write(results: xr.Dataset, folder: Path, baselines: xr.Dataset | None = None) -> None:
+    notes = list(cautions(results))
+    results = results if baselines is None else _beside(results, baselines)
     shares = (results.pulls / results.pulls.sum("arm")).to_series().rename("share")
     tables = {"summary": summary(results), "arm_shares": shares.reset_index()}
     output.print_table(tables["summary"])
@@ -50,7 +83,10 @@ def write(results: xr.Dataset, folder: Path) -> None:
     print(
         f"\nWrote {len(tables)} tables and {len(figures)} figures in {folder}; intervals are 95%."
     )
+    for note in notes:
+        print(f"cbwk: warning: {note}", file=sys.stderr)
 
 
 def main(options: argparse.Namespace) -> None:
-    write(load(options.folder), options.folder)
+    results, fixed = load(options.folder), options.folder / BASELINES
+    write(results, options.folder, load(fixed) if any(fixed.glob("*.npz")) else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,26 @@ from cbwk_jax.cli import report
 from cbwk_jax.data.tables import read_columns
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Oracle, Policy
 
 POLICIES = (
     "aupd", "paced", "pgd", "pgd_adaptive", "square_cbwk",
     "lin_cbwk", "lagrange_cbwlc", "mirror_descent", "greedy", "uniform",
+    "auto", "thompson", "resolving", "pid",
 )  # fmt: skip
 WITH_BETA = ("ridge", "logistic", "neural", "regression_bounds")
-ORACLES = (*WITH_BETA, "boosted_trees", "arm_mean", "exact")
+ORACLES = (*WITH_BETA, "boosted_trees", "arm_mean", "exact", "bayes")
+DEFAULT_POLICIES = ["aupd", "paced", "greedy", "auto"]
 
 
 def budget(text: str) -> list[float]:
     return [float(amount) for amount in text.split("/")]
+
+
+def noise(text: str) -> float | str:
+    return text if text == "bernoulli" else float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,11 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--policies",
         nargs="+",
         choices=POLICIES,
-        default=["aupd", "paced", "greedy"],
         metavar="POLICY",
-        help=", ".join(POLICIES),
+        help=f"{', '.join(POLICIES)}; None is a stored run's own, or {' '.join(DEFAULT_POLICIES)}",
     )
-    add("--oracle", choices=ORACLES, default="ridge", metavar="ORACLE", help=", ".join(ORACLES))
+    oracles_help = f"{', '.join(ORACLES)}; the policy auto has its own"
+    add("--oracle", choices=ORACLES, default="ridge", metavar="ORACLE", help=oracles_help)
     add("--beta", type=float, help=f"the width, for {', '.join(WITH_BETA)}; None is 0.3")
     add(
         "--prior",
@@ -68,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trials", type=int, default=100, help="per policy and budget")
     add("--seed", type=int, default=0, help="of all draws")
     add("--stop", choices=STOPS, default="strict", help="the stopping rule")
-    add("--noise", type=float, default=0.0, help="standard deviation added to observations")
+    add("--noise", type=noise, default=0.0, help="a standard deviation, or bernoulli")
     add("--null-arm", action="store_true", help="let policies skip a round for free")
     add(
         "--units",
@@ -88,7 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", default="utf-8-sig", help="of the text")
 
 
-def environment(options: argparse.Namespace) -> Environment:
+def environment(options: argparse.Namespace, may_share: bool = False) -> Environment:
     frame = read_columns(
         options.file,
         [options.context, options.arm, *options.categories],
@@ -102,10 +110,11 @@ def environment(options: argparse.Namespace) -> Environment:
         encoding=options.encoding,
     )
     names = ("context", "arm", "reward", "costs", "features", "categories", "noise", "null_arm")
+    settings = {n: getattr(options, n) for n in names} | {"per_arm": not options.shared_features}
+    kinds = frame[[*options.features, *options.categories]].groupby(frame[options.context])
+    is_shared = may_share and settings["per_arm"] and (kinds.nunique(dropna=False) <= 1).all(None)
     try:
-        return envs.from_frame(
-            frame, per_arm=not options.shared_features, **{n: getattr(options, n) for n in names}
-        )
+        return envs.from_frame(frame, shared_context=bool(is_shared), **settings)
     except ValueError as error:
         raise ValueError(f"{options.file}: {error}") from None
 
@@ -132,21 +141,37 @@ def _budgets(options: argparse.Namespace) -> Any:
     return [amounts * (k // len(amounts)) for amounts in options.budgets]
 
 
+def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[str, Policy]:
+    own = stored["labels"]["families"] if stored else []
+    names = options.policies or (own if own and {*own} <= {*POLICIES} else DEFAULT_POLICIES)
+    oracle = _oracle(options)
+
+    def make(name: str) -> Policy:
+        if name == "auto":
+            return policies.auto()
+        policy = getattr(policies, name)(oracle)
+        return policies.in_unit_ranges(policy) if options.units == "unit" else policy
+
+    return {name: make(name) for name in names}
+
+
 def main(options: argparse.Namespace) -> None:
-    oracle, budgets = _oracle(options), _budgets(options)
-    chosen: dict[str, Policy] = {name: getattr(policies, name)(oracle) for name in options.policies}
-    if options.units == "unit":
-        chosen = {name: policies.in_unit_ranges(policy) for name, policy in chosen.items()}
-    results = sweep(
-        environment(options),
-        chosen,
-        options.horizon,
-        budgets,
-        options.trials,
-        options.seed,
-        out=options.out,
+    folder = options.out.expanduser()
+    stored = manifest.earlier(folder)
+    chosen, budgets = _policies(options, stored), _budgets(options)
+    env = environment(options, not stored or "env.spec.shared_context" in stored["experiment"])
+    run = partial(
+        sweep,
+        env,
+        horizon=options.horizon,
+        budgets=budgets,
+        n_trials=options.trials,
+        seed=options.seed,
         stop=options.stop,
         engine=options.engine,
         note=options.file.name,
     )
-    report.write(results, options.out)
+    results = run(chosen, out=folder)
+    # They are a sweep of their own, so that a folder stored without them gains them too.
+    fixed = {"best_arm": policies.best_mix(env, one_arm=True), "best_mix": policies.best_mix(env)}
+    report.write(results, folder, run(fixed, out=folder / report.BASELINES, progress=False))

@@ -9,7 +9,7 @@ from jax import Array
 from cbwk_jax import _checks
 from cbwk_jax.draws import Draws
 from cbwk_jax.envs._linear import pool_generator
-from cbwk_jax.envs._table import Table, block_per_arm, table
+from cbwk_jax.envs._table import Table, block_per_arm, in_blocks, table
 from cbwk_jax.types import Environment, component
 
 
@@ -52,4 +52,4 @@ def deferral(
         arm_names=["model", "expert"],
         resource_names=["expert calls"],
     )
-    return Deferral(**vars(means))
+    return Deferral(**vars(in_blocks(means)))

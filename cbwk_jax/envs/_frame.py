@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax._checks import MAX_TABLE_SIZE
-from cbwk_jax.envs._table import block_per_arm, table
+from cbwk_jax.envs._table import block_per_arm, in_blocks, table
 from cbwk_jax.types import Environment
 
 if TYPE_CHECKING:
@@ -106,6 +106,27 @@ def _layout(contexts: pd.Series, arms: pd.Series) -> tuple[np.ndarray, list[str]
     return order.reshape(len(context_names), -1), list(map(str, arm_names))
 
 
+def _is_too_large(n_rows: int, width: int) -> bool:
+    return width > MAX_ENCODED_FEATURES or width * n_rows > MAX_TABLE_SIZE
+
+
+def _varying(frame: pd.DataFrame, features: list[str], rows: np.ndarray) -> str:
+    """Where a feature first differs between the arms of a context, in words, if anywhere."""
+    for name in features:
+        codes = frame[name].factorize()[0][rows]
+        for x, a in np.argwhere(codes != codes[:, :1]):
+            first, other = frame.index[rows[x, [0, a]]]
+            return f"column {name!r} differs between rows {first} and {other}"
+    return ""
+
+
+def _check_shared(varying: str, per_arm: bool) -> None:
+    if not per_arm:
+        raise ValueError("shared_context=True gives each arm a model, and per_arm=False does not")
+    if varying:
+        raise ValueError(f"shared_context=True needs one vector for each context, but {varying}")
+
+
 def from_frame(
     frame: pd.DataFrame,
     *,
@@ -116,6 +137,7 @@ def from_frame(
     features: str | Sequence[str] = (),
     categories: str | Sequence[str] = (),
     per_arm: bool = True,
+    shared_context: bool | None = None,
     **options: Any,
 ) -> Environment:
     """A `table` from a frame with one row for every context and arm.
@@ -133,6 +155,9 @@ def from_frame(
         categories: More such columns, to encode as categories even if they hold numbers.
         per_arm: Give each arm its own block of features, so that a linear oracle fits each arm
             apart. False shares the features between arms and adds an indicator of the arm.
+        shared_context: True keeps one vector for each context in place of the blocks. It is the
+            same model, in time and memory that grow linearly in arms, but no feature may differ
+            between a context's arms. None does so only where the blocks would pass the limits.
         **options: For `table`, such as `noise` and `null_arm`.
     """
     if not hasattr(frame, "iloc") or not hasattr(frame, "columns"):
@@ -152,21 +177,30 @@ def from_frame(
     is_category = {name: name in categories or _is_category(frame[name]) for name in features}
     widths = {name: frame[name].nunique() if is_category[name] else 1 for name in features}
     d, n_arms = sum(widths.values()), len(arm_names)
-    width = n_arms * (1 + d) if per_arm else n_arms + d
-    if width > MAX_ENCODED_FEATURES or width * len(frame) > MAX_TABLE_SIZE:
+    size = len(frame), n_arms * (1 + d) if per_arm else n_arms + d
+    if shared_context is None:
+        shared_context = per_arm and _is_too_large(*size) and not _varying(frame, features, rows)
+    if shared_context:
+        _check_shared(_varying(frame, features, rows), per_arm)
+        size = len(rows), 1 + d
+    if _is_too_large(*size):
         raise ValueError(
-            f"{len(frame):,} rows with {width:,} encoded features, from {n_arms} arms and "
+            f"{size[0]:,} rows with {size[1]:,} encoded features, from {n_arms} arms and "
             f"columns of widths {widths}, pass the limit of {MAX_ENCODED_FEATURES:,} features or "
             f"{MAX_TABLE_SIZE:,} numbers; drop a column, or share features between arms"
         )
 
-    encoded = np.hstack(
-        [np.zeros((len(frame), 0))] + [_encode(frame[n], is_category[n]) for n in features]
-    )[rows]
-    if per_arm:
+    kept = rows[:, :1] if shared_context else rows
+    used, order = np.unique(kept, return_inverse=True)
+    columns = [_encode(frame[name].iloc[used], is_category[name]) for name in features]
+    encoded = np.hstack([np.zeros((len(used), 0)), *columns])[order.reshape(kept.shape)]
+    if shared_context:
+        encoded = block_per_arm(encoded, 1)[:, 0]
+    elif per_arm:
         encoded = block_per_arm(encoded, n_arms)
     else:
         encoded = np.dstack([np.tile(np.eye(n_arms), (len(rows), 1, 1)), encoded])
         encoded /= np.linalg.norm(encoded, axis=2).max()
     names: dict[str, Any] = {"arm_names": arm_names, "resource_names": costs}
-    return table(encoded, outcomes[rows, 0], outcomes[rows, 1:], **(names | options))
+    env = table(encoded, outcomes[rows, 0], outcomes[rows, 1:], **(names | options))
+    return in_blocks(env) if per_arm and not shared_context else env

@@ -65,4 +65,4 @@ def linear(
     alpha = float(_checks.number("concentration", concentration, at_least=0.01))
     features = pool_generator(n_contexts, a * d, seed).dirichlet([alpha] * d, (n_contexts, a))
     features = _checks.array("features", features)
-    return Linear(*pool_fields(features, [(0, 1)] * (1 + k), noise, null_arm))
+    return Linear(**pool_fields(features, [(0, 1)] * (1 + k), noise, null_arm))

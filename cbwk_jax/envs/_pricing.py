@@ -12,7 +12,7 @@ from cbwk_jax import _checks
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
 from cbwk_jax.envs._linear import pool_generator
-from cbwk_jax.envs._table import Table, block_per_arm, table
+from cbwk_jax.envs._table import Table, block_per_arm, in_blocks, table
 from cbwk_jax.types import Environment, component
 
 
@@ -69,4 +69,4 @@ def pricing(
         arm_names=[f"price {offer:g}" for offer in offers],
         resource_names=["stock"],
     )
-    return Pricing(**vars(means), prices=offers)
+    return Pricing(**vars(in_blocks(means)), prices=offers)

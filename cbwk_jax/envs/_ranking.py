@@ -11,6 +11,7 @@ from jax import Array
 from cbwk_jax import _checks
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
+from cbwk_jax.envs._noise import check_probabilities
 from cbwk_jax.envs._table import Pool, pool_fields
 from cbwk_jax.types import Environment, component
 
@@ -73,4 +74,6 @@ def ranking(
     ranges = [(min(labels.min(), 0), max(labels.max(), 0))]
     ranges += [cost_range] * _checks.count("n_resources", n_resources)
     fields = pool_fields(squash(features) if scale else features, ranges, noise, null_arm)
-    return Ranking(*fields, jnp.asarray(labels))
+    if fields["bernoulli"]:
+        check_probabilities("labels and costs", *np.transpose(ranges), fields["bernoulli"])
+    return Ranking(**fields, labels=jnp.asarray(labels))

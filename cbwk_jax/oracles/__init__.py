@@ -1,6 +1,7 @@
 """Learners of reward and cost. Each gives a mean, a lower and an upper bound per arm."""
 
 from cbwk_jax.oracles._arm_mean import arm_mean
+from cbwk_jax.oracles._bayes import bayes
 from cbwk_jax.oracles._boosted_trees import boosted_trees
 from cbwk_jax.oracles._exact import exact
 from cbwk_jax.oracles._logistic import logistic
@@ -16,6 +17,7 @@ from cbwk_jax.oracles._ridge import ridge, self_normalised
 __all__ = [
     "FunctionClass",
     "arm_mean",
+    "bayes",
     "boosted_trees",
     "exact",
     "finite_class",

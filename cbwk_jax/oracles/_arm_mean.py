@@ -22,6 +22,8 @@ def shrinking_width(width: Array, counts: Array) -> Array:
 
 @component
 class ArmMean(Oracle):
+    with_shared_context = "whole"
+
     width: Array
 
     def init(self, task: Task, draws: Draws) -> tuple[Array, Array]:

@@ -29,6 +29,8 @@ class Trees:
 
 @component
 class BoostedTrees(Oracle):
+    with_shared_context = "split"
+
     boosting: Boosting
     bonus: Array
     n_bins: int = static()

@@ -8,6 +8,7 @@ from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, componen
 
 @component
 class Exact(Oracle):
+    with_shared_context = "whole"
     sees_means = True
 
     def init(self, task: Task, draws: Draws) -> None:

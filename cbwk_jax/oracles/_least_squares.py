@@ -19,6 +19,15 @@ def need_features(name: str, task: Task) -> None:
         raise ValueError(f"oracle {name} needs features, and this env has none; use arm_mean")
 
 
+def is_lost_to_rounding(features: Array, root: Array, variance: Array) -> Array:
+    """Whether xᵀS is a difference of terms so large that rounding may move the fit by 0.5%.
+
+    That happens when columns of 1e6 or more repeat each other. S's diagonal shows such terms.
+    """
+    terms = jnp.abs(features * root.ravel()[:: len(root) + 1]).sum()
+    return jnp.finfo(variance.dtype).eps * terms > 0.03 * jnp.sqrt(variance)
+
+
 @component
 class LeastSquares:
     """S as `root` `[d, d]`, and θ̂ as `coefficients` `[M, d]`."""
@@ -50,12 +59,18 @@ class LeastSquares:
         return Estimate.around(self.means(features), radius[:, None] * self.norms(features), ranges)
 
     def absorb(self, features: Array, values: Array) -> LeastSquares:
-        """Potter's update for one example. Zero features change nothing."""
+        """Potter's update for one example. Zero features change nothing.
+
+        A fit that rounding would spoil becomes NaN, which flags its trial.
+        """
         whitened = features @ self.root
         variance = 1 + whitened @ whitened
         direction = self.root @ whitened
+        variance = jnp.where(is_lost_to_rounding(features, self.root, variance), jnp.nan, variance)
         errors = values - self.coefficients @ features
+        # Shrunk further in one step, S could round to 0, and that feature would learn no more.
+        kept = jnp.maximum(jnp.sqrt(variance), 8 * jnp.finfo(variance.dtype).eps * variance)
         return LeastSquares(
-            self.root - direction[:, None] * (whitened / (variance + jnp.sqrt(variance))),
+            self.root - direction[:, None] * (whitened / (variance + kept)),
             self.coefficients + (errors / variance)[:, None] * direction,
         )

@@ -50,6 +50,8 @@ class Fitted:
 
 @component
 class Logistic(Oracle):
+    with_shared_context = "split"
+
     beta: Array
     reg: Array
     widening: Array

@@ -51,6 +51,8 @@ class Network:
 
 @component
 class Neural(Oracle):
+    with_shared_context = "split"
+
     beta: Array
     reg: Array
     learning_rate: Array

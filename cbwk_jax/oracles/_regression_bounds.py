@@ -102,6 +102,8 @@ class FiniteClass(FunctionClass):
 
 @component
 class RegressionBounds(Oracle):
+    with_shared_context = "split"
+
     functions: FunctionClass
     beta: Array
 

@@ -26,6 +26,8 @@ def check_per_target(name: str, value: Array, task: Task) -> None:
 
 @component
 class Ridge(Oracle):
+    with_shared_context = "split"
+
     beta: Array
     reg: Array
 
@@ -61,6 +63,8 @@ Fit = tuple[LeastSquares, Sum]
 class SelfNormalisedRidge(Oracle):
     """Its state also holds ln det(V/reg), which each example raises by ln(1 + xᵀV⁻¹x)."""
 
+    with_shared_context = "split"
+
     bound: SelfNormalised
     reg: Array
 
@@ -86,6 +90,8 @@ class SelfNormalisedRidge(Oracle):
 @component
 class AroundPrior(Oracle):
     """Ridge on each target's distance from a point of its range, so that it shrinks to there."""
+
+    with_shared_context = "split"
 
     ridge: Oracle
     prior: Array

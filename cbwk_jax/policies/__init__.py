@@ -1,6 +1,8 @@
 """Policies: a pacing rule and a selection rule over oracles."""
 
+from cbwk_jax.policies._auto import auto
 from cbwk_jax.policies._compose import Pacing, compose
+from cbwk_jax.policies._fixed import best_mix, fixed
 from cbwk_jax.policies._named import (
     aupd,
     greedy,
@@ -9,10 +11,13 @@ from cbwk_jax.policies._named import (
     mirror_descent,
     pgd,
     pgd_adaptive,
+    pid,
     square_cbwk,
+    thompson,
     uniform,
 )
 from cbwk_jax.policies._paced import paced
+from cbwk_jax.policies._resolving import resolving
 from cbwk_jax.policies._selection import Selection
 from cbwk_jax.policies._units import in_unit_ranges
 
@@ -20,7 +25,10 @@ __all__ = [
     "Pacing",
     "Selection",
     "aupd",
+    "auto",
+    "best_mix",
     "compose",
+    "fixed",
     "greedy",
     "in_unit_ranges",
     "lagrange_cbwlc",
@@ -29,6 +37,9 @@ __all__ = [
     "paced",
     "pgd",
     "pgd_adaptive",
+    "pid",
+    "resolving",
     "square_cbwk",
+    "thompson",
     "uniform",
 ]

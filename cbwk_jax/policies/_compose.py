@@ -10,7 +10,7 @@ from jax import Array
 from cbwk_jax import _checks
 from cbwk_jax._arrays import select, take, total
 from cbwk_jax.draws import Draws
-from cbwk_jax.policies._learner import Learner
+from cbwk_jax.policies._learner import Learner, checked_learner
 from cbwk_jax.policies._selection import Argmax, Selection, Uniform
 from cbwk_jax.types import (
     Decision,
@@ -34,6 +34,14 @@ def optimistic(estimate: Estimate) -> tuple[Array, Array]:
 def plain(estimate: Estimate) -> tuple[Array, Array]:
     """The means of reward `[A]` and cost `[K, A]`."""
     return estimate.mean[0], estimate.mean[1:]
+
+
+def posterior_draw(problem: Problem, estimate: Estimate, draws: Draws, scale: Array) -> Estimate:
+    """One draw, as the mean and both bounds. No cost is drawn below its range."""
+    drawn = estimate.sample(draws, scale)
+    least = jnp.minimum(problem.spec.ranges[1:, :1], estimate.mean[1:])
+    drawn = jnp.concatenate([drawn[:1], jnp.maximum(drawn[1:], least)])
+    return Estimate(drawn, drawn, drawn)
 
 
 def lagrangian(reward: Array, cost: Array, prices: Array) -> Array:
@@ -89,6 +97,7 @@ class Composed(Policy):
     pacing: Pacing
     selection: Selection
     warmup: Array | None = None
+    sample: Array | None = None
 
     @property
     def sees_means(self) -> bool:
@@ -106,8 +115,10 @@ class Composed(Policy):
     ) -> Decision:
         learned, pace = state
         estimate = self.learner.predict(problem, learned, observation)
-        hidden = hide_means(observation)
-        reward, cost = self.pacing.outlook(problem, pace, hidden, estimate)
+        hidden, believed = hide_means(observation), estimate
+        if self.sample is not None:
+            believed = posterior_draw(problem, estimate, draws, self.sample)
+        reward, cost = self.pacing.outlook(problem, pace, hidden, believed)
         scores = lagrangian(reward, cost, self.pacing.prices(problem, pace))
         choice = self.selection.choose(problem, hidden, scores, estimate, draws)
         if self.warmup is not None:
@@ -162,6 +173,7 @@ def compose(
     selection: Selection | None = None,
     cost_oracle: Oracle | None = None,
     warmup: int | None = None,
+    sample: float | None = None,
 ) -> Policy:
     """Build a policy from parts: each round it scores arms by reward − prices · cost.
 
@@ -171,13 +183,13 @@ def compose(
         selection: Turns scores into an arm. By default the best, with ties to the lowest.
         cost_oracle: Models costs.
         warmup: Play this many rounds uniformly first, with the prices frozen.
+        sample: Score a draw from the oracle's posterior, at this multiple of its deviation, in
+            place of its means and bounds. A `Selection` can also call `estimate.sample` itself.
     """
-    _checks.kind("oracle", oracle, Oracle, "oracles.ridge()")
-    if cost_oracle is not None:
-        _checks.kind("cost_oracle", cost_oracle, Oracle, "oracles.ridge()")
     return Composed(
-        Learner(oracle, cost_oracle),
+        checked_learner(oracle, cost_oracle),
         _checks.kind("pacing", pacing, Pacing, "a subclass of policies.Pacing"),
         _checks.kind("selection", selection or Argmax(), Selection, "a subclass of Selection"),
         _checks.optional_number("warmup", warmup, at_least=0),
+        _checks.optional_number("sample", sample, at_least=0),
     )

@@ -70,11 +70,16 @@ class Hedge(Pacing):
 
 @component
 class LagrangeHedge(Hedge):
-    """Prices w_k/b_k, since LagrangeCBwLC scores r + Σ w_k (1 − c_k/b_k)."""
+    """Prices w_k/b_k, since LagrangeCBwLC scores r + Σ w_k (1 − c_k/b_k).
+
+    Hedge's payoffs are then c_k/b_k − 1. One step serves all, divided by their widest range.
+    """
 
     def radius(self, problem: Problem) -> Array:
         return 1 / problem.rate
 
     def step_size(self, problem: Problem) -> Array:
         default = math.sqrt(8 * math.log(problem.spec.n_resources + 1) / problem.horizon)
-        return (default if self.step is None else self.step) / span(problem.spec.ranges[1:])
+        ranges = span(problem.spec.ranges[1:])
+        shares = problem.rate / ranges
+        return (default if self.step is None else self.step) / ranges * (shares.min() / shares)

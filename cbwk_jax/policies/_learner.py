@@ -12,6 +12,7 @@ from jax import Array, lax
 from cbwk_jax import _checks
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
+from cbwk_jax.policies._per_arm import per_arm
 from cbwk_jax.types import (
     Estimate,
     Feedback,
@@ -52,8 +53,10 @@ class Learner:
 
     def _tasks(self, problem: Problem) -> list[tuple[Oracle, slice, Task]]:
         spec = problem.spec
+        task = Task(spec.ranges, spec.n_arms, spec.n_features, problem.horizon)
+        task = replace(task, shared_context=spec.shared_context, scaling=spec.scaling)
         return [
-            (oracle, rows, Task(spec.ranges[rows], spec.n_arms, spec.n_features, problem.horizon))
+            (per_arm(oracle, task), rows, replace(task, ranges=spec.ranges[rows]))
             for oracle, rows in self._parts()
         ]
 
@@ -72,6 +75,10 @@ class Learner:
             parts.append(oracle.predict(task, state, replace(observation, means=means)))
             culprit = f"the estimates of {type(oracle).__name__}.predict"
             _checks.shapes(culprit, parts[-1], (task.n_targets, task.n_arms))
+        if len({part.noise is None for part in parts}) > 1:
+            parts = [replace(part, noise=None) for part in parts]
+        if len({part.deviation is None for part in parts}) > 1:
+            parts = [replace(part, deviation=part.uncertainty) for part in parts]
         padding = ((0, 0), (0, int(problem.spec.null_arm)))
         return jax.tree.map(lambda *rows: jnp.pad(jnp.concatenate(rows), padding), *parts)
 
@@ -111,3 +118,10 @@ class Learner:
             )
             for (oracle, _, task), state in zip(self._tasks(problem), states, strict=True)
         ]
+
+
+def checked_learner(oracle: Any, cost_oracle: Any) -> Learner:
+    _checks.kind("oracle", oracle, Oracle, "oracles.ridge()")
+    if cost_oracle is not None:
+        _checks.kind("cost_oracle", cost_oracle, Oracle, "oracles.ridge()")
+    return Learner(oracle, cost_oracle)

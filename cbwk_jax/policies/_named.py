@@ -1,11 +1,12 @@
-"""The published policies and two references, each a few lines over the same parts."""
+"""The published policies, practitioners' and two references, each a few lines over the same parts."""
 
 from __future__ import annotations
 
 from typing import Any, cast
 
 from cbwk_jax import _checks
-from cbwk_jax.policies._compose import Composed, compose
+from cbwk_jax.policies._compose import Composed, Pacing, compose
+from cbwk_jax.policies._controllers import Controller, DualDescent, PassesWhenShort
 from cbwk_jax.policies._hedge import Hedge, LagrangeHedge
 from cbwk_jax.policies._queues import (
     DoublingGradient,
@@ -155,7 +156,8 @@ def lagrange_cbwlc(
     Args:
         oracle: As in `aupd`. Its bounds go unused.
         gamma: As in `square_cbwk`.
-        step: Hedge's, for costs divided by their range; by default √(8 ln(K + 1)/T).
+        step: Hedge's, for payoffs c_k/b_k − 1 divided by their widest range; by default
+            √(8 ln(K + 1)/T).
         cost_oracle: As in `aupd`.
     """
     pacing, selection = LagrangeHedge(_step(step), None, False), LogBarrier(_gamma(gamma))
@@ -163,13 +165,80 @@ def lagrange_cbwlc(
 
 
 def mirror_descent(
-    oracle: Oracle, *, step: float | None = None, cost_oracle: Oracle | None = None
+    oracle: Oracle,
+    *,
+    step: float | None = None,
+    cost_oracle: Oracle | None = None,
+    as_published: bool = False,
+    start: Any = None,
 ) -> Policy:
     """After Balseiro, Lu and Mirrokni: `pgd` with no margin, on means, among affordable arms.
 
-    With `oracles.exact()` it shows what pacing alone costs. `step` is by default 1/√T.
+    With `oracles.exact()` it shows what pacing alone costs.
+
+    Args:
+        oracle: As in `aupd`. Its bounds go unused.
+        step: By default 1/√T.
+        cost_oracle: As in `aupd`.
+        as_published: Take the best arm whether or not it can be paid for, and move the prices by
+            its cost. If it cannot, play the null arm in its place, where there is one.
+        start: The first prices: one number or one per resource; by default 0. With them it keeps
+            no queue.
     """
-    pacing = MirrorDescent(_step(step), _margin(0))
+    pacing: Pacing = MirrorDescent(_step(step), _margin(0))
+    if start is not None:
+        pacing = DualDescent(_step(step), _checks.array("start", start, at_least=0), False)
+    if as_published:
+        return PassesWhenShort(**vars(compose(oracle, pacing, cost_oracle=cost_oracle)))
+    return compose(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
+
+
+def thompson(
+    oracle: Oracle,
+    *,
+    scale: float = 1.0,
+    step: float | None = None,
+    cost_oracle: Oracle | None = None,
+) -> Policy:
+    """Play the best affordable arm for a posterior draw, then λ ← [λ + step (cost − b)]⁺.
+
+    Each arm's reward and costs are drawn apart. It works in raw units, and charges observed costs.
+
+    Args:
+        oracle: Best `oracles.bayes()`. Of another, the width stands for one standard deviation.
+        scale: Multiplies that deviation.
+        step: By default 1/√T.
+        cost_oracle: As in `aupd`.
+    """
+    _checks.number("scale", scale, at_least=0)
+    pacing, selection = DualDescent(_step(step), None, True), BestAffordable()
+    return compose(oracle, pacing, selection=selection, cost_oracle=cost_oracle, sample=scale)
+
+
+def pid(
+    oracle: Oracle,
+    *,
+    kp: float | None = None,
+    ki: float | None = None,
+    kd: float = 0.0,
+    cost_oracle: Oracle | None = None,
+) -> Policy:
+    """Play the best affordable r̂ − λ·č, with λ = [kp e + ki Σe + kd Δe]⁺, as in ad pacing.
+
+    e is what has been spent beyond the even pace. Rewards and costs are divided by their ranges.
+
+    Args:
+        oracle: As in `aupd`.
+        kp: By default 1/√B.
+        ki: By default kp² b/4, which damps it critically if a unit of price saves b a round.
+        kd: 0 makes it the usual PI controller.
+        cost_oracle: As in `aupd`.
+    """
+    pacing = Controller(
+        _checks.optional_number("kp", kp, at_least=0),
+        _checks.optional_number("ki", ki, at_least=0),
+        _checks.number("kd", kd, at_least=0),
+    )
     return compose(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
 
 

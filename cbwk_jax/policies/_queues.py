@@ -45,10 +45,10 @@ def regime_threshold(horizon: int) -> float:
     return 4 * math.sqrt(horizon) + 2 * math.sqrt(horizon * math.log(horizon))
 
 
-def check_margin(problem: Problem, margin: Array | None) -> None:
+def check_per_resource(name: str, value: Array | None, problem: Problem) -> None:
     k = problem.spec.n_resources
-    if margin is not None and margin.shape not in ((), (k,)):
-        raise ValueError(f"margin must be one number or {k}, got shape {list(margin.shape)}")
+    if value is not None and value.shape not in ((), (k,)):
+        raise ValueError(f"{name} must be one number or {k}, got shape {list(value.shape)}")
 
 
 class Queued(Pacing):
@@ -94,7 +94,7 @@ class ProjectedGradient(Queued):
     margin: Array | None
 
     def check(self, problem: Problem) -> None:
-        check_margin(problem, self.margin)
+        check_per_resource("margin", self.margin, problem)
 
     def queue_law(self, problem: Problem) -> QueueLaw:
         target = target_with_margin(problem, self.margin)
@@ -131,7 +131,7 @@ class DoublingGradient(Pacing):
     carry_prices: bool = static()
 
     def check(self, problem: Problem) -> None:
-        check_margin(problem, self.margin)
+        check_per_resource("margin", self.margin, problem)
 
     def init(self, problem: Problem) -> Regime:
         zeros = jnp.zeros_like(problem.budgets)

@@ -8,6 +8,7 @@ from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax.draws import Draws
+from cbwk_jax.policies._fixed import BestMix
 from cbwk_jax.types import (
     Decision,
     Feedback,
@@ -97,4 +98,6 @@ def in_unit_ranges(policy: Policy) -> Policy:
     Published defaults assume values in [0, 1]; this lets them apply to dollars or seconds.
     Results stay in your units, while the policy's parameters and queue are in the scaled ones.
     """
+    if isinstance(policy, BestMix):  # it holds means in your units, and depends on none
+        return policy
     return InUnitRanges(_checks.kind("policy", policy, Policy, "policies.aupd(oracles.ridge())"))

@@ -65,9 +65,10 @@ def versions() -> dict[str, str]:
     return {"cbwk-jax": VERSION} | {name: importlib.metadata.version(name) for name in libraries}
 
 
-def made_by(devices: tuple[Any, ...]) -> str:
+def made_by(devices: tuple[Any, ...], corrections: list[str]) -> str:
     listed = ", ".join(map(" ".join, versions().items()))
-    return json.dumps({"versions": listed, "device": f"{len(devices)} x {devices[0].device_kind}"})
+    device = f"{len(devices)} x {devices[0].device_kind}"
+    return json.dumps({"versions": listed, "device": device, "corrections": corrections})
 
 
 def fluid_values(

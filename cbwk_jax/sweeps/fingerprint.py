@@ -91,7 +91,8 @@ def describe(
             yield from inner(f"{path}[{i}]", item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield path, type(value).__name__
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        settings = (f for f in dataclasses.fields(value) if not f.metadata.get("derived"))
+        fields = {f.name: getattr(value, f.name) for f in settings}
         yield from inner(path, fields | (_methods(type(value)) if with_code else {}))
     elif hasattr(value, "func"):  # functools.partial
         yield from inner(path, [value.func, value.args, value.keywords])

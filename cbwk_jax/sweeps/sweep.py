@@ -111,6 +111,7 @@ def sweep(
     if folder and earlier:
         identity.check_engines(folder, earlier, wanted)
         fault = earlier["format"] == 1 and corrections.wrong_fluid_value(stored, job, where, engine)
+        fault = fault or corrections.wrong_lagrange_step(stored, job, variants)
         fault = fault or identity.replayed_difference(earlier, wanted, edits, stored, play, padded)
         # With no code of the user's in it, a release made the change, and the folder still opens.
         if fault and (missing or wanted["code"]):
@@ -125,7 +126,8 @@ def sweep(
             extended = manifest.extended(earlier, wanted)
             write = stack.enter_context(store.writing(folder, earlier, len(stored), extended))
         bar = stack.enter_context(_bar(job.n_trials, done, progress and leads))
-        stamp = {"made_by": batches.made_by(where), "experiment": manifest.experiment_id(wanted)}
+        made_by = batches.made_by(where, corrections.MADE)
+        stamp = {"made_by": made_by, "experiment": manifest.experiment_id(wanted)}
         for start, end in missing:
             done.append(play(padded, start, end) | {k: np.array(v) for k, v in stamp.items()})
             if start >= dataset.WITNESSES:

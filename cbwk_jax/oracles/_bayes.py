@@ -1,0 +1,217 @@
+"""Bayesian linear regression with an offset for each arm, in units where ranges have length 1.
+
+mean(x, a) = the middle of the range + u_a + θ·x. Given θ, the offset u_a depends on its arm's
+averages alone, so a Kalman filter over θ is exact, and costs what it would without offsets.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax._arrays import take
+from cbwk_jax.draws import Draws
+from cbwk_jax.oracles._least_squares import LeastSquares
+from cbwk_jax.oracles._noise import LEAST_NOISE, Noise
+from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
+
+_NINETY_PERCENT = 1.645
+# Prior standard deviations. Slopes are for features whose variances sum to 1.
+SLOPES, INTERCEPT, OFFSET = 0.18, 0.25, 0.06
+OWN_SLOPES, OWN_OFFSET = 0.28, 0.3
+_OFFSET_WORTH, _OFFSET_PENALTY = 0.03, 3.0
+
+
+def trust(counts: Array, offset_variance: Array, noise_variance: Array) -> tuple[Array, Array]:
+    """k = nτ²/(nτ² + s²), the share of an arm's mean residual that is its offset, and 1 − k."""
+    known = counts * offset_variance
+    return known / (known + noise_variance), noise_variance / (known + noise_variance)
+
+
+def learned_offset_variance(residuals: Array, trusts: Array) -> Array:
+    """MacKay's τ² = Σû²/Σk, with a penalty that sends it to 0 unless the arms clearly differ."""
+    freedom = _OFFSET_PENALTY * jnp.maximum(trusts.sum(axis=1) - 1, 0.0)
+    squares = ((trusts * residuals) ** 2).sum(axis=1)
+    return (_OFFSET_WORTH * OFFSET**2 + squares) / (_OFFSET_WORTH + freedom)
+
+
+def project(fit: LeastSquares, x: Array, scale: Array | float) -> tuple[Array, Array]:
+    """θ·x and its variance, for rows `x`. The fit's root is in units of `scale`."""
+    return fit.means(x)[0], (scale * fit.norms(x)) ** 2
+
+
+def kalman_step(
+    fit: LeastSquares, x: Array, error: Array, variance: Array, scale: Array | float
+) -> LeastSquares:
+    """The fit after an observation of this `variance` missed θ·x by `error`."""
+    deviation = jnp.maximum(jnp.sqrt(variance), LEAST_NOISE * scale)
+    at_zero = replace(fit, coefficients=jnp.zeros_like(fit.coefficients))
+    moved = at_zero.absorb(x * (scale / deviation), (error / deviation)[None])
+    return LeastSquares(moved.root, fit.coefficients + scale * moved.coefficients)
+
+
+def standardised(task: Task, features: Array) -> Array:
+    return features if task.scaling is None else task.scaling.apply(features)
+
+
+def repeated(tree: Any, shape: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape), tree)
+
+
+@component
+class Belief:
+    """`fits` holds θ. Each arm has its `counts` `[A]`, and its mean `features` and `values`."""
+
+    fits: LeastSquares
+    counts: Array
+    features: Array
+    values: Array
+    offset_variance: Array
+    noise: Noise
+
+
+class CommonSlopes:
+    """One θ for each target, with an intercept. How far arms differ beyond it is learned."""
+
+    offset = OFFSET
+
+    def features(self, task: Task, features: Array) -> Array:
+        x = standardised(task, features)
+        return jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1))], axis=-1)
+
+    def prior(self, task: Task, d: int) -> LeastSquares:
+        root = jnp.diag(jnp.array([SLOPES] * (d - 1) + [INTERCEPT]))
+        return repeated(LeastSquares(root, jnp.zeros((1, d))), (task.n_targets,))
+
+    def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
+        return jax.vmap(project, (0, 0, None))(belief.fits, x, 1.0)
+
+    def project_one(self, belief: Belief, x: Array, arm: Array) -> tuple[Array, Array]:
+        mean, variance = self.project(belief, x[:, None])
+        return mean[:, 0], variance[:, 0]
+
+    def step(self, belief: Belief, x: Array, played: Array, *observed: Array) -> LeastSquares:
+        step = jax.vmap(kalman_step, (0, 0, 0, 0, None))
+        return step(belief.fits, played.sum() * x, *observed, 1.0)
+
+    def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
+        fitted = belief.fits.coefficients[:, 0] @ belief.features.T
+        return learned_offset_variance(belief.values - middle - fitted, trusts)[:, None]
+
+
+class OwnSlopes:
+    """A θ for each target and arm, whose prior is in proportion to that arm's scale."""
+
+    offset = OWN_OFFSET
+
+    def features(self, task: Task, features: Array) -> Array:
+        return standardised(task, features)
+
+    def prior(self, task: Task, d: int) -> LeastSquares:
+        fit = LeastSquares(OWN_SLOPES * jnp.eye(d), jnp.zeros((1, d)))
+        return repeated(fit, (task.n_targets, task.n_arms))
+
+    def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
+        mean, variance = jax.vmap(jax.vmap(project))(belief.fits, x[:, :, None], belief.noise.scale)
+        return mean[..., 0], variance[..., 0]
+
+    def project_one(self, belief: Belief, x: Array, arm: Array) -> tuple[Array, Array]:
+        # Lanes of trials play different arms, so all arms are cheaper than a gather of one.
+        mean, variance = self.project(belief, x[:, None].repeat(len(belief.counts), axis=1))
+        return take(mean.T, arm), take(variance.T, arm)
+
+    def step(self, belief: Belief, x: Array, played: Array, *observed: Array) -> LeastSquares:
+        step = jax.vmap(jax.vmap(kalman_step, (0, 0, None, None, 0)))
+        return step(belief.fits, played[:, None] * x[:, None], *observed, belief.noise.scale)
+
+    def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
+        return belief.offset_variance
+
+
+def _slopes(task: Task) -> CommonSlopes | OwnSlopes:
+    is_apart = task.shared_context or (task.scaling is not None and task.scaling.in_blocks)
+    return OwnSlopes() if is_apart else CommonSlopes()
+
+
+def _low(task: Task) -> Array:
+    return (task.ranges[:, 0] / task.span)[:, None]
+
+
+def _weighed(task: Task, belief: Belief) -> tuple[Array, Array, Array, Array]:
+    """s², k, and the mean and variance of the middle + u_a if θ were 0; each `[M, A]`."""
+    noise = belief.noise.variance(belief.counts, belief.values - _low(task))
+    trusts, rest = trust(belief.counts, belief.offset_variance, noise)
+    level = trusts * belief.values + rest * (_low(task) + 0.5)
+    return noise, trusts, level, rest * belief.offset_variance
+
+
+@component
+class Bayes(Oracle):
+    with_shared_context = "whole"
+
+    def check(self, task: Task) -> None:
+        if (scaling := task.scaling) is not None:
+            width = len(scaling.centre) * (task.n_arms if scaling.in_blocks else 1)
+            if width != task.n_features:
+                raise ValueError(
+                    f"the env's spec has {task.n_features} features and a scaling for {width}; "
+                    "an env that changes another's features should set scaling=None"
+                )
+
+    def init(self, task: Task, draws: Draws) -> Belief:
+        slopes, m, a = _slopes(task), task.n_targets, task.n_arms
+        d = len(slopes.features(task, jnp.zeros(task.n_features)))
+        averages = jnp.zeros(a, jnp.int32), jnp.zeros((a, d)), jnp.zeros((m, a))
+        offsets = jnp.full((m, 1), slopes.offset**2, float)
+        return Belief(slopes.prior(task, d), *averages, offsets, Noise.unknown(task))
+
+    def predict(self, task: Task, state: Belief, observation: Observation) -> Estimate:
+        slopes, unit = _slopes(task), task.span[:, None]
+        noise, trusts, level, doubt = _weighed(task, state)
+        x = slopes.features(task, observation.features) - trusts[..., None] * state.features
+        mean, variance = slopes.project(state, x)
+        doubt = jnp.where(state.counts > 0, doubt, jnp.maximum(doubt, slopes.offset**2))
+        deviation = unit * jnp.sqrt(variance + doubt)
+        bounds = Estimate.around(unit * (level + mean), _NINETY_PERCENT * deviation, task.ranges)
+        return replace(bounds, deviation=deviation, noise=unit * jnp.sqrt(noise))
+
+    def update(self, task: Task, state: Belief, sample: Sample) -> Belief:
+        slopes, arm, values = _slopes(task), sample.arm, sample.values / task.span
+        played = ((jnp.arange(task.n_arms) == arm) & (sample.weight > 0)).astype(float)
+        features = slopes.features(task, sample.features)
+        state = replace(state, noise=state.noise.having_seen(task, sample, played))
+
+        weighed = _weighed(task, state)
+        noise, trusted, level, doubt = (take(x.T, arm) for x in weighed)
+        x = features - trusted[:, None] * take(state.features, arm)
+        mean, variance = slopes.project_one(state, x, arm)
+        error, share = values - level - mean, noise / (noise + doubt + variance)
+
+        counts = state.counts + played.astype(jnp.int32)
+        step = played / jnp.maximum(counts, 1)
+        after = Belief(
+            slopes.step(state, x, played, error, noise + doubt),
+            counts,
+            state.features + step[:, None] * (features - state.features),
+            state.values + step * (values[:, None] - state.values),
+            state.offset_variance,
+            state.noise.after_error(error, share, played, counts),
+        )
+        trusts, _ = trust(counts, state.offset_variance, weighed[0])
+        offsets = slopes.offset_variance(after, _low(task) + 0.5, trusts)
+        return replace(after, offset_variance=jnp.where(played.any(), offsets, after.offset_variance))
+
+
+def bayes() -> Oracle:
+    """A linear model that learns each target's noise and scale. Its bounds are 90% intervals.
+
+    It has an intercept and an offset for each arm, so it is unsure of an arm until it has tried
+    it, and it needs no features. Arms may differ in scale by many orders. On the built-in tables
+    the features' units do not matter; in your own environment, keep their norm near 1. Its
+    estimates carry a `deviation` and a `noise`.
+    """
+    return Bayes()

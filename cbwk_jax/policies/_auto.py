@@ -1,0 +1,204 @@
+"""`auto`, the recommended policy. Its rule works in units where every range has length 1."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax._arrays import first_largest, take, total
+from cbwk_jax.draws import Draws
+from cbwk_jax.oracles._bayes import bayes
+from cbwk_jax.policies import _reserve
+from cbwk_jax.policies._compose import lagrangian
+from cbwk_jax.policies._learner import Learner, checked_learner
+from cbwk_jax.policies._optimism import View, hopeful, plays_left
+from cbwk_jax.policies._paced import adagrad_step, bill_over_reward, early_end_target, unit_rate
+from cbwk_jax.policies._selection import affordable
+from cbwk_jax.types import (
+    Decision,
+    Feedback,
+    Observation,
+    Oracle,
+    Policy,
+    Problem,
+    State,
+    component,
+    span,
+)
+
+FIRST_WORTH = 0.17  # the reward a round that all the budgets are first thought to be worth
+STEP = 0.13
+
+
+def price_step(prices: Array, rate: Array) -> Array:
+    """η: each price moves with its own size, and with what all the budgets are worth."""
+    return STEP * (0.1 / rate) ** 0.15 * (prices + 0.2 * total(prices * rate) / rate + 0.17)
+
+
+def recent_squares(squares: Array, excess: Array, round: Array) -> Array:
+    """Σg², with round t's weight in proportion to t, so that one early shock fades."""
+    return squares * (round + 1) / (round + 2) + 2 * excess**2
+
+
+def pressure(even: Array, rate: Array) -> Array:
+    """b/target, which answers at once to a cost so large that steps would take too long."""
+    return 1 / jnp.clip(even / rate, 0.1, 10.0)
+
+
+def running_mean(mean: Array, value: Array, round: Array) -> Array:
+    """It gives round t the weight 4/(t + 4)."""
+    return mean + (value - mean) * (4 / (round + 4))
+
+
+def best_by_rank(scores: Array, ranks: Array) -> Array:
+    """The best arm, with ties to the highest rank, or -1 if a score is NaN."""
+    best = scores.max()
+    return jnp.where(jnp.isnan(best), -1, first_largest(jnp.where(scores == best, ranks, -1.0)))
+
+
+@component
+class Course:
+    """`ranks` are drawn for each trial, so that the arms' order decides nothing.
+
+    `usual` averages the chosen arms' reward and costs, and `fallback` the cheapest arms'. Both are
+    None with a null arm.
+    """
+
+    learned: list[State]
+    ranks: Array
+    plays: Array
+    prices: Array
+    squares: Array
+    pressure: Array
+    usual: Array | None
+    fallback: Array | None
+
+    @property
+    def charged(self) -> Array:
+        """λ, capped where a usual round would stop paying."""
+        prices = self.prices * self.pressure
+        if self.usual is None:
+            return prices
+        return prices / jnp.maximum(bill_over_reward(prices, self.usual), 1.0)
+
+
+def _left(problem: Problem, observation: Observation) -> tuple[Array, Array]:
+    """R, and the rounds that are left."""
+    rounds = jnp.maximum(problem.horizon - observation.round, 1).astype(float)
+    return observation.remaining / span(problem.spec.ranges)[1:], rounds
+
+
+@component
+class Auto(Policy):
+    learner: Learner
+
+    @property
+    def sees_means(self) -> bool:
+        return self.learner.sees_means
+
+    def check(self, problem: Problem) -> None:
+        self.learner.check(problem)
+
+    def init(self, problem: Problem, draws: Draws) -> Course:
+        rate, n = unit_rate(problem), problem.spec.n_actions
+        mean = None if problem.spec.null_arm else jnp.zeros(1 + len(rate))
+        return Course(
+            self.learner.init(problem, draws),
+            draws.uniform("ranks", (n,)),
+            jnp.zeros(n),
+            FIRST_WORTH / (len(rate) * rate),
+            jnp.maximum(rate**2, 1e-30),
+            jnp.ones_like(rate),
+            mean,
+            mean,
+        )
+
+    def _outlook(
+        self, problem: Problem, state: Course, observation: Observation
+    ) -> tuple[View, Array, Array]:
+        """The beliefs, each arm's score, and the costs c̃ that went into it."""
+        spec, unit = problem.spec, span(problem.spec.ranges)[:, None]
+        estimate = self.learner.predict(problem, state.learned, observation)
+        variance = (estimate.uncertainty / unit) ** 2
+        noise = variance if estimate.noise is None else (estimate.noise / unit) ** 2
+        view = View(estimate.mean / unit, variance, noise, spec.ranges / unit, state.plays)
+        d = spec.n_features if spec.scaling is None else len(spec.scaling.centre)
+        n = plays_left(view, *_left(problem, observation))
+        reward, cost = hopeful(view, state.charged, n, max(d, 1))
+        return view, lagrangian(reward, cost, state.charged), cost
+
+    def decide(
+        self, problem: Problem, state: Course, observation: Observation, draws: Draws
+    ) -> Decision:
+        view, scores, cost = self._outlook(problem, state, observation)
+        remaining, rounds = _left(problem, observation)
+        if state.fallback is not None:
+            cheapest = jnp.maximum(_reserve.cheapest(view, unit_rate(problem)), 0)
+            spare = remaining - rounds * state.fallback[1:]
+            scores -= _reserve.surcharge(view, cost, cheapest, state.charged, state.fallback, spare)
+        arm = best_by_rank(affordable(scores, cost, remaining), state.ranks)
+        chosen = take(view.mean.T, jnp.maximum(arm, 0)) * span(problem.spec.ranges)
+        return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
+
+    def update(
+        self,
+        problem: Problem,
+        state: Course,
+        observation: Observation,
+        decision: Decision,
+        feedback: Feedback,
+    ) -> Course:
+        view, scores, _ = self._outlook(problem, state, observation)
+        t, rate, usual, fallback = observation.round, unit_rate(problem), None, None
+        remaining, rounds = _left(problem, observation)
+        target = even = remaining / rounds
+        if state.usual is not None and state.fallback is not None:
+            chosen = jnp.append(decision.reward_estimate, decision.cost_estimate)
+            usual = running_mean(state.usual, chosen / span(problem.spec.ranges), t)
+            cheapest = jnp.maximum(_reserve.cheapest(view, rate), 0)
+            fallback = running_mean(
+                state.fallback, _reserve.fallback_round(view, cheapest, rounds), t
+            )
+            early = early_end_target(state.prices * state.pressure, usual, remaining)
+            target = jnp.maximum(even, early)
+        # Prices answer to the arm that they favour, even while the reserve holds it back.
+        favoured = jnp.maximum(best_by_rank(scores, state.ranks), 0)
+        excess = take(view.mean.T, favoured)[1:] - target
+        squares = recent_squares(state.squares, excess, t)
+        return Course(
+            self.learner.update(problem, state.learned, observation, decision.arm, feedback),
+            state.ranks,
+            state.plays + (jnp.arange(len(scores)) == decision.arm),
+            adagrad_step(state.prices, price_step(state.prices, rate), excess, squares),
+            squares,
+            pressure(even, rate),
+            usual,
+            fallback,
+        )
+
+    def prices(self, problem: Problem, state: Course) -> Array:
+        unit = span(problem.spec.ranges)
+        return state.charged * (unit[0] / unit[1:])
+
+    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return tuple(sorted(self.learner.refit_rounds(problem.horizon)))
+
+    def refit(self, problem: Problem, state: Course, rounds: Array) -> Course:
+        learned = self.learner.refit(problem, state.learned, rounds, self.refit_rounds(problem))
+        return replace(state, learned=learned)
+
+
+def auto(*, oracle: Oracle | None = None, cost_oracle: Oracle | None = None) -> Policy:
+    """The recommended policy. It needs nothing set, and depends on no units and no order of arms.
+
+    It learns the noise, explores by what is left to gain, and keeps enough to finish the horizon on
+    the cheapest arm where that earns more. It is this project's own, and has no proved bound.
+    Without a null arm it may choose to run out early, so under `stop="never"` it can overspend.
+
+    Args:
+        oracle: In place of `oracles.bayes()`, for which its constants were fitted.
+        cost_oracle: Models costs apart.
+    """
+    return Auto(checked_learner(bayes() if oracle is None else oracle, cost_oracle))
