@@ -250,7 +250,7 @@ class Oracle(ABC):
     Attributes:
         with_shared_context: How it gets a model for each arm where all arms share their features.
             `"copied"` suits any oracle: each arm has a copy, which learns from that arm alone.
-            `"split"` is faster: each copy is told of one arm only, and gets the other arms'
+            `"split"` is faster: each copy is told of one arm only, and may get the other arms'
             samples with weight 0. `"whole"` is for an oracle that tells arms apart itself.
     """
 

@@ -49,7 +49,9 @@ def draw(cells: pd.DataFrame, path: Path) -> None:
         "any, tuned": ("best rival, tuned for the cell", "o"),
         "fixed": ("best fixed arm or mix", "x"),
     }
-    for ax, (_, panel), title in zip(axes, cells.groupby("size"), ("√T", "T^¾", "0.3 T"), strict=True):
+    for ax, (_, panel), title in zip(
+        axes, cells.groupby("size"), ("√T", "T^¾", "0.3 T"), strict=True
+    ):
         for field, (name, marker) in marks.items():
             rows = panel[panel.field == field]
             ax.plot(rows.regret.clip(FLOOR), rows.instance, marker, ms=6, label=name)
@@ -58,7 +60,9 @@ def draw(cells: pd.DataFrame, path: Path) -> None:
         ax.xaxis.set_major_formatter("{x:g}")
         ax.grid(alpha=0.25)
     axes[0].invert_yaxis()
-    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(
+        *ax.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+    )
     figure.savefig(path, dpi=100)
 
 

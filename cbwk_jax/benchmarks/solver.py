@@ -82,7 +82,9 @@ def search(
     return lax.while_loop(is_open, step, start)[:3]
 
 
-def best_plan(means: Array, weights: Array, rate: Array, prices: Array, greed: float = 1.0) -> Array:
+def best_plan(
+    means: Array, weights: Array, rate: Array, prices: Array, greed: float = 1.0
+) -> Array:
     """Reward, then each cost over its budget, for the best arms by greed · r − μ·c/b."""
     unit = jnp.append(1.0, rate)
     return best_response(means, weights, jnp.append(greed, -prices) / unit) / unit

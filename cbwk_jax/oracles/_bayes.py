@@ -15,7 +15,7 @@ from jax import Array
 
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
-from cbwk_jax.oracles._least_squares import LeastSquares
+from cbwk_jax.oracles._kalman import Kalman
 from cbwk_jax.oracles._noise import LEAST_NOISE, Noise
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
@@ -29,7 +29,8 @@ _OFFSET_WORTH, _OFFSET_PENALTY = 0.03, 3.0
 def trust(counts: Array, offset_variance: Array, noise_variance: Array) -> tuple[Array, Array]:
     """k = nτ²/(nτ² + s²), the share of an arm's mean residual that is its offset, and 1 − k."""
     known = counts * offset_variance
-    return known / (known + noise_variance), noise_variance / (known + noise_variance)
+    share = 1 / (known + noise_variance)
+    return known * share, noise_variance * share
 
 
 def learned_offset_variance(residuals: Array, trusts: Array) -> Array:
@@ -37,21 +38,6 @@ def learned_offset_variance(residuals: Array, trusts: Array) -> Array:
     freedom = _OFFSET_PENALTY * jnp.maximum(trusts.sum(axis=1) - 1, 0.0)
     squares = ((trusts * residuals) ** 2).sum(axis=1)
     return (_OFFSET_WORTH * OFFSET**2 + squares) / (_OFFSET_WORTH + freedom)
-
-
-def project(fit: LeastSquares, x: Array, scale: Array | float) -> tuple[Array, Array]:
-    """θ·x and its variance, for rows `x`. The fit's root is in units of `scale`."""
-    return fit.means(x)[0], (scale * fit.norms(x)) ** 2
-
-
-def kalman_step(
-    fit: LeastSquares, x: Array, error: Array, variance: Array, scale: Array | float
-) -> LeastSquares:
-    """The fit after an observation of this `variance` missed θ·x by `error`."""
-    deviation = jnp.maximum(jnp.sqrt(variance), LEAST_NOISE * scale)
-    at_zero = replace(fit, coefficients=jnp.zeros_like(fit.coefficients))
-    moved = at_zero.absorb(x * (scale / deviation), (error / deviation)[None])
-    return LeastSquares(moved.root, fit.coefficients + scale * moved.coefficients)
 
 
 def standardised(task: Task, features: Array) -> Array:
@@ -66,7 +52,7 @@ def repeated(tree: Any, shape: tuple[int, ...]) -> Any:
 class Belief:
     """`fits` holds θ. Each arm has its `counts` `[A]`, and its mean `features` and `values`."""
 
-    fits: LeastSquares
+    fits: Kalman
     counts: Array
     features: Array
     values: Array
@@ -83,23 +69,25 @@ class CommonSlopes:
         x = standardised(task, features)
         return jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1))], axis=-1)
 
-    def prior(self, task: Task, d: int) -> LeastSquares:
-        root = jnp.diag(jnp.array([SLOPES] * (d - 1) + [INTERCEPT]))
-        return repeated(LeastSquares(root, jnp.zeros((1, d))), (task.n_targets,))
+    def prior(self, task: Task, d: int) -> Kalman:
+        return repeated(Kalman.prior([SLOPES] * (d - 1) + [INTERCEPT]), (task.n_targets,))
 
     def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
-        return jax.vmap(project, (0, 0, None))(belief.fits, x, 1.0)
+        return jax.vmap(Kalman.project, (0, 0, None))(belief.fits, x, 1.0)
 
     def project_one(self, belief: Belief, x: Array, arm: Array) -> tuple[Array, Array]:
-        mean, variance = self.project(belief, x[:, None])
-        return mean[:, 0], variance[:, 0]
+        return self.project(belief, x)
 
-    def step(self, belief: Belief, x: Array, played: Array, *observed: Array) -> LeastSquares:
-        step = jax.vmap(kalman_step, (0, 0, 0, 0, None))
-        return step(belief.fits, played.sum() * x, *observed, 1.0)
+    def step(
+        self, belief: Belief, x: Array, played: Array, error: Array, variance: Array
+    ) -> Kalman:
+        step = jax.vmap(Kalman.absorb, (0, 0, 0, 0, None))
+        return step(
+            belief.fits, played.sum() * x, error, jnp.maximum(variance, LEAST_NOISE**2), 1.0
+        )
 
     def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
-        fitted = belief.fits.coefficients[:, 0] @ belief.features.T
+        fitted = belief.fits.mean @ belief.features.T
         return learned_offset_variance(belief.values - middle - fitted, trusts)[:, None]
 
 
@@ -111,22 +99,22 @@ class OwnSlopes:
     def features(self, task: Task, features: Array) -> Array:
         return standardised(task, features)
 
-    def prior(self, task: Task, d: int) -> LeastSquares:
-        fit = LeastSquares(OWN_SLOPES * jnp.eye(d), jnp.zeros((1, d)))
-        return repeated(fit, (task.n_targets, task.n_arms))
+    def prior(self, task: Task, d: int) -> Kalman:
+        return repeated(Kalman.prior([OWN_SLOPES] * d), (task.n_targets, task.n_arms))
 
     def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
-        mean, variance = jax.vmap(jax.vmap(project))(belief.fits, x[:, :, None], belief.noise.scale)
-        return mean[..., 0], variance[..., 0]
+        return jax.vmap(jax.vmap(Kalman.project))(belief.fits, x, belief.noise.scale)
 
     def project_one(self, belief: Belief, x: Array, arm: Array) -> tuple[Array, Array]:
         # Lanes of trials play different arms, so all arms are cheaper than a gather of one.
         mean, variance = self.project(belief, x[:, None].repeat(len(belief.counts), axis=1))
         return take(mean.T, arm), take(variance.T, arm)
 
-    def step(self, belief: Belief, x: Array, played: Array, *observed: Array) -> LeastSquares:
-        step = jax.vmap(jax.vmap(kalman_step, (0, 0, None, None, 0)))
-        return step(belief.fits, played[:, None] * x[:, None], *observed, belief.noise.scale)
+    def step(
+        self, belief: Belief, x: Array, played: Array, error: Array, variance: Array
+    ) -> Kalman:
+        step = jax.vmap(jax.vmap(Kalman.absorb, (0, 0, None, None, 0)))
+        return step(belief.fits, played[:, None] * x[:, None], error, variance, belief.noise.scale)
 
     def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
         return belief.offset_variance
@@ -183,10 +171,10 @@ class Bayes(Oracle):
         slopes, arm, values = _slopes(task), sample.arm, sample.values / task.span
         played = ((jnp.arange(task.n_arms) == arm) & (sample.weight > 0)).astype(float)
         features = slopes.features(task, sample.features)
+        trusts = _weighed(task, state)[1]  # as in `predict`, so they cost nothing
         state = replace(state, noise=state.noise.having_seen(task, sample, played))
 
-        weighed = _weighed(task, state)
-        noise, trusted, level, doubt = (take(x.T, arm) for x in weighed)
+        noise, trusted, level, doubt = (take(x.T, arm) for x in _weighed(task, state))
         x = features - trusted[:, None] * take(state.features, arm)
         mean, variance = slopes.project_one(state, x, arm)
         error, share = values - level - mean, noise / (noise + doubt + variance)
@@ -201,9 +189,10 @@ class Bayes(Oracle):
             state.offset_variance,
             state.noise.after_error(error, share, played, counts),
         )
-        trusts, _ = trust(counts, state.offset_variance, weighed[0])
-        offsets = slopes.offset_variance(after, _low(task) + 0.5, trusts)
-        return replace(after, offset_variance=jnp.where(played.any(), offsets, after.offset_variance))
+        offsets = slopes.offset_variance(state, _low(task) + 0.5, trusts)
+        return replace(
+            after, offset_variance=jnp.where(played.any(), offsets, after.offset_variance)
+        )
 
 
 def bayes() -> Oracle:

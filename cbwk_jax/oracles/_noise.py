@@ -1,4 +1,4 @@
-"""What `bayes` learns of each arm's noise and scale. Ranges have length 1, and axes are `[M, A]`."""
+"""What `bayes` learns of each arm's noise and scale, as `[M, A]`. Ranges have length 1."""
 
 from __future__ import annotations
 
@@ -85,7 +85,10 @@ class Noise:
         """
         square, weight = share * error**2, played.sum() * share
         scale = (played * self.scale).sum(axis=1) + (1 - played.sum())
-        own_step, step = played / jnp.maximum(counts, 1), played.sum() / jnp.maximum(counts.sum(), 1)
+        own_step, step = (
+            played / jnp.maximum(counts, 1),
+            played.sum() / jnp.maximum(counts.sum(), 1),
+        )
         return replace(
             self,
             own=self.own.plus(square[:, None], played * share[:, None], own_step),

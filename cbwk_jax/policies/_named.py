@@ -1,4 +1,4 @@
-"""The published policies, practitioners' and two references, each a few lines over the same parts."""
+"""The rivals and two references, each a few lines over the same parts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How `auto` explores: by what is left to gain. Ranges have length 1, and arms are the last axis."""
+"""How `auto` explores: by what is left to gain. Ranges have length 1, and arms come last."""
 
 from __future__ import annotations
 

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax import _checks
-from cbwk_jax._arrays import select
+from cbwk_jax._arrays import n_bytes, take
 from cbwk_jax.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component
+
+_CACHED_BYTES = 2**19
 
 
 @component
@@ -35,8 +37,8 @@ class Copied(Oracle):
         _checks.shapes(culprit, estimate, (task.n_targets, task.n_arms))
         return jax.tree.map(lambda x: jnp.asarray(x)[:, arm], estimate)
 
-    def update_arm(self, task: Task, state: State, sample: Sample, arm: Array) -> State:
-        return select(arm == sample.arm, self.oracle.update(task, state, sample), state)
+    def update_arm(self, task: Task, state: State, sample: Sample) -> State:
+        return self.oracle.update(self.own(task), state, sample)
 
     def check(self, task: Task) -> None:
         self.oracle.check(self.own(task))
@@ -51,8 +53,13 @@ class Copied(Oracle):
         )(state, jnp.arange(task.n_arms))
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
-        return jax.vmap(lambda state, arm: self.update_arm(self.own(task), state, sample, arm))(
-            state, jnp.arange(task.n_arms)
+        new = self.update_arm(task, jax.tree.map(lambda x: take(x, sample.arm), state), sample)
+        return jax.tree.map(
+            lambda x, own: lax.dynamic_update_index_in_dim(
+                x, jnp.asarray(own, x.dtype), sample.arm, 0
+            ),
+            state,
+            new,
         )
 
     def refit_rounds(self, horizon: int) -> tuple[int, ...]:
@@ -76,9 +83,17 @@ class Split(Copied):
         seen = replace(observation, features=observation.features[:1], means=means)
         return super().predict_arm(task, state, seen, 0)  # type: ignore[arg-type]
 
-    def update_arm(self, task: Task, state: State, sample: Sample, arm: Array) -> State:
-        weight = sample.weight * (arm == sample.arm)
-        return self.oracle.update(task, state, replace(sample, arm=jnp.int32(0), weight=weight))
+    def update_arm(self, task: Task, state: State, sample: Sample) -> State:
+        return super().update_arm(task, state, replace(sample, arm=jnp.int32(0)))
+
+    def update(self, task: Task, state: State, sample: Sample) -> State:
+        # Taking one copy out would move its whole history, or cost more than updating all.
+        if n_bytes(state) > _CACHED_BYTES and not self.refit_rounds(task.horizon):
+            return super().update(task, state, sample)
+        weights = sample.weight * (jnp.arange(task.n_arms) == sample.arm)
+        return jax.vmap(
+            lambda state, weight: self.update_arm(task, state, replace(sample, weight=weight))
+        )(state, weights)
 
 
 def per_arm(oracle: Oracle, task: Task) -> Oracle:
