@@ -36,8 +36,8 @@ class Scaling:
         middle, gain = least + half, varies / xp.where(varies, half, 1)
         some = (features[:: features.size // _MOST_NUMBERS + 1] - middle) * gain
         mean, variance = some.mean((0, 1), dtype=float), some.var((0, 1), dtype=float).sum()
-        scaled = middle + half * mean, gain / xp.sqrt(xp.where(variance > 0, variance, 1))
-        return Scaling(*(x.astype(features.dtype) for x in scaled), in_blocks=in_blocks)
+        centre, gain = middle + half * mean, gain / xp.sqrt(xp.where(variance > 0, variance, 1))
+        return Scaling(centre.astype(features.dtype), gain.astype(features.dtype), in_blocks)
 
     def apply(self, features: Array) -> Array:
         """For the features of a round `[A, d]`, or of one sample `[d]`."""

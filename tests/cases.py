@@ -5,7 +5,7 @@ import jax
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.cli.run import ORACLES, POLICIES
-from tests.helpers import linear_table
+from tests.helpers import linear_table, shared_table
 
 SMALL = {
     "neural": {"hidden": (4,), "steps": 3},
@@ -17,13 +17,16 @@ def first_feature(slope, x):
     return slope * x[0]
 
 
-PLAYERS = {name: getattr(policies, name)(oracles.ridge()) for name in POLICIES}
+PLAYERS = {name: getattr(policies, name)(oracles.ridge()) for name in POLICIES if name != "auto"}
 PLAYERS |= {
     name: policies.aupd(getattr(oracles, name)(**SMALL.get(name, {})))
     for name in ORACLES
     if name != "ridge"
 }
 PLAYERS |= {
+    "auto": policies.auto(),
+    "fixed": policies.fixed(1),
+    "best_mix": policies.best_mix(linear_table()),
     "self_normalised": policies.aupd(
         oracles.ridge(radius=oracles.self_normalised(noise=0.1, norm=1))
     ),
@@ -51,6 +54,7 @@ WORLDS = {
         noise=0.01,
     ),
     "table": lambda: linear_table(weights=range(30)),
+    "shared": lambda: shared_table(noise=["bernoulli", 0.1]),
 }
 NAMES = [*PLAYERS, *WORLDS]
 
@@ -58,6 +62,8 @@ NAMES = [*PLAYERS, *WORLDS]
 def case(name):
     if name in PLAYERS:
         return linear_table(), PLAYERS[name]
+    if name == "shared":
+        return WORLDS[name](), policies.auto()
     oracle = oracles.arm_mean() if name == "ranking" else oracles.ridge()
     return WORLDS[name](), policies.aupd(oracle)
 

@@ -23,6 +23,18 @@ def linear_table(seed=0, noise=0.1, null_arm=True, weights=None, **shape):
     return cb.envs.table(*linear_arrays(seed, **shape), noise=noise, null_arm=null_arm, **options)
 
 
+def shared_arrays(x=30, a=3, d=2):
+    """Each arm has its own linear means, which lie from 0 to 1."""
+    random = np.random.default_rng(0)
+    features = random.dirichlet(np.ones(d), x)
+    means = np.einsum("xd,dam->xam", features, random.uniform(size=(d, a, 2)))
+    return features, means[..., 0], means[..., 1:]
+
+
+def shared_table(**options):
+    return cb.envs.table(*shared_arrays(), **options)
+
+
 def one_context(rewards, costs, **options):
     """Arms with one-hot features and one resource."""
     costs = np.reshape(costs, (1, len(rewards), -1))

@@ -1,5 +1,6 @@
 import io
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from scipy import stats
 import cbwk_jax as cb
 from cbwk_jax import cli
 from cbwk_jax.cli import dispatch, paper, parser
-from tests.helpers import linear_table
+from tests.helpers import linear_table, one_context
 
 SMALL = [
     "--horizon",
@@ -130,6 +131,37 @@ def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows):
     flags = ["--budgets", "200", "--horizon", "200", "--trials", "2", "--policies", "paced"]
     assert dispatch(["run", str(tmp_path / "t.csv"), "--out", str(tmp_path / "out"), *flags]) == 0
     assert cb.load(tmp_path / "out").pulls.sel(arm="best").item() > 180
+
+
+SIZED = "context,arm,size,reward,cost\n0,fair,1,0.5,0.25\n0,best,1,0.75,1\n1,fair,2,0.25,0.25\n"
+
+
+def test_a_stored_run_keeps_its_policies_and_encoding_and_a_new_one_gets_auto(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
+    (tmp_path / "t.csv").write_text(SIZED + "1,best,2,1,1\n")
+    shutil.copytree(Path(__file__).parent / "samples" / "format-1-run", tmp_path / "old")
+    before = cb.load(tmp_path / "old")
+    flags = ["--features", "size", "--budgets", "4", "--horizon", "8", "--trials", "3"]
+    for name, more in {"old": [], "new": ["auto"]}.items():
+        out = tmp_path / name
+        assert dispatch(["run", str(tmp_path / "t.csv"), "--out", str(out), *flags]) == 0
+        results, table = cb.load(out), pd.read_csv(out / "summary.csv")
+        assert ("shared_context" in results.experiment) == (name == "new")
+        assert table.policy.tolist() == ["aupd", "paced", "greedy", *more, "best_arm", "best_mix"]
+        assert table.rounds[table.policy == "best_arm"].item() == 4  # 4 × 0.875 beats 8 × 0.375
+        assert "greedy runs dry early" in capsys.readouterr().err
+    np.testing.assert_array_equal(cb.load(tmp_path / "old").reward[..., :2], before.reward)
+
+
+def test_cautions_name_the_budget_and_the_arm():
+    env = one_context([0.5, 0.9], [1.0, 0.0], arm_names=["dear", "free"])
+    results = cb.sweep(env, {"p": cb.policies.fixed("dear")}, 20, [5, 20], 2, progress=False)
+    assert list(cli.report.cautions(results)) == [
+        "p runs dry early: on average after 5 of 20 rounds at budget 5.0",
+        "p never tries, in most trials, 'free' at budget 5.0; 'free' at budget 20.0",
+    ]
 
 
 def test_the_engine_is_a_flag_and_xla_keeps_no_cache_to_warn_about(tmp_path, monkeypatch):

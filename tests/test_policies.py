@@ -8,6 +8,8 @@ from cbwk_jax import policies
 from tests.helpers import highs, linear_arrays, linear_table, one_context, one_run, ridge_bounds
 
 EXACT, T = cb.oracles.exact(), 200
+# Payoffs are c/b − 1, and the widest of their ranges is 1/0.25.
+LAGRANGE_STEP = (8 * np.log(3) / T) ** 0.5 * 0.25 / np.array([0.25, 0.35])
 _, REWARDS, COSTS = linear_arrays()
 
 
@@ -86,7 +88,7 @@ def log_barrier(scores, gamma):
     [
         ("square_cbwk", inverse_gap, T / 50, 2 * np.log(3) / T**0.5),
         ("lin_cbwk", lambda scores, _: scores == scores.max(), T / 50, 2 * np.log(3) / T**0.5),
-        ("lagrange_cbwlc", log_barrier, T / np.array([50, 70]), (8 * np.log(3) / T) ** 0.5),
+        ("lagrange_cbwlc", log_barrier, T / np.array([50, 70]), LAGRANGE_STEP),
     ],
 )
 def test_hedge_policies_replay_in_numpy(name, chances, radius, step):

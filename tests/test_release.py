@@ -1,9 +1,10 @@
-"""What commit c1b032f gave for every built-in factory.
+"""What every built-in factory gave when it was released: at c1b032f, or with `auto`.
 
-`python -m tests.test_release` prints the pins, from whichever `cbwk_jax` it imports.
+`python -m tests.test_release NAME...` prints the pins, from whichever `cbwk_jax` it imports.
 """
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from cbwk_jax import envs, oracles, policies
 from cbwk_jax.sweeps.fingerprint import describe
 from tests.cases import NAMES, case, run
 
-PINS = Path(__file__).parent / "samples" / "release-c1b032f.json"
+FILES = Path(__file__).parent.glob("samples/release-*.json")
+PINS = {name: pin for file in FILES for name, pin in json.loads(file.read_text()).items()}
 TOTALS = ("reward", "spent", "rounds")
 
 
@@ -34,18 +36,20 @@ def test_every_factory_has_a_case():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_fingerprints_are_the_releases(name):
-    assert fingerprint(name) == json.loads(PINS.read_text())[name]["fingerprint"]
+    assert fingerprint(name) == PINS[name]["fingerprint"]
 
 
 def assert_pinned_totals(name, trials):
     """`test_contract.py` calls this on each engine's runs, which are costly to compile twice."""
-    found, pins = totals(trials), json.loads(PINS.read_text())
-    same = [np.isclose(found[key], pins[name][key], 1e-5, 1e-5).reshape(8, -1) for key in TOTALS]
+    found = totals(trials)
+    same = [np.isclose(found[key], PINS[name][key], 1e-5, 1e-5).reshape(8, -1) for key in TOTALS]
     # On another processor rounding may flip a near tie, and that run then goes its own way.
-    assert np.hstack(same).all(axis=1).sum() >= 6
+    same = np.hstack(same).all(axis=1)
+    # Its step has been corrected for unequal budgets, which the first four runs have.
+    assert (same[4:] if name == "lagrange_cbwlc" else same).mean() >= 0.75
 
 
 if __name__ == "__main__":
-    pins = {n: {"fingerprint": fingerprint(n), **totals(run(*case(n)))} for n in NAMES}
+    pins = {n: {"fingerprint": fingerprint(n), **totals(run(*case(n)))} for n in sys.argv[1:]}
     lines = (f'"{name}": {json.dumps(pin)}' for name, pin in pins.items())
     print("{\n" + ",\n".join(lines) + "\n}")

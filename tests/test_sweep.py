@@ -250,6 +250,24 @@ def test_a_stored_wrong_fluid_value_is_named_and_never_mixed_with_right_ones(tmp
     np.testing.assert_allclose(penalty_sweep(None, 3).regret, 0, atol=1e-3)
 
 
+def lagrange_sweep(out, n_trials):
+    env = one_context([1.0, 0.5], [[1.0, 0.5], [0.25, 1.0]])
+    policies = {"lagrange": cb.policies.lagrange_cbwlc(cb.oracles.exact())}
+    return cb.sweep(env, policies, 8, [[2, 6]], n_trials, out=out, progress=False)
+
+
+def test_a_sweep_from_before_the_lagrange_correction_opens_but_is_not_extended(tmp_path):
+    folder = sample("format-3-wrong-lagrange-step", tmp_path)
+    before, named = contents(folder), "'lagrange' before the correction of lagrange_cbwlc's step"
+    with pytest.warns(UserWarning, match=named):
+        xr.testing.assert_identical(lagrange_sweep(folder, 2), cb.load(folder))
+    with pytest.raises(ValueError, match=named):
+        lagrange_sweep(folder, 3)
+    assert contents(folder) == before
+    lagrange_sweep(tmp_path / "new", 2)
+    assert lagrange_sweep(tmp_path / "new", 3).sizes["trial"] == 3
+
+
 def test_each_policy_keeps_its_engine(tmp_path, on_cpu):
     policies = {"aupd": aupd(), "loud": cb.policies.compose(cb.oracles.exact(), Printing())}
     assert sweep(tmp_path, policies=policies, n_trials=6).engine == "aupd: kernel; loud: scan"

@@ -110,11 +110,11 @@ def environment(options: argparse.Namespace, may_share: bool = False) -> Environ
         encoding=options.encoding,
     )
     names = ("context", "arm", "reward", "costs", "features", "categories", "noise", "null_arm")
-    settings = {n: getattr(options, n) for n in names} | {"per_arm": not options.shared_features}
+    settings, per_arm = {n: getattr(options, n) for n in names}, not options.shared_features
     kinds = frame[[*options.features, *options.categories]].groupby(frame[options.context])
-    is_shared = may_share and settings["per_arm"] and (kinds.nunique(dropna=False) <= 1).all(None)
+    is_shared = may_share and per_arm and (kinds.nunique(dropna=False) <= 1).values.all()
     try:
-        return envs.from_frame(frame, shared_context=bool(is_shared), **settings)
+        return envs.from_frame(frame, per_arm=per_arm, shared_context=bool(is_shared), **settings)
     except ValueError as error:
         raise ValueError(f"{options.file}: {error}") from None
 

@@ -75,5 +75,6 @@ def ranking(
     ranges += [cost_range] * _checks.count("n_resources", n_resources)
     fields = pool_fields(squash(features) if scale else features, ranges, noise, null_arm)
     if fields["bernoulli"]:
-        check_probabilities("labels and costs", *np.transpose(ranges), fields["bernoulli"])
+        least, greatest = fields["spec"].ranges.T
+        check_probabilities("labels and costs", least, greatest, fields["bernoulli"])
     return Ranking(**fields, labels=jnp.asarray(labels))

@@ -1,0 +1,48 @@
+"""`auto`'s rate beside `paced`'s, and a shared context beside the same model in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from common import machine, reference_job, side_by_side
+
+import cbwk_jax as cb
+from cbwk_jax.envs._table import block_per_arm
+
+PACED, AUTO = cb.policies.paced(cb.oracles.ridge()), cb.policies.auto()
+
+
+def job(env: Any, policy: Any, horizon: int, n: int, engine: str = "auto") -> Callable[[], Any]:
+    options = {"stop": "never", "engine": engine}  # so that every job plays all its rounds
+    return lambda: np.asarray(cb.run_trials(env, policy, horizon, [horizon], n, **options).reward)
+
+
+def main() -> None:
+    print(machine())
+    for name, env in {
+        "the reference table": reference_job()[0],
+        "linear()": cb.envs.linear(),
+    }.items():
+        runs = side_by_side({p: job(env, p, 2000, 256, "kernel") for p in (PACED, AUTO)}, 15)
+        print(
+            f"On {name}, auto has {runs[PACED]['seconds'] / runs[AUTO]['seconds']:.2f} of paced's rate"
+        )
+
+    random = np.random.RandomState(0)
+    features, means = random.normal(size=(200, 384)) / 20, random.uniform(size=(200, 12, 2))
+    four, twelve = ((means[:, :a, 0], means[:, :a, 1:]) for a in (4, 12))
+    tables = {
+        "4 arms in blocks": cb.envs.table(block_per_arm(features, 4), *four),
+        "4 arms, shared": cb.envs.table(features, *four),
+        "12 arms, shared": cb.envs.table(features, *twelve),
+    }
+    for n in (1, 16):
+        runs = side_by_side({name: job(env, PACED, 100, n) for name, env in tables.items()}, 3)
+        times = (f"{name} {10 * run['seconds'] / n:.2f}" for name, run in runs.items())
+        print(f"{n} trial(s) of 384 features, ms a round: {'; '.join(times)}")
+
+
+if __name__ == "__main__":
+    main()
