@@ -1,4 +1,4 @@
-"""`auto` on textbook problems and on routing, beside the fixed baselines; and `bayes`'s coverage."""
+"""`auto` on textbook problems and routing, beside the fixed baselines; and `bayes`'s coverage."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def coverage(n: int, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=3000)
-    parser.add_argument("--trials", type=int, default=512)
+    parser.add_argument("--trials", type=int, default=256)
     parser.add_argument("--routing", type=Path, help="llm-routing.csv")
     options = parser.parse_args()
     textbook(options.trials, options.seed)

@@ -26,9 +26,8 @@ def main() -> None:
         "linear()": cb.envs.linear(),
     }.items():
         runs = side_by_side({p: job(env, p, 2000, 256, "kernel") for p in (PACED, AUTO)}, 15)
-        print(
-            f"On {name}, auto has {runs[PACED]['seconds'] / runs[AUTO]['seconds']:.2f} of paced's rate"
-        )
+        share = runs[PACED]["seconds"] / runs[AUTO]["seconds"]
+        print(f"On {name}, auto has {share:.2f} of paced's rate")
 
     random = np.random.RandomState(0)
     features, means = random.normal(size=(200, 384)) / 20, random.uniform(size=(200, 12, 2))

@@ -155,11 +155,11 @@ def paced(
     cost_width: float = 0.15,
     cost_oracle: Oracle | None = None,
 ) -> Policy:
-    """The recommended policy: prices that track what is left, and bounds that narrow as it goes.
+    """Prices that track what is left, and bounds that narrow as it goes.
 
-    It is this project's own, and has no proved bound. One set of defaults serves all instances
-    and all units. Without a null arm it may choose to run out early, so under `stop="never"` it
-    can overspend; `pgd` suits soft budgets.
+    It is this project's own, and has no proved bound. Its defaults suit any units, but were fitted
+    on linear problems with little noise; elsewhere use `auto`. Without a null arm it may choose to
+    run out early, so under `stop="never"` it can overspend; `pgd` suits soft budgets.
 
     Args:
         oracle: Models reward, and costs too unless `cost_oracle` is given.
