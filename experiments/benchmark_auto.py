@@ -25,7 +25,7 @@ def main() -> None:
         "the reference table": reference_job()[0],
         "linear()": cb.envs.linear(),
     }.items():
-        runs = side_by_side({p: job(env, p, 2000, 256, "kernel") for p in (PACED, AUTO)}, 15)
+        runs = side_by_side({p: job(env, p, 2000, 256, "kernel") for p in (PACED, AUTO)}, 41)
         share = runs[PACED]["seconds"] / runs[AUTO]["seconds"]
         print(f"On {name}, auto has {share:.2f} of paced's rate")
 
@@ -37,9 +37,9 @@ def main() -> None:
         "4 arms, shared": cb.envs.table(features, *four),
         "12 arms, shared": cb.envs.table(features, *twelve),
     }
-    for n in (1, 16):
-        runs = side_by_side({name: job(env, PACED, 100, n) for name, env in tables.items()}, 3)
-        times = (f"{name} {10 * run['seconds'] / n:.2f}" for name, run in runs.items())
+    for n, rounds in ((1, 1000), (16, 100)):
+        runs = side_by_side({name: job(env, PACED, rounds, n) for name, env in tables.items()}, 5)
+        times = (f"{name} {1000 * run['seconds'] / (n * rounds):.2f}" for name, run in runs.items())
         print(f"{n} trial(s) of 384 features, ms a round: {'; '.join(times)}")
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cbwk_jax.kernel.graph import Node
 from cbwk_jax.kernel.ir import Value, Writer, i64
 from cbwk_jax.kernel.memory import Memory, item_size, lane_mover, padded
-from cbwk_jax.kernel.plan import SMALL, Plan
+from cbwk_jax.kernel.plan import SMALL, Buffer, Plan, lifetimes, overlaid
 from cbwk_jax.kernel.render import Renderer
 
 _LINE = 64  # bytes
@@ -28,7 +28,12 @@ class Vectors(NamedTuple):
 class InLanes(Renderer):
     def __init__(self, plan: Plan, vectors: Vectors) -> None:
         super().__init__(plan, vectors.lanes, 3 * vectors.registers // 4, Writer())
-        self.scratch_bytes = 0
+        self._inputs = {plan.buffers[x]: x for x in plan.inputs}
+        # Buffers that take turns on the same lines stay in the cache.
+        lives = lifetimes(plan)
+        sizes = {buffer: self._bytes(buffer.holder) for buffer in lives if self._is_staged(buffer)}
+        self.starts = overlaid(sizes, lives)
+        self.scratch_bytes = max((self.starts[b] + size for b, size in sizes.items()), default=0)
 
     def module(self) -> str:
         w = self.w
@@ -41,13 +46,23 @@ class InLanes(Renderer):
                     self._move_lanes(x, table, inwards=False)
         return w.function("@work", "ptr %addresses, i64 %n, ptr noalias %scratch")
 
+    def _is_staged(self, buffer: Buffer) -> bool:
+        """Whether it lies in scratch. An input does only if it varies, and is small or busy."""
+        x = self._inputs.get(buffer)
+        if x is None:
+            return True
+        is_worth_it = x.size <= 16 * SMALL or buffer.traffic > 4 * x.size
+        return x in self.plan.varying and x.size > 0 and is_worth_it
+
+    def _bytes(self, x: Node) -> int:
+        varying = x in self.plan.varying
+        each = item_size(x.dtype, varying) * (self.lanes if varying else 1)
+        return -(-math.prod(padded(x.shape)) * each // _LINE) * _LINE
+
     def _allocate(self, x: Node) -> Memory:
-        varying, start = x in self.plan.varying, self.scratch_bytes
-        shape = padded(x.shape)
-        size = math.prod(shape) * item_size(x.dtype, varying) * (self.lanes if varying else 1)
-        self.scratch_bytes += -(-size // _LINE) * _LINE
+        start = self.starts[self.plan.buffers[x]]
         base = self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0)
-        return Memory([base], x.dtype, self.lanes, shape, varying)
+        return Memory([base], x.dtype, self.lanes, padded(x.shape), x in self.plan.varying)
 
     def _table(self, base: Value, x: Node) -> Memory:
         return Memory([base], x.dtype, self.lanes, x.shape)
@@ -64,7 +79,7 @@ class InLanes(Renderer):
             )
             return None
         table = w.do(f"getelementptr ptr, {table}, {first_lane}", "ptr")
-        if x.size and (x.size <= 16 * SMALL or buffer.traffic > 4 * x.size):
+        if self._is_staged(buffer):
             if self.plan.uses[x]:
                 self._move_lanes(x, table, inwards=True)
             return table

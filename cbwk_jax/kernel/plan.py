@@ -142,7 +142,9 @@ class Plan:
         if x.size <= SMALL or repeated or len(uses) > _MOST_COPIES:
             return True
         if x.kind == "fold":  # its loop is long code, and is fast only over a whole tile
-            return len(uses) > 1 or any("concat" in path for _, path in uses)
+            # Two nested ones need every register, so their users' constants would make them spill.
+            is_nested = any(map(_is_folded, x.args))
+            return is_nested or len(uses) > 1 or any("concat" in path for _, path in uses)
         return x.kind == "concat" and len(x.args) > 2
 
     def _in_order(self, body: Body) -> Iterator[Node]:
@@ -212,6 +214,29 @@ def lifetimes(plan: Plan) -> dict[Buffer, tuple[float, float]]:
         if x in x.body.ends:
             times[buffer].append(plan.time[loops[x.body]] if x.body in loops else math.inf)
     return {buffer: (min(each), max(each)) for buffer, each in times.items()}
+
+
+def overlaid(
+    sizes: dict[Buffer, int], lives: dict[Buffer, tuple[float, float]]
+) -> dict[Buffer, int]:
+    """Where each buffer starts in one piece of memory. Those never alive together overlap."""
+    starts: dict[Buffer, int] = {}
+    for buffer in sorted(sizes, key=lambda b: (lives[b][1] < math.inf, -sizes[b])):
+        (born, dead), start = lives[buffer], 0
+        rivals = (b for b in starts if lives[b][0] <= dead and born <= lives[b][1])
+        for taken, n in sorted((starts[b], sizes[b]) for b in rivals):
+            if taken < start + sizes[buffer]:
+                start = max(start, taken + n)
+        starts[buffer] = start
+    return starts
+
+
+def _is_folded(x: Node) -> bool:
+    """Whether it is a fold, a view of one, or its square."""
+    if x.kind in ("view", "reshape"):
+        return _is_folded(x.args[0])
+    is_square = (x.kind, x.detail) == ("map", "mul") and x.args[0] is x.args[1]
+    return x.kind == "fold" or (is_square and _is_folded(x.args[0]))
 
 
 def _access(x: Node, position: int, arg: Node) -> tuple[tuple[Any, ...], float]:

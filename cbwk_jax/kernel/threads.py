@@ -16,7 +16,7 @@ import numpy as np
 from cbwk_jax.kernel.graph import Node
 from cbwk_jax.kernel.ir import Value, Writer, element_type, i64
 from cbwk_jax.kernel.memory import Index, Registers, Store
-from cbwk_jax.kernel.plan import SMALL, Buffer, Plan, lifetimes
+from cbwk_jax.kernel.plan import SMALL, Buffer, Plan, lifetimes, overlaid
 from cbwk_jax.kernel.render import Renderer
 
 WARP = 32
@@ -93,17 +93,8 @@ def places_near(plan: Plan, n_slots: int) -> dict[Buffer, int]:
     ]
 
     def fits(chosen: list[Buffer]) -> dict[Buffer, int] | None:
-        starts: dict[Buffer, int] = {}
-        for buffer in sorted(chosen, key=lambda b: (lives[b][1] < math.inf, -b.holder.size)):
-            (born, dead), size, start = lives[buffer], buffer.holder.size, 0
-            rivals = (b for b in starts if lives[b][0] <= dead and born <= lives[b][1])
-            for taken, n in sorted((starts[b], b.holder.size) for b in rivals):
-                if taken < start + size:
-                    start = max(start, taken + n)
-            if start + size > n_slots:
-                return None
-            starts[buffer] = start
-        return starts
+        starts = overlaid({buffer: buffer.holder.size for buffer in chosen}, lives)
+        return starts if all(starts[b] + b.holder.size <= n_slots for b in chosen) else None
 
     if (everything := fits(wanted)) is not None:
         return everything
