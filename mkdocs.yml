@@ -9,7 +9,8 @@ nav:
   - Your own parts: extending.md
   - The paper's experiment: paper.md
   - The paper, claim by claim: claims.md
-  - paced and the leaderboard: paced.md
+  - auto and the leaderboard: auto.md
+  - paced: paced.md
   - Performance: performance.md
   - The kernel: kernel.md
   - GPUs and the doctor: gpu.md
