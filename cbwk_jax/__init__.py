@@ -1,6 +1,7 @@
 """Contextual bandits with knapsacks, simulated in JAX."""
 
 from cbwk_jax import data, envs, invariants, oracles, plots, policies, types
+from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.benchmarks.fluid import fluid_value, slater_margin
 from cbwk_jax.draws import Draws
@@ -8,7 +9,9 @@ from cbwk_jax.engine.devices import use_all_cores
 from cbwk_jax.engine.results import Trials
 from cbwk_jax.engine.run import run_trials
 from cbwk_jax.sweeps.grids import grid
+from cbwk_jax.sweeps.study import study
 from cbwk_jax.sweeps.sweep import load, sweep
+from cbwk_jax.sweeps.tuning import tune
 from cbwk_jax.types import component, static
 
 __all__ = [
@@ -20,6 +23,7 @@ __all__ = [
     "envs",
     "fluid_value",
     "grid",
+    "growth",
     "invariants",
     "load",
     "oracles",
@@ -28,8 +32,10 @@ __all__ = [
     "run_trials",
     "slater_margin",
     "static",
+    "study",
     "summary",
     "sweep",
+    "tune",
     "types",
     "use_all_cores",
 ]

@@ -33,11 +33,33 @@ def interval(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
     return {name: mean, f"{name}_low": mean - half, f"{name}_high": mean + half}
 
 
+def flagged(results: xr.Dataset) -> xr.DataArray:
+    """The runs that went non-finite. Those that an unfinished study has yet to play did not."""
+    return ~results.finite & results.get("played", True)
+
+
 def as_frame(columns: dict[str, xr.DataArray]) -> pd.DataFrame:
     import xarray as xr
 
     bare = {name: column.reset_coords(drop=True) for name, column in columns.items()}
     return xr.Dataset(bare).to_dataframe().reset_index()
+
+
+def parameter_names(results: xr.Dataset) -> list[str]:
+    """The coordinates that grids and `tune` added."""
+    along_policy = (str(name) for name, x in results.coords.items() if "policy" in x.dims)
+    return [name for name in along_policy if name not in ("policy", "family")]
+
+
+def with_parameters(table: pd.DataFrame, results: xr.Dataset) -> pd.DataFrame:
+    """Each row's `family` and parameters, where there are any and they are the same all through."""
+    names = parameter_names(results)
+    for name in ["family", *names] if names else []:
+        values = results[name]
+        if set(keys := list(values.dims)) <= set(table.columns):
+            column = f"parameter {name}" if name in table else name
+            table = table.merge(as_frame({column: values}), "left", on=keys)
+    return table
 
 
 def totals_table(data: xr.Dataset) -> pd.DataFrame:
@@ -49,5 +71,5 @@ def totals_table(data: xr.Dataset) -> pd.DataFrame:
         column = "spent" if data.sizes["resource"] == 1 else f"spent {name}"
         columns[column] = data.spent.sel(resource=name, drop=True).astype(float).mean("trial")
     return as_frame(
-        columns | {"trials": data.finite.sum("trial"), "flagged": (~data.finite).sum("trial")}
+        columns | {"trials": data.finite.sum("trial"), "flagged": flagged(data).sum("trial")}
     )

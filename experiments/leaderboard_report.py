@@ -35,7 +35,7 @@ def standings(table: pd.DataFrame) -> pd.DataFrame:
         for field, entrants in fields(cell).items():
             best = entrants.iloc[entrants.regret.argmin()]
             ratio = max(auto, FLOOR) / max(best.regret, FLOOR)
-            lost = -best.excess > best.excess_95
+            lost = best.excess_high < 0
             rows.append((*key, field, best.policy, auto, best.regret, ratio, lost))
     return pd.DataFrame(rows, columns=[*CELL, "field", "best", "auto", "regret", "ratio", "lost"])
 

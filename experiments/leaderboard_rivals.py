@@ -2,56 +2,65 @@
 
 from __future__ import annotations
 
-import itertools
+from functools import partial
 from typing import Any
 
 from leaderboard_cells import HORIZON, Instance
 
 import cbwk_jax as cb
 
-# Pairs of ridge's width and of the reward that it starts from.
-DEFAULT_FITS = ((0.3, 0), (0.3, 1))
-FITS = ((0, 1), (0.03, 0), (0.1, 0), (0.1, 1), *DEFAULT_FITS, (1, 0), (1, 1))
-MEANS = DEFAULT_FITS  # a rival that plays on means has no width to tune
+# ridge's width, and the reward that it starts from. A rival that plays on means has no width.
+FITS = {"beta": (0, 0.03, 0.1, 0.3, 1), "prior": (0, 1)}
+MEANS = {"prior": (0, 1)}
 STEPS = tuple(round(multiple / HORIZON**0.5, 4) for multiple in (0.3, 1, 3, 10, 30))
 GAMMAS = (100, 1000, 100_000)
 # PGD's default margin is all of a small budget.
 PUBLISHED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "aupd": {"fit": FITS, "v_scale": (0.1, 0.3, 1, 3, 10)},
-    "pgd": {"fit": FITS, "step": STEPS, "margin": (0,)},
-    "pgd_adaptive": {"fit": FITS, "step": STEPS[1:4], "margin": (0,)},
-    "square_cbwk": {"fit": MEANS, "gamma": GAMMAS, "step": STEPS[1:], "z": (2, 8)},
-    "lin_cbwk": {"fit": FITS, "step": STEPS[1:], "z": (2, 8)},
-    "lagrange_cbwlc": {"fit": MEANS, "gamma": GAMMAS, "step": STEPS},
-    "mirror_descent": {"fit": MEANS, "step": STEPS, "start": (0, 1, 3)},
+    "aupd": {**FITS, "v_scale": (0.1, 0.3, 1, 3, 10)},
+    "pgd": {**FITS, "step": STEPS, "margin": (0,)},
+    "pgd_adaptive": {**FITS, "step": STEPS[1:4], "margin": (0,)},
+    "square_cbwk": {**MEANS, "gamma": GAMMAS, "step": STEPS[1:], "z": (2, 8)},
+    "lin_cbwk": {**FITS, "step": STEPS[1:], "z": (2, 8)},
+    "lagrange_cbwlc": {**MEANS, "gamma": GAMMAS, "step": STEPS},
+    "mirror_descent": {**MEANS, "step": STEPS, "start": (0, 1, 3)},
 }
 PRACTICAL: dict[str, dict[str, tuple[Any, ...]]] = {
     "thompson": {"scale": (0.3, 0.6, 1), "step": STEPS},
-    "resolving": {"fit": FITS},
-    "pid": {"fit": FITS, "kp": (0.03, 0.1, 0.3, 1)},
+    "resolving": FITS,
+    "pid": {**FITS, "kp": (0.03, 0.1, 0.3, 1)},
 }
 GRIDS = PUBLISHED | PRACTICAL
 
 
-def tuning_points(rival: str) -> list[dict[str, Any]]:
-    axes = GRIDS[rival]
-    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
-
-
-def default_points(rival: str) -> list[dict[str, Any]]:
-    """With no `fit`, a rival plays on `bayes`."""
-    on_ridge = [{"fit": fit} for fit in DEFAULT_FITS] if "fit" in GRIDS[rival] else []
-    return on_ridge + [{}] * (rival in PRACTICAL)
-
-
-def make(rival: str, instance: Instance, fit: Any = None, **settings: Any) -> cb.types.Policy:
-    """The rival in unit ranges, which its published defaults assume."""
+def make(
+    rival: str, instance: Instance, beta: float = 0.3, prior: Any = None, **settings: Any
+) -> cb.types.Policy:
+    """The rival in unit ranges, which its published defaults assume. No `prior` means `bayes`."""
     oracle = cb.oracles.bayes()
-    if fit is not None:
-        (beta, start), k = fit, 0 if instance.costs_by_arm else instance.env.spec.n_resources
-        oracle = cb.oracles.ridge(beta=beta, reg=0.1, prior=[start] + [0] * k)
+    if prior is not None:
+        k = 0 if instance.costs_by_arm else instance.env.spec.n_resources
+        oracle = cb.oracles.ridge(beta=beta, reg=0.1, prior=[prior] + [0] * k)
     if instance.costs_by_arm:
         settings["cost_oracle"] = cb.oracles.arm_mean(width=0.02)
     if rival == "mirror_descent":
         settings["as_published"] = True
     return cb.policies.in_unit_ranges(getattr(cb.policies, rival)(oracle, **settings))
+
+
+def entrants(instance: Instance, tuning_trials: int) -> dict[str, Any]:
+    """Named `kind: policy`, and then anything that tells two of those apart."""
+    costs = cb.oracles.arm_mean(width=0.1) if instance.costs_by_arm else None
+    field: dict[str, Any] = {
+        "reference: auto": cb.policies.auto(),
+        "reference: paced": cb.policies.paced(cb.oracles.ridge(reg=0.1), cost_oracle=costs),
+        "reference: best arm": cb.policies.best_mix(instance.env, one_arm=True),
+        "reference: best mix": cb.policies.best_mix(instance.env),
+    }
+    for rival, axes in GRIDS.items():
+        own = partial(make, rival, instance)
+        if "prior" in axes:
+            field[f"default: {rival}"] = cb.grid(own, **MEANS)
+        if rival in PRACTICAL:
+            field[f"default: {rival}: on bayes"] = own()
+        field[f"tuned: {rival}"] = cb.tune(cb.grid(own, **axes), n_trials=tuning_trials)
+    return field

@@ -89,6 +89,9 @@ def all_means(env: Environment, instance: State) -> tuple[Array, Array]:
     return jnp.pad(means, ((0, int(env.spec.null_arm)), (0, 0), (0, 0))), weights.astype(float)
 
 
+_shared_means = jax.jit(all_means)
+
+
 def _instance(env: Environment, seed: Array | int, trial: Array | int) -> State:
     return env.instance(Draws.for_trial(seed, trial))
 
@@ -112,6 +115,14 @@ def _table_size(env: Environment, _: None) -> tuple[int, bool]:
     """The bytes of a trial's means, and whether all trials share them."""
     instance = jax.eval_shape(lambda env: _instance(env, 0, 0), env)
     return n_bytes(jax.eval_shape(all_means, env, instance)), instance is None
+
+
+def mean_outcomes(env: Environment) -> np.ndarray | None:
+    """`[action, 1 + K]`, averaged over contexts; or None if each trial has its own instance."""
+    if not _table_size(abstract(env), None)[1]:
+        return None
+    means, weights = map(np.asarray, _shared_means(env, None))
+    return np.einsum("amx,x->am", means, weights, dtype=float)
 
 
 def solve(job: Job, program: str, devices: Sequence[Any] | None, engine: str) -> Any:

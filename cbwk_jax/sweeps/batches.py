@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cbwk_jax._version import VERSION
-from cbwk_jax.benchmarks.fluid import solve
+from cbwk_jax.benchmarks.fluid import mean_outcomes, solve
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Player, choose_player
 from cbwk_jax.engine.job import Job, Rules
@@ -35,6 +36,62 @@ def players_of(
         rules = Rules(job.horizon, stop, stacked=len(members) > 1)
         players.append(choose_player(engines[members[0].name], job, policy, rules, devices))
     return players
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Policies that play as one call; or a tuned one, with a player for each budget."""
+
+    players: list[Player]
+    is_tuned: bool = False
+
+    def play(self, job: Job, n: int, fluid: np.ndarray | None) -> Batch:
+        if not self.is_tuned:
+            return play_reduced(self.players[0], job, n, fluid)
+        parts = [
+            play_reduced(
+                player,
+                replace(job, budgets=job.budgets[i : i + 1]),
+                n,
+                None if fluid is None else fluid[i : i + 1],
+            )
+            for i, player in enumerate(self.players)
+        ]
+        return _joined(parts, axis=1)
+
+
+def _joined(parts: list[Batch], axis: int) -> Batch:
+    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+
+
+def _tuned_entry(
+    chosen: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engine: str
+) -> Entry:
+    """A stored sweep names one engine for a policy, so its budgets share one."""
+    one, rules = replace(job, budgets=job.budgets[:1]), Rules(job.horizon, stop)
+    players = [choose_player(engine, one, point.policy, rules, devices) for point in chosen]
+    if len({player.engine for player in players}) > 1:
+        return _tuned_entry(chosen, job, stop, devices, "scan")
+    return Entry(players, is_tuned=True)
+
+
+def entries_of(
+    variants: list[Variant],
+    choices: dict[str, list[dict[str, Any]]],
+    job: Job,
+    stop: str,
+    devices: tuple[Any, ...],
+    engines: dict[str, str],
+) -> list[Entry]:
+    entries = []
+    for _, group in itertools.groupby(variants, lambda variant: variant.family):
+        first = (family := list(group))[0]
+        if first.tuning:
+            chosen = [first.candidates[choice["place"]] for choice in choices[first.name]]
+            entries.append(_tuned_entry(chosen, job, stop, devices, engines[first.name]))
+        else:
+            entries += (Entry([p]) for p in players_of(family, job, stop, devices, engines))
+    return entries
 
 
 def default_batch_size(job: Job, players: list[Player], devices: tuple[Any, ...]) -> int:
@@ -80,15 +137,14 @@ def fluid_values(
     return np.array(values[:, : stop - start])
 
 
-def play_batch(job: Job, players: list[Player], start: int, stop: int, regret: bool) -> Batch:
+def play_batch(job: Job, entries: list[Entry], start: int, stop: int, regret: bool) -> Batch:
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
+    players = [entry.players[0] for entry in entries]
     engine = "scan" if all(player.engine == "scan" for player in players) else "kernel"
     fluid = fluid_values(job, start, stop, players[0].devices, engine) if regret else None
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
-    parts = [play_reduced(player, job, stop - start, fluid) for player in players]
-    batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return (
-        batch
-        | {"trials": np.array([start, stop])}
-        | ({} if fluid is None else {"fluid_value": fluid})
-    )
+    batch = _joined([entry.play(job, stop - start, fluid) for entry in entries], axis=0)
+    known = {"trials": np.array([start, stop]), "fluid_value": fluid}
+    if regret and start == 0:
+        known["arm_means"] = mean_outcomes(job.env)
+    return batch | {name: value for name, value in known.items() if value is not None}

@@ -9,7 +9,7 @@ import numpy as np
 
 from cbwk_jax._summaries import budget_labels
 from cbwk_jax.engine.results import curve_rounds
-from cbwk_jax.sweeps.grids import Variant
+from cbwk_jax.sweeps.grids import Variant, candidates, spelled
 from cbwk_jax.types import Spec
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _AVERAGED = {
     "pulls": ("arm",),
 }
 _OWN_NAMES = {*PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family", "budget"}
-_OWN_NAMES |= {"trial", "round", "resource", "arm", "amount"}
+_OWN_NAMES |= {"trial", "round", "resource", "arm", "amount", "arm_reward", "arm_cost"}
 
 
 def labels(
@@ -39,7 +39,8 @@ def labels(
     amounts = np.asarray(budgets, float).reshape(len(budgets), -1)
     if len(np.unique(amounts, axis=0)) < len(amounts):
         raise ValueError(f"budgets must all differ, got {np.asarray(budgets).tolist()}")
-    if taken := _OWN_NAMES & {key for variant in variants for key in variant.parameters}:
+    own = _OWN_NAMES | ({"choice", "on_edge"} if any(v.tuning for v in variants) else set())
+    if taken := own & {key for variant in candidates(variants) for key in variant.parameters}:
         raise ValueError(f"a grid's parameter cannot be named {taken.pop()!r}: the results use it")
     return {
         "policies": [variant.name for variant in variants],
@@ -102,6 +103,39 @@ def engine_label(engines: dict[str, str]) -> str:
     return used.pop() if len(used) == 1 else "; ".join(map(": ".join, engines.items()))
 
 
+def _parameters(named: dict[str, Any]) -> dict[str, Any]:
+    """Grids' parameters along `policy`; those that were tuned also vary along `budget`."""
+    runs, tuned = ("policy", "budget"), named.get("choices", {})
+    choices = [tuned.get(name, [{}] * len(named["budgets"])) for name in named["policies"]]
+    cells = [
+        (own | choice.get("point", {}), choice)
+        for own, row in zip(named["parameters"], choices, strict=True)
+        for choice in row
+    ]
+
+    def over_runs(values: list[Any]) -> tuple[Any, ...]:
+        return runs, np.reshape(values, (len(choices), -1))
+
+    coords = {}
+    for key in dict.fromkeys(key for point, _ in cells for key in point):
+        if any(key in choice.get("point", ()) for _, choice in cells):
+            coords[key] = over_runs(_coordinate([point.get(key) for point, _ in cells]))
+        else:
+            coords[key] = ("policy", _coordinate([point.get(key) for point in named["parameters"]]))
+    if tuned:
+        coords["choice"] = over_runs([spelled(choice.get("point", {})) for _, choice in cells])
+        coords["on_edge"] = over_runs([", ".join(choice.get("edges", [])) for _, choice in cells])
+    return coords
+
+
+def _arm_names(names: list[str]) -> list[str]:
+    """A real arm may be named as the null arm is, which then gets more brackets."""
+    *others, last = names
+    while last in others:
+        last = f"({last})"
+    return [*others, last]
+
+
 def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
     import xarray as xr
 
@@ -115,6 +149,11 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
     if "fluid_value" in batches[0]:
         data["fluid_value"] = (("budget", "trial"), joined("fluid_value", axis=1))
         data["regret"] = ((*runs, "trial"), data["fluid_value"][1] - data["reward"][1])
+    if (means := batches[0].get("arm_means")) is not None:
+        data |= {
+            "arm_reward": ("arm", means[:, 0]),
+            "arm_cost": (("arm", "resource"), means[:, 1:]),
+        }
     n_finite = data["finite"][1].sum(axis=2)
     for name, dims in _AVERAGED.items():
         if f"{name}_sum" in batches[0]:
@@ -137,11 +176,10 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         "trial": trial,
         "round": named["rounds"],
         "resource": named["resources"],
-        "arm": named["arms"],
+        "arm": _arm_names(named["arms"]),
         "amount": (("budget", "resource"), amounts),
     }
-    for key in dict.fromkeys(key for point in named["parameters"] for key in point):
-        coords[key] = ("policy", _coordinate([point.get(key) for point in named["parameters"]]))
+    coords |= _parameters(named)
     made_by = [json.loads(text) for text in dict.fromkeys(str(b["made_by"]) for b in batches)]
     attrs = {
         "horizon": named["horizon"],

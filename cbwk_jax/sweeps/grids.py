@@ -15,25 +15,45 @@ from cbwk_jax.types import Policy
 
 @dataclass(frozen=True)
 class Variant:
-    """One policy of a sweep: its `family` is the name that the user gave it or its grid."""
+    """One policy of a sweep: its `family` is the name that the user gave it or its grid.
+
+    A tuned one stands for all the points of its `tuning`, and its `policy` is only the first.
+    """
 
     family: str
     parameters: dict[str, Any]
     policy: Policy
+    tuning: Tuning | None = None
+
+    @property
+    def candidates(self) -> list[Variant]:
+        """Every policy that it may play."""
+        if self.tuning is None:
+            return [self]
+        return [Variant(self.family, *point) for point in self.tuning.grid.points]
 
     @property
     def name(self) -> str:
         return variant_name(self.family, self.parameters)
 
 
+def spelled(parameters: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in parameters.items())
+
+
 def variant_name(family: str, parameters: dict[str, Any]) -> str:
-    settings = ", ".join(f"{key}={value}" for key, value in parameters.items())
-    return f"{family}({settings})" if settings else family
+    return f"{family}({spelled(parameters)})" if parameters else family
 
 
 @dataclass(frozen=True)
 class Grid:
     points: list[tuple[dict[str, Any], Policy]]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    grid: Grid
+    n_trials: int
 
 
 def grid(make: Callable[..., Policy], /, **values: Any) -> Grid:
@@ -61,18 +81,25 @@ def grid(make: Callable[..., Policy], /, **values: Any) -> Grid:
     return Grid([(point, make(**point)) for point in points])
 
 
+def _variants(family: str, entry: Any) -> list[Variant]:
+    if isinstance(entry, Tuning):
+        return [Variant(family, {}, entry.grid.points[0][1], entry)]
+    points = entry.points if isinstance(entry, Grid) else [({}, entry)]
+    return [Variant(family, *point) for point in points]
+
+
 def expand(policies: Any) -> list[Variant]:
     if not isinstance(policies, Mapping) or not policies:
         raise ValueError("policies must be a dict of names and policies, like {'aupd': policy}")
-    variants = [
-        Variant(str(family), point, policy)
-        for family, entry in policies.items()
-        for point, policy in (entry.points if isinstance(entry, Grid) else [({}, entry)])
-    ]
-    names = [variant.name for variant in variants]
-    if len(set(names)) < len(names):
-        raise ValueError(f"policies holds {max(names, key=names.count)!r} twice")
+    variants = [v for family, entry in policies.items() for v in _variants(str(family), entry)]
+    for names in [v.name for v in variants], [c.name for c in candidates(variants)]:
+        if len(set(names)) < len(names):
+            raise ValueError(f"policies holds {max(names, key=names.count)!r} twice")
     return variants
+
+
+def candidates(variants: list[Variant]) -> list[Variant]:
+    return [candidate for variant in variants for candidate in variant.candidates]
 
 
 def stack_alike(variants: list[Variant]) -> list[tuple[list[Variant], Policy]]:

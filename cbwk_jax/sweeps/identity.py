@@ -16,7 +16,7 @@ from cbwk_jax.sweeps import replay
 from cbwk_jax.sweeps.code import IN_THIS_PYTHON, comparable, describe_code
 from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.fingerprint import SOURCE, are_equal, describe
-from cbwk_jax.sweeps.grids import Variant, stack_alike
+from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
 from cbwk_jax.sweeps.manifest import Manifest
 from cbwk_jax.sweeps.programs import means_program, policy_program
 
@@ -63,14 +63,16 @@ class Experiment:
             "precision": job.budgets.dtype.name,
             "policy names": ", ".join(variant.name for variant in self.variants),
             "env": job.env,
-            "policies": {variant.name: variant.policy for variant in self.variants},
+            "tuning trials": {v.name: v.tuning.n_trials for v in self.variants if v.tuning},
+            "policies": {variant.name: variant.policy for variant in candidates(self.variants)},
         }
         return dict(describe("", contents, with_code=with_code))
 
     def computation(self) -> Manifest:
         """The manifest's entries `code` and `programs`."""
-        firsts = {members[0].name: members[0].policy for members, _ in stack_alike(self.variants)}
-        parts = {"env": self.job.env} | {f"policies.{v.name}": v.policy for v in self.variants}
+        variants = candidates(self.variants)
+        firsts = {members[0].name: members[0].policy for members, _ in stack_alike(variants)}
+        parts = {"env": self.job.env} | {f"policies.{v.name}": v.policy for v in variants}
         code, (leaves, structure) = describe_code(parts), jax.tree.flatten(parts)
         _recompile_if_changed(structure, code)
         programs = {repr(n): policy_program(self.job, p, self.stop) for n, p in firsts.items()}

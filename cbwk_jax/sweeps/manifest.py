@@ -20,17 +20,17 @@ Manifest = dict[str, Any]
 _KEYS = ("format", "n_trials", "engines", "labels", "experiment", "programs", "code")
 
 
-def _hashed(contents: Any) -> str:
+def hashed(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
 
 
 def experiment_id(manifest: Manifest) -> str:
-    return _hashed(manifest["experiment"])
+    return hashed(manifest["experiment"])
 
 
 def _checksum(manifest: Manifest) -> str:
     """The note labels no number, so its owner may reword it."""
-    return _hashed(manifest | {"labels": manifest["labels"] | {"note": ""}})
+    return hashed(manifest | {"labels": manifest["labels"] | {"note": ""}})
 
 
 def damaged(folder: Path, cause: str) -> ValueError:
@@ -97,12 +97,16 @@ def read(folder: Path) -> Manifest:
     )
 
 
+def refuse_other_files(folder: Path) -> None:
+    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise ValueError(f"out={str(folder)!r} holds other files; name a new or empty folder")
+
+
 def earlier(folder: Path) -> Manifest:
     """The stored manifest, or nothing. It refuses a folder that holds anything else."""
     if (folder / NAME).exists():
         return read(folder)
-    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise ValueError(f"out={str(folder)!r} holds other files; name a new or empty folder")
+    refuse_other_files(folder)
     return {}
 
 

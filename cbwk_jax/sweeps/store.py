@@ -9,13 +9,17 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cbwk_jax._files import PARTIAL, written_whole
 from cbwk_jax.sweeps import lock, manifest
-from cbwk_jax.sweeps.dataset import Batch, batch_shapes
+from cbwk_jax.sweeps.dataset import Batch, assemble, batch_shapes
 from cbwk_jax.sweeps.manifest import Manifest
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _UNPARSED = (ValueError, KeyError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
@@ -69,6 +73,13 @@ def read_batches(folder: Path, stored: Manifest) -> list[Batch]:
             if batch[name].shape != shape:
                 raise manifest.damaged(folder, f"its labels do not fit {name} in {path.name}")
     return list(batches.values())
+
+
+def load(folder: Path) -> tuple[xr.Dataset | None, int]:
+    """The finished trials, if any, and how many were asked for."""
+    stored = manifest.read(folder)
+    done = read_batches(folder, stored)
+    return assemble(stored, done) if done else None, stored["n_trials"]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,56 @@
+"""How regret grows with the horizon."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cbwk_jax._summaries import as_frame, interval, with_parameters
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+
+def check_study(results: xr.Dataset) -> None:
+    if results.sizes.get("horizon", 0) < 2:
+        raise ValueError("growth needs the results of a study with two horizons or more")
+    if "regret" not in results:
+        raise ValueError("results hold no regret; make the study with regret=True")
+
+
+def slopes(results: xr.Dataset) -> dict[str, xr.DataArray]:
+    """slope = Σ w ln R̄, for least squares' weights w. A trial moves it by Σ w R/R̄ (delta method).
+
+    Horizons share their draws, so that sum is taken within a trial, and keeps their correlation.
+    """
+    regret = results.regret.astype(float).where(results.finite.all("horizon"))
+    mean, centred = regret.mean("trial"), np.log(results.horizon) - np.log(results.horizon).mean()
+    weights, mean = centred / (centred**2).sum(), mean.where(mean > 0)
+    each = (weights * (np.log(mean) + regret / mean - 1)).sum("horizon", skipna=False)
+    return interval("slope", each) | {"trials": regret.count("trial").min("horizon")}
+
+
+def growth(results: xr.Dataset) -> pd.DataFrame:
+    """The least-squares slope of log mean regret on log T, with its 95% interval.
+
+    Regret of order √T has slope 0.5. The interval covers sampling error, and does not say that
+    regret is a power of T. Where some mean regret is not positive the slope is NaN, with a warning.
+
+    Args:
+        results: From `study` or `load`. Select horizons with `results.sel(horizon=[...])`.
+
+    Returns:
+        A row per environment, policy and budget. A trial counts if it is finite at every horizon.
+    """
+    check_study(results)
+    table = as_frame(slopes(results))
+    if n_undefined := int(table.slope.isna().sum()):
+        warnings.warn(
+            f"{n_undefined} of {len(table)} slopes are NaN: at some horizon their mean regret is "
+            "missing or not positive",
+            stacklevel=2,
+        )
+    return with_parameters(table, results)

@@ -1,0 +1,49 @@
+"""Tables for people to read: each interval as ± half its width, in the digits that it supports."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_WITH_INTERVALS = ("reward", "regret", "difference", "slope")
+_MOST_DIGITS = 6
+
+
+def plus_minus(mean: float, half: float) -> str:
+    """Two digits of the half-width, and the mean to match."""
+    if not math.isfinite(mean):
+        return "nan"
+    unit = max(half if half > 0 else 0, abs(mean) * 10.0 ** (2 - _MOST_DIGITS)) or 1
+    decimals = max(1 - math.floor(math.log10(unit)), 1)
+    return f"{mean:.{decimals}f}" + (f" ± {half:.{decimals}f}" if math.isfinite(half) else "")
+
+
+def with_half_widths(table: pd.DataFrame) -> pd.DataFrame:
+    shown = table.copy()
+    for name in (name for name in _WITH_INTERVALS if f"{name}_low" in table):
+        half = (shown.pop(f"{name}_high") - shown.pop(f"{name}_low")) / 2
+        shown[name] = list(map(plus_minus, table[name], half))
+    return shown
+
+
+def as_latex(table: pd.DataFrame) -> str:
+    from pylatexenc.latexencode import unicode_to_latex
+
+    def cell(column: str, value: Any) -> str:
+        if column in _WITH_INTERVALS and value != "nan":
+            return "$" + value.replace("±", r"\pm") + "$"
+        if isinstance(value, str):  # in braces, since `\\` would take a leading [ or * as its own
+            text = unicode_to_latex(" ".join(value.split()), unknown_char_warning=False)
+            return "{" + text + "}" if text.startswith(("[", "*")) else text
+        return "" if math.isnan(value) else f"{value:.5g}" if abs(value) < 1e5 else f"{value:.0f}"
+
+    shown = with_half_widths(table if table.flagged.any() else table.drop(columns="flagged"))
+    rows = [[cell("", name) for name in shown.columns]]
+    rows += (list(map(cell, shown.columns, row)) for row in shown.itertuples(index=False))
+    head, *body = (" & ".join(row) + r" \\" for row in rows)
+    sides = "".join("r" if table[name].dtype.kind in "iuf" else "l" for name in shown.columns)
+    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", head, r"\hline", *body, r"\hline"]
+    return "\n".join([*lines, r"\end{tabular}", ""])

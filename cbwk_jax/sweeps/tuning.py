@@ -1,0 +1,135 @@
+"""`tune`: a race among a grid's points, on trials that no sweep reports."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cbwk_jax import _checks
+from cbwk_jax._summaries import half_width
+from cbwk_jax.engine.job import Job
+from cbwk_jax.sweeps import batches
+from cbwk_jax.sweeps.grids import Grid, Tuning, Variant
+
+FIRST_TRIAL = 2**31  # a sweep's own trials end before it
+# The share of the trials that each stage reaches, and of the points that may go on from it.
+_STAGES = ((1 / 8, 3 / 8), (1 / 4, 3 / 16), (1 / 2, 3 / 32), (1, 0))
+_FINALISTS = 4  # so many may always go on
+_LEAST_TRIALS = 4
+
+
+def tune(grid: Grid, *, n_trials: int = 128) -> Tuning:
+    """The grid's point with the most reward at each budget, to stand in place of a policy.
+
+    It works in `sweep`, and in `study`, which tunes each cell. The points race on trials apart from
+    those reported. After an eighth, a quarter and half of them, those that are clearly behind or
+    far down the field drop out. The results name each `choice`, and `on_edge` the parameters whose
+    best value is the grid's least or greatest, which also gives a warning.
+
+    Args:
+        grid: From `grid`.
+        n_trials: How many the last points in the race are compared on.
+
+    Examples:
+        >>> import cbwk_jax as cb
+        >>> def make(v_scale):
+        ...     return cb.policies.aupd(cb.oracles.ridge(), v_scale=v_scale)
+        >>> policies = {"aupd": cb.tune(cb.grid(make, v_scale=[0.1, 0.3, 1, 3]))}
+    """
+    if not isinstance(grid, Grid):
+        raise TypeError(f"tune takes what grid(make, ...) returns, got {type(grid).__name__}")
+    return Tuning(grid, _checks.count("n_trials", n_trials))
+
+
+def contenders(rewards: np.ndarray, most: int) -> np.ndarray:
+    """The best rows of `[point, trial]`, up to `most`, that are not significantly behind the first.
+
+    A point that went non-finite is out.
+    """
+    means = rewards.mean(axis=1)
+    ranked = np.argsort(-means, kind="stable")[: min(most, np.isfinite(means).sum())]
+    if len(ranked) < 2:
+        return ranked
+    leads = rewards[ranked[0]] - rewards[ranked]
+    is_close = leads.mean(axis=1) <= half_width(leads.std(axis=1, ddof=1), rewards.shape[1])
+    # Points that have played alike so far would most likely go on doing so.
+    is_first_of_its_kind = np.isin(range(len(ranked)), np.unique(leads, True, axis=0)[1])
+    return ranked[is_close & is_first_of_its_kind]
+
+
+def race(
+    play: Callable[[np.ndarray, int, int], np.ndarray], n_points: int, n_trials: int
+) -> int | None:
+    """The winner, if any. `play(points, start, stop)` gives their rewards `[point, trial]`."""
+    alive, rewards = np.arange(n_points), np.zeros((n_points, 0))
+    for reached, going_on in _STAGES:
+        start = rewards.shape[1]
+        stop = min(max(math.ceil(reached * n_trials), _LEAST_TRIALS), n_trials)
+        if len(alive) > 1 and start < stop:
+            rewards = np.hstack([rewards, play(alive, start, stop)])
+            most = 1 if stop == n_trials else max(int(going_on * n_points), _FINALISTS)
+            kept = np.sort(contenders(rewards, most))
+            alive, rewards = alive[kept], rewards[kept]
+    return int(alive[0]) if len(alive) else None
+
+
+def _rewards(
+    points: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engine: str
+) -> np.ndarray:
+    """`[point, trial]` for a job of one budget, in batches of bounded memory."""
+    rows = []
+    for player in batches.players_of(points, job, stop, devices, {p.name: engine for p in points}):
+        size = batches.default_batch_size(job, [player], devices)
+        parts = (
+            player.play(
+                replace(job, first_trial=job.first_trial + np.uint32(i), n_trials=size),
+                min(size, job.n_trials - i),
+            ).reward
+            for i in range(0, job.n_trials, size)
+        )
+        rows.append(np.concatenate([np.array(part[:, 0], float) for part in parts], axis=1))
+    return np.concatenate(rows)
+
+
+def winners(
+    variant: Variant, job: Job, stop: str, devices: tuple[Any, ...], engine: str
+) -> list[int]:
+    """The place in the grid of the best point at each budget."""
+    assert variant.tuning
+    points, found = variant.candidates, []
+    for amounts in job.budgets:
+
+        def play(alive: np.ndarray, start: int, end: int, amounts: Any = amounts) -> np.ndarray:
+            first: Any = np.uint32(FIRST_TRIAL + start)
+            heat = replace(job, budgets=amounts[None], first_trial=first, n_trials=end - start)
+            return _rewards([points[i] for i in alive], heat, stop, devices, engine)
+
+        winner = race(play, len(points), variant.tuning.n_trials)
+        if winner is None:
+            raise ValueError(
+                f"every point of {variant.name!r} went non-finite at budget {amounts.tolist()}"
+            )
+        found.append(winner)
+    return found
+
+
+def edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
+    """The numeric parameters in which this point is the least or the greatest of several."""
+    axes = {key: {other[key] for other in points} for key in point}
+    return [
+        key
+        for key, values in axes.items()
+        if len(values) > 1
+        and not any(isinstance(value, str | bool) for value in values)
+        and point[key] in (min(values), max(values))
+    ]
+
+
+def described(variant: Variant, places: list[int]) -> list[dict[str, Any]]:
+    """The choice at each budget, as the manifest keeps it."""
+    points = [candidate.parameters for candidate in variant.candidates]
+    return [{"place": i, "point": points[i], "edges": edges(points[i], points)} for i in places]
