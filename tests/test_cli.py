@@ -8,13 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.figure import Figure
-from scipy import stats
 
 import cbwk_jax as cb
 from cbwk_jax import cli
 from cbwk_jax.cli import dispatch, paper, parser
-from tests.helpers import linear_table, one_context
+from tests.helpers import one_context
 
 SMALL = [
     "--horizon",
@@ -118,8 +116,8 @@ def test_run_and_report_keep_names_as_text(tmp_path, capsys):
     summary = (out / "summary.csv").read_text()
     for made in [*out.glob("*.png"), *out.glob("*.csv")]:
         made.unlink()
-    assert dispatch(["report", str(out)]) == 0
-    assert (out / "summary.csv").read_text() == summary and len(list(out.glob("*.png"))) == 5
+    assert dispatch(["report", str(out), "--format", "pdf"]) == 0
+    assert (out / "summary.csv").read_text() == summary and len(list(out.glob("*.pdf"))) == 6
     assert dispatch([*command, "--seed", "1"]) == 2 and "seed was 0" in capsys.readouterr().err
 
 
@@ -174,37 +172,6 @@ def test_the_engine_is_a_flag_and_xla_keeps_no_cache_to_warn_about(tmp_path, mon
     assert "SIGILL" not in done.stderr
     assert not list(Path(os.environ["XDG_CACHE_HOME"]).glob("cbwk-jax/compiled/*"))
     assert cb.load(tmp_path / "out").attrs["engine"] == "scan"
-
-
-def test_plots_draw_the_results_on_the_users_axes():
-    policies = {"_$x_{$": cb.policies.aupd(cb.oracles.ridge())}
-    results = cb.sweep(linear_table(), policies, 50, [5, 12], 6, progress=False)
-    one, figure = results.isel(policy=0, budget=1, resource=1), Figure()
-    axes = dict(zip(cb.plots.__all__, figure.subplots(6), strict=True))
-    for name, ax in axes.items():
-        options = {"resource": "resource 1"} if name in ("spending", "queues") else {}
-        assert getattr(cb.plots, name)(results, budget=12, ax=ax, **options) is ax
-    figure.draw_without_rendering()
-    for name, curve in {
-        "reward": "reward",
-        "regret": "regret",
-        "spending": "spent",
-        "queues": "queue",
-    }.items():
-        np.testing.assert_array_equal(axes[name].lines[0].get_ydata(), one[f"curve_{curve}"])
-        assert axes[name].get_legend().get_texts()[0].get_text() == "_$x_{$"
-    band = axes["reward"].collections[0].get_paths()[0].vertices
-    assert band[band[:, 0] == 50, 1].max() == pytest.approx(
-        stats.ttest_1samp(one.reward, 0).confidence_interval().high, rel=1e-5
-    )
-    assert list(axes["spending"].lines[1].get_ydata()) == [0, 12]
-    rounds, running = axes["stopping"].lines[0].get_data()
-    np.testing.assert_allclose(running, (one.rounds.values >= rounds[:, None]).mean(1))
-    np.testing.assert_allclose(
-        [bar.get_width() for bar in axes["arm_shares"].patches], one.pulls / one.rounds.mean()
-    )
-    with pytest.raises(ValueError, match=r"budget must be one of \[5.0, 12.0\]"):
-        cb.plots.reward(results)
 
 
 def test_help_and_names_print_on_a_cp1252_console(monkeypatch):

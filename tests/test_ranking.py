@@ -148,6 +148,8 @@ def test_the_first_index_and_width_can_be_given(tmp_path):
     ]
     + [
         "1 qid:1 65536:1",
+        "1 qid:1 0x10:3",
+        "1 qid:0X1 1:3",
         "1 qid:99999999999999999999 1:1",
         pytest.param("1 qid:1 1:" + "0" * 10**7, id="long"),
     ],

@@ -97,6 +97,7 @@ VARIANTS = {
     "title": 'Costs by arm, 2026\n"context: a\nsecond line"\n\n' + CLEAN,
     "separator hint": "sep=;\n" + EUROPEAN,
     "case and spaces": CLEAN.replace("context,arm", "Context , ARM").replace("a,big,", "a, big , "),
+    "a separator after the rows only": CLEAN.replace("\n", ",\n").replace("size,", "size"),
     "quoted decimal commas": "".join(
         '"' + row.replace(";", '","') + '"\n' for row in EUROPEAN.splitlines()
     ),
@@ -137,7 +138,12 @@ def test_parquet_with_the_context_as_its_index(tmp_path):
             None,
         ),
         (CLEAN.encode("cp1252"), "--encoding", ["--encoding", "cp1252"]),
-        (CLEAN.encode("utf-16"), "--encoding", ["--encoding", "utf-16"]),
+        (CLEAN.encode("utf-16-le"), "--encoding", ["--encoding", "utf-16-le"]),
+        (
+            CLEAN.replace("0\n", "0,\n").replace("1.5", "1,5").encode(),
+            "line 5 has more cells",
+            None,
+        ),
         (CLEAN.replace("cost", "usd").encode(), "'cost'.*--costs", ["--costs", "usd"]),
         (CLEAN.replace("0.125", "0,125").encode(), "line 4", None),
         (("Title\n\n" + CLEAN.replace("0.125", "-")).encode(), "column 'reward', row 6", None),

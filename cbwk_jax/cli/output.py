@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
+import itertools
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cbwk_jax._files import written_whole
+from cbwk_jax.analysis.printing import with_half_widths
+from cbwk_jax.plots._figures import AS_TEXT, panels, save, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,29 +31,28 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 
 
 def print_table(table: pd.DataFrame) -> None:
-    """Intervals are shown as ± half their width."""
-    shown = table.copy()
-    for name in table.columns[table.columns.str.endswith("_low")].str.removesuffix("_low"):
-        half = (shown.pop(f"{name}_high") - shown.pop(f"{name}_low")) / 2
-        shown[name] = [f"{mean:.1f} ± {h:.1f}" for mean, h in zip(table[name], half, strict=True)]
-    print(shown.to_string(index=False, float_format="{:.5g}".format))
+    print(with_half_widths(table).to_string(index=False, float_format="{:.5g}".format))
 
 
-def write_panels(results: xr.Dataset, rows: Sequence[Callable[..., Any]], path: Path) -> None:
-    """A panel per budget for each plot in `rows`, under the results' note."""
+def add_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=("png", "pdf", "svg"), default="png", help="of figures")
+
+
+def each(plot: Callable[..., Any], results: xr.Dataset, *axes: str) -> list[Callable[..., Any]]:
+    """The plot for each label on these axes."""
+    labels = itertools.product(*(results[axis].values.tolist() for axis in axes))
+    return [partial(plot, results, **dict(zip(axes, own, strict=True))) for own in labels]
+
+
+def write_panels(results: xr.Dataset, groups: Sequence[Any], path: Path) -> None:
+    """Each group of plots starts a row, under the results' note."""
     from matplotlib.figure import Figure
 
-    budgets = results.budget.values.tolist()
-    figure = Figure((max(4.2 * len(budgets), 6), 3.5 * len(rows) + 0.3), layout="constrained")
-    for plot, axes in zip(
-        rows, figure.subplots(len(rows), len(budgets), squeeze=False), strict=True
-    ):
-        for budget, ax in zip(budgets, axes, strict=True):
-            plot(results, budget=budget, ax=ax)
+    figure = Figure()
+    panels(figure, groups, sharey=path.stem == "arm_shares")
     title = f"{results.attrs['note']}; {results.sizes['trial']} trials".removeprefix("; ")
-    figure.suptitle(title, fontsize="medium", parse_math=False)
-    with written_whole(path) as file:
-        figure.savefig(file, format="png", dpi=150)
+    figure.suptitle(wrapped(title, 60), fontsize="medium", **AS_TEXT)
+    save(figure, path)
 
 
 def claim(folder: Path, names: Sequence[str], overwrite: bool) -> None:

@@ -15,15 +15,15 @@ from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Policy
 
 STAND_IN = "GENERATED STAND-IN data, not MSLR"
-FILES = ("summary.csv", "figure1.png")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", type=Path, help="an MSLR file or zip; without it, a generated stand-in")
-    add("--out", type=Path, required=True, help="the folder for summary.csv and figure1.png")
+    add("--out", type=Path, required=True, help="the folder for summary.csv and figure1")
     add("--overwrite", action="store_true", help="replace earlier results")
     add("--engine", choices=ENGINES, default="auto", help="auto takes the kernel where it pays")
+    output.add_format(parser)
 
     add = parser.add_argument_group("as in the paper").add_argument
     add("--arms", type=int, default=20, help="documents per query")
@@ -97,7 +97,8 @@ def main(options: argparse.Namespace) -> None:
     _checks.count("--arms", options.arms)
     _checks.word("--seed", options.seed)
     _checks.number("--noise", options.noise, at_least=0)
-    output.claim(options.out, FILES, options.overwrite)
+    files = "summary.csv", f"figure1.{options.format}"
+    output.claim(options.out, files, options.overwrite)
 
     if options.data is None:
         queries, note = data.ranking_stand_in(n_arms=options.arms), STAND_IN
@@ -124,6 +125,8 @@ def main(options: argparse.Namespace) -> None:
     print("\nReward less AUPD's, on the same draws")
     output.print_table(compare(results, baseline="aupd"))
     options.out.mkdir(parents=True, exist_ok=True)
-    output.write_table(table.assign(data=note), options.out / FILES[0])
-    output.write_panels(results, [plots.reward], options.out / FILES[1])
-    print(f"Wrote {' and '.join(FILES)} in {options.out}; intervals and bands are 95%.")
+    output.write_table(table.assign(data=note), options.out / files[0])
+    output.write_panels(
+        results, [output.each(plots.reward, results, "budget")], options.out / files[1]
+    )
+    print(f"Wrote {' and '.join(files)} in {options.out}; intervals and bands are 95%.")

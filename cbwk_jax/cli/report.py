@@ -1,17 +1,21 @@
-"""Write the tables and figures of a stored sweep."""
+"""Write the tables and figures of a stored sweep or study."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cbwk_jax import plots
+from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
+from cbwk_jax.plots._across import growth_panels
+from cbwk_jax.plots._picking import picked
+from cbwk_jax.plots._rounds import with_queues
 from cbwk_jax.sweeps.sweep import load
 
 if TYPE_CHECKING:
@@ -23,12 +27,14 @@ _EARLY = 0.95  # of the horizon
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="from `cbwk run` or sweep(out=)")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="from `cbwk run` or out=")
+    output.add_format(parser)
 
 
 def cautions(results: xr.Dataset) -> Iterator[str]:
     """What a mean reward hides: a run that ends early, and an arm that had no chance."""
-    horizon, arms = results.attrs["horizon"], [a for a in results.arm.values if a != "(null)"]
+    has_null_arm = json.loads(results.experiment).get("env.spec.null_arm") == "True"
+    horizon, arms = results.attrs["horizon"], results.arm.values[: -1 if has_null_arm else None]
     for policy in results.policy.values.tolist():
         own, dry, untried = results.sel(policy=policy), [], []
         for budget in own.budget.values.tolist():
@@ -53,33 +59,77 @@ def _beside(results: xr.Dataset, baselines: xr.Dataset) -> xr.Dataset:
     return xr.concat(both, "policy", "minimal", "minimal", "override", join="exact")
 
 
-def write(results: xr.Dataset, folder: Path, baselines: xr.Dataset | None = None) -> None:
-    notes = list(cautions(results))
-    results = results if baselines is None else _beside(results, baselines)
+def _tables(results: xr.Dataset) -> dict[str, Any]:
     shares = (results.pulls / results.pulls.sum("arm")).to_series().rename("share")
     tables = {"summary": summary(results), "arm_shares": shares.reset_index()}
-    output.print_table(tables["summary"])
     if results.sizes["policy"] > 1:
         baseline = results.policy.values[0].item()
         tables["differences"] = compare(results, baseline).assign(baseline=baseline)
-    if results.sizes["arm"] <= _MOST_ARMS_PRINTED:
-        print("\nShare of paid rounds")
-        print(shares.unstack(sort=False).to_string(float_format="{:.1%}".format))
+    if _grows(results):
+        tables["growth"] = growth(results)
+    return tables
+
+
+def _grows(results: xr.Dataset) -> bool:
+    return results.sizes.get("horizon", 0) > 1 and "regret" in results
+
+
+def _longest(results: xr.Dataset) -> list[xr.Dataset]:
+    """A sweep; or each environment of a study, at the longest horizon that it has played."""
+    if "env" not in results.dims:
+        return [results]
+    played = results.curve_reward.notnull().any(["policy", "budget", "round"])
+    horizons = {
+        env: played.horizon[own].values
+        for env, own in zip(played.env.values, played.values, strict=True)
+    }
+    return [picked(results, env=env, horizon=own[-1]) for env, own in horizons.items() if len(own)]
+
+
+def _figures(results: xr.Dataset) -> dict[str, list[Any]]:
+    cells = _longest(results)
+
+    def by_budget(plot: Any) -> list[Any]:
+        return [output.each(plot, cell, "budget") for cell in cells]
 
     def by_resource(plot: Any) -> list[Any]:
-        return [partial(plot, resource=name) for name in results.resource.values.tolist()]
+        own = (picked(cell, resource=name) for cell in cells for name in cell.resource.values)
+        return [output.each(plot, one, "budget") for one in own]
 
+    queues = by_resource(plots.queues) if len(with_queues(results)) else []
     figures = {
-        "reward": [plots.reward, *([plots.regret] if "regret" in results else [])],
+        "reward": by_budget(plots.reward)
+        + (by_budget(plots.regret) if "regret" in results else []),
+        "frontier": [output.each(plots.frontier, cell, "resource") for cell in cells],
         "spending": by_resource(plots.spending),
-        "queues": by_resource(plots.queues),
-        "stopping": [plots.stopping],
-        "arm_shares": [plots.arm_shares],
+        "queues": queues + by_resource(plots.prices),
+        "stopping": by_budget(plots.stopping),
+        "arm_shares": by_budget(plots.arm_shares),
     }
+    growing = {"growth": [growth_panels(results)]} if _grows(results) else {}
+    return {name: groups for name, groups in (figures | growing).items() if groups}
+
+
+def write(
+    results: xr.Dataset, folder: Path, baselines: xr.Dataset | None = None, suffix: str = "png"
+) -> None:
+    is_sweep = "env" not in results.dims
+    notes = list(cautions(results)) if is_sweep else []
+    results = results if baselines is None else _beside(results, baselines)
+    tables, figures = _tables(results), _figures(results)
+    output.print_table(tables["summary"])
+    if "growth" in tables:
+        print("\nSlope of log regret on log T")
+        output.print_table(tables["growth"])
+    if is_sweep and results.sizes["arm"] <= _MOST_ARMS_PRINTED:
+        print("\nShare of paid rounds")
+        shares = tables["arm_shares"].set_index(["policy", "budget", "arm"]).share
+        print(shares.unstack(sort=False).to_string(float_format="{:.1%}".format))
+
     for name, table in tables.items():
         output.write_table(table, folder / f"{name}.csv")
-    for name, rows in figures.items():
-        output.write_panels(results, rows, folder / f"{name}.png")
+    for name, groups in figures.items():
+        output.write_panels(results, groups, folder / f"{name}.{suffix}")
     print(
         f"\nWrote {len(tables)} tables and {len(figures)} figures in {folder}; intervals are 95%."
     )
@@ -88,5 +138,6 @@ def write(results: xr.Dataset, folder: Path, baselines: xr.Dataset | None = None
 
 
 def main(options: argparse.Namespace) -> None:
-    results, fixed = load(options.folder), options.folder / BASELINES
-    write(results, options.folder, load(fixed) if any(fixed.glob("*.npz")) else None)
+    folder = options.folder.expanduser()
+    results, fixed = load(folder), folder / BASELINES
+    write(results, folder, load(fixed) if any(fixed.glob("*.npz")) else None, options.format)

@@ -1,4 +1,4 @@
-"""Compare policies on your own table, with one row per context and arm."""
+"""Compare policies on your own table of contexts and arms."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax.cli import report
+from cbwk_jax.cli import output, report
 from cbwk_jax.data.tables import read_columns
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.envs._layouts import spelled_out, usual_outcomes
 from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Oracle, Policy
@@ -34,19 +35,34 @@ def noise(text: str) -> float | str:
     return text if text == "bernoulli" else float(text)
 
 
+def price(text: str) -> tuple[str, float]:
+    arm, _, amount = text.rpartition("=")
+    return arm, float(amount)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="CSV or Parquet")
+    add("file", type=Path, nargs="?", metavar="FILE", help="CSV, JSON Lines or Parquet")
     add("--out", type=Path, required=True, help="a new folder, or this run's own to resume it")
     add("--engine", choices=ENGINES, default="auto", help="auto takes the kernel where it pays")
+    output.add_format(parser)
 
     add = parser.add_argument_group("columns").add_argument
-    add("--context", default="context", help="says which context a row belongs to")
+    add("--context", nargs="*", default=["context"], help="name a row's context; there may be none")
     add("--arm", default="arm", help="names the arm")
-    add("--reward", default="reward", help="holds the reward")
-    add("--costs", nargs="+", default=["cost"], help="one for each resource")
+    add(
+        "--arms",
+        nargs="+",
+        help="the arms, if each has its own columns; {arm} then stands for each",
+    )
+    add("--reward", help="holds the reward; None is reward, or with --arms, {arm}")
+    add(
+        "--costs", nargs="+", help="one for each resource; None is cost, or with --arms, {arm}|cost"
+    )
+    add("--prices", nargs="+", type=price, metavar="ARM=COST", help="a resource from a price list")
     add("--features", nargs="+", default=[], help="what policies may see")
     add("--categories", nargs="+", default=[], help="features that are categories, though numbers")
+    add("--components", type=int, help="keep so many principal components of each vector")
     add("--shared-features", action="store_true", help="one model for all arms, not one each")
 
     add = parser.add_argument_group("the experiment").add_argument
@@ -93,30 +109,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="None takes the header's",
     )
     add("--decimal", choices=(".", ","), metavar="CHAR", help="needed where 1,234 is ambiguous")
-    add("--encoding", default="utf-8-sig", help="of the text")
+    add("--encoding", help="of the text; None follows its byte-order mark, or else is UTF-8")
+
+
+def _source(options: argparse.Namespace) -> tuple[Path, list[str]]:
+    """The file and the context's columns. In `--context id FILE`, argparse gives that flag both."""
+    if options.file is not None:
+        return options.file, options.context
+    if len(options.context) < 2:
+        raise ValueError("FILE is required; put it before the flags")
+    return Path(options.context[-1]), options.context[:-1]
+
+
+def _costs(options: argparse.Namespace) -> list[Any]:
+    prices = dict(options.prices or ())
+    if len(prices) < len(options.prices or ()):
+        raise ValueError("--prices names an arm twice")
+    given = [*(options.costs or ()), *([prices] if prices else ())]
+    return given or [usual_outcomes(bool(options.arms))[1]]
 
 
 def environment(options: argparse.Namespace, may_share: bool = False) -> Environment:
+    (path, context), arms, costs = _source(options), options.arms, _costs(options)
+    reward = options.reward or usual_outcomes(bool(arms))[0]
+    numeric = (name for name in options.features if name not in options.categories)
     frame = read_columns(
-        options.file,
-        [options.context, options.arm, *options.categories],
-        [
-            options.reward,
-            *options.costs,
-            *(f for f in options.features if f not in options.categories),
-        ],
+        path,
+        spelled_out([*context, *([] if arms else [options.arm]), *options.categories], arms),
+        spelled_out([reward, *costs, *numeric], arms),
         separator=options.separator,
         decimal=options.decimal,
         encoding=options.encoding,
+        optional=["context"] if arms else [],
     )
-    names = ("context", "arm", "reward", "costs", "features", "categories", "noise", "null_arm")
-    settings, per_arm = {n: getattr(options, n) for n in names}, not options.shared_features
-    kinds = frame[[*options.features, *options.categories]].groupby(frame[options.context])
-    is_shared = may_share and per_arm and (kinds.nunique(dropna=False) <= 1).values.all()
+    names = ("arm", "arms", "features", "categories", "components", "noise", "null_arm")
     try:
-        return envs.from_frame(frame, per_arm=per_arm, shared_context=bool(is_shared), **settings)
+        return envs.from_frame(
+            frame,
+            context=context,
+            reward=reward,
+            costs=costs,
+            per_arm=not options.shared_features,
+            shared_context="prefer" if may_share else False,
+            **{name: getattr(options, name) for name in names},
+        )
     except ValueError as error:
-        raise ValueError(f"{options.file}: {error}") from None
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _oracle(options: argparse.Namespace) -> Oracle:
@@ -127,12 +165,12 @@ def _oracle(options: argparse.Namespace) -> Oracle:
     settings: dict[str, Any] = {} if options.beta is None else {"beta": options.beta}
     # From zero, a policy can stay on the file's first arm and never try a better one.
     if options.oracle == "ridge" and options.prior != "zero":
-        settings["prior"] = [1] + [0] * len(options.costs)
+        settings["prior"] = [1] + [0] * len(_costs(options))
     return getattr(oracles, options.oracle)(**settings)
 
 
 def _budgets(options: argparse.Namespace) -> Any:
-    k = len(options.costs)
+    k = len(_costs(options))
     for amounts in options.budgets:
         if len(amounts) not in (1, k):
             raise ValueError(
@@ -169,9 +207,10 @@ def main(options: argparse.Namespace) -> None:
         seed=options.seed,
         stop=options.stop,
         engine=options.engine,
-        note=options.file.name,
+        note=_source(options)[0].name,
     )
     results = run(chosen, out=folder)
     # They are a sweep of their own, so that a folder stored without them gains them too.
     fixed = {"best_arm": policies.best_mix(env, one_arm=True), "best_mix": policies.best_mix(env)}
-    report.write(results, folder, run(fixed, out=folder / report.BASELINES, progress=False))
+    baselines = run(fixed, out=folder / report.BASELINES, progress=False)
+    report.write(results, folder, baselines, options.format)

@@ -21,6 +21,7 @@ class _Words:
     name: str
     text: Any
     lines: np.ndarray
+    may_have_hex: bool = True
 
     def refuse(self, i: int, fault: str) -> NoReturn:
         shown = self.text[int(i)].as_py()[:40]
@@ -32,6 +33,8 @@ class _Words:
 
     def numbers(self, kind: Any, fault: str, text: Any = None) -> np.ndarray:
         text = self.text if text is None else text
+        if self.may_have_hex and pa.types.is_integer(kind):  # Arrow would read 0x10 as 16
+            self.refuse_any(_flags(pc.match_substring(text, "x", ignore_case=True)), fault)
         try:
             return text.cast(kind).to_numpy(zero_copy_only=False, writable=True)
         except pa.ArrowInvalid:
@@ -88,8 +91,9 @@ def parse(piece: Piece, with_query_ids: bool) -> Rows:
         is_entry[starts + 1] = False
         lengths = lengths - 1
 
-    entries = _Words(name, words.filter(is_entry), lines.repeat(lengths))
-    indices, values, n_missing = _entries(entries, "null" in piece.text.lower())
+    lower = piece.text.lower()
+    entries = _Words(name, words.filter(is_entry), lines.repeat(lengths), "0x" in lower)
+    indices, values, n_missing = _entries(entries, "null" in lower)
     return Rows(name, lines, labels, query_ids, lengths, indices, values, n_missing)
 
 

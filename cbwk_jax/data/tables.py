@@ -1,93 +1,59 @@
-"""The named columns of a CSV or Parquet file, with rows numbered as a spreadsheet shows them."""
+"""The named columns of a CSV, JSON Lines or Parquet file, with rows numbered as people see them."""
 
 from __future__ import annotations
 
-import csv
-import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cbwk_jax.data import _csv
+from cbwk_jax.data._header import positions
+from cbwk_jax.envs._columns import flattened
+
 if TYPE_CHECKING:
     import pandas as pd
 
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50
-_COMMA_NUMBER = r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?"
-_GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
-def _key(name: Any) -> str:
-    return str(name).strip().casefold()
+def _text(path: Path, encoding: str | None) -> str:
+    import pyarrow as pa
+    import webencodings
+
+    try:
+        with pa.input_stream(path, _COMPRESSED.get(path.suffix.lower())) as file:
+            data = file.read()
+    except OSError as error:
+        raise OSError(f"could not read {path}: {error}") from None
+    try:
+        if encoding:
+            return data.decode(encoding).removeprefix("\ufeff")
+        return webencodings.decode(data, "utf-8", "strict")[0]
+    except (UnicodeError, LookupError):
+        raise ValueError(
+            f"{path} is not {encoding or 'UTF-8'} text; set --encoding (such as cp1252), "
+            "or save it as CSV UTF-8"
+        ) from None
 
 
-def _positions(path: Path, header: Sequence[Any], wanted: Sequence[str]) -> list[int]:
-    """Where each wanted column is: by its exact name, or else ignoring case and outer spaces."""
-    places = []
-    for name in wanted:
-        found = [i for i, cell in enumerate(header) if cell == name]
-        found = found or [i for i, cell in enumerate(header) if _key(cell) == _key(name)]
-        if len(found) != 1:
-            raise ValueError(
-                f"{path} has {len(found)} columns named {name!r}, among {str(list(header))[:300]}; "
-                "name columns with --context, --arm, --reward, --costs and --features"
-            )
-        places.append(found[0])
-    return places
+def _records(path: Path, text: str) -> pd.DataFrame:
+    """One object on each line, numbered by line; or one list of them."""
+    import pandas as pd
 
-
-def _header(
-    path: Path, wanted: Sequence[str], separators: str, encoding: str
-) -> tuple[int, str, list[str]]:
-    """The row, and the separator, under which most of the wanted names appear."""
-    candidates = []
-    for separator in separators:
-        with path.open(encoding=encoding, newline="") as file:
-            head = file.read(2**16).splitlines(keepends=True)
-        rows = itertools.islice(
-            csv.reader(head, delimiter=separator, skipinitialspace=True), _HEADER_WITHIN
-        )
-        candidates += [(i, separator, row) for i, row in enumerate(rows)]
-    if not candidates:
+    is_list, records = text.lstrip().startswith("["), dict[int, Any]()
+    for number, line in enumerate([text] if is_list else text.split("\n"), 1):
+        try:
+            records |= {number: json.loads(line)} if line.strip() else {}
+        except json.JSONDecodeError as error:
+            place = f"line {number + error.lineno - 1}"
+            raise ValueError(f"{path}, {place} is not JSON: {error.msg}") from None
+    records = dict(enumerate(records[1], 1)) if is_list else records
+    for number in (n for n, record in records.items() if not isinstance(record, dict)):
+        raise ValueError(f"{path}, row {number} is not an object with named fields")
+    if not records:
         raise ValueError(f"{path} is empty")
-    keys = set(map(_key, wanted))
-    return max(candidates, key=lambda c: (len(keys & set(map(_key, c[2]))), len(c[2]), -c[0]))
-
-
-def _decimal_mark(path: Path, cells: pd.Series, separator: str) -> str:
-    """Refuse to guess where every marked number, like 1,234, could be a thousand or a fraction."""
-    marked = cells[cells.str.fullmatch(r"[+-]?\d*[.,]\d+(?:[eE][+-]?\d+)?")]
-    telling = marked[~marked.str.fullmatch(_GROUPED)]
-    if len(telling):
-        return "," if 2 * telling.str.contains(",").sum() > len(telling) else "."
-    if len(marked) and (separator == ";" or marked.str.contains(",").any()):
-        row, column = marked.index[0]
-        raise ValueError(
-            f"{path}, column {column!r}, row {row}: {marked.iloc[0]!r} could hold a decimal "
-            "mark or a thousands separator; pass --decimal with the file's decimal mark"
-        )
-    return "."
-
-
-def _with_decimal_points(
-    path: Path, numbers: pd.DataFrame, separator: str, decimal: str | None
-) -> pd.DataFrame:
-    cells = numbers.stack()
-    decimal = decimal or _decimal_mark(path, cells, separator)
-    other = "," if decimal == "." else "."
-    stray = cells[
-        cells.str.fullmatch(r"[+-]?[\d.,]*\d(?:[eE][+-]?\d+)?")
-        & cells.str.contains(other, regex=False)
-    ]
-    if len(stray):
-        row, column = stray.index[0]
-        raise ValueError(
-            f"{path}, column {column!r}, row {row}: {stray.iloc[0]!r} has {other!r}, but the "
-            f"decimal mark is {decimal!r}; remove thousands separators, or set --decimal"
-        )
-    if decimal == ".":
-        return numbers
-    return numbers.apply(lambda c: c.mask(c.str.fullmatch(_COMMA_NUMBER), c.str.replace(",", ".")))
+    return pd.DataFrame(list(records.values()), list(records))
 
 
 def read_columns(
@@ -97,7 +63,8 @@ def read_columns(
     *,
     separator: str | None,
     decimal: str | None,
-    encoding: str,
+    encoding: str | None,
+    optional: Sequence[str] = (),
 ) -> pd.DataFrame:
     """Columns of `names`, and of what may be `numbers`, under the names that were asked for."""
     import pandas as pd
@@ -105,40 +72,18 @@ def read_columns(
     if not path.is_file():
         raise FileNotFoundError(f"FILE {str(path)!r} is not a file")
     wanted = list(dict.fromkeys([*names, *numbers]))
-    if path.suffix.lower() in (".parquet", ".pq"):
+    kind = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    if kind in (".parquet", ".pq"):
         frame = pd.read_parquet(path)
         frame = frame.reset_index(drop=frame.index.names == [None], allow_duplicates=True)
-        frame = frame.iloc[:, _positions(path, frame.columns, wanted)]
-        return frame.set_axis(wanted, axis=1).set_axis(frame.index + 1)
-
-    try:
-        above, separator, header = _header(path, wanted, separator or _SEPARATORS, encoding)
-        places = _positions(path, header, wanted)
-        frame = pd.read_csv(
-            path,
-            sep=separator,
-            encoding=encoding,
-            skiprows=above,
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except (UnicodeError, LookupError):
-        raise ValueError(
-            f"{path} is not {encoding} text; set --encoding (such as cp1252 or utf-16), "
-            "or save it as CSV UTF-8"
-        ) from None
-    except (pd.errors.ParserError, csv.Error) as error:
-        raise ValueError(f"{path} has a row that does not fit its header: {error}") from None
-    frame = (
-        frame.iloc[1:, places].set_axis(wanted, axis=1).fillna("").apply(lambda c: c.str.strip())
-    )
-    frame = frame.set_axis(frame.index + above + 1)
-    frame = frame[(frame != "").any(axis=1)]
-    if frame.empty:
-        raise ValueError(f"{path} has a header and no rows")
-    numbers = list(dict.fromkeys(numbers))
-    frame[numbers] = _with_decimal_points(path, frame[numbers], separator, decimal)
-    return frame
+        frame = frame.set_axis(frame.index + 1)
+    elif kind in (".jsonl", ".ndjson", ".json"):
+        frame = _records(path, _text(path, encoding))
+    else:
+        frame, separator = _csv.columns(path, _text(path, encoding), wanted, optional, separator)
+        numbers = list(dict.fromkeys(numbers))
+        frame[numbers] = _csv.with_decimal_points(path, frame[numbers], separator, decimal)
+        return frame
+    frame = flattened(frame, wanted)
+    places = positions(path, frame.columns, wanted, optional)
+    return frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,12 @@ from cbwk_jax._scaling import Scaling
 from cbwk_jax.draws import Draws
 from cbwk_jax.envs._noise import check_probabilities, read_noise
 from cbwk_jax.types import Environment, Spec, State, component, static
+
+_STOPPING_PAYS = (
+    "no reward is positive, and a run earns 0 once its budget is gone, so the policy that runs out "
+    "first will rank best. Add to every reward what an unanswered round should lose, so that they "
+    'are positive; or compare under stop="never"'
+)
 
 
 @component
@@ -239,5 +246,7 @@ def table(
         arm_names=_names("arm_names", arm_names, a),
         resource_names=_names("resource_names", resource_names, costs.shape[2]),
     )
+    if not null_arm and not _checks.traced(rewards) and rewards.min() < 0 >= rewards.max():
+        warnings.warn(_STOPPING_PAYS, stacklevel=2)
     outcomes = xp.concatenate([rewards[..., None], costs], axis=2)
     return Table(**fields, outcomes=jnp.asarray(outcomes.reshape(x * a, -1)))

@@ -1,0 +1,30 @@
+"""Finding the columns that were asked for, among those of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+def key(name: Any) -> str:
+    return str(name).strip().casefold()
+
+
+def positions(
+    path: Path, header: Sequence[Any], wanted: Sequence[str], optional: Sequence[str]
+) -> dict[str, int]:
+    """Where each wanted column is: by its exact name, or else ignoring case and outer spaces."""
+    places = {}
+    for name in wanted:
+        found = [i for i, cell in enumerate(header) if cell == name]
+        found = found or [i for i, cell in enumerate(header) if key(cell) == key(name)]
+        if len(found) == 1:
+            places[name] = found[0]
+        elif found or name not in optional:
+            raise ValueError(
+                f"{path} has {len(found)} columns named {name!r}, among {str(list(header))[:300]}; "
+                "name columns with --context, --arm, --reward, --costs and --features. If each arm "
+                "has its own columns, list them with --arms; give one price each with --prices"
+            )
+    return places

@@ -1,0 +1,142 @@
+"""The cells of a data frame's column as numbers, or a message with the column and the row."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_DURATION = r"-?\d+ days? \+?\d\d:\d\d:\d\d(?:\.\d+)?"  # as pandas writes one
+_TIME = r"(?:,?[T ]+\d{1,2}:\d\d.*)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR_LAST = rf"(\d{{1,2}})[-/.](\d{{1,2}})[-/.](?:\d\d){{1,2}}{_TIME}"
+_DATES = (
+    rf"\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}",
+    r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])",
+    rf"(?:[a-z]+, )?(?:\d{{1,2}}[ -])?{_MONTH}[ -](?:\d{{1,2}},? )?\d{{4}}{_TIME}",
+    _YEAR_LAST,
+)
+_FIRST_NUMBER = r"\s*(?:np\.\w+\()?[+-]?\.?\d"
+_VECTOR = rf"\[{_FIRST_NUMBER}.*\]|\({_FIRST_NUMBER}.*,.*\)|\{{{_FIRST_NUMBER}[^:]*\}}"
+
+
+def refuse(column: pd.Series, bad: Any, fault: str) -> None:
+    if bad.any():
+        i = int(np.asarray(bad).argmax())
+        cell = str(column.iloc[i])[:40]
+        raise ValueError(
+            f"column {column.name!r}, row {column.index[i]}: {fault.format(repr(cell))}"
+        )
+
+
+def flattened(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
+    """With columns like `arms.small.reward` for the fields of wanted cells that are dicts."""
+    import pandas as pd
+
+    parts, missing = [frame], [name for name in wanted if name not in frame.columns]
+    for name, column in frame.items():
+        if column.dtype.kind == "O" and any(str(w).startswith(f"{name}.") for w in missing):
+            fields = pd.json_normalize([x if isinstance(x, dict) else {} for x in column])
+            parts.append(fields.add_prefix(f"{name}.").set_axis(frame.index))
+    return pd.concat(parts, axis=1) if len(parts) > 1 else frame
+
+
+def filled(column: pd.Series) -> pd.Series:
+    refuse(column, column.isna() | (column.astype(str).str.strip() == ""), "the cell is empty")
+    return column
+
+
+def is_mostly(column: pd.Series, pattern: str) -> bool:
+    """Whether over half of its different texts have this form."""
+    form, texts = re.compile(pattern, re.DOTALL | re.IGNORECASE), column.dropna().astype(str)
+    matches = [bool(form.fullmatch(text.strip())) for text in texts.unique()]
+    return 2 * sum(matches) > len(matches)
+
+
+def finite(column: pd.Series, advice: str = "") -> np.ndarray:
+    import pandas as pd
+
+    values = pd.to_numeric(filled(column), errors="coerce").to_numpy(float, na_value=np.nan)
+    refuse(column, ~(np.abs(values) < 3e38), "{} is not a finite number" + advice)
+    return values
+
+
+def in_seconds(column: pd.Series) -> pd.Series | None:
+    """Durations, however they are stored; or None for anything else."""
+    import pandas as pd
+
+    is_held = pd.api.types.infer_dtype(column) == "timedelta" or column.dtype.kind == "m"
+    if not is_held and not (column.dtype.kind in "OU" and is_mostly(column.head(99), _DURATION)):
+        return None
+    durations = pd.to_timedelta(filled(column), errors="coerce")
+    refuse(column, durations.isna(), "{} is not a duration")
+    return durations / pd.Timedelta(seconds=1)
+
+
+def outcomes(column: pd.Series) -> np.ndarray:
+    """Numbers, True and False as 1 and 0, or durations in seconds."""
+    if (seconds := in_seconds(column)) is not None:
+        return finite(seconds)
+    if column.dtype.kind == "M":
+        refuse(column, column.notna(), "{} is a date, not an amount")
+    if column.dtype.kind in "OU":
+        truths = column.astype(str).str.strip().str.casefold().map({"true": 1, "false": 0})
+        column = column.astype(object).mask(truths.notna(), truths) if truths.count() else column
+    return finite(column)
+
+
+def _is_day_first(column: pd.Series, texts: pd.Series) -> bool:
+    parts = texts.str.extract(f"^{_YEAR_LAST}$").astype(float)
+    day_first, month_first = ((parts[i] > 12).any() for i in range(2))
+    if day_first == month_first:
+        fault = "{} could have its day or its month first; write dates like 2026-03-02"
+        refuse(column, parts[0].notna(), fault)
+    return bool(day_first)
+
+
+def as_dates(column: pd.Series) -> pd.Series | None:
+    """Dates that are text or objects; or None for anything else."""
+    import pandas as pd
+
+    if not is_mostly(column, "|".join(_DATES)):
+        return None
+    texts = filled(column).astype(str).str.strip()
+    order = {"format": "mixed", "dayfirst": _is_day_first(column, texts)}
+    dates = pd.to_datetime(texts, errors="coerce", utc=True, **order)
+    refuse(column, dates.isna(), "{} is not a date, as most of the column is")
+    return dates
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple | np.ndarray)
+
+
+def _vector(cell: Any) -> np.ndarray:
+    """Empty if the cell is not a list of numbers."""
+    if isinstance(cell, str) and re.fullmatch(_VECTOR, cell.strip(), re.DOTALL):
+        inside = re.sub(r"np\.\w+\((.*?)\)", r"\1", cell.strip()[1:-1])
+        cell = inside.split(";" if ";" in inside else "," if "," in inside else None)
+    try:
+        return np.array(cell, float).ravel() if _is_list(cell) else np.zeros(0)
+    except (ValueError, TypeError):
+        return np.zeros(0)
+
+
+def as_vectors(column: pd.Series) -> np.ndarray | None:
+    """`[rows, length]` from lists of numbers, or from their text; or None for anything else."""
+    some = column.dropna().head(99)
+    if not (any(_is_list(x) and len(_vector(x)) for x in some) or is_mostly(some, _VECTOR)):
+        return None
+    vectors = list(map(_vector, column))
+    lengths = np.array(list(map(len, vectors)))
+    refuse(column, lengths == 0, "{} is not a whole list of numbers")
+    usual = np.bincount(lengths).argmax()
+    refuse(column, lengths != usual, f"{{}} does not have {usual} numbers, as most rows do")
+    values = np.stack(vectors)
+    refuse(column, ~(np.abs(values) < 3e38).all(axis=1), "{} holds a number that is not finite")
+    return values

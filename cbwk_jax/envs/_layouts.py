@@ -1,0 +1,135 @@
+"""Where a data frame keeps each context and arm: in a row of their own, or in a column per arm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cbwk_jax import _checks
+from cbwk_jax.envs import _columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ARM = "{arm}"
+Prices = Mapping[str, float]
+
+
+def usual_outcomes(is_wide: bool) -> tuple[str, str]:
+    """The columns of reward and of cost, where they are not named."""
+    return (ARM, f"{ARM}|cost") if is_wide else ("reward", "cost")
+
+
+def _is_pattern(name: Any) -> bool:
+    return isinstance(name, str) and ARM in name
+
+
+def spelled_out(names: Sequence[Any], arms: Sequence[str]) -> list[str]:
+    """The columns that these names stand for. A price list stands for none."""
+    columns = (name for name in names if not isinstance(name, Mapping))
+    each = ([n.replace(ARM, a) for a in arms] if arms and _is_pattern(n) else [n] for n in columns)
+    return list(dict.fromkeys(column for found in each for column in found))
+
+
+def resource_names(costs: Sequence[str | Prices]) -> list[str]:
+    """`{arm}|usd` and `arms.{arm}.usd` are both `usd`, unless two would then be alike."""
+
+    def short(cost: str) -> str:
+        before, _, after = (part.strip(" |._-/:") for part in cost.partition(ARM))
+        return after or before or "cost"
+
+    full = ["cost" if isinstance(cost, Mapping) else cost for cost in costs]
+    names = [short(cost) if _is_pattern(cost) else cost for cost in full]
+    if len(set(names)) == len(names):
+        return names
+    return [f"prices {k}" if isinstance(cost, Mapping) else cost for k, cost in enumerate(costs)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`rows` `[X, A]` gives the frame's row for each context and arm."""
+
+    frame: pd.DataFrame
+    rows: np.ndarray
+    arms: list[str]
+    is_wide: bool
+
+    def cells(self, name: str) -> tuple[pd.Series, np.ndarray]:
+        """A column, or each arm's in turn, and the place in it of each context and arm."""
+        import pandas as pd
+
+        if not (self.is_wide and _is_pattern(name)):
+            return self.frame[name], self.rows
+        columns = [self.frame[column] for column in spelled_out([name], self.arms)]
+        return pd.concat(columns).rename(name), self.rows + len(self.frame) * np.arange(
+            len(columns)
+        )
+
+    def outcomes(self, source: str | Prices) -> np.ndarray:
+        """`[X, A]`."""
+        if isinstance(source, Mapping):
+            prices = {str(arm): price for arm, price in source.items()}
+            for arm in (arm for arm in self.arms if arm not in prices):
+                raise ValueError(f"the price list lacks the arm {arm!r}; it has {list(prices)}")
+            for arm in self.arms:
+                _checks.number(f"the price of {arm!r}", prices[arm])
+            return np.broadcast_to([float(prices[arm]) for arm in self.arms], self.rows.shape)
+        if not (self.is_wide and _is_pattern(source)):
+            return _columns.outcomes(self.frame[source])[self.rows]
+        columns = spelled_out([source], self.arms)
+        return np.column_stack([_columns.outcomes(self.frame[column]) for column in columns])
+
+
+def _context_codes(frame: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
+    """Numbered in order of first appearance."""
+    import pandas as pd
+
+    codes = np.zeros(len(frame), np.int64)
+    for name in names:
+        codes = pd.factorize(codes * len(frame) + _columns.filled(frame[name]).factorize()[0])[0]
+    return codes
+
+
+def _refuse_repeats(
+    frame: pd.DataFrame, names: Sequence[str], keys: np.ndarray, advice: str
+) -> None:
+    order = keys.argsort(kind="stable")
+    for i in np.flatnonzero(np.diff(keys[order]) == 0):
+        first, second = order[i : i + 2]
+        raise ValueError(
+            f"column{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}, row "
+            f"{frame.index[second]}: ({', '.join(str(frame[n].iloc[first]) for n in names)}) "
+            f"repeats row {frame.index[first]}; {advice}"
+        )
+
+
+def wide(frame: pd.DataFrame, contexts: Sequence[str], arms: list[str]) -> Layout:
+    if contexts:
+        advice = "name more columns as the context, or none to take each row as one"
+        _refuse_repeats(frame, contexts, _context_codes(frame, contexts), advice)
+    return Layout(frame, np.arange(len(frame))[:, None].repeat(len(arms), axis=1), arms, True)
+
+
+def long(frame: pd.DataFrame, contexts: Sequence[str], arm: str) -> Layout:
+    """With no `contexts`, each arm's nth row belongs to the nth context."""
+    a, names = _columns.filled(frame[arm]).factorize()
+    x = _context_codes(frame, contexts) if contexts else frame.groupby(a).cumcount().to_numpy()
+    pairs = x.astype(np.int64) * len(names) + a
+    _refuse_repeats(
+        frame, [*contexts, arm], pairs, "if it takes two columns to name a context, name both"
+    )
+    if len(pairs) < (x.max() + 1) * len(names):
+        short = (np.bincount(x) < len(names)).argmax()
+        absent, start = np.setdiff1d(np.arange(len(names)), a[x == short])[0], (x == short).argmax()
+        which = " and ".join(f"{name} {str(frame[name].iloc[start])!r}" for name in contexts)
+        raise ValueError(
+            f"column {arm!r}: {str(names[absent])!r} "
+            f"(see row {frame.index[(a == absent).argmax()]}) "
+            f"is missing for {which or 'a context'}, which starts at row {frame.index[start]}; "
+            "every context needs every arm"
+        )
+    rows = pairs.argsort(kind="stable").reshape(-1, len(names))
+    return Layout(frame, rows, list(map(str, names)), False)

@@ -1,0 +1,65 @@
+"""The part of the results that one panel shows, and its title."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_ROUNDING = 0.02
+
+
+def _nearest_budget(results: xr.Dataset, amounts: Any) -> int | None:
+    """The place of the budget that these numbers round, if any."""
+    if isinstance(amounts, str) or amounts is None or "horizon" in results.amount.dims:
+        return None
+    known = results.amount.values.reshape(results.sizes["budget"], -1)
+    if np.size(amounts) not in (1, known.shape[1]):
+        return None
+    errors = np.abs(np.ravel(amounts) / known - 1).max(axis=1)
+    return int(errors.argmin()) if errors.min() <= _ROUNDING else None
+
+
+def _pick(results: xr.Dataset, axis: str, label: Any) -> xr.Dataset:
+    options = results[axis].values.tolist()
+    place = 0 if label is None and len(options) == 1 else None
+    if np.ndim(label) == 0 and label in options:
+        place = options.index(label)
+    elif place is None and axis == "budget":
+        place = _nearest_budget(results, label)
+    if place is None:
+        raise ValueError(f"{axis} must be one of {options}, got {label!r}")
+    return results.isel({axis: place})
+
+
+def _own_axes(results: xr.Dataset) -> xr.Dataset:
+    """A study pads each cell with the rounds, arms and resources of the others."""
+    for axis, name in {"round": "curve_reward", "arm": "pulls", "resource": "amount"}.items():
+        if axis in results.dims and name in results and "horizon" in results.coords:
+            others = [dim for dim in results[name].dims if dim != axis]
+            is_known = results[name].notnull().any(others).values
+            results = results.isel({axis: is_known}) if is_known.any() else results
+    return results
+
+
+def picked(results: xr.Dataset, **labels: Any) -> xr.Dataset:
+    """With one of each axis that is named, and always with an axis of policies."""
+    for axis in ("env", "horizon", "budget", "resource"):
+        results = _own_axes(results)
+        if axis in labels and axis in results.dims:
+            results = _pick(results, axis, labels[axis])
+    return results if "policy" in results.dims else results.expand_dims("policy")
+
+
+def title(data: xr.Dataset) -> str:
+    labels = {
+        sign: data[axis].item()
+        for axis, sign in {"env": "", "horizon": "T = ", "budget": "B = "}.items()
+        if axis in data.coords and not data[axis].ndim
+    }
+    return ", ".join(
+        f"{sign}{x:g}" if isinstance(x, float) else f"{sign}{x}" for sign, x in labels.items()
+    )
