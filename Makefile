@@ -5,7 +5,7 @@ GPU = $(if $(CUDA),cuda$(CUDA))
 BIN = $(VENV)/bin
 comma = ,
 
-.PHONY: demo test lint docs check-device
+.PHONY: demo test lint docs notebooks check-device
 
 demo: $(VENV)/core$(GPU)
 	$(BIN)/cbwk paper --out results/demo-$$(date +%Y%m%d-%H%M%S) $(if $(DATA),--data "$(DATA)")
@@ -21,6 +21,9 @@ lint: $(VENV)/dev$(GPU)
 
 docs: $(VENV)/dev$(GPU)
 	$(BIN)/mkdocs build --strict --quiet
+
+notebooks: $(VENV)/dev$(GPU)
+	$(BIN)/python notebooks/refresh.py
 
 check-device: $(VENV)/peers$(GPU)
 	-$(BIN)/cbwk doctor --full --out results/doctor-$$(date +%Y%m%d-%H%M%S).json

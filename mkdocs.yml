@@ -2,9 +2,12 @@ site_name: cbwk-jax
 theme: readthedocs
 nav:
   - Start: index.md
+  - Concepts and notation: concepts.md
   - Running trials: simulator.md
   - Which policy and oracle: choosing.md
   - Sweeps: sweeps.md
+  - Studies and tuning: studies.md
+  - Figures and tables: figures.md
   - Your own data: data.md
   - Your own parts: extending.md
   - The paper's experiment: paper.md
@@ -15,6 +18,8 @@ nav:
   - The kernel: kernel.md
   - GPUs and the doctor: gpu.md
   - API reference: api.md
+hooks:
+  - notebooks/in_the_site.py
 plugins:
   - search
   - mkdocstrings:

@@ -1,6 +1,7 @@
 """Contextual bandits with knapsacks, simulated in JAX."""
 
 from cbwk_jax import data, envs, invariants, oracles, plots, policies, types
+from cbwk_jax.analysis.components import check_component
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.benchmarks.fluid import fluid_value, slater_margin
@@ -17,6 +18,7 @@ from cbwk_jax.types import component, static
 __all__ = [
     "Draws",
     "Trials",
+    "check_component",
     "compare",
     "component",
     "data",

@@ -2,6 +2,7 @@
 
 Component code is written for one trial; the engine batches it. Arrays that cover reward
 and costs together have a *target* axis of length 1 + K: reward first, then each resource.
+`n_arms` leaves out the null arm, and `n_actions` counts it, as the last.
 """
 
 from __future__ import annotations
@@ -152,7 +153,8 @@ class Estimate:
 class Sample:
     """One example for an oracle: the played `arm`'s `features` `[d]` and observed `values` `[M]`.
 
-    `weight` is 1, or 0 in a round that teaches nothing (the null arm was played).
+    `weight` is 1, or 0 in a round that teaches nothing (the null arm was played). `arm`, `weight`
+    and `round` are single numbers.
     """
 
     features: Array
@@ -166,7 +168,8 @@ class Sample:
 class Decision:
     """The `arm` to play, the estimates it was chosen on, and its `probability` of being chosen.
 
-    An arm out of range, or an estimate that is not finite, flags the trial.
+    `cost_estimate` is `[K]`, and the others are single numbers. An arm outside 0 to
+    `n_actions` − 1, or an estimate that is not finite, flags the trial.
     """
 
     arm: Array
@@ -204,27 +207,60 @@ class Environment(ABC):
         def spec(self) -> Spec: ...
 
     def instance(self, draws: Draws) -> State:
-        """Draw what stays fixed through a trial. None means that all trials share one world."""
+        """Draw what stays fixed through a trial. None means that all trials share one world.
+
+        Args:
+            draws: The trial's own, which all policies and budgets share.
+
+        Returns:
+            Any pytree. The methods below get it as `instance`.
+        """
         return None
 
     @abstractmethod
     def context(self, instance: State, draws: Draws) -> State:
-        """Draw this round's context, as any pytree."""
+        """Draw this round's context, as any pytree.
+
+        Args:
+            instance: From `instance`.
+            draws: This round's. Use a stream name of your own for each draw.
+        """
 
     @abstractmethod
     def features(self, instance: State, context: State) -> Array:
-        """What the policy is shown, `[n_arms, d]`."""
+        """What the policy is shown, `[n_arms, d]`.
+
+        Args:
+            instance: From `instance`.
+            context: From `context`.
+        """
 
     @abstractmethod
     def mean(self, instance: State, context: State, arm: Array) -> Array:
-        """The arm's mean reward and costs, `[1 + K]`."""
+        """The arm's mean reward and costs, `[1 + K]`.
+
+        Args:
+            instance: From `instance`.
+            context: From `context`.
+            arm: One integer, below `n_arms`.
+        """
 
     def noise(self, draws: Draws) -> State:
-        """Draw whatever `observe` needs in this round, as any pytree."""
+        """Draw whatever `observe` needs in this round, as any pytree.
+
+        Args:
+            draws: This round's. The arm is not yet known, so all policies meet the same noise.
+        """
         return None
 
     def observe(self, mean: Array, arm: Array, noise: State) -> Array:
-        """The observed reward and costs, `[1 + K]`, whose expectation is `mean`."""
+        """The observed reward and costs, `[1 + K]`, whose expectation is `mean`.
+
+        Args:
+            mean: `[1 + K]`, from `mean`.
+            arm: One integer, below `n_arms`.
+            noise: From `noise`.
+        """
         return mean
 
     def row(self, context: State) -> Array:
@@ -232,7 +268,14 @@ class Environment(ABC):
         return jnp.int32(-1)
 
     def support(self, instance: State) -> tuple[State, Array]:
-        """All contexts, stacked, and their probabilities. Only the fluid value needs them."""
+        """All contexts, stacked, and their probabilities. Only the fluid value needs them.
+
+        Args:
+            instance: From `instance`.
+
+        Returns:
+            A context whose leaves have a first axis of length X, and `[X]` that sums to 1.
+        """
         raise ValueError(
             f"env {type(self).__name__} has no support(), which the fluid value needs; "
             "define it, or sweep with regret=False"
@@ -262,22 +305,57 @@ class Oracle(ABC):
 
     @abstractmethod
     def init(self, task: Task, draws: Draws) -> State:
-        """The state before any data."""
+        """The state before any data.
+
+        Args:
+            task: Its M targets are 1 + K, or 1 or K where a policy has a `cost_oracle`.
+            draws: The trial's own.
+
+        Returns:
+            Any pytree whose shapes and dtypes then stay fixed.
+        """
 
     @abstractmethod
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
-        """Estimate every target for every arm."""
+        """Estimate every target for every arm.
+
+        Args:
+            task: As in `init`.
+            state: The latest.
+            observation: Its `features` are `[n_arms, d]`.
+
+        Returns:
+            Arrays of `[M, n_arms]`.
+        """
 
     @abstractmethod
     def update(self, task: Task, state: State, sample: Sample) -> State:
-        """Take in one example. This runs every round, so keep it cheap."""
+        """Take in one example. This runs every round, so keep it cheap.
+
+        Args:
+            task: As in `init`.
+            state: The latest.
+            sample: Its `features` are `[d]`, and its `values` `[M]`. Ignore one of `weight` 0.
+
+        Returns:
+            The next state.
+        """
 
     def refit_rounds(self, horizon: int) -> tuple[int, ...]:
         """The numbers of rounds after which `refit` is due."""
         return ()
 
     def refit(self, task: Task, state: State, rounds: Array) -> State:
-        """Costly work on the first `rounds` rounds, scheduled for live trials only."""
+        """Costly work on the first `rounds` rounds, scheduled for live trials only.
+
+        Args:
+            task: As in `init`.
+            state: The latest.
+            rounds: One of `refit_rounds`, as a traced integer.
+
+        Returns:
+            The next state.
+        """
         return state
 
 
@@ -294,13 +372,28 @@ class Policy(ABC):
 
     @abstractmethod
     def init(self, problem: Problem, draws: Draws) -> State:
-        """The state before round 0."""
+        """The state before round 0, as any pytree whose shapes and dtypes then stay fixed.
+
+        Args:
+            problem: Its `budgets` are `[K]`. Every method gets the same one.
+            draws: The trial's own.
+        """
 
     @abstractmethod
     def decide(
         self, problem: Problem, state: State, observation: Observation, draws: Draws
     ) -> Decision:
-        """Choose this round's arm."""
+        """Choose this round's arm.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            observation: Its `features` are `[n_arms, d]`, and `remaining` is `[K]`.
+            draws: This round's.
+
+        Returns:
+            One arm below `n_actions`, with a `cost_estimate` of `[K]`.
+        """
 
     @abstractmethod
     def update(
@@ -311,7 +404,18 @@ class Policy(ABC):
         decision: Decision,
         feedback: Feedback,
     ) -> State:
-        """Learn from the round."""
+        """Learn from the round.
+
+        Args:
+            problem: As in `init`.
+            state: The one that `decide` got.
+            observation: Likewise, so this round's cost is not yet taken from `remaining`.
+            decision: What `decide` returned.
+            feedback: One `reward` and a `cost` of `[K]`; both are 0 for the null arm.
+
+        Returns:
+            The next state.
+        """
 
     def prices(self, problem: Problem, state: State) -> Array:
         """Reward per unit of each resource, `[K]`, for the record."""
@@ -330,5 +434,14 @@ class Policy(ABC):
         return ()
 
     def refit(self, problem: Problem, state: State, rounds: Array) -> State:
-        """Costly work, scheduled for live trials only."""
+        """Costly work, scheduled for live trials only.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            rounds: One of `refit_rounds`, as a traced integer.
+
+        Returns:
+            The next state.
+        """
         return state

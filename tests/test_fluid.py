@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import optimize
 
 import cbwk_jax as cb
 from cbwk_jax.benchmarks import solver
@@ -125,6 +126,23 @@ def test_with_a_null_arm_both_forms_agree_also_under_jit(engine):
     paper = jax.jit(lambda b: cb.fluid_value(env, 100, b, allow_stop=False))(np.array([5.0]))
     rewards, costs = np.pad(rewards, ((0, 0), (0, 1))), np.pad(costs, ((0, 0), (0, 1), (0, 0)))
     np.testing.assert_allclose(paper, 100 * highs(rewards, costs, [0.05] * 2, True), rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slater_margin_matches_highs(seed):
+    features, rewards, costs = linear_arrays(seed)
+    (x, a, k), rates = costs.shape, np.array([[0.2, 0.3], [0.5, 0.4], [0.9, 0.9]])
+    found = cb.slater_margin(cb.envs.table(features, rewards, costs), 10, 10 * rates)
+    for rate, margin in zip(rates, found[:, 0], strict=True):
+        solved = optimize.linprog(  # the largest δ with Σ p π c + δ b ≤ b
+            np.append(np.zeros(x * a), -1),
+            A_ub=np.column_stack([costs.reshape(-1, k).T / x, rate]),
+            b_ub=rate,
+            A_eq=np.pad(np.kron(np.eye(x), np.ones(a)), ((0, 0), (0, 1))),
+            b_eq=np.ones(x),
+            bounds=[(0, 1)] * (x * a) + [(None, None)],
+        )
+        assert margin == pytest.approx(-solved.fun, abs=1e-4)
 
 
 def test_slater_margin_by_hand(engine):

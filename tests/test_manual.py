@@ -46,3 +46,5 @@ def test_notebooks_run_without_real_data(path, tmp_path, monkeypatch):
     outputs = str([cell.get("outputs") for cell in notebook.cells])
     assert "reward" in outputs
     assert ("STAND-IN" in outputs) == ("DATA = " in path.read_text())
+    stored = str([cell.get("outputs") for cell in nbformat.read(path, 4).cells])
+    assert "reward" in stored and "stderr" not in stored  # `make notebooks` stores them

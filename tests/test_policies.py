@@ -33,6 +33,19 @@ def test_with_equal_budgets_aupd_is_pgd_with_step_one_over_v_and_no_margin():
         np.testing.assert_allclose(first.curve.prices, second.curve.prices, atol=1e-12)
 
 
+def test_algorithm_1_in_numpy_stops_where_equation_8_does():
+    contexts, budget = traced(policies.aupd(EXACT)).context, 30
+    queue, spent, earned, t = np.zeros(2), np.zeros(2), 0.0, 0
+    while (spent < budget).all():
+        rewards, costs = REWARDS[contexts[t]], COSTS[contexts[t]]
+        arm = (budget / T * T**0.5 * rewards - costs @ queue).argmax()
+        queue = np.maximum(queue + costs[arm] - budget / T, 0)
+        spent, earned, t = spent + costs[arm], earned + rewards[arm], t + 1
+    env = linear_table(null_arm=False, noise=2.0)  # observed costs would stop it elsewhere
+    trials = cb.run_trials(env, policies.aupd(EXACT), T, [budget], stop="paper")
+    assert trials.rounds.item() == t < T and trials.reward.item() == pytest.approx(earned)
+
+
 def test_pgd_works_in_raw_units_and_warms_up():
     trace, prices = (
         traced(policies.pgd(EXACT, step=0.2, margin=[0.01, 0.05], warmup=20)),

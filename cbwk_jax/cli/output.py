@@ -31,7 +31,10 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 
 
 def print_table(table: pd.DataFrame) -> None:
-    print(with_half_widths(table).to_string(index=False, float_format="{:.5g}".format))
+    """A grid's parameters are in its policies' names already."""
+    parameters = table.loc[:, "family":].columns if "family" in table else []
+    shown = table.drop(columns=[name for name in parameters if name != "choice"])
+    print(with_half_widths(shown).to_string(index=False, float_format="{:.5g}".format))
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +52,7 @@ def write_panels(results: xr.Dataset, groups: Sequence[Any], path: Path) -> None
     from matplotlib.figure import Figure
 
     figure = Figure()
-    panels(figure, groups, sharey=path.stem == "arm_shares")
+    panels(figure, groups, sharey=path.stem.startswith("arm_shares"))
     title = f"{results.attrs['note']}; {results.sizes['trial']} trials".removeprefix("; ")
     figure.suptitle(wrapped(title, 60), fontsize="medium", **AS_TEXT)
     save(figure, path)

@@ -86,28 +86,33 @@ def _longest(results: xr.Dataset) -> list[xr.Dataset]:
     return [picked(results, env=env, horizon=own[-1]) for env, own in horizons.items() if len(own)]
 
 
-def _figures(results: xr.Dataset) -> dict[str, list[Any]]:
-    cells = _longest(results)
-
+def _cell_figures(cell: xr.Dataset) -> dict[str, list[Any]]:
     def by_budget(plot: Any) -> list[Any]:
-        return [output.each(plot, cell, "budget") for cell in cells]
+        return [output.each(plot, cell, "budget")]
 
     def by_resource(plot: Any) -> list[Any]:
-        own = (picked(cell, resource=name) for cell in cells for name in cell.resource.values)
-        return [output.each(plot, one, "budget") for one in own]
+        each = (picked(cell, resource=name) for name in cell.resource.values)
+        return [output.each(plot, one, "budget") for one in each]
 
-    queues = by_resource(plots.queues) if len(with_queues(results)) else []
-    figures = {
-        "reward": by_budget(plots.reward)
-        + (by_budget(plots.regret) if "regret" in results else []),
-        "frontier": [output.each(plots.frontier, cell, "resource") for cell in cells],
+    regret = by_budget(plots.regret) if "regret" in cell else []
+    queues = by_resource(plots.queues) if len(with_queues(cell)) else []
+    return {
+        "reward": by_budget(plots.reward) + regret,
+        "frontier": [output.each(plots.frontier, cell, "resource")],
         "spending": by_resource(plots.spending),
         "queues": queues + by_resource(plots.prices),
         "stopping": by_budget(plots.stopping),
         "arm_shares": by_budget(plots.arm_shares),
     }
-    growing = {"growth": [growth_panels(results)]} if _grows(results) else {}
-    return {name: groups for name, groups in (figures | growing).items() if groups}
+
+
+def _figures(results: xr.Dataset) -> dict[str, list[Any]]:
+    """Environments have their own arms and so their own legends: each has numbered files."""
+    figures = {"growth": [growth_panels(results)]} if _grows(results) else {}
+    for number, cell in enumerate(_longest(results), 1):
+        ending = f"-{number}" if results.sizes.get("env", 1) > 1 else ""
+        figures |= {name + ending: groups for name, groups in _cell_figures(cell).items()}
+    return figures
 
 
 def write(

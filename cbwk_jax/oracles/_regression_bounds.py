@@ -24,17 +24,41 @@ class FunctionClass(ABC):
 
     @abstractmethod
     def init(self, n_features: int) -> State:
-        """The state before any data."""
+        """The state before any data.
+
+        Args:
+            n_features: d.
+
+        Returns:
+            Any pytree whose shapes and dtypes then stay fixed.
+        """
 
     @abstractmethod
     def add(self, state: State, x: Array, y: Array, weight: Array) -> State:
-        """Take in one real example, whose weight is 0 or 1."""
+        """Take in one real example, whose weight is 0 or 1.
+
+        Args:
+            state: The latest.
+            x: `[d]`.
+            y: One number.
+            weight: One number.
+
+        Returns:
+            The next state.
+        """
 
     @abstractmethod
     def fit_with(self, state: State, x: Array, y: Array, weight: Array) -> tuple[Array, Array]:
         """Fit the real examples and this invented one.
 
-        Returns the prediction at `x`, and the rise in squared loss on the real examples.
+        Args:
+            state: The latest.
+            x: `[d]`.
+            y: One number, which may lie far outside the range.
+            weight: One positive number, of any size.
+
+        Returns:
+            Two numbers: the prediction at `x`, and the rise in squared loss on the real examples.
         """
 
     def furthest(self, state: State, x: Array, target: Array, allowance: Array) -> Array:

@@ -29,7 +29,8 @@ _OURS: weakref.WeakSet[Any] = weakref.WeakSet()  # figures of one plot, which ma
 
 def style(i: int, spaced: bool = False) -> dict[str, Any]:
     """The ith policy's. Markers that are `spaced` along a line start at a place of their own."""
-    own = {"color": f"C{i % 10}", "linestyle": _DASHES[i % len(_DASHES)], "linewidth": 1.3}
+    dashes = _DASHES[(i + i // 10) % len(_DASHES)]  # a colour comes back with other dashes
+    own = {"color": f"C{i % 10}", "linestyle": dashes, "linewidth": 1.3}
     own |= {"marker": _MARKERS[i % len(_MARKERS)], "markersize": 4.5}
     return own | ({"markevery": (0.04 + 0.06 * (i % 4), 0.24)} if spaced else {})
 
@@ -50,7 +51,12 @@ def opened(ax: Axes | None, title: str) -> Axes:
 
 def _legend(owner: Any, handles: Sequence[Any], names: Sequence[str], **options: Any) -> Any:
     """Names stay text: none is read as mathematics, or hidden for its leading underscore."""
-    options = {"frameon": False, "fontsize": "small", "handlelength": 3} | options
+    options = {
+        "frameon": False,
+        "fontsize": "small",
+        "handlelength": 3,
+        "handleheight": 1.2,
+    } | options
     legend = owner.legend(handles, ["x"] * len(handles), **options)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, **AS_TEXT)

@@ -57,7 +57,14 @@ class Pacing(ABC):
 
     @abstractmethod
     def init(self, problem: Problem) -> State:
-        """The state before round 0."""
+        """The state before round 0.
+
+        Args:
+            problem: Its `budgets` and `rate` are `[K]`. Every method gets the same one.
+
+        Returns:
+            Any pytree whose shapes and dtypes then stay fixed.
+        """
 
     @abstractmethod
     def prices(self, problem: Problem, state: State) -> Array:
@@ -72,12 +79,30 @@ class Pacing(ABC):
         decision: Decision,
         feedback: Feedback,
     ) -> State:
-        """Move the prices after a round."""
+        """Move the prices after a round.
+
+        Args:
+            problem: As in `init`.
+            state: The one that set this round's prices.
+            observation: From before the round; `remaining` is `[K]`.
+            decision: Its `cost_estimate` `[K]` is the played arm's, from `outlook`.
+            feedback: One observed `reward`, and a `cost` of `[K]`.
+
+        Returns:
+            The next state.
+        """
 
     def outlook(
         self, problem: Problem, state: State, observation: Observation, estimate: Estimate
     ) -> tuple[Array, Array]:
-        """The reward `[A]` and costs `[K, A]` to put prices on: by default r̂ and č."""
+        """The reward `[A]` and costs `[K, A]` to put prices on: by default r̂ and č.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            observation: This round's.
+            estimate: Arrays of `[1 + K, A]`, where A is `n_actions`. The null arm's are 0.
+        """
         return optimistic(estimate)
 
     def queue(self, problem: Problem, state: State) -> Array:

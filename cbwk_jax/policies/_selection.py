@@ -27,7 +27,18 @@ class Selection(ABC):
         estimate: Estimate,
         draws: Draws,
     ) -> tuple[Array, Array]:
-        """The arm, and the probability with which it was chosen. Arm -1 flags the trial."""
+        """The arm, and the probability with which it was chosen. Arm -1 flags the trial.
+
+        Args:
+            problem: Its `spec.n_actions` counts the null arm, which is the last.
+            observation: This round's.
+            scores: `[n_actions]`, reward less the priced costs.
+            estimate: The oracle's, with arrays of `[1 + K, n_actions]`.
+            draws: This round's.
+
+        Returns:
+            One integer and one number.
+        """
 
 
 def sample(probabilities: Array, draws: Draws) -> Choice:

@@ -1,0 +1,169 @@
+"""What each protocol's methods must return, and a copy of a part that holds itself to that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbwk_jax import _checks
+from cbwk_jax.oracles import FunctionClass
+from cbwk_jax.policies import Pacing, Selection
+from cbwk_jax.types import Decision, Environment, Estimate, Oracle, Policy, Spec, component
+
+Contract = Callable[[Any, tuple[Any, ...]], None]  # of a result, and the method's arguments
+
+
+class Breach(ValueError):
+    """A method's fault, in words that begin with its name once `where` is set."""
+
+    where = ""
+
+
+def _shaped(value: Any, expected: dict[str, int], what: str = "its result") -> None:
+    if value is None or isinstance(value, list | tuple) or not jax.tree_util.all_leaves([value]):
+        raise Breach(f"{what} must be an array, got {type(value).__name__}")
+    if (got := list(jnp.shape(value))) != (wanted := list(expected.values())):
+        meaning = f"[{', '.join(expected)}]" if expected else "one number"
+        raise Breach(f"{what} must have shape {wanted}, which is {meaning}; got {got}")
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise Breach(f"its result must be of type {kind.__name__}, got {type(value).__name__}")
+    return value
+
+
+def _pair(value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise Breach(f"its result must be a pair, got {type(value).__name__}")
+    return value[0], value[1]
+
+
+def _anything(result: Any, args: Any) -> None:
+    """Any pytree will do."""
+
+
+def _like_state(position: int) -> Contract:
+    def check(new: Any, args: tuple[Any, ...]) -> None:
+        before: Any = jax.tree.structure(args[position])
+        if before != (after := jax.tree.structure(new)):
+            raise Breach(f"its result must be a state like {before}, got {after}")
+        pairs = zip(jax.tree.leaves_with_path(args[position]), jax.tree.leaves(new), strict=True)
+        for (path, old), leaf in pairs:
+            name = f"state{jax.tree_util.keystr(path)}"
+            if jnp.shape(old) != jnp.shape(leaf):
+                shapes = list(jnp.shape(old)), list(jnp.shape(leaf))
+                raise Breach(f"{name} must keep its shape {shapes[0]}; got {shapes[1]}")
+            was, now = jax.typeof(old), jax.typeof(leaf)
+            if was.dtype != now.dtype and not (was.weak_type or now.weak_type):
+                raise Breach(f"{name} must keep its dtype {was.dtype}; got {now.dtype}")
+
+    return check
+
+
+def _arm(arm: Any, spec: Spec) -> None:
+    _shaped(arm, {}, "its arm")
+    if not _checks.traced(arm) and np.asarray(arm).item() not in range(spec.n_actions):
+        raise Breach(f"its arm must be a whole number from 0 to {spec.n_actions - 1}, got {arm}")
+
+
+def contracts(spec: Spec) -> dict[type, dict[str, Contract]]:
+    arms, actions = {"arms": spec.n_arms}, {"actions": spec.n_actions}
+    resources, targets = {"resources": spec.n_resources}, {"targets": 1 + spec.n_resources}
+
+    def array(shape: dict[str, int]) -> Contract:
+        return lambda result, _: _shaped(result, shape)
+
+    def estimate(result: Any, args: Any) -> None:
+        shape = {"targets": args[0].n_targets, "arms": args[0].n_arms}
+        for name, value in vars(_typed(result, Estimate)).items():
+            if value is not None or name in ("mean", "lower", "upper"):
+                _shaped(value, shape, f"its {name}")
+
+    def decision(result: Any, _: Any) -> None:
+        _arm(_typed(result, Decision).arm, spec)
+        for name, shape in {
+            "reward_estimate": {},
+            "cost_estimate": resources,
+            "probability": {},
+        }.items():
+            _shaped(getattr(result, name), shape, f"its {name}")
+
+    def outlook(result: Any, _: Any) -> None:
+        _shaped(_pair(result)[0], actions, "its reward")
+        _shaped(result[1], resources | actions, "its costs")
+
+    def choice(result: Any, _: Any) -> None:
+        _arm(_pair(result)[0], spec)
+        _shaped(result[1], {}, "its probability")
+
+    def fit(result: Any, _: Any) -> None:
+        for value, name in zip(_pair(result), ("prediction", "rise in loss"), strict=True):
+            _shaped(value, {}, f"its {name}")
+
+    def support(result: Any, _: Any) -> None:
+        contexts, weights = _pair(result)
+        for leaf in jax.tree.leaves(contexts):
+            _shaped(weights, {"contexts": len(leaf)}, "its probabilities")
+        if (
+            not _checks.traced(weights)
+            and abs((total := np.sum(np.asarray(weights, float))) - 1) > 1e-3
+        ):
+            raise Breach(f"its probabilities must sum to 1, got {total:g}")
+
+    learning = {"init": _anything, "update": _like_state(1)}
+    priced = learning | {"prices": array(resources), "queue": array(resources)}
+    return {
+        Policy: priced | {"decide": decision, "refit": _like_state(1)},
+        Oracle: learning | {"predict": estimate, "refit": _like_state(1)},
+        Pacing: priced | {"outlook": outlook},
+        Selection: {"choose": choice},
+        FunctionClass: {"init": _anything, "add": _like_state(0), "fit_with": fit},
+        Environment: dict.fromkeys(["instance", "context", "noise"], _anything)
+        | {"features": array(arms | {"features": spec.n_features}), "support": support}
+        | {"mean": array(targets), "observe": array(targets)},
+    }
+
+
+def _refuse_nan(result: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(result):
+        if not _checks.traced(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            for index in np.argwhere(np.isnan(leaf)).tolist():
+                raise Breach(f"its result{jax.tree_util.keystr(path)}{index or ''} is NaN")
+
+
+def _watching(owner: type, name: str, contract: Contract) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **named: Any) -> Any:
+        try:
+            result = getattr(super(self._watcher, self), name)(*args, **named)
+            if not named:  # the engine names no argument
+                contract(result, args)
+            _refuse_nan(result)
+        except Exception as error:
+            if isinstance(error, Breach) and error.where:
+                raise
+            said = str(error).strip().partition("\n")[0]
+            said = (
+                said if isinstance(error, Breach) else f"it raised {type(error).__name__}: {said}"
+            )
+            breach = Breach(f"{owner.__name__}.{name}: {said}")
+            breach.where = name
+            raise breach from (None if isinstance(error, Breach) else error)
+        return result
+
+    return method
+
+
+def watched(part: Any, promises: dict[str, Contract]) -> Any:
+    """The same part, whose methods raise `Breach`."""
+    owner = type(part)
+    methods = {name: _watching(owner, name, contract) for name, contract in promises.items()}
+    watcher: Any = component(type(owner.__name__, (owner,), methods))
+    watcher._watcher = watcher
+    copy = object.__new__(watcher)
+    vars(copy).update(vars(part))
+    return copy

@@ -1,0 +1,106 @@
+"""`check_component`: a few rounds of a user's part, one operation at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cbwk_jax import _checks, envs, oracles, policies
+from cbwk_jax.analysis._contracts import Breach, contracts, watched
+from cbwk_jax.draws import Draws
+from cbwk_jax.engine.choice import choose_player
+from cbwk_jax.engine.devices import choose_devices
+from cbwk_jax.engine.job import Rules, check_policy, checked_job
+from cbwk_jax.engine.round import Setting, begin, play_round
+from cbwk_jax.policies._unpaced import Unpaced
+from cbwk_jax.types import Environment, Oracle, Policy, span
+
+_RULES = Rules(horizon=100, stop="never")
+
+
+def _cast(part: Any, env: Environment) -> tuple[Environment, Policy]:
+    """A world and a policy with this part in its place."""
+    if isinstance(part, Environment):
+        return part, policies.uniform(oracles.arm_mean())
+    if isinstance(part, oracles.FunctionClass):
+        part = oracles.regression_bounds(part)
+    if isinstance(part, Oracle):
+        return env, policies.uniform(part)
+    if isinstance(part, policies.Pacing):
+        return env, policies.compose(oracles.arm_mean(), part)
+    if isinstance(part, policies.Selection):
+        return env, policies.compose(oracles.arm_mean(), Unpaced(), selection=part)
+    return env, part
+
+
+@contextlib.contextmanager
+def _during(when: str, is_traced: bool) -> Iterator[None]:
+    try:
+        yield
+    except Breach as breach:
+        when = "Traced, as the engines run it" if is_traced else when
+        raise ValueError(f"{when}, {breach}") from breach.__cause__
+
+
+def _play(env: Environment, policy: Policy, budgets: Any, n_rounds: int) -> None:
+    problem, draws = _RULES.problem(env, budgets), Draws.for_trial(0, 0)
+    is_traced = _checks.traced(budgets)
+    with _during("At the start", is_traced):
+        setting = Setting(budgets, draws, env.instance(draws))
+        progress = begin(policy, problem, draws, _RULES.stop, jnp.bool_(True))
+        if type(env).support is not Environment.support:
+            env.support(setting.instance)
+    for t in range(n_rounds):
+        with _during(f"In round {t}", is_traced):
+            progress, _ = play_round(env, policy, setting, progress, jnp.int32(t), _RULES)
+    for due in policy.refit_rounds(problem)[:1]:
+        with _during("In a refit", is_traced):
+            policy.refit(problem, progress.state, jnp.int32(due))
+
+
+def check_component(part: Any, *, env: Environment | None = None, rounds: int = 8) -> str:
+    """Run your own part eagerly for a few rounds, then trace it, and try it on the kernel.
+
+    Eager rounds are plain Python, so `print` and a debugger work in them.
+
+    Args:
+        part: A `Policy`, `Oracle`, `Pacing`, `Selection`, `FunctionClass` or `Environment`.
+        env: Where to play. By default 5 arms and a null arm, 4 features and 2 resources, so that
+            no two axes have one length.
+        rounds: How many to play, of a horizon of 100.
+
+    Returns:
+        A sentence that says whether the kernel takes the part, and if not, why.
+
+    Raises:
+        ValueError: Naming the round and the method, with the shape expected and the shape got, the
+            first NaN, or what the method raised.
+    """
+    env = envs.linear(n_arms=5, n_features=4, n_resources=2, null_arm=True) if env is None else env
+    env = part if isinstance(part, Environment) else env
+    spec = _checks.kind("env", env, Environment, "envs.linear()").spec
+    rounds = _checks.count("rounds", rounds, at_most=_RULES.horizon)
+    known = contracts(spec)
+    protocol = next((protocol for protocol in known if isinstance(part, protocol)), Policy)
+    _checks.kind("part", part, protocol, "an instance of your own Policy, Oracle or other part")
+    promises = known[protocol]
+    if getattr(type(part), "support", None) is Environment.support:
+        del promises["support"]
+
+    budgets = _RULES.horizon / 4 * span(spec.ranges)[1:]
+    job, policy = checked_job(env, _RULES.horizon, budgets[None], 1, 0, 0), _cast(part, env)[1]
+    check_policy("part", policy, job)
+    world, player = jax.tree.map(jnp.asarray, _cast(watched(part, promises), env))
+    _play(world, player, budgets, rounds)
+    jax.eval_shape(partial(_play, n_rounds=1), world, player, budgets)
+    passed = f"{type(part).__name__} passed {rounds} rounds"
+    try:
+        choose_player("kernel", job, policy, _RULES, choose_devices(None, 1))
+    except ValueError as refusal:
+        return f"{passed}, and will run on the slower scan: {refusal}"
+    return f"{passed}, and the kernel takes it"
