@@ -84,6 +84,15 @@ def test_queues_and_prices_have_their_own_axes():
     )
 
 
+def test_a_price_in_unit_ranges_is_no_queue():
+    policies = {
+        name: cb.policies.in_unit_ranges(getattr(cb.policies, name)(cb.oracles.exact()))
+        for name in ("pid", "aupd")
+    }
+    results = cb.study({"e": ENV}, policies, [20], {"b": 5}, progress=False)
+    assert [text.get_text() for text in cb.plots.queues(results).get_legend().texts] == ["aupd"]
+
+
 def test_growth_frontier_and_heat_map_show_the_values_worked_by_hand(study):
     results = study[0]
     _, half = cb.plots.growth(results)

@@ -46,6 +46,11 @@ def test_forms_of_the_clean_table(name, flags, options):
     assert_like(cb.envs.from_frame(frame, features="size", **options))
 
 
+def test_a_misspelled_arm_is_pointed_out():
+    with pytest.raises(ValueError, match="Is 'Small' in row 3 misspelled"):
+        cb.envs.from_frame(CLEAN.assign(arm=CLEAN.arm.mask(CLEAN.index == 3, "Small")))
+
+
 def test_a_price_list():
     prices = {"large": 3.0, "small": 0.5, "medium": 1.0}
     flags = "--features size --arms small medium large --prices large=3 small=0.5 medium=1"

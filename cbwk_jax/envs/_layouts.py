@@ -125,11 +125,13 @@ def long(frame: pd.DataFrame, contexts: Sequence[str], arm: str) -> Layout:
         short = (np.bincount(x) < len(names)).argmax()
         absent, start = np.setdiff1d(np.arange(len(names)), a[x == short])[0], (x == short).argmax()
         which = " and ".join(f"{name} {str(frame[name].iloc[start])!r}" for name in contexts)
+        rare, n = np.bincount(a).argmin(), np.bincount(a).min()
+        odd = f". Is {str(names[rare])!a} in row {frame.index[(a == rare).argmax()]} misspelled?"
         raise ValueError(
             f"column {arm!r}: {str(names[absent])!r} "
             f"(see row {frame.index[(a == absent).argmax()]}) "
             f"is missing for {which or 'a context'}, which starts at row {frame.index[start]}; "
-            "every context needs every arm"
+            f"every context needs every arm{odd if 2 * n <= x.max() else ''}"
         )
     rows = pairs.argsort(kind="stable").reshape(-1, len(names))
     return Layout(frame, rows, list(map(str, names)), False)

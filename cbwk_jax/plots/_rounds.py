@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import json
+import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -102,10 +105,25 @@ def spending(
     )
 
 
+def _price_units(data: xr.Dataset) -> list[float]:
+    """What a price is multiplied by when it is reported as a queue, raw or `in_unit_ranges`."""
+    described = json.loads(data.attrs.get("experiment", "{}"))
+    if "env" in data.coords and data.env.size == 1:
+        described = described.get(data.env.item(), described)
+    ranges = described.get("env.spec.ranges", "")
+    lengths = np.ptp(json.loads(ranges), axis=1) if ranges.startswith("[") else np.ones(1)
+    lengths = np.where(lengths > 0, lengths, 1)
+    return [1.0, *(lengths[1:] / lengths[0])]
+
+
 def with_queues(data: xr.Dataset) -> np.ndarray:
     """The places of the policies that keep a queue. The others report their prices as one."""
-    differs = abs(data.curve_queue - data.curve_prices) > 1e-5 * abs(data.curve_queue)
-    return np.flatnonzero(differs.any([dim for dim in differs.dims if dim != "policy"]))
+    queue = data.curve_queue
+    differs = [
+        abs(queue - unit * data.curve_prices) > 1e-4 * abs(queue) for unit in _price_units(data)
+    ]
+    is_own = functools.reduce(operator.and_, differs)
+    return np.flatnonzero(is_own.any([dim for dim in queue.dims if dim != "policy"]))
 
 
 def queues(
