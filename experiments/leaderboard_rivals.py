@@ -12,22 +12,23 @@ import cbwk_jax as cb
 # ridge's width, and the reward that it starts from. A rival that plays on means has no width.
 FITS = {"beta": (0, 0.03, 0.1, 0.3, 1), "prior": (0, 1)}
 MEANS = {"prior": (0, 1)}
-STEPS = tuple(round(multiple / HORIZON**0.5, 4) for multiple in (0.3, 1, 3, 10, 30))
-GAMMAS = (100, 1000, 100_000)
+STEPS = tuple(round(multiple / HORIZON**0.5, 4) for multiple in (0.3, 1, 3, 10, 30, 100))
+GAMMAS = (100, 1000, 100_000)  # the last is all but greedy
+ZS = (1, 2, 4, 16)
 # PGD's default margin is all of a small budget.
 PUBLISHED: dict[str, dict[str, tuple[Any, ...]]] = {
     "aupd": {**FITS, "v_scale": (0.1, 0.3, 1, 3, 10)},
     "pgd": {**FITS, "step": STEPS, "margin": (0,)},
-    "pgd_adaptive": {**FITS, "step": STEPS[1:4], "margin": (0,)},
-    "square_cbwk": {**MEANS, "gamma": GAMMAS, "step": STEPS[1:], "z": (2, 8)},
-    "lin_cbwk": {**FITS, "step": STEPS[1:], "z": (2, 8)},
+    "pgd_adaptive": {**FITS, "step": STEPS[1:5], "margin": (0,)},
+    "square_cbwk": {**MEANS, "gamma": GAMMAS, "step": STEPS[1:], "z": ZS},
+    "lin_cbwk": {**FITS, "step": STEPS[1:], "z": ZS},
     "lagrange_cbwlc": {**MEANS, "gamma": GAMMAS, "step": STEPS},
     "mirror_descent": {**MEANS, "step": STEPS, "start": (0, 1, 3)},
 }
 PRACTICAL: dict[str, dict[str, tuple[Any, ...]]] = {
-    "thompson": {"scale": (0.3, 0.6, 1), "step": STEPS},
+    "thompson": {"scale": (0.1, 0.3, 0.6, 1), "step": STEPS},
     "resolving": FITS,
-    "pid": {**FITS, "kp": (0.03, 0.1, 0.3, 1)},
+    "pid": {**FITS, "kp": (0.01, 0.03, 0.1, 0.3, 1)},
 }
 GRIDS = PUBLISHED | PRACTICAL
 
