@@ -54,7 +54,7 @@ def parameter_names(results: xr.Dataset) -> list[str]:
 def with_parameters(table: pd.DataFrame, results: xr.Dataset) -> pd.DataFrame:
     """Each row's `family` and parameters, where there are any and they are the same all through."""
     names = parameter_names(results)
-    for name in ["family", *names] if names else []:
+    for name in ["family", *names] if names and "family" in results.coords else []:
         values = results[name]
         if set(keys := list(values.dims)) <= set(table.columns):
             column = f"parameter {name}" if name in table else name

@@ -1,5 +1,7 @@
 import contextlib
 import functools
+import gc
+import os
 import warnings
 from pathlib import Path
 
@@ -14,6 +16,13 @@ from tests import gpu
 
 # Three devices, so that most numbers of trials need padding.
 jax.config.update("jax_num_cpu_devices", 3)
+# XLA's older code generator compiles in two thirds of the time. Tests in other processes keep the
+# one that users get, as do all tests if XLA_FLAGS is set. Later versions may refuse the flag.
+if "XLA_FLAGS" not in os.environ and jax.__version_info__ < (0, 11):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+        jax.block_until_ready(jax.numpy.ones(2))  # XLA reads its flags once
+gc.set_threshold(50_000)  # tracing makes many objects, and little garbage
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
