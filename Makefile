@@ -4,6 +4,8 @@ VENV ?= .venv
 GPU = $(if $(CUDA),cuda$(CUDA))
 BIN = $(VENV)/bin
 comma = ,
+# Most installed modules are never imported, so each is compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs notebooks check-device
 
@@ -38,5 +40,5 @@ $(VENV)/core$(GPU): pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/dev$(GPU) $(VENV)/peers$(GPU): $(VENV)/%$(GPU): pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*$(if $(GPU),$(comma)$(GPU))]"
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e ".[$*$(if $(GPU),$(comma)$(GPU))]"
 	touch $@

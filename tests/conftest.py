@@ -16,12 +16,11 @@ from tests import gpu
 
 # Three devices, so that most numbers of trials need padding.
 jax.config.update("jax_num_cpu_devices", 3)
-# XLA's older code generator compiles in two thirds of the time. Tests in other processes keep the
-# one that users get, as do all tests if XLA_FLAGS is set. Later versions may refuse the flag.
-if "XLA_FLAGS" not in os.environ and jax.__version_info__ < (0, 11):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-        jax.block_until_ready(jax.numpy.ones(2))  # XLA reads its flags once
+# XLA's older code generator compiles in two thirds of the time. `users_xla` keeps the default one,
+# as do all tests if XLA_FLAGS is set. Later versions may refuse the flag.
+QUICK_XLA = "--xla_cpu_use_fusion_emitters=false"
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
 gc.set_threshold(50_000)  # tracing makes many objects, and little garbage
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -35,6 +34,13 @@ def _own_cache_folder(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
         patch.setenv("MPLBACKEND", "agg")
         yield
+
+
+@pytest.fixture
+def users_xla(monkeypatch):
+    """For the processes that a test starts."""
+    jax.block_until_ready(jax.numpy.ones(2))  # this process reads its flags once
+    monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", "").replace(QUICK_XLA, ""))
 
 
 def pytest_addoption(parser):

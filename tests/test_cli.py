@@ -124,7 +124,8 @@ def test_run_and_report_keep_names_as_text(tmp_path, capsys):
 @pytest.mark.parametrize(
     "rows", [["0,fair,0.8,1", "0,best,0.9,1"], ["0,best,0.9,1", "0,fair,0.8,1"]]
 )
-def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows):
+def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows, monkeypatch):
+    monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
     (tmp_path / "t.csv").write_text("\n".join(["context,arm,reward,cost", *rows]))
     flags = ["--budgets", "200", "--horizon", "200", "--trials", "2", "--policies", "paced"]
     assert dispatch(["run", str(tmp_path / "t.csv"), "--out", str(tmp_path / "out"), *flags]) == 0
@@ -162,6 +163,7 @@ def test_cautions_name_the_budget_and_the_arm():
     ]
 
 
+@pytest.mark.usefixtures("users_xla")
 def test_the_engine_is_a_flag_and_xla_keeps_no_cache_to_warn_about(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

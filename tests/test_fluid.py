@@ -74,6 +74,7 @@ def test_both_bounds_are_true_where_highs_is_not_exact(k):
         ([-1.0, -1e9], [1.0, 1.0], 0),
     ],
 )
+@pytest.mark.filterwarnings("ignore:no reward is positive")
 def test_one_huge_arm_does_not_blur_the_value(rewards, costs, value):
     np.testing.assert_allclose(cb.fluid_value(one_context(rewards, costs), 1000, [10]), value, 2e-5)
 
