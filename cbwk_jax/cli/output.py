@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -41,10 +40,9 @@ def add_format(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=("png", "pdf", "svg"), default="png", help="of figures")
 
 
-def each(plot: Callable[..., Any], results: xr.Dataset, *axes: str) -> list[Callable[..., Any]]:
-    """The plot for each label on these axes."""
-    labels = itertools.product(*(results[axis].values.tolist() for axis in axes))
-    return [partial(plot, results, **dict(zip(axes, own, strict=True))) for own in labels]
+def each(plot: Callable[..., Any], results: xr.Dataset, axis: str) -> list[Callable[..., Any]]:
+    """The plot for each label on this axis."""
+    return [partial(plot, results, **{axis: label}) for label in results[axis].values.tolist()]
 
 
 def write_panels(results: xr.Dataset, groups: Sequence[Any], path: Path) -> None:

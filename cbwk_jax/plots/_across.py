@@ -107,10 +107,10 @@ def frontier(
     data = picked(results, env=env, horizon=horizon, resource=resource)
     data = data.sortby("amount") if "budget" in data.dims else data.expand_dims("budget")
     ax, lines, names = opened(ax, title(data)), [], list(data.policy.values)
-    spent, (means, _, highs) = _means(data.spent, "budget")[0], _means(data.reward, "budget")
-    for i, (x, mean, high) in enumerate(zip(spent, means, highs, strict=True)):
+    spent, (means, lows, highs) = _means(data.spent, "budget")[0], _means(data.reward, "budget")
+    for i, (x, mean, low, high) in enumerate(zip(spent, means, lows, highs, strict=True)):
         lines += ax.plot(x, mean, **style(i))
-        ax.vlines(x, 2 * mean - high, high, style(i)["color"], lw=0.8)
+        ax.vlines(x, low, high, style(i)["color"], lw=0.8)
     if "fluid_value" in data:
         lines += ax.plot(data.amount, data.fluid_value.mean("trial"), "k_-", lw=0.8, ms=9)
         names.append("fluid value")

@@ -30,6 +30,11 @@ _OWN_NAMES = {*PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family
 _OWN_NAMES |= {"trial", "round", "resource", "arm", "amount", "arm_reward", "arm_cost"}
 
 
+def refuse_parameters(names: set[str], variants: list[Variant]) -> None:
+    if taken := names & {key for variant in candidates(variants) for key in variant.parameters}:
+        raise ValueError(f"a grid's parameter cannot be named {taken.pop()!r}: the results use it")
+
+
 def labels(
     spec: Spec, variants: list[Variant], budgets: Any, horizon: int, note: str
 ) -> dict[str, Any]:
@@ -40,8 +45,7 @@ def labels(
     if len(np.unique(amounts, axis=0)) < len(amounts):
         raise ValueError(f"budgets must all differ, got {np.asarray(budgets).tolist()}")
     own = _OWN_NAMES | ({"choice", "on_edge"} if any(v.tuning for v in variants) else set())
-    if taken := own & {key for variant in candidates(variants) for key in variant.parameters}:
-        raise ValueError(f"a grid's parameter cannot be named {taken.pop()!r}: the results use it")
+    refuse_parameters(own, variants)
     return {
         "policies": [variant.name for variant in variants],
         "families": [variant.family for variant in variants],

@@ -17,7 +17,7 @@ from cbwk_jax.sweeps import cells, dataset, lock, study_folder
 from cbwk_jax.sweeps.cautions import warn_of_edges, warn_of_flags
 from cbwk_jax.sweeps.cells import Cell
 from cbwk_jax.sweeps.course import Course, Options, leads, progress_bar
-from cbwk_jax.sweeps.grids import Variant, candidates, expand
+from cbwk_jax.sweeps.grids import Variant, expand
 from cbwk_jax.types import Environment, Policy
 
 if TYPE_CHECKING:
@@ -147,6 +147,5 @@ def _variants(policies: Mapping[str, Any], env: Environment, horizon: int) -> li
             for name, entry in policies.items()
         }
     )
-    if taken := _OWN_NAMES & {key for point in candidates(variants) for key in point.parameters}:
-        raise ValueError(f"a grid's parameter cannot be named {taken.pop()!r}: the results use it")
+    dataset.refuse_parameters(_OWN_NAMES, variants)
     return variants
