@@ -4,7 +4,7 @@ from cbwk_jax import data, envs, invariants, oracles, plots, policies, types
 from cbwk_jax.analysis.components import check_component
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
-from cbwk_jax.benchmarks.fluid import fluid_value, slater_margin
+from cbwk_jax.benchmarks.fluid import fluid_value, hindsight_value, slater_margin
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.devices import use_all_cores
 from cbwk_jax.engine.results import Trials
@@ -26,6 +26,7 @@ __all__ = [
     "fluid_value",
     "grid",
     "growth",
+    "hindsight_value",
     "invariants",
     "load",
     "oracles",

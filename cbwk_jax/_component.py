@@ -20,7 +20,7 @@ def derived() -> Any:
     return dataclasses.field(default=None, kw_only=True, metadata={"derived": True})
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def component(cls: type[_T]) -> type[_T]:
     """Make a class a frozen dataclass and a pytree, whose non-`static` fields are leaves."""
     made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cbwk_jax._periods import period_starts
 from cbwk_jax.engine.results import Trace, Trials
 
 __all__ = ["InvariantError", "check"]
@@ -32,7 +33,8 @@ def check(trials: Trials) -> tuple[str, ...]:
     Every policy is held to `finite`, `queue_non_negative`, `nothing_after_stop`,
     `ledger_matches_costs`, and its stopping rule's `within_budget` or `stops_at_budget`. One that
     declares a `queue_law` is held to `queue_covers_overspend`, `drift_bound` and
-    `queue_recursion` too. Comparisons allow for rounding in the trace's precision.
+    `queue_recursion` too. Stops and budgets are those of each period, and a world with unavailable
+    arms adds `arm_available`. Comparisons allow for rounding in the trace's precision.
 
     Args:
         trials: From `run_trials(..., trace=True)`, outside `jit`.
@@ -60,36 +62,82 @@ def _above(value: Any, limit: Any) -> np.ndarray:
     return ~(value <= limit)
 
 
+def _since(starts: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Running sums over the rounds, begun afresh at each of the `starts`."""
+    parts = np.split(values, starts[1:-1], axis=2)
+    return np.concatenate([part.cumsum(axis=2) for part in parts], axis=2)
+
+
+def _any_later(starts: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    """Whether a later round of the same period is flagged."""
+    return _since(starts[-1] - starts[::-1], flags[:, :, ::-1])[:, :, ::-1] > flags
+
+
+def _due(trials: Trials, paid: np.ndarray, is_open: np.ndarray) -> np.ndarray:
+    """The rounds that should have been paid: so many of those with an arm, and without gaps."""
+    if trials.stop == "skip":
+        due = paid & is_open
+    elif trials.periods is None:
+        due = is_open
+    else:
+        starts = period_starts(trials.horizon, trials.periods)
+        due = is_open & (paid | _any_later(starts, paid) | (trials.stop == "never"))
+    rounds = np.asarray(trials.rounds)[..., None]
+    too_few = (due.sum(axis=2, keepdims=True) < rounds) & (np.arange(trials.horizon) == 0)
+    return (due & (due.cumsum(axis=2) <= rounds)) ^ too_few
+
+
+def _budget_findings(
+    trials: Trials, trace: Trace, paid: np.ndarray, is_open: np.ndarray, eps: float
+) -> Iterator[_Finding]:
+    starts = period_starts(trials.horizon, trials.periods)
+    counted, shares = starts, np.ones(trials.horizon, int)
+    if trials.carry_over:
+        counted, shares = starts[[0, -1]], starts.searchsorted(np.arange(trials.horizon), "right")
+    limits = np.asarray(trials.budgets)[:, None, None] * shares[:, None] / (len(starts) - 1)
+    if trials.stop in ("strict", "skip"):
+        costs = np.asarray(trace.cost_seen)
+        over = _above(_since(counted, costs), limits + eps * _since(counted, abs(costs)))
+        yield "within_budget", over, "spending passes the budget"
+    if trials.stop == "paper":
+        used = (_since(counted, np.asarray(trace.cost_mean)) / limits).max(axis=3)
+        goes_on = _any_later(starts, paid)
+        late = goes_on & _above(used, 1 + eps)
+        early = paid & ~goes_on & _any_later(starts, is_open) & _above(1 - eps, used)
+        yield "stops_at_budget", late | early, "the trial must end as mean costs reach B (eq. 8)"
+
+
 def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
-    t, rounds = np.arange(trials.horizon), np.asarray(trials.rounds)[..., None]
+    t, actions = np.arange(trials.horizon), np.asarray(trace.action, int)
     queue, costs = np.asarray(trace.queue), np.asarray(trace.cost_seen)
-    paid, budgets = t < rounds, np.asarray(trials.budgets)[:, None, None]
+    budgets = np.asarray(trials.budgets)[:, None, None]
     before = np.concatenate(
         [queue[:, :, :1] * (trials.queue_law is None), queue[:, :, :-1]], axis=2
     )
 
-    flagged = (np.asarray(trials.finite) == 0)[..., None] & (t == np.minimum(rounds, t[-1]))
-    yield "finite", flagged, "the trial met a NaN, an infinity or an arm out of range"
+    ended = np.where(actions >= 0, t + 1, 0).max(axis=2, keepdims=True)
+    flagged = (np.asarray(trials.finite) == 0)[..., None] & (t == np.minimum(ended, t[-1]))
+    yield "finite", flagged, "the trial met a NaN, an infinity, or an arm that it cannot play"
     yield "queue_non_negative", _above(-queue, 0), "a queue is below 0"
 
+    is_open: Any = np.ones(actions.shape, bool)
+    if trace.available is not None:
+        available = np.asarray(trace.available, bool)
+        is_open, own = available.any(axis=3), np.take_along_axis(available, actions[..., None], 3)
+        yield "arm_available", (actions >= 0) & ~own[..., 0], "an unavailable arm was paid for"
+
+    paid = _due(trials, actions >= 0, is_open)
     moves = (queue != before) | (costs != 0) | (np.asarray(trace.cost_estimate) != 0)
     moves = moves.any(axis=3) | (np.asarray(trace.reward_seen) != 0)
     yield (
         "nothing_after_stop",
-        (moves & ~paid) | ((np.asarray(trace.action) >= 0) != paid),
-        "actions must be just the paid rounds, and nothing may move after them",
+        (moves & ~paid) | ((actions >= 0) != paid),
+        "actions must be just the paid rounds, and nothing may move in the others",
     )
+    yield from _budget_findings(trials, trace, paid, is_open, eps)
 
     spent = costs.cumsum(axis=2)
     rounding = eps * np.abs(costs).cumsum(axis=2)
-    if trials.stop == "strict":
-        yield "within_budget", _above(spent, budgets + rounding), "spending passes the budget"
-    if trials.stop == "paper":
-        used = (np.asarray(trace.cost_mean).cumsum(axis=2) / budgets).max(axis=3)
-        late = (t < rounds - 1) & _above(used, 1 + eps)
-        early = (t == rounds - 1) & (t < t[-1]) & _above(1 - eps, used)
-        yield "stops_at_budget", late | early, "the trial must end as mean costs reach B (eq. 8)"
-
     points = np.asarray(trials.curve.round, int) - 1
     off = np.zeros(spent.shape, bool)
     off[:, :, points] = _above(

@@ -8,6 +8,7 @@ and costs together have a *target* axis of length 1 + K: reward first, then each
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -17,6 +18,8 @@ from jax import Array
 from cbwk_jax._component import component as component
 from cbwk_jax._component import derived
 from cbwk_jax._component import static as static
+from cbwk_jax._delays import Delays
+from cbwk_jax._periods import period_of
 from cbwk_jax._scaling import Scaling
 from cbwk_jax.draws import Draws
 
@@ -36,6 +39,8 @@ class Spec:
         resource_names: Likewise.
         shared_context: True if every arm is shown the same features, so each needs its own model.
         scaling: The features' centre and spread, for `bayes`. The built-in tables work it out.
+        restricts_arms: True if some arm is not always available.
+        delays: From `envs.delayed`; None if feedback comes at once.
     """
 
     ranges: Array
@@ -46,6 +51,8 @@ class Spec:
     resource_names: tuple[str, ...] | None = static(default=None)
     shared_context: bool | None = static(default=None, kw_only=True)
     scaling: Scaling | None = derived()
+    restricts_arms: bool | None = static(default=None, kw_only=True)
+    delays: Delays | None = field(default=None, kw_only=True)
 
     @property
     def n_resources(self) -> int:
@@ -60,16 +67,27 @@ class Spec:
 
 @component
 class Problem:
-    """What a policy knows before round 0: the `spec`, the `budgets` `[K]` and the `horizon`."""
+    """What a policy knows before round 0: the `spec`, the `budgets` `[K]` and the `horizon`.
+
+    `periods` and `carry_over` are as in `run_trials`, and None with one period.
+    """
 
     spec: Spec
     budgets: Array
     horizon: int = static()
+    periods: int | None = static(default=None, kw_only=True)
+    carry_over: bool | None = static(default=None, kw_only=True)
 
     @property
     def rate(self) -> Array:
         """b = B/T for each resource."""
         return self.budgets / self.horizon
+
+    def rounds_left(self, round: Array) -> Array:
+        """The rounds that `remaining` has to last, this one included: to the period's end."""
+        if self.periods is None:
+            return self.horizon - round
+        return period_of(round, self.horizon, self.periods)[2] - round
 
 
 @component
@@ -107,14 +125,19 @@ class Observation:
     Attributes:
         features: `[n_arms, d]`. The null arm has no row.
         round: Counted from 0.
-        remaining: `[K]`, the budgets less the observed costs so far.
+        remaining: `[K]`, the budgets less the observed costs so far. With periods it is what this
+            one has left, and a cost that has yet to arrive counts as its `cost_estimate`.
         means: `[targets, n_arms]` for components that set `sees_means`, else None.
+        available: `[n_actions]` booleans, or None in a world where all arms always are.
+        row: The context's, for `resolving` with a forecast; else None.
     """
 
     features: Array
     round: Array
     remaining: Array
     means: Array | None = None
+    available: Array | None = field(default=None, kw_only=True)
+    row: Array | None = field(default=None, kw_only=True)
 
 
 @component
@@ -153,7 +176,7 @@ class Estimate:
 class Sample:
     """One example for an oracle: the played `arm`'s `features` `[d]` and observed `values` `[M]`.
 
-    `weight` is 1, or 0 in a round that teaches nothing (the null arm was played). `arm`, `weight`
+    `weight` is 1, or 0 in a round that teaches nothing (the null arm, or a skip). `arm`, `weight`
     and `round` are single numbers.
     """
 
@@ -169,7 +192,7 @@ class Decision:
     """The `arm` to play, the estimates it was chosen on, and its `probability` of being chosen.
 
     `cost_estimate` is `[K]`, and the others are single numbers. An arm outside 0 to
-    `n_actions` − 1, or an estimate that is not finite, flags the trial.
+    `n_actions` − 1, one that is not available, or an estimate that is not finite, flags the trial.
     """
 
     arm: Array
@@ -404,12 +427,12 @@ class Policy(ABC):
         decision: Decision,
         feedback: Feedback,
     ) -> State:
-        """Learn from the round.
+        """Learn from the round, once its reward and its costs have arrived. A skipped one has none.
 
         Args:
             problem: As in `init`.
-            state: The one that `decide` got.
-            observation: Likewise, so this round's cost is not yet taken from `remaining`.
+            state: The latest, which without delays is the one that `decide` got.
+            observation: What `decide` got, so this round's cost is not yet taken from `remaining`.
             decision: What `decide` returned.
             feedback: One `reward` and a `cost` of `[K]`; both are 0 for the null arm.
 

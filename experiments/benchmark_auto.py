@@ -9,7 +9,7 @@ import numpy as np
 from common import machine, reference_job, side_by_side
 
 import cbwk_jax as cb
-from cbwk_jax.envs._table import block_per_arm
+from cbwk_jax.envs._pool import block_per_arm
 
 PACED, AUTO = cb.policies.paced(cb.oracles.ridge()), cb.policies.auto()
 

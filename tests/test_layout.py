@@ -11,10 +11,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A module may import those of earlier lines. `plots` and `invariants` keep their released paths.
 LAYERS = [
-    "_component _files _float64 _machine _summaries _version",
+    "_component _dependence _files _float64 _machine _periods _summaries _version",
     "_checks",
     "_arrays _scaling draws",
+    "_delays",
     "types",
+    "_changing _stepwise",
     "envs oracles policies",
     "kernel",
     "engine",
@@ -31,6 +33,10 @@ LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split
 ALLOWED = {
     ("policies._two_stage", "benchmarks.solver"),
     ("policies._auto", "oracles._bayes"),
+    ("policies._two_stage", "benchmarks.programs"),
+    ("policies._planner", "benchmarks.programs"),
+    ("policies._forecast", "benchmarks.allocations"),
+    ("policies._auto", "oracles._forgetting"),
     ("policies._fixed", "benchmarks.allocations"),
     ("policies._resolving", "benchmarks.allocations"),
     ("envs._ranking", "data"),  # a type hint

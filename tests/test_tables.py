@@ -9,7 +9,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax.benchmarks.fluid import all_means
+from cbwk_jax.benchmarks.questions import Question
 
 CLEAN = """\
 context,arm,reward,cost,kind,size
@@ -43,7 +43,9 @@ def test_from_frame_by_hand():
     env = cb.envs.from_frame(frame(), features=["kind", "size"], null_arm=True)
     assert env.spec.arm_names == ("big", "small") and env.spec.resource_names == ("cost",)
     means = [[[0.9, 1], [0.25, 1.5]], [[0.5, 0.125], [4e-6, 0.001]], [[0, 0], [0, 0]]]
-    np.testing.assert_allclose(all_means(env, None)[0], means, rtol=1e-6)
+    np.testing.assert_allclose(
+        Question("fluid", 1).table(env, cb.Draws.for_trial(0, 0))[0], means, rtol=1e-6
+    )
     np.testing.assert_allclose(
         3**0.5 * env.features(None, 0), np.kron(np.eye(2), [1, 1, 0, -1]), rtol=1e-6
     )

@@ -33,18 +33,27 @@ class Bounds(NamedTuple):
     def is_within(self, gap: float) -> Array:
         return self.upper - self.plan[0] <= gap * jnp.minimum(abs(self.upper), abs(self.plan[0]))
 
+    @property
+    def value(self) -> Array:
+        """NaN stands for a gap that could not be closed, so that a loose one is never reported."""
+        return jnp.where(self.is_within(_WORST_GAP), self.upper, jnp.nan)
 
-def best_response(means: Array, weights: Array, worth: Array) -> Array:
-    """The mean reward and costs of playing argmax_a worth·means in every context."""
+
+def best_arms(means: Array, worth: Array) -> Array:
+    """argmax_a worth·means in each context, `[X]`."""
 
     def consider(best: tuple[Array, Array], arm: tuple[Array, Array]) -> tuple[Any, None]:
         score = (worth[:, None] * arm[1]).sum(axis=0)
         return (jnp.where(score > best[1], arm[0], best[0]), jnp.maximum(score, best[1])), None
 
-    start = jnp.zeros(len(weights), jnp.int32), jnp.full(len(weights), -jnp.inf)
-    (arms, _), _ = lax.scan(consider, start, (jnp.arange(len(means), dtype=jnp.int32), means))
-    chosen = jnp.take_along_axis(means, arms[None, None], 0, "promise_in_bounds")
-    return (chosen[0] * weights).sum(axis=1)
+    start = jnp.zeros(means.shape[2], jnp.int32), jnp.full(means.shape[2], -jnp.inf)
+    return lax.scan(consider, start, (jnp.arange(len(means), dtype=jnp.int32), means))[0][0]
+
+
+def best_means(means: Array, worth: Array) -> Array:
+    """Those arms' rewards and costs, `[1 + K, X]`."""
+    arms = best_arms(means, worth)
+    return jnp.take_along_axis(means, arms[None, None], 0, "promise_in_bounds")[0]
 
 
 def dual_bound(plans: Array, prices: Array) -> Array:
@@ -82,12 +91,17 @@ def search(
     return lax.while_loop(is_open, step, start)[:3]
 
 
+def certified(respond: Callable[[Array], Array], k: int) -> Array:
+    """The value of the best mix, where playing nothing is allowed."""
+    return maximise(respond, jnp.zeros(1 + k), k, _GAP).value
+
+
 def best_plan(
     means: Array, weights: Array, rate: Array, prices: Array, greed: float = 1.0
 ) -> Array:
     """Reward, then each cost over its budget, for the best arms by greed · r − μ·c/b."""
     unit = jnp.append(1.0, rate)
-    return best_response(means, weights, jnp.append(greed, -prices) / unit) / unit
+    return (best_means(means, jnp.append(greed, -prices) / unit) * weights).sum(axis=1) / unit
 
 
 def thriftiest_plan(means: Array, weights: Array, rate: Array) -> Array:
@@ -125,14 +139,10 @@ def exactly(weights: Array, rate: Array) -> tuple[Array, Array]:
 
 
 def fluid_rate(means: Array, weights: Array, rate: Array, allow_stop: bool) -> Array:
-    """ν = min over λ ≥ 0 of λ·b + [E_x max_a (r − λ·c)]⁺; without the [ ]⁺, the paper's ν*.
-
-    NaN stands for a gap that could not be closed, so that a loose value is never reported.
-    """
+    """ν = min over λ ≥ 0 of λ·b + [E_x max_a (r − λ·c)]⁺; without the [ ]⁺, the paper's ν*."""
 
     def solve(means: Array, weights: Array, rate: Array) -> Array:
-        found = fluid_bounds(means, *exactly(weights, rate), allow_stop)
-        return jnp.where(found.is_within(_WORST_GAP), found.upper, jnp.nan)
+        return fluid_bounds(means, *exactly(weights, rate), allow_stop).value
 
     return in_float64(solve, means, weights, rate)
 

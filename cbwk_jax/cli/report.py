@@ -33,7 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cautions(results: xr.Dataset) -> Iterator[str]:
     """What a mean reward hides: a run that ends early, and an arm that had no chance."""
-    has_null_arm = json.loads(results.experiment).get("env.spec.null_arm") == "True"
+    described = json.loads(results.experiment)
+    has_null_arm = described.get("env.spec.null_arm") == "True"
+    skips = "env.spec.restricts_arms" in described and not has_null_arm
+    skips |= results.attrs["stop"] == "skip" or "periods" in results.attrs
+    shortfall = (
+        "misses rounds: on average it plays" if skips else "runs dry early: on average after"
+    )
     horizon, arms = results.attrs["horizon"], results.arm.values[: -1 if has_null_arm else None]
     for policy in results.policy.values.tolist():
         own, dry, untried = results.sel(policy=policy), [], []
@@ -44,7 +50,7 @@ def cautions(results: xr.Dataset) -> Iterator[str]:
             if never := [repr(str(arm)) for arm in arms if cell.pulls.sel(arm=arm) < 0.5]:
                 untried.append(f"{', '.join(never[:_MOST_ARMS_PRINTED])} at budget {budget}")
         if dry:
-            yield f"{policy} runs dry early: on average after {'; '.join(dry)}"
+            yield f"{policy} {shortfall} {'; '.join(dry)}"
         if untried:
             yield f"{policy} never tries, in most trials, {'; '.join(untried)}"
 

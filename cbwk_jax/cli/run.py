@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from cbwk_jax import envs, oracles, policies
+from cbwk_jax.benchmarks.questions import NoBenchmarkError, Question
+from cbwk_jax.benchmarks.solving import check_solvable
 from cbwk_jax.cli import output, report
 from cbwk_jax.data.tables import read_columns
 from cbwk_jax.engine.choice import ENGINES
+from cbwk_jax.engine.job import checked_job
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.envs._layouts import spelled_out, usual_outcomes
+from cbwk_jax.envs._layouts import BLANKS, spelled_out, usual_outcomes
+from cbwk_jax.envs._timetable import ORDERS, Timetable
 from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Oracle, Policy
@@ -25,6 +32,7 @@ POLICIES = (
 WITH_BETA = ("ridge", "logistic", "neural", "regression_bounds")
 ORACLES = (*WITH_BETA, "boosted_trees", "arm_mean", "exact", "bayes")
 DEFAULT_POLICIES = ["aupd", "paced", "greedy", "auto"]
+HORIZON = 5000
 
 
 def budget(text: str) -> list[float]:
@@ -38,6 +46,11 @@ def noise(text: str) -> float | str:
 def price(text: str) -> tuple[str, float]:
     arm, _, amount = text.rpartition("=")
     return arm, float(amount)
+
+
+def delay(text: str) -> int | range:
+    low, dash, high = text.partition("-")
+    return range(int(low), int(high) + 1) if dash else int(low)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--features", nargs="+", default=[], help="what policies may see")
     add("--categories", nargs="+", default=[], help="features that are categories, though numbers")
     add("--components", type=int, help="keep so many principal components of each vector")
+    add("--weights", metavar="COLUMN", help="in proportion to each context's probability")
+    add("--blanks", choices=BLANKS, default="refused", help="what a blank outcome makes its arm")
     add("--shared-features", action="store_true", help="one model for all arms, not one each")
 
     add = parser.add_argument_group("the experiment").add_argument
@@ -88,7 +103,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("optimistic", "zero"),
         help="where ridge starts; None is optimistic: the highest reward and the lowest costs",
     )
-    add("--horizon", type=int, default=5000, help="rounds")
+    add("--memory", type=float, help="in rounds, for auto, ridge and bayes to forget")
+    add("--horizon", type=int, help=f"rounds; None is {HORIZON}, or with --order, all the rows")
     add("--trials", type=int, default=100, help="per policy and budget")
     add("--seed", type=int, default=0, help="of all draws")
     add("--stop", choices=STOPS, default="strict", help="the stopping rule")
@@ -100,6 +116,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="unit",
         help="what policies see: each value divided by its range, or raw values",
     )
+
+    add = parser.add_argument_group("a world that changes").add_argument
+    add("--order", choices=ORDERS, default="random", help="of the contexts")
+    add(
+        "--phase",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("ROUND", "FILE"),
+        help="from this round on, a file with the same contexts and arms; may be repeated",
+    )
+    add("--delay-reward", type=delay, default=0, help="rounds; 50-150 draws from that span")
+    add("--delay-cost", type=delay, default=0, help="likewise")
+    add("--periods", type=int, help="split the budgets evenly over so many")
+    add("--carry-over", action="store_true", help="add what a period leaves to the next")
 
     add = parser.add_argument_group("CSV").add_argument
     add(
@@ -129,20 +160,21 @@ def _costs(options: argparse.Namespace) -> list[Any]:
     return given or [usual_outcomes(bool(options.arms))[1]]
 
 
-def environment(options: argparse.Namespace, may_share: bool = False) -> Environment:
-    (path, context), arms, costs = _source(options), options.arms, _costs(options)
+def _table(options: argparse.Namespace, path: Path, may_share: bool) -> Environment:
+    context, arms, costs = _source(options)[1], options.arms, _costs(options)
     reward = options.reward or usual_outcomes(bool(arms))[0]
     numeric = (name for name in options.features if name not in options.categories)
     frame = read_columns(
         path,
         spelled_out([*context, *([] if arms else [options.arm]), *options.categories], arms),
-        spelled_out([reward, *costs, *numeric], arms),
+        spelled_out([reward, *costs, *numeric, *filter(None, [options.weights])], arms),
         separator=options.separator,
         decimal=options.decimal,
         encoding=options.encoding,
         optional=["context"] if arms else [],
     )
     names = ("arm", "arms", "features", "categories", "components", "noise", "null_arm")
+    changes = ("order", "weights", "blanks")
     try:
         return envs.from_frame(
             frame,
@@ -151,10 +183,38 @@ def environment(options: argparse.Namespace, may_share: bool = False) -> Environ
             costs=costs,
             per_arm=not options.shared_features,
             shared_context="prefer" if may_share else False,
-            **{name: getattr(options, name) for name in names},
+            **{name: getattr(options, name) for name in names + changes},
         )
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def environment(options: argparse.Namespace, may_share: bool = False) -> Environment:
+    for start, _ in (phase for phase in options.phase if not phase[0].isdecimal()):
+        raise ValueError(f"--phase takes a round and then a file, got {start!r} first")
+    paths = [_source(options)[0], *(Path(path) for _, path in options.phase)]
+    env, *later = (_table(options, path, may_share) for path in paths)
+    if later:
+        env = envs.phases([env, *later], [0, *(int(start) for start, _ in options.phase)])
+    return envs.delayed(env, reward=options.delay_reward, cost=options.delay_cost)
+
+
+def _horizon(options: argparse.Namespace, env: Environment) -> int:
+    if options.horizon is not None:
+        return options.horizon
+    tables = jax.tree.leaves(env, lambda part: isinstance(part, Timetable))
+    is_ordered = options.order != "random"
+    return next(len(x.pool) for x in tables if isinstance(x, Timetable)) if is_ordered else HORIZON
+
+
+def _has_benchmark(env: Environment, stop: str, job: dict[str, Any]) -> bool:
+    checked = checked_job(env, first_trial=0, **job)
+    try:
+        check_solvable(checked, Question.of("fluid", checked, stop))
+    except NoBenchmarkError as refusal:
+        warnings.warn(f"regret is left out: {refusal.cause}", stacklevel=1)
+        return False
+    return True
 
 
 def _oracle(options: argparse.Namespace) -> Oracle:
@@ -163,6 +223,11 @@ def _oracle(options: argparse.Namespace) -> Oracle:
     if options.prior is not None and options.oracle != "ridge":
         raise ValueError(f"--prior {options.prior} does not apply to --oracle {options.oracle}")
     settings: dict[str, Any] = {} if options.beta is None else {"beta": options.beta}
+    if options.memory is not None:
+        if options.oracle in ("ridge", "bayes"):
+            settings["memory"] = options.memory
+        elif options.policies != ["auto"]:
+            raise ValueError(f"--memory does not apply to --oracle {options.oracle}")
     # From zero, a policy can stay on the file's first arm and never try a better one.
     if options.oracle == "ridge" and options.prior != "zero":
         settings["prior"] = [1] + [0] * len(_costs(options))
@@ -186,7 +251,7 @@ def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[st
 
     def make(name: str) -> Policy:
         if name == "auto":
-            return policies.auto()
+            return policies.auto(memory=options.memory)
         policy = getattr(policies, name)(oracle)
         return policies.in_unit_ranges(policy) if options.units == "unit" else policy
 
@@ -198,14 +263,20 @@ def main(options: argparse.Namespace) -> None:
     stored = manifest.earlier(folder)
     chosen, budgets = _policies(options, stored), _budgets(options)
     env = environment(options, not stored or "env.spec.shared_context" in stored["experiment"])
-    run = partial(
+    job: dict[str, Any] = {
+        "horizon": _horizon(options, env),
+        "budgets": budgets,
+        "n_trials": options.trials,
+        "seed": options.seed,
+        "periods": options.periods,
+        "carry_over": options.carry_over,
+    }
+    run: Any = partial(
         sweep,
         env,
-        horizon=options.horizon,
-        budgets=budgets,
-        n_trials=options.trials,
-        seed=options.seed,
+        **job,
         stop=options.stop,
+        regret=_has_benchmark(env, options.stop, job),
         engine=options.engine,
         note=_source(options)[0].name,
     )

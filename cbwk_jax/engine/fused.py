@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cbwk_jax._stepwise import stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
@@ -41,7 +42,7 @@ Carry = tuple[Progress, Totals, Trace | None]
 def opening(run: Run, rules: Rules) -> Any:
     draws, problem = Draws.for_trial(run.seed, run.trial), run.problem(rules)
     progress = begin(run.policy, problem, draws, rules.stop, jnp.bool_(True))
-    return progress, run.env.instance(draws), run.policy.queue_law(problem)
+    return progress, run.env.instance(draws), stepwise(run.policy).queue_law(problem)
 
 
 def _start(like: Any, run: Run, rules: Rules) -> Any:

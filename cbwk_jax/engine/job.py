@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,7 +12,10 @@ from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import n_bytes
+from cbwk_jax._changing import check_world
+from cbwk_jax._periods import MOST_PERIODS
 from cbwk_jax.draws import Draws
+from cbwk_jax.engine.post import open_post
 from cbwk_jax.types import Environment, Policy, Problem, component, static
 
 
@@ -26,6 +29,11 @@ class Job:
     first_trial: Array
     horizon: int = static()
     n_trials: int = static()
+    periods: int | None = static(default=None)
+    carry_over: bool | None = static(default=None)
+
+    def rules(self, stop: str, trace: bool = False, stacked: bool = False) -> Rules:
+        return Rules(self.horizon, stop, trace, stacked, self.periods, self.carry_over)
 
 
 @dataclass(frozen=True)
@@ -36,13 +44,23 @@ class Rules:
     stop: str
     trace: bool = False
     stacked: bool = False
+    periods: int | None = None
+    carry_over: bool | None = None
 
     def problem(self, env: Environment, budgets: Array) -> Problem:
-        return Problem(env.spec, budgets, self.horizon)
+        periods, carry_over = self.periods, self.carry_over
+        return Problem(env.spec, budgets, self.horizon, periods=periods, carry_over=carry_over)
 
 
 def checked_job(
-    env: Any, horizon: Any, budgets: Any, n_trials: Any, seed: Any, first_trial: Any
+    env: Any,
+    horizon: Any,
+    budgets: Any,
+    n_trials: Any,
+    seed: Any,
+    first_trial: Any,
+    periods: Any = None,
+    carry_over: Any = False,
 ) -> Job:
     _checks.kind("env", env, Environment, "envs.linear()")
     k = env.spec.n_resources
@@ -61,16 +79,24 @@ def checked_job(
             f"first_trial + n_trials must not pass 2**32, got {first_trial} + {n_trials}"
         )
     horizon = _checks.count("horizon", horizon)
-    return Job(env, amounts, _checks.word("seed", seed), first_trial, horizon, n_trials)
+    check_world(env, horizon)
+    job = Job(env, amounts, _checks.word("seed", seed), first_trial, horizon, n_trials)
+    most = min(horizon, MOST_PERIODS)
+    if periods is None or (periods := _checks.count("periods", periods, at_most=most)) == 1:
+        return job
+    return replace(job, periods=periods, carry_over=bool(carry_over) or None)
 
 
 def check_policy(name: str, policy: Any, job: Job) -> None:
     _checks.kind(name, policy, Policy, "policies.aupd(oracles.ridge())")
-    policy.check(Problem(job.env.spec, np.ones(job.env.spec.n_resources), job.horizon))  # type: ignore[arg-type]
+    policy.check(job.rules("never").problem(job.env, np.ones(job.env.spec.n_resources)))  # type: ignore[arg-type]
 
 
 def bytes_per_trial(job: Job, policy: Policy) -> int:
-    """What one trial touches in a round: its state, its instance, features and estimates."""
+    """What one trial touches in a round: its state, its instance, features and estimates.
+
+    Feedback on its way counts too.
+    """
     spec = job.env.spec
     scratch = 4 * spec.n_actions * (2 * spec.n_features + 4 * (1 + spec.n_resources))
     return n_bytes(_carried.eval_shape(job.env, policy, job.horizon)) + scratch
@@ -79,7 +105,8 @@ def bytes_per_trial(job: Job, policy: Policy) -> int:
 def _carry(env: Environment, policy: Policy, horizon: int) -> Any:
     draws = Draws.for_trial(0, 0)
     problem = Problem(env.spec, jnp.ones(env.spec.n_resources), horizon)
-    return env.instance(draws), policy.init(problem, draws)
+    state = policy.init(problem, draws)
+    return env.instance(draws), state, open_post(policy, problem, state, draws)
 
 
 _carried = jax.jit(_carry, static_argnums=2)  # for its cache of shapes; it is never run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,12 +46,13 @@ class Trace:
 
     Attributes:
         context: The row of the table, or -1 where there is none. Drawn in unpaid rounds too.
-        action: The arm, or -1 from the first unpaid round. The null arm is the last.
+        action: The arm, or -1 in an unpaid round. The null arm is the last.
         reward_seen: Observed, with noise, like `cost_seen` `[..., K]`.
         reward_mean: The true mean, like `cost_mean` `[..., K]`.
         reward_estimate: What the decision used, like `cost_estimate` `[..., K]`, in your units.
         queue: `[..., K]`, after the round.
         probability: With which the action was chosen.
+        available: `[..., arm]` booleans, or None in a world where all arms always are.
     """
 
     context: Array
@@ -63,6 +65,7 @@ class Trace:
     cost_estimate: Array
     queue: Array
     probability: Array
+    available: Array | None = field(default=None, kw_only=True)
 
 
 @component
@@ -115,6 +118,7 @@ class Trials:
         budgets: `[budget, K]`.
         queue_law: What the policy promises of its queue at each budget, if anything.
         engine: `"kernel"` or `"scan"`: the one that ran.
+        periods: As given to `run_trials`, like `carry_over`; None with one period.
     """
 
     reward: Array
@@ -130,6 +134,8 @@ class Trials:
     horizon: int = static()
     stop: str = static()
     engine: str | None = static(default=None, kw_only=True)
+    periods: int | None = static(default=None, kw_only=True)
+    carry_over: bool | None = static(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         if traced(self) or getattr(self.reward, "ndim", None) != 2:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax import _checks
-from cbwk_jax._arrays import any_of
+from cbwk_jax._arrays import any_of, take
+from cbwk_jax._changing import available_arms
+from cbwk_jax._periods import period_of
+from cbwk_jax._stepwise import News, stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
-from cbwk_jax.engine.ledger import Ledger, settle
+from cbwk_jax.engine.ledger import Ledger, allowance, cleared, reopened, settle
+from cbwk_jax.engine.post import Post, deliver, open_post
 from cbwk_jax.engine.results import Trace
 from cbwk_jax.types import (
     Decision,
@@ -37,7 +43,8 @@ class Progress:
     """What changes in a trial.
 
     After the stop `state` runs on unread, since freezing it would copy it every round;
-    `queue` and `prices` keep their last paid values.
+    `queue` and `prices` keep their last paid values. With periods, the stopping rule applies to
+    the ledger of the `period`. Only late feedback needs a `post`.
     """
 
     state: State
@@ -45,37 +52,62 @@ class Progress:
     pulls: Array
     queue: Array
     prices: Array
+    period: Ledger | None = None
+    post: Post | None = None
 
 
 def begin(policy: Policy, problem: Problem, draws: Draws, stop: str, live: Array) -> Progress:
-    state = policy.init(problem, draws)
+    state, k = policy.init(problem, draws), problem.spec.n_resources
     return Progress(
         state,
-        Ledger.open(problem.spec.n_resources, stop, live),
+        Ledger.open(k, "never" if problem.periods else stop, live),
         jnp.zeros(problem.spec.n_actions, jnp.int32),
         jnp.asarray(policy.queue(problem, state), float),
         jnp.asarray(policy.prices(problem, state), float),
+        Ledger.open(k, stop, live) if problem.periods else None,
+        open_post(policy, problem, state, draws),
     )
 
 
-def act(
-    policy: Policy,
-    problem: Problem,
-    progress: Progress,
-    features: Array,
-    means: Array | None,
-    t: Array,
-    draws: Draws,
-) -> tuple[Observation, Decision]:
-    """The first half of a round: what the policy sees, and what it decides."""
-    spec = problem.spec
+def renewed(problem: Problem, progress: Progress, t: Array, stop: str) -> Progress:
+    """With the books of round t's period."""
+    if progress.period is None or problem.periods is None:
+        return progress
+    begins, post = t == period_of(t, problem.horizon, problem.periods)[1], progress.post
+    if post and post.pending:
+        spent = cleared(post.pending.spent, problem, begins)
+        post = replace(post, pending=replace(post.pending, spent=spent))
+    return replace(progress, period=reopened(progress.period, problem, t, begins, stop), post=post)
+
+
+def remaining(problem: Problem, progress: Progress, t: Array) -> Array:
+    """As far as the policy can know."""
+    if progress.post and progress.post.pending:
+        return allowance(problem, t) - progress.post.pending.spent.value
+    return allowance(problem, t) - (progress.period or progress.ledger).spent(len(problem.budgets))
+
+
+def observe(
+    env: Environment, policy: Policy, instance: State, context: State, t: Array, left: Array
+) -> Observation:
+    spec, features = env.spec, env.features(instance, context)
     _checks.shapes("features", features, (spec.n_arms, spec.n_features))
-    remaining = problem.budgets - progress.ledger.spent(spec.n_resources)
-    observation = Observation(features, t, remaining, means)
+    means = env.means(instance, context) if policy.sees_means else None
+    available = available_arms(env, instance, context)
+    if available is not None and spec.null_arm:
+        available = jnp.append(available, True)
+    row = env.row(context) if stepwise(policy).sees_row else None
+    return Observation(features, t, left, means, available=available, row=row)
+
+
+def act(
+    policy: Policy, problem: Problem, progress: Progress, observation: Observation, draws: Draws
+) -> Decision:
+    """The first half of a round."""
     decision = policy.decide(problem, progress.state, observation, draws)
     priced = [decision.cost_estimate, progress.prices]
-    _checks.shapes("cost_estimate and prices", priced, (spec.n_resources,))
-    return observation, decision
+    _checks.shapes("cost_estimate and prices", priced, (problem.spec.n_resources,))
+    return decision
 
 
 def respond(
@@ -92,6 +124,57 @@ def respond(
     return mean, seen
 
 
+def book(
+    problem: Problem,
+    progress: Progress,
+    observation: Observation,
+    decision: Decision,
+    mean: Array,
+    seen: Array,
+    stop: str,
+) -> tuple[Ledger, Ledger | None]:
+    """The trial's ledger after this round, and the period's."""
+    arm, n_actions = jnp.asarray(decision.arm, jnp.int32), problem.spec.n_actions
+    # One sum stands for several checks: it is finite only if every term is.
+    probe = seen[0] + decision.reward_estimate + decision.cost_estimate + progress.prices
+    sound, idle = (arm >= 0) & (arm < n_actions) & ~any_of(~jnp.isfinite(probe)), None
+    if (available := observation.available) is not None:
+        sound, idle = sound & take(available, jnp.clip(arm, 0, n_actions - 1)), ~available.any()
+    limit = allowance(problem, observation.round)
+    if progress.period is None:
+        return settle(progress.ledger, mean, seen, sound, limit, stop, idle), None
+    period = settle(progress.period, mean, seen, sound, limit, stop, idle)
+    unpaid = period.finite & (period.rounds == progress.period.rounds)
+    return settle(progress.ledger, mean, seen, period.finite, limit, "never", unpaid), period
+
+
+def tell(
+    policy: Policy,
+    problem: Problem,
+    progress: Progress,
+    observation: Observation,
+    decision: Decision,
+    seen: Array,
+    paid: Array,
+    draws: Draws,
+    stop: str,
+) -> tuple[State, Post | None]:
+    """The policy's state, once it has heard all that it may."""
+    state, steps = progress.state, stepwise(policy)
+    may_skip = stop == "skip" or problem.periods or observation.available is not None
+    if not may_skip and not progress.post:
+        feedback = Feedback(seen[0], seen[1:])
+        return policy.update(problem, state, observation, decision, feedback), None
+    seen = jnp.where(paid, seen, 0.0)
+    if progress.post:
+        return deliver(
+            steps, problem, state, progress.post, observation, decision, seen, paid, draws
+        )
+    feedback = Feedback(seen[0], seen[1:])
+    state, note = steps.advance(problem, state, observation, decision, feedback, paid)
+    return steps.learn(problem, state, News(note, feedback, observation.round, paid)), None
+
+
 def absorb(
     policy: Policy,
     problem: Problem,
@@ -100,24 +183,21 @@ def absorb(
     decision: Decision,
     mean: Array,
     seen: Array,
+    draws: Draws,
     stop: str,
 ) -> tuple[Progress, Array]:
     """The second half: book the round and learn from it. Also says whether it was paid for."""
-    arm, n_actions = jnp.asarray(decision.arm, jnp.int32), problem.spec.n_actions
-    # One sum stands for several checks: it is finite only if every term is.
-    probe = seen[0] + decision.reward_estimate + decision.cost_estimate + progress.prices
-    sound = (arm >= 0) & (arm < n_actions) & ~any_of(~jnp.isfinite(probe))
-    ledger = settle(progress.ledger, mean, seen, sound, problem.budgets, stop)
-    paid = ledger.rounds > progress.ledger.rounds
-
-    feedback = Feedback(seen[0], seen[1:])
-    state = policy.update(problem, progress.state, observation, decision, feedback)
+    ledger, period = book(problem, progress, observation, decision, mean, seen, stop)
+    paid, arm = ledger.rounds > progress.ledger.rounds, jnp.asarray(decision.arm, jnp.int32)
+    state, post = tell(policy, problem, progress, observation, decision, seen, paid, draws, stop)
     return Progress(
         state,
         ledger,
-        progress.pulls + (jnp.arange(n_actions) == jnp.where(paid, arm, -1)),
+        progress.pulls + (jnp.arange(problem.spec.n_actions) == jnp.where(paid, arm, -1)),
         jnp.where(paid, policy.queue(problem, state), progress.queue),
         jnp.where(paid, policy.prices(problem, state), progress.prices),
+        period,
+        post,
     ), paid
 
 
@@ -125,15 +205,14 @@ def play_round(
     env: Environment, policy: Policy, setting: Setting, progress: Progress, t: Array, rules: Rules
 ) -> tuple[Progress, Trace]:
     problem, instance = rules.problem(env, setting.budgets), setting.instance
-    draws = setting.draws.at(t)
+    draws, progress = setting.draws.at(t), renewed(problem, progress, t, rules.stop)
     context, noise = env.context(instance, draws), env.noise(draws)
-    features = env.features(instance, context)
-    means = env.means(instance, context) if policy.sees_means else None
-    observation, decision = act(policy, problem, progress, features, means, t, draws)
+    observation = observe(env, policy, instance, context, t, remaining(problem, progress, t))
+    decision = act(policy, problem, progress, observation, draws)
     arm = jnp.asarray(decision.arm, jnp.int32)
     mean, seen = respond(env, instance, context, noise, arm)
     progress, paid = absorb(
-        policy, problem, progress, observation, decision, mean, seen, rules.stop
+        policy, problem, progress, observation, decision, mean, seen, draws, rules.stop
     )
 
     def if_paid(amount: Array) -> Array:
@@ -150,4 +229,5 @@ def play_round(
         cost_estimate=if_paid(decision.cost_estimate),
         queue=progress.queue,
         probability=if_paid(decision.probability),
+        available=observation.available,
     )

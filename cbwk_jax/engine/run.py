@@ -30,6 +30,8 @@ def run_trials(
     trace: bool = False,
     devices: Sequence[Any] | None = None,
     engine: str = "auto",
+    periods: int | None = None,
+    carry_over: bool = False,
 ) -> Trials:
     """Play `n_trials` trials of a policy at each budget.
 
@@ -47,11 +49,15 @@ def run_trials(
         stop: `"strict"`: the first round whose observed cost would overdraw a resource is
             neither paid nor rewarded, and ends the trial. `"paper"`: equation 8; mean costs
             are counted, and so is the crossing round. `"never"`: play on, and overspend.
+            `"skip"`: refuse a round that would overdraw, and play on.
         trace: Whether to record every round.
         devices: Where to spread the trials. By default, all of `jax.devices()`.
         engine: `"kernel"`: one native loop, on all the CPU's cores or on GPUs; it raises
             ValueError if it cannot play the job. `"scan"`: XLA, on `devices`. `"auto"`: on a
             CPU, the kernel where it applies and pays. Both meet the same draws.
+        periods: Split the budgets evenly over so many periods, the ith starting at round ⌊iT/P⌋.
+            The stopping rule then ends a period, and not the trial.
+        carry_over: Add what a period leaves to the next.
 
     Examples:
         >>> import cbwk_jax as cb
@@ -60,10 +66,10 @@ def run_trials(
         >>> trials.reward.item(), trials.rounds.item()
         (2.0, 4)
     """
-    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial)
+    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
     check_policy("policy", policy, job)
     where = choose_devices(devices, job.n_trials)
-    rules = Rules(job.horizon, _checks.choice("stop", stop, STOPS), bool(trace))
+    rules = job.rules(_checks.choice("stop", stop, STOPS), bool(trace))
     _check_results_fit(job, rules, where)
     player = choose_player(engine, job, policy, rules, where)
 
@@ -82,6 +88,8 @@ def run_trials(
         job.horizon,
         rules.stop,
         engine=player.engine,
+        periods=job.periods,
+        carry_over=job.carry_over,
     )
     return jax.device_put(trials)
 
@@ -97,10 +105,11 @@ def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...]) -> None
         _checks.fits_in_memory(what, advice, on_each=whole, devices=jax.local_devices()[:1])
 
     if rules.trace:
+        masks = job.env.spec.n_actions // 4 if job.env.spec.restricts_arms else 0
         check(
             f"trace=True with horizon={job.horizon}, n_trials={job.n_trials} "
             f"and {len(job.budgets)} budget(s)",
-            job.horizon * (6 + 4 * k),
+            job.horizon * (6 + 4 * k + masks),
             "trace fewer trials at a time, with first_trial=",
         )
     check(

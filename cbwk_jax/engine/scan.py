@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cbwk_jax._stepwise import stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.job import Job, Rules
@@ -128,6 +129,9 @@ class Block:
         )
         ledger = progress.ledger
 
+        def law(policy: Policy, own: Setting) -> Any:
+            return stepwise(policy).queue_law(rules.problem(self.env, own.budgets))
+
         def as_curve(rows: Array) -> Array:
             rows = jnp.moveaxis(rows[np.isin(ends, points)], 0, 1)
             return jnp.where(jnp.expand_dims(ledger.finite, range(1, rows.ndim)), rows, jnp.nan)
@@ -137,7 +141,7 @@ class Block:
             ledger.rounds,
             progress.pulls,
             ledger.finite,
-            self.each(lambda policy, own: policy.queue_law(rules.problem(self.env, own.budgets))),
+            self.each(law),
             jax.tree.map(lambda rows: jnp.moveaxis(rows, self.round_axis, 1), trace),
         )
 

@@ -1,11 +1,23 @@
 """Worlds: each draws an instance per trial, then a context and an outcome per round."""
 
 from cbwk_jax.envs._deferral import deferral
+from cbwk_jax.envs._delayed import delayed
 from cbwk_jax.envs._frame import from_frame
 from cbwk_jax.envs._linear import linear
+from cbwk_jax.envs._phases import phases
 from cbwk_jax.envs._pricing import pricing
 from cbwk_jax.envs._ranking import ranking
 from cbwk_jax.envs._rideshare import rideshare
 from cbwk_jax.envs._table import table
 
-__all__ = ["deferral", "from_frame", "linear", "pricing", "ranking", "rideshare", "table"]
+__all__ = [
+    "deferral",
+    "delayed",
+    "from_frame",
+    "linear",
+    "phases",
+    "pricing",
+    "ranking",
+    "rideshare",
+    "table",
+]

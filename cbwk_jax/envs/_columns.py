@@ -46,8 +46,12 @@ def flattened(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
     return pd.concat(parts, axis=1) if len(parts) > 1 else frame
 
 
-def filled(column: pd.Series) -> pd.Series:
-    refuse(column, column.isna() | (column.astype(str).str.strip() == ""), "the cell is empty")
+def is_blank(column: pd.Series) -> np.ndarray:
+    return (column.isna() | (column.astype(str).str.strip() == "")).to_numpy(bool)
+
+
+def filled(column: pd.Series, advice: str = "") -> pd.Series:
+    refuse(column, is_blank(column), "the cell is empty" + advice)
     return column
 
 

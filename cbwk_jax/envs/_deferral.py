@@ -9,7 +9,8 @@ from jax import Array
 from cbwk_jax import _checks
 from cbwk_jax.draws import Draws
 from cbwk_jax.envs._linear import pool_generator
-from cbwk_jax.envs._table import Table, block_per_arm, in_blocks, table
+from cbwk_jax.envs._pool import Table, block_per_arm, in_blocks
+from cbwk_jax.envs._table import table
 from cbwk_jax.types import Environment, component
 
 

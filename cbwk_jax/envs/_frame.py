@@ -12,7 +12,8 @@ from cbwk_jax._checks import MAX_TABLE_SIZE
 from cbwk_jax.envs import _columns, _features, _layouts
 from cbwk_jax.envs._features import Feature
 from cbwk_jax.envs._layouts import Layout, Prices
-from cbwk_jax.envs._table import block_per_arm, in_blocks, table
+from cbwk_jax.envs._pool import block_per_arm, in_blocks
+from cbwk_jax.envs._table import table
 from cbwk_jax.types import Environment
 
 if TYPE_CHECKING:
@@ -29,12 +30,36 @@ class _Placed(NamedTuple):
     labels: Any
 
 
+def _where_needed(
+    column: pd.Series, cells: np.ndarray, available: np.ndarray
+) -> tuple[pd.Series, np.ndarray]:
+    """Without the blanks of arms that are not available, for which another arm's cell stands."""
+    if available.all() or not (spare := _columns.is_blank(column)[cells] & ~available).any():
+        return column, cells
+    others = np.where(spare, -1, cells).max(axis=1, keepdims=True)
+    cells = np.where(spare, np.where(others < 0, others.max(), others), cells)
+    kept, places = np.unique(cells, return_inverse=True)
+    return column.iloc[kept].infer_objects(), places.reshape(cells.shape)
+
+
+def _weights(layout: Layout, name: str) -> np.ndarray:
+    column, cells = layout.cells(name)
+    values = _columns.finite(column)[cells]
+    differs = np.isin(np.arange(len(column)), cells[values != values[:, :1]])
+    _columns.refuse(column, differs, "{} differs from the weight in its context's other rows")
+    return values[:, 0]
+
+
 def _read_features(
-    layout: Layout, names: list[str], categories: list[str], components: int | None
+    layout: Layout,
+    names: list[str],
+    categories: list[str],
+    components: int | None,
+    available: np.ndarray,
 ) -> dict[str, _Placed]:
     found = {}
     for name in names:
-        column, cells = layout.cells(name)
+        column, cells = _where_needed(*layout.cells(name), available)
         if name in categories:
             feature = _features.categories(column)
         else:
@@ -117,6 +142,7 @@ def from_frame(
     components: int | None = None,
     per_arm: bool = True,
     shared_context: bool | str | None = None,
+    blanks: str = "refused",
     **options: Any,
 ) -> Environment:
     """A `table` from a frame with a row for every context and arm, or with a column for each arm.
@@ -144,7 +170,10 @@ def from_frame(
             same model, in time and memory that grow linearly in arms, but no feature may differ
             between a context's arms. `"prefer"` does so where none does, and None only if the
             blocks would also pass the limits.
-        **options: For `table`, such as `noise` and `null_arm`.
+        blanks: `"unavailable"` takes a blank reward or cost, or a missing row, to mean that the arm
+            cannot be played in that context.
+        **options: For `table`, such as `noise`, `null_arm` and `order`, in which contexts come as
+            they first appear. `weights` may name a column.
     """
     if not hasattr(frame, "iloc") or not hasattr(frame, "columns"):
         raise TypeError(f"frame must be a pandas DataFrame, got {type(frame).__name__}")
@@ -165,7 +194,10 @@ def from_frame(
     if names and contexts == ["context"] and "context" not in frame.columns:
         contexts = []
 
-    wanted = _layouts.spelled_out([*contexts, *([] if names else [arm]), *targets, *seen], names)
+    allows_blanks = _checks.choice("blanks", blanks, _layouts.BLANKS) == "unavailable"
+    weighing = [options["weights"]] if isinstance(options.get("weights"), str) else []
+    keys = [*contexts, *([] if names else [arm])]
+    wanted = _layouts.spelled_out([*keys, *targets, *seen, *weighing], names)
     frame = _columns.flattened(frame, wanted)
     for name in wanted:
         if (n := list(frame.columns).count(name)) != 1:
@@ -173,9 +205,18 @@ def from_frame(
     if frame.empty or len(targets) < 2:
         raise ValueError(f"frame needs rows and costs, got {len(frame)} rows and costs={costs}")
 
-    layout = _layouts.wide(frame, contexts, names) if names else _layouts.long(frame, contexts, arm)
-    outcomes = np.dstack([layout.outcomes(target) for target in targets])
-    found = _read_features(layout, seen, kinds, components)
+    if names:
+        layout = _layouts.wide(frame, contexts, names)
+    else:
+        layout = _layouts.long(frame, contexts, arm, allows_blanks)
+    outcomes = np.dstack([layout.outcomes(target, allows_blanks) for target in targets])
+    available = ~(np.isnan(outcomes).any(axis=2) | layout.is_absent)
+    if not available.all():
+        given = options.get("available")
+        options["available"] = available if given is None else np.logical_and(available, given)
+    if weighing:
+        options["weights"] = _weights(layout, weighing[0])
+    found = _read_features(layout, seen, kinds, components, available)
     is_shared = _is_shared(found, layout.rows.shape, per_arm, shared_context)
     resources = _layouts.resource_names(targets[1:])
     labels: dict[str, Any] = {"arm_names": layout.arms, "resource_names": resources}

@@ -16,6 +16,18 @@ if TYPE_CHECKING:
 
 ARM = "{arm}"
 Prices = Mapping[str, float]
+BLANKS = ("refused", "unavailable")
+_OR_UNAVAILABLE = '. If the arm is not available there, pass blanks="unavailable" (--blanks)'
+
+
+def _outcomes(column: pd.Series, allows_blanks: bool) -> np.ndarray:
+    """With NaN for blanks."""
+    if not allows_blanks:
+        return _columns.outcomes(_columns.filled(column, _OR_UNAVAILABLE))
+    values, is_given = np.full(len(column), np.nan), ~_columns.is_blank(column)
+    if is_given.any():
+        values[is_given] = _columns.outcomes(column[is_given].infer_objects())
+    return values
 
 
 def usual_outcomes(is_wide: bool) -> tuple[str, str]:
@@ -50,12 +62,16 @@ def resource_names(costs: Sequence[str | Prices]) -> list[str]:
 
 @dataclass(frozen=True)
 class Layout:
-    """`rows` `[X, A]` gives the frame's row for each context and arm."""
+    """`rows` `[X, A]` gives the frame's row for each context and arm.
+
+    Where a pair `is_absent`, that is another row of its context.
+    """
 
     frame: pd.DataFrame
     rows: np.ndarray
     arms: list[str]
     is_wide: bool
+    is_absent: np.ndarray | bool = False
 
     def cells(self, name: str) -> tuple[pd.Series, np.ndarray]:
         """A column, or each arm's in turn, and the place in it of each context and arm."""
@@ -68,8 +84,8 @@ class Layout:
             len(columns)
         )
 
-    def outcomes(self, source: str | Prices) -> np.ndarray:
-        """`[X, A]`."""
+    def outcomes(self, source: str | Prices, allows_blanks: bool) -> np.ndarray:
+        """`[X, A]`, with NaN for blanks."""
         if isinstance(source, Mapping):
             prices = {str(arm): price for arm, price in source.items()}
             for arm in (arm for arm in self.arms if arm not in prices):
@@ -78,9 +94,9 @@ class Layout:
                 _checks.number(f"the price of {arm!r}", prices[arm])
             return np.broadcast_to([float(prices[arm]) for arm in self.arms], self.rows.shape)
         if not (self.is_wide and _is_pattern(source)):
-            return _columns.outcomes(self.frame[source])[self.rows]
+            return _outcomes(self.frame[source], allows_blanks)[self.rows]
         columns = spelled_out([source], self.arms)
-        return np.column_stack([_columns.outcomes(self.frame[column]) for column in columns])
+        return np.column_stack([_outcomes(self.frame[name], allows_blanks) for name in columns])
 
 
 def _context_codes(frame: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
@@ -113,7 +129,7 @@ def wide(frame: pd.DataFrame, contexts: Sequence[str], arms: list[str]) -> Layou
     return Layout(frame, np.arange(len(frame))[:, None].repeat(len(arms), axis=1), arms, True)
 
 
-def long(frame: pd.DataFrame, contexts: Sequence[str], arm: str) -> Layout:
+def long(frame: pd.DataFrame, contexts: Sequence[str], arm: str, allows_blanks: bool) -> Layout:
     """With no `contexts`, each arm's nth row belongs to the nth context."""
     a, names = _columns.filled(frame[arm]).factorize()
     x = _context_codes(frame, contexts) if contexts else frame.groupby(a).cumcount().to_numpy()
@@ -121,17 +137,20 @@ def long(frame: pd.DataFrame, contexts: Sequence[str], arm: str) -> Layout:
     _refuse_repeats(
         frame, [*contexts, arm], pairs, "if it takes two columns to name a context, name both"
     )
-    if len(pairs) < (x.max() + 1) * len(names):
+    if len(pairs) < (x.max() + 1) * len(names) and not (allows_blanks and contexts):
         short = (np.bincount(x) < len(names)).argmax()
         absent, start = np.setdiff1d(np.arange(len(names)), a[x == short])[0], (x == short).argmax()
         which = " and ".join(f"{name} {str(frame[name].iloc[start])!r}" for name in contexts)
         rare, n = np.bincount(a).argmin(), np.bincount(a).min()
         odd = f". Is {str(names[rare])!a} in row {frame.index[(a == rare).argmax()]} misspelled?"
+        advice = odd if 2 * n <= x.max() else _OR_UNAVAILABLE * bool(contexts)
         raise ValueError(
             f"column {arm!r}: {str(names[absent])!r} "
             f"(see row {frame.index[(a == absent).argmax()]}) "
             f"is missing for {which or 'a context'}, which starts at row {frame.index[start]}; "
-            f"every context needs every arm{odd if 2 * n <= x.max() else ''}"
+            f"every context needs every arm{advice}"
         )
-    rows = pairs.argsort(kind="stable").reshape(-1, len(names))
-    return Layout(frame, rows, list(map(str, names)), False)
+    rows = np.full((x.max() + 1, len(names)), -1)
+    rows[x, a] = np.arange(len(frame))
+    stand_ins = np.where(rows < 0, rows.max(axis=1, keepdims=True), rows)
+    return Layout(frame, stand_ins, list(map(str, names)), False, rows < 0)

@@ -10,7 +10,7 @@ from jax import Array
 from cbwk_jax import _checks
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
-from cbwk_jax.envs._table import Pool, pool_fields
+from cbwk_jax.envs._pool import Pool, pool_fields
 from cbwk_jax.types import Environment, component
 
 

@@ -12,7 +12,7 @@ from cbwk_jax import _checks
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
 from cbwk_jax.envs._noise import check_probabilities
-from cbwk_jax.envs._table import Pool, pool_fields
+from cbwk_jax.envs._pool import Pool, pool_fields
 from cbwk_jax.types import Environment, component
 
 if TYPE_CHECKING:

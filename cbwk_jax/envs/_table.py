@@ -1,139 +1,24 @@
-"""Worlds with a finite pool of contexts, and the table of means."""
+"""`table`: a world from arrays of means."""
 
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from cbwk_jax import _checks
-from cbwk_jax._arrays import take
-from cbwk_jax._scaling import Scaling
-from cbwk_jax.draws import Draws
 from cbwk_jax.envs._noise import check_probabilities, read_noise
-from cbwk_jax.types import Environment, Spec, State, component, static
+from cbwk_jax.envs._pool import Table, pool_fields
+from cbwk_jax.envs._timetable import ORDERS, Timetable
+from cbwk_jax.types import Environment
 
 _STOPPING_PAYS = (
     "no reward is positive, and a run earns 0 once its budget is gone, so the policy that runs out "
     "first will rank best. Add to every reward what an unanswered round should lose, so that they "
     'are positive; or compare under stop="never"'
 )
-
-
-@component
-class Pool(Environment):
-    """Contexts are rows of `pool`, which is `[X, A·d]`, or `[X, d]` if the arms share them.
-
-    Rows are kept flat because a flat row is gathered with one copy. Outcomes are means plus
-    Gaussian noise, or 0 and 1 for the targets that `bernoulli` marks.
-    """
-
-    spec: Spec
-    pool: Array
-    noise_scale: Array
-    weights: Array | None
-    cutoffs: Array | None
-    bernoulli: tuple[bool, ...] | None = static(default=None, kw_only=True)
-
-    def context(self, instance: State, draws: Draws) -> Array:
-        if self.cutoffs is None:
-            return draws.integers("context", len(self.pool))
-        return jnp.searchsorted(self.cutoffs, draws.bits("context") >> 1, side="right")
-
-    def features(self, instance: State, context: Array) -> Array:
-        row, shape = take(self.pool, context), (self.spec.n_arms, self.spec.n_features)
-        return jnp.broadcast_to(row, shape) if self.spec.shared_context else row.reshape(shape)
-
-    def noise(self, draws: Draws) -> State:
-        # A stream per target, since XLA vectorises single draws across trials.
-        return [
-            (draws.uniform if is_coin else draws.normal)(f"noise {target}")
-            for target, is_coin in enumerate(self.bernoulli or [False] * len(self.noise_scale))
-        ]
-
-    def observe(self, mean: Array, arm: Array, noise: State) -> Array:
-        drawn = jnp.stack(noise)
-        seen = mean + self.noise_scale * drawn
-        return jnp.where(jnp.array(self.bernoulli), drawn < mean, seen) if self.bernoulli else seen
-
-    def row(self, context: Array) -> Array:
-        return context
-
-    def support(self, instance: State) -> tuple[Array, Array]:
-        n = len(self.pool)
-        weights = jnp.full(n, 1 / n) if self.weights is None else self.weights
-        return jnp.arange(n, dtype=jnp.int32), weights
-
-
-@component
-class Table(Pool):
-    """`outcomes` `[X·A, 1 + K]` holds the means."""
-
-    outcomes: Array
-
-    def mean(self, instance: State, context: Array, arm: Array) -> Array:
-        return take(self.outcomes, context * self.spec.n_arms + arm)
-
-
-def pool_fields(
-    features: Any, ranges: Any, noise: Any, null_arm: bool, weights: Any = None, **spec: Any
-) -> dict[str, Any]:
-    """The fields of a `Pool`, from checked features `[X, A, d]` and ranges `[1 + K, 2]`.
-
-    Where the arms share a context, A is 1 and `spec` gives their number.
-    """
-    n_contexts, n_rows, n_features = features.shape
-    scale, bernoulli = read_noise(noise, len(ranges))
-    law = (None, None) if weights is None else _context_law(weights, n_contexts)
-    spec = {"n_arms": n_rows, "n_features": n_features, "null_arm": bool(null_arm)} | spec
-    return {
-        "spec": Spec(_checks.array("ranges", ranges), scaling=Scaling.of(features), **spec),
-        "pool": jnp.array(features.reshape(n_contexts, n_rows * n_features)),
-        "noise_scale": scale,
-        "weights": law[0],
-        "cutoffs": law[1],
-        "bernoulli": bernoulli,
-    }
-
-
-def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
-    """`[X, A, A(1 + d)]`: 1 and the features, `[X, d]` or `[X, A, d]`, in each arm's own block.
-
-    One linear model over these is a separate model for each arm. Norms are at most 1.
-    """
-    rows = np.pad(
-        features if features.ndim == 3 else features[:, None],
-        ((0, 0), (0, 0), (1, 0)),
-        constant_values=1,
-    )
-    rows = (rows / np.linalg.norm(rows, axis=2).max()).astype(np.float32)
-    blocks = np.eye(n_arms, dtype=np.float32)[..., None] * rows[:, :, None]
-    return blocks.reshape(len(rows), n_arms, -1)
-
-
-def in_blocks(env: Any) -> Any:
-    """The same table of `block_per_arm`'s features, saying so to oracles that can use that."""
-    a = env.spec.n_arms
-    blocks = np.asarray(env.pool).reshape(len(env.pool), a, a, -1)[:, range(a), range(a)]
-    return replace(env, spec=replace(env.spec, scaling=Scaling.of(blocks, in_blocks=True)))
-
-
-def _context_law(weights: Any, n_contexts: int) -> tuple[Array, Array]:
-    """Probabilities, and their running sum in 31 bits, which float32 would hold too coarsely."""
-    weights = _checks.array("weights", weights, at_least=0)
-    if weights.shape != (n_contexts,):
-        raise ValueError(f"weights must have shape [{n_contexts}], got {list(weights.shape)}")
-    if not _checks.traced(weights):
-        weights = weights.astype(np.float64)
-        if not weights.any():
-            raise ValueError("weights must not all be 0")
-    running = weights.cumsum()
-    cutoffs = (running / running[-1] * 2.0**31).round().astype(np.uint32)
-    return jnp.asarray(weights / running[-1], float), jnp.asarray(cutoffs)
 
 
 def _ranges(name: str, given: Any, means_name: str, means: Any, bernoulli: Any) -> Any:
@@ -179,6 +64,30 @@ def _feature_rows(features: Any, rewards: Any) -> tuple[Any, bool]:
     return (features[:, None], True) if features.ndim == 2 else (features, False)
 
 
+def _mask(available: Any) -> Any:
+    mask = _checks.array("available", available)
+    if not _checks.traced(mask):
+        _checks.refuse_entries("available", mask, (mask != 0) & (mask != 1), "True or False")
+        if not mask.any():
+            raise ValueError("available must allow some arm in some context")
+    return mask != 0
+
+
+def _filled_in(means: Any, mask: Any) -> Any:
+    """An available arm's means stand where there are none, so that they move no range."""
+    if mask is None:
+        return means
+    xp = jnp if _checks.traced(means, mask) else np
+    try:
+        given = xp.asarray(means)
+    except ValueError:  # `_checks.array` names the cause
+        return means
+    if given.shape[:2] != mask.shape or given.dtype.kind not in "biuf":
+        return means
+    first = given.reshape(mask.size, *given.shape[2:])[mask.argmax()]
+    return xp.where(mask.reshape(mask.shape + (1,) * first.ndim), given, first)
+
+
 def table(
     features: Any,
     rewards: Any,
@@ -191,6 +100,8 @@ def table(
     weights: Any = None,
     arm_names: Any = None,
     resource_names: Any = None,
+    order: str = "random",
+    available: Any = None,
 ) -> Environment:
     """A world given by its means, with a context drawn from the rows in each round.
 
@@ -206,10 +117,19 @@ def table(
         reward_range: `(low, high)`. By default, the least interval holding the means and 0,
             which for a Bernoulli target is (0, 1).
         cost_range: Likewise; one pair, or `[K, 2]`.
-        weights: `[X]`, proportional to the contexts' probabilities. By default, uniform.
+        weights: `[X]`, proportional to the contexts' probabilities, or `[T, X]` for demand that
+            changes by round. By default, uniform.
         arm_names: For results and plots.
         resource_names: Likewise.
+        order: `"given"` plays row t in round t, and `"shuffled"` plays the rows in each trial's own
+            order, none twice. The horizon is then at most X.
+        available: `[X, A]` booleans: the arms that each context allows. The others' means are not
+            read, and may be NaN. The null arm is always allowed.
     """
+    if _checks.choice("order", order, ORDERS) != "random" and weights is not None:
+        raise ValueError(f"weights cannot go with order={order!r}, which plays no row twice")
+    mask = None if available is None else _mask(available)
+    rewards, costs = _filled_in(rewards, mask), _filled_in(costs, mask)
     rewards, costs = _checks.array("rewards", rewards), _checks.array("costs", costs)
     features, is_shared = _feature_rows(features, rewards)
     x, a = features.shape[:2]
@@ -226,6 +146,8 @@ def table(
             f"costs must have shape [{x}, {a}, resources] to match features, "
             f"got {list(costs.shape)}"
         )
+    if mask is not None and mask.shape != (x, a):
+        raise ValueError(f"available must have shape [{x}, {a}], got {list(mask.shape)}")
     xp = jnp if _checks.traced(rewards, costs, reward_range, cost_range) else np
     n_targets = 1 + costs.shape[2]
     bernoulli = read_noise(noise, n_targets)[1] or (False,) * n_targets
@@ -243,10 +165,15 @@ def table(
         weights,
         n_arms=a,
         shared_context=is_shared or None,
+        restricts_arms=None if mask is None else True,
         arm_names=_names("arm_names", arm_names, a),
         resource_names=_names("resource_names", resource_names, costs.shape[2]),
     )
     if not null_arm and not _checks.traced(rewards) and rewards.min() < 0 >= rewards.max():
         warnings.warn(_STOPPING_PAYS, stacklevel=2)
     outcomes = xp.concatenate([rewards[..., None], costs], axis=2)
-    return Table(**fields, outcomes=jnp.asarray(outcomes.reshape(x * a, -1)))
+    fields["outcomes"] = jnp.asarray(outcomes.reshape(x * a, -1))
+    is_by_round = weights is not None and fields["weights"].ndim == 2
+    if order == "random" and mask is None and not is_by_round:
+        return Table(**fields)
+    return Timetable(**fields, order=order, mask=None if mask is None else jnp.asarray(mask))

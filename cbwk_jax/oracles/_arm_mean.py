@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax import _checks
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
@@ -21,7 +22,7 @@ def shrinking_width(width: Array, counts: Array) -> Array:
 
 
 @component
-class ArmMean(Oracle):
+class ArmMean(Separable):
     with_shared_context = "whole"
 
     width: Array

@@ -15,6 +15,7 @@ from jax import Array
 
 from cbwk_jax._arrays import take
 from cbwk_jax.draws import Draws
+from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
 from cbwk_jax.oracles._kalman import Kalman
 from cbwk_jax.oracles._noise import LEAST_NOISE, Noise
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
@@ -69,8 +70,11 @@ class CommonSlopes:
         x = standardised(task, features)
         return jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1))], axis=-1)
 
+    def deviations(self, d: int) -> list[float]:
+        return [SLOPES] * (d - 1) + [INTERCEPT]
+
     def prior(self, task: Task, d: int) -> Kalman:
-        return repeated(Kalman.prior([SLOPES] * (d - 1) + [INTERCEPT]), (task.n_targets,))
+        return repeated(Kalman.prior(self.deviations(d)), (task.n_targets,))
 
     def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
         return jax.vmap(Kalman.project, (0, 0, None))(belief.fits, x, 1.0)
@@ -99,8 +103,11 @@ class OwnSlopes:
     def features(self, task: Task, features: Array) -> Array:
         return standardised(task, features)
 
+    def deviations(self, d: int) -> list[float]:
+        return [OWN_SLOPES] * d
+
     def prior(self, task: Task, d: int) -> Kalman:
-        return repeated(Kalman.prior([OWN_SLOPES] * d), (task.n_targets, task.n_arms))
+        return repeated(Kalman.prior(self.deviations(d)), (task.n_targets, task.n_arms))
 
     def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
         return jax.vmap(jax.vmap(Kalman.project))(belief.fits, x, belief.noise.scale)
@@ -138,7 +145,7 @@ def _weighed(task: Task, belief: Belief) -> tuple[Array, Array, Array, Array]:
 
 
 @component
-class Bayes(Oracle):
+class Bayes(Fading):
     with_shared_context = "whole"
 
     def check(self, task: Task) -> None:
@@ -194,13 +201,27 @@ class Bayes(Oracle):
             after, offset_variance=jnp.where(played.any(), offsets, after.offset_variance)
         )
 
+    def faded(self, task: Task, state: Belief, kept: Array, turn: Array) -> Belief:
+        d = state.features.shape[1]
+        x = restored(d, kept, turn) / jnp.array(_slopes(task).deviations(d))
 
-def bayes() -> Oracle:
+        def fade(fit: Kalman) -> Kalman:
+            weaker = Kalman(fit.mean, [block / jnp.sqrt(kept) for block in fit.blocks])
+            return weaker.absorb(x, -(x @ fit.mean), jnp.ones(()), 1.0)
+
+        each = jax.vmap(fade) if state.fits.mean.ndim == 2 else jax.vmap(jax.vmap(fade))
+        return replace(state, fits=each(state.fits), counts=kept * state.counts)
+
+
+def bayes(*, memory: float | None = None) -> Oracle:
     """A linear model that learns each target's noise and scale. Its bounds are 90% intervals.
 
     It has an intercept and an offset for each arm, so it is unsure of an arm until it has tried
     it, and it needs no features. Arms may differ in scale by many orders. On the built-in tables
     the features' units do not matter; in your own environment, keep their norm near 1. Its
     estimates carry a `deviation` and a `noise`.
+
+    Args:
+        memory: In rounds: an outcome so old counts 1/e as much as a new one. The prior stays.
     """
-    return Bayes()
+    return with_memory(Bayes(), checked_memory(memory))

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import take
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._arm_mean import count_pull, shrinking_width
 from cbwk_jax.oracles._forest import Boosting, Forest, bin_numbers, quantile_edges
@@ -28,7 +29,7 @@ class Trees:
 
 
 @component
-class BoostedTrees(Oracle):
+class BoostedTrees(Separable):
     with_shared_context = "split"
 
     boosting: Boosting

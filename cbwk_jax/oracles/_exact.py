@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 
 @component
-class Exact(Oracle):
+class Exact(Separable):
     with_shared_context = "whole"
     sees_means = True
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax import _checks
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
@@ -49,7 +50,7 @@ class Fitted:
 
 
 @component
-class Logistic(Oracle):
+class Logistic(Separable):
     with_shared_context = "split"
 
     beta: Array

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import take
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
@@ -50,7 +51,7 @@ class Network:
 
 
 @component
-class Neural(Oracle):
+class Neural(Separable):
     with_shared_context = "split"
 
     beta: Array

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax import _checks
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component, static
@@ -125,7 +126,7 @@ class FiniteClass(FunctionClass):
 
 
 @component
-class RegressionBounds(Oracle):
+class RegressionBounds(Separable):
     with_shared_context = "split"
 
     functions: FunctionClass

@@ -11,7 +11,9 @@ from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import Sum
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
+from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component
 
@@ -24,8 +26,13 @@ def check_per_target(name: str, value: Array, task: Task) -> None:
         )
 
 
+def _own(value: Array, rows: slice) -> Array:
+    """Of one number, or of one for each target."""
+    return value[rows] if value.ndim else value
+
+
 @component
-class Ridge(Oracle):
+class Ridge(Fading):
     with_shared_context = "split"
 
     beta: Array
@@ -42,6 +49,11 @@ class Ridge(Oracle):
 
     def update(self, task: Task, state: LeastSquares, sample: Sample) -> LeastSquares:
         return state.absorb(sample.weight * sample.features, sample.values)
+
+    def faded(self, task: Task, state: LeastSquares, kept: Array, turn: Array) -> LeastSquares:
+        penalty = jnp.sqrt(self.reg) * restored(task.n_features, kept, turn)
+        weaker = replace(state, root=state.root / jnp.sqrt(kept))
+        return weaker.absorb(penalty, jnp.zeros(task.n_targets))
 
 
 @component
@@ -60,7 +72,7 @@ Fit = tuple[LeastSquares, Sum]
 
 
 @component
-class SelfNormalisedRidge(Oracle):
+class SelfNormalisedRidge(Separable):
     """Its state also holds ln det(V/reg), which each example raises by ln(1 + xᵀV⁻¹x)."""
 
     with_shared_context = "split"
@@ -72,6 +84,11 @@ class SelfNormalisedRidge(Oracle):
         need_features("ridge", task)
         check_per_target("noise", self.bound.noise, task)
         check_per_target("norm", self.bound.norm, task)
+
+    def for_targets(self, rows: slice, n_targets: int) -> Separable:
+        delta = self.bound.delta * len(range(n_targets)[rows]) / n_targets
+        noise, norm = _own(self.bound.noise, rows), _own(self.bound.norm, rows)
+        return replace(self, bound=SelfNormalised(delta, noise, norm))
 
     def init(self, task: Task, draws: Draws) -> Fit:
         zero = jnp.zeros(())
@@ -88,13 +105,20 @@ class SelfNormalisedRidge(Oracle):
 
 
 @component
-class AroundPrior(Oracle):
+class AroundPrior(Separable):
     """Ridge on each target's distance from a point of its range, so that it shrinks to there."""
 
     with_shared_context = "split"
 
-    ridge: Oracle
+    ridge: Separable
     prior: Array
+
+    @property
+    def forgets(self) -> bool:  # type: ignore[override]
+        return self.ridge.forgets
+
+    def for_targets(self, rows: slice, n_targets: int) -> Separable:
+        return AroundPrior(self.ridge.for_targets(rows, n_targets), _own(self.prior, rows))
 
     def _origin(self, task: Task) -> Array:
         return task.ranges[:, 0] + self.prior * (task.ranges[:, 1] - task.ranges[:, 0])
@@ -137,7 +161,12 @@ def self_normalised(*, noise: Any, norm: Any, delta: float = 0.05) -> SelfNormal
 
 
 def ridge(
-    *, beta: float = 0.3, reg: float = 1.0, radius: SelfNormalised | None = None, prior: Any = None
+    *,
+    beta: float = 0.3,
+    reg: float = 1.0,
+    radius: SelfNormalised | None = None,
+    prior: Any = None,
+    memory: float | None = None,
 ) -> Oracle:
     """θ̂·x ± beta · range · √(xᵀ(reg·I + Σxxᵀ)⁻¹x), clipped to the range.
 
@@ -151,11 +180,15 @@ def ridge(
             per target. By default all start at zero, so an arm with features of its own may never
             be tried. `[1, 0]` is optimistic about a reward and one cost. The model becomes that
             point + θ·x, so the features should be able to express a constant.
+        memory: In rounds: an example so old counts 1/e as much as a new one. The penalty stays.
     """
     penalty = _checks.number("reg", reg, above=0)
-    oracle: Oracle
+    oracle: Separable
     if radius is None:
         oracle = Ridge(_checks.number("beta", beta, at_least=0), penalty)
+        oracle = with_memory(oracle, checked_memory(memory))
+    elif memory is not None:
+        raise ValueError("memory cannot go with radius, whose bound is for means that stay fixed")
     else:
         bound = _checks.kind("radius", radius, SelfNormalised, "self_normalised(noise=0.1, norm=1)")
         oracle = SelfNormalisedRidge(bound, penalty)

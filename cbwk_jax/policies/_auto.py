@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax._arrays import first_largest, take, total
+from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._bayes import bayes
+from cbwk_jax.oracles._forgetting import checked_memory, with_memory
 from cbwk_jax.policies import _reserve
 from cbwk_jax.policies._compose import lagrangian
-from cbwk_jax.policies._learner import Learner, checked_learner
-from cbwk_jax.policies._optimism import View, hopeful, plays_left
+from cbwk_jax.policies._learner import Example, Learner, checked_learner
+from cbwk_jax.policies._optimism import View, hopeful, once_heard, plays_left
 from cbwk_jax.policies._paced import adagrad_step, bill_over_reward, early_end_target, unit_rate
-from cbwk_jax.policies._selection import affordable
+from cbwk_jax.policies._selection import affordable, among
 from cbwk_jax.types import (
     Decision,
     Feedback,
@@ -63,7 +65,7 @@ class Course:
     """`ranks` are drawn for each trial, so that the arms' order decides nothing.
 
     `usual` averages the chosen arms' reward and costs, and `fallback` the cheapest arms'. Both are
-    None with a null arm.
+    None with a null arm. With late feedback, `awaited` `[1 + K, A]` counts the outcomes to come.
     """
 
     learned: list[State]
@@ -74,6 +76,7 @@ class Course:
     pressure: Array
     usual: Array | None
     fallback: Array | None
+    awaited: Array | None = None
 
     @property
     def charged(self) -> Array:
@@ -85,14 +88,24 @@ class Course:
 
 
 def _left(problem: Problem, observation: Observation) -> tuple[Array, Array]:
-    """R, and the rounds that are left."""
-    rounds = jnp.maximum(problem.horizon - observation.round, 1).astype(float)
+    """R, and the rounds that it has to last."""
+    rounds = jnp.maximum(problem.rounds_left(observation.round), 1).astype(float)
     return observation.remaining / span(problem.spec.ranges)[1:], rounds
 
 
+def _left_in_all(problem: Problem, observation: Observation) -> tuple[Array, Array]:
+    """The same with the periods to come, in which a lesson still pays."""
+    remaining, rounds = _left(problem, observation)
+    if problem.periods is None:
+        return remaining, rounds
+    later = jnp.maximum(problem.horizon - observation.round - rounds, 0.0)
+    return remaining + later * unit_rate(problem), rounds + later
+
+
 @component
-class Auto(Policy):
+class Auto(Stepwise):
     learner: Learner
+    memory: Array | None = None
 
     @property
     def sees_means(self) -> bool:
@@ -113,6 +126,7 @@ class Auto(Policy):
             jnp.ones_like(rate),
             mean,
             mean,
+            jnp.zeros((1 + len(rate), n)) if problem.spec.delays else None,
         )
 
     def _outlook(
@@ -123,41 +137,48 @@ class Auto(Policy):
         estimate = self.learner.predict(problem, state.learned, observation)
         variance = (estimate.uncertainty / unit) ** 2
         noise = variance if estimate.noise is None else (estimate.noise / unit) ** 2
+        if state.awaited is not None:
+            variance = once_heard(variance, noise, state.awaited)
         view = View(estimate.mean / unit, variance, noise, spec.ranges / unit, state.plays)
         d = spec.n_features if spec.scaling is None else len(spec.scaling.centre)
-        n = plays_left(view, *_left(problem, observation))
+        n = plays_left(view, *_left_in_all(problem, observation))
         reward, cost = hopeful(view, state.charged, n, max(d, 1))
-        return view, lagrangian(reward, cost, state.charged), cost
+        return view, among(observation.available, lagrangian(reward, cost, state.charged)), cost
 
     def decide(
         self, problem: Problem, state: Course, observation: Observation, draws: Draws
     ) -> Decision:
         view, scores, cost = self._outlook(problem, state, observation)
-        remaining, rounds = _left(problem, observation)
+        (remaining, rounds), available = _left(problem, observation), observation.available
         if state.fallback is not None:
-            cheapest = jnp.maximum(_reserve.cheapest(view, unit_rate(problem)), 0)
+            cheapest = _reserve.cheapest(view, unit_rate(problem), available)
             spare = remaining - rounds * state.fallback[1:]
             scores -= _reserve.surcharge(view, cost, cheapest, state.charged, state.fallback, spare)
-        arm = best_by_rank(affordable(scores, cost, remaining), state.ranks)
+        arm = best_by_rank(affordable(scores, cost, remaining, available), state.ranks)
         chosen = take(view.mean.T, jnp.maximum(arm, 0)) * span(problem.spec.ranges)
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
 
-    def update(
+    def hears_apart(self, problem: Problem) -> bool:
+        return self.learner.hears_apart(problem)
+
+    def advance(
         self,
         problem: Problem,
         state: Course,
         observation: Observation,
         decision: Decision,
-        feedback: Feedback,
-    ) -> Course:
+        known: Feedback,
+        played: Played,
+    ) -> tuple[Course, Note]:
         view, scores, _ = self._outlook(problem, state, observation)
         t, rate, usual, fallback = observation.round, unit_rate(problem), None, None
+        t = t if self.memory is None else jnp.minimum(t, self.memory)
         remaining, rounds = _left(problem, observation)
         target = even = remaining / rounds
         if state.usual is not None and state.fallback is not None:
             chosen = jnp.append(decision.reward_estimate, decision.cost_estimate)
             usual = running_mean(state.usual, chosen / span(problem.spec.ranges), t)
-            cheapest = jnp.maximum(_reserve.cheapest(view, rate), 0)
+            cheapest = _reserve.cheapest(view, rate, observation.available)
             fallback = running_mean(
                 state.fallback, _reserve.fallback_round(view, cheapest, rounds), t
             )
@@ -167,16 +188,30 @@ class Auto(Policy):
         favoured = jnp.maximum(best_by_rank(scores, state.ranks), 0)
         excess = take(view.mean.T, favoured)[1:] - target
         squares = recent_squares(state.squares, excess, t)
-        return Course(
-            self.learner.update(problem, state.learned, observation, decision.arm, feedback),
+        is_chosen = jnp.arange(len(scores)) == decision.arm
+        moved = Course(
+            [],
             state.ranks,
-            state.plays + (jnp.arange(len(scores)) == decision.arm),
+            state.plays + is_chosen,
             adagrad_step(state.prices, price_step(state.prices, rate), excess, squares),
             squares,
             pressure(even, rate),
             usual,
             fallback,
+            None if state.awaited is None else state.awaited + is_chosen,
         )
+        moved = if_played(played, moved, replace(state, learned=[]))
+        example = Example.of(problem, observation, decision.arm, played)
+        return replace(moved, learned=state.learned), example
+
+    def learn(self, problem: Problem, state: Course, news: News) -> Course:
+        example, awaited = news.note, state.awaited
+        if awaited is not None:
+            is_heard = [news.part != "cost"] + [news.part != "reward"] * problem.spec.n_resources
+            arm = example.weight * (jnp.arange(awaited.shape[1]) == example.arm)
+            awaited -= jnp.array(is_heard)[:, None] * arm
+        learned = self.learner.learn(problem, state.learned, example, news)
+        return replace(state, learned=learned, awaited=awaited)
 
     def prices(self, problem: Problem, state: Course) -> Array:
         unit = span(problem.spec.ranges)
@@ -190,7 +225,9 @@ class Auto(Policy):
         return replace(state, learned=learned)
 
 
-def auto(*, oracle: Oracle | None = None, cost_oracle: Oracle | None = None) -> Policy:
+def auto(
+    *, oracle: Oracle | None = None, cost_oracle: Oracle | None = None, memory: float | None = None
+) -> Policy:
     """The recommended policy. It needs nothing set, and depends on no units and no order of arms.
 
     It learns the noise, explores by what is left to gain, and keeps enough to finish the horizon on
@@ -200,5 +237,9 @@ def auto(*, oracle: Oracle | None = None, cost_oracle: Oracle | None = None) -> 
     Args:
         oracle: In place of `oracles.bayes()`, for which its constants were fitted.
         cost_oracle: Models costs apart.
+        memory: In rounds, for a world that changes: an outcome so old counts 1/e as much as a new
+            one. It also applies to a `bayes` or `ridge` that you give without a memory of its own.
     """
-    return Auto(checked_learner(bayes() if oracle is None else oracle, cost_oracle))
+    learner = checked_learner(bayes() if oracle is None else oracle, cost_oracle)
+    rounds = checked_memory(memory)
+    return Auto(with_memory(learner, rounds), rounds)

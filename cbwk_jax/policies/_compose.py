@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import select, take, total
+from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
 from cbwk_jax.draws import Draws
-from cbwk_jax.policies._learner import Learner, checked_learner
-from cbwk_jax.policies._selection import Argmax, Selection, Uniform
+from cbwk_jax.policies._learner import Example, Learner, checked_learner
+from cbwk_jax.policies._selection import Argmax, Selection, Uniform, among
 from cbwk_jax.types import (
     Decision,
     Estimate,
@@ -50,7 +52,11 @@ def lagrangian(reward: Array, cost: Array, prices: Array) -> Array:
 
 
 class Pacing(ABC):
-    """Sets a price on each resource. Subclasses define `init`, `prices` and `update`."""
+    """Sets a price on each resource. Subclasses define `init`, `prices` and `update`.
+
+    With periods, a rule's `problem` is one period and its `round` counts from that period's start.
+    Its state runs on from each period into the next.
+    """
 
     def check(self, problem: Problem) -> None:  # noqa: B027
         """Raise ValueError, from shapes alone, if this rule cannot pace the problem."""
@@ -114,8 +120,28 @@ class Pacing(ABC):
         return None
 
 
+class Prompt(Pacing):
+    """A rule that reads no reward, and so can move as it decides, on the costs that are known."""
+
+
+def one_period(problem: Problem) -> Problem:
+    """⌈T/P⌉ rounds at the same rate."""
+    if problem.periods is None:
+        return problem
+    length = -(-problem.horizon // problem.periods)
+    return Problem(problem.spec, problem.budgets * (length / problem.horizon), length)
+
+
+def in_period(problem: Problem, observation: Observation) -> tuple[Problem, Observation]:
+    """What a pacing rule sees. A period that is a round shorter than others starts at round 1."""
+    period, seen = one_period(problem), hide_means(observation)
+    if problem.periods:
+        seen = replace(seen, round=period.horizon - problem.rounds_left(seen.round))
+    return period, seen
+
+
 @component
-class Composed(Policy):
+class Composed(Stepwise):
     """In the first `warmup` rounds, if any, arms are uniform and the prices stand still."""
 
     learner: Learner
@@ -130,10 +156,10 @@ class Composed(Policy):
 
     def check(self, problem: Problem) -> None:
         self.learner.check(problem)
-        self.pacing.check(problem)
+        self.pacing.check(one_period(problem))
 
     def init(self, problem: Problem, draws: Draws) -> State:
-        return self.learner.init(problem, draws), self.pacing.init(problem)
+        return self.learner.init(problem, draws), self.pacing.init(one_period(problem))
 
     def decide(
         self, problem: Problem, state: State, observation: Observation, draws: Draws
@@ -143,8 +169,9 @@ class Composed(Policy):
         hidden, believed = hide_means(observation), estimate
         if self.sample is not None:
             believed = posterior_draw(problem, estimate, draws, self.sample)
-        reward, cost = self.pacing.outlook(problem, pace, hidden, believed)
-        scores = lagrangian(reward, cost, self.pacing.prices(problem, pace))
+        period, seen = in_period(problem, observation)
+        reward, cost = self.pacing.outlook(period, pace, seen, believed)
+        scores = among(seen.available, lagrangian(reward, cost, self.pacing.prices(period, pace)))
         choice = self.selection.choose(problem, hidden, scores, estimate, draws)
         if self.warmup is not None:
             at_random = Uniform().choose(problem, hidden, scores, estimate, draws)
@@ -153,28 +180,57 @@ class Composed(Policy):
         index = jnp.clip(arm, 0, len(scores) - 1)
         return Decision(arm, take(reward, index), take(cost.T, index), probability)
 
-    def update(
+    def _waits(self, problem: Problem) -> bool:
+        """A user's rule was promised observed feedback."""
+        return problem.spec.delays is not None and not isinstance(self.pacing, Prompt)
+
+    def hears_apart(self, problem: Problem) -> bool:
+        return self.learner.hears_apart(problem) and not self._waits(problem)
+
+    def _moved(
+        self,
+        problem: Problem,
+        pace: State,
+        observation: Observation,
+        decision: Decision,
+        feedback: Feedback,
+        played: Played,
+    ) -> State:
+        period, seen = in_period(problem, observation)
+        moved = self.pacing.update(period, pace, seen, decision, feedback)
+        if self.warmup is not None:
+            moved = select(observation.round < self.warmup, pace, moved)
+        return if_played(played, moved, pace)
+
+    def advance(
         self,
         problem: Problem,
         state: State,
         observation: Observation,
         decision: Decision,
-        feedback: Feedback,
-    ) -> State:
-        learned, pace = state
-        moved = self.pacing.update(problem, pace, hide_means(observation), decision, feedback)
-        if self.warmup is not None:
-            moved = select(observation.round < self.warmup, pace, moved)
-        return self.learner.update(problem, learned, observation, decision.arm, feedback), moved
+        known: Feedback,
+        played: Played,
+    ) -> tuple[State, Note]:
+        example = Example.of(problem, observation, decision.arm, played)
+        if self._waits(problem):
+            return state, (example, (hide_means(observation), decision))
+        pace = self._moved(problem, state[1], observation, decision, known, played)
+        return (state[0], pace), (example, None)
+
+    def learn(self, problem: Problem, state: State, news: News) -> State:
+        (learned, pace), (example, round) = state, news.note
+        if round is not None:
+            pace = self._moved(problem, pace, round[0], round[1], news.feedback, news.played)
+        return self.learner.learn(problem, learned, example, news), pace
 
     def prices(self, problem: Problem, state: State) -> Array:
-        return self.pacing.prices(problem, state[1])
+        return self.pacing.prices(one_period(problem), state[1])
 
     def queue(self, problem: Problem, state: State) -> Array:
-        return self.pacing.queue(problem, state[1])
+        return self.pacing.queue(one_period(problem), state[1])
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law = self.pacing.queue_law(problem)
+        law = None if self._waits(problem) else self.pacing.queue_law(one_period(problem))
         if law is None or self.warmup is None:
             return law
         return QueueLaw(law.gain, law.target, jnp.asarray(self.warmup))
@@ -188,7 +244,7 @@ class Composed(Policy):
 
 def hide_means(observation: Observation) -> Observation:
     """The observation without the true means, which are for the `exact` oracle alone."""
-    return Observation(observation.features, observation.round, observation.remaining)
+    return replace(observation, means=None)
 
 
 def compose(

@@ -9,7 +9,7 @@ from jax import Array
 
 from cbwk_jax._arrays import any_of
 from cbwk_jax.draws import Draws
-from cbwk_jax.policies._compose import Composed, Pacing, plain
+from cbwk_jax.policies._compose import Composed, Prompt, plain
 from cbwk_jax.policies._paced import unit_rate
 from cbwk_jax.policies._queues import advance_queue, check_per_resource
 from cbwk_jax.types import (
@@ -26,7 +26,7 @@ from cbwk_jax.types import (
 
 
 @component
-class DualDescent(Pacing):
+class DualDescent(Prompt):
     """λ ← [λ + step (c − b)]⁺ on the oracle's means, where c is estimated or `observed`."""
 
     step: Array | None
@@ -84,7 +84,7 @@ class Errors:
 
 
 @component
-class Controller(Pacing):
+class Controller(Prompt):
     kp: Array | None
     ki: Array | None
     kd: Array

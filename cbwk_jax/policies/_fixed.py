@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import first_largest, take
+from cbwk_jax._changing import check_world, demand
+from cbwk_jax._stepwise import News, Note, Stepwise
 from cbwk_jax.benchmarks import allocations
 from cbwk_jax.draws import Draws
-from cbwk_jax.policies._selection import sample
+from cbwk_jax.policies._selection import among, sample
 from cbwk_jax.types import (
     Decision,
     Environment,
@@ -26,8 +27,13 @@ from cbwk_jax.types import (
 )
 
 
-class Unchanging(Policy):
-    def update(self, problem: Problem, state: State, *round: Any, **named: Any) -> State:
+class Unchanging(Stepwise):
+    def advance(
+        self, problem: Problem, state: State, *round: Any, **named: Any
+    ) -> tuple[State, Note]:
+        return state, None
+
+    def learn(self, problem: Problem, state: State, news: News) -> State:
         return state
 
 
@@ -54,20 +60,27 @@ class Fixed(Unchanging):
         self, problem: Problem, state: None, observation: Observation, draws: Draws
     ) -> Decision:
         arm = jnp.asarray(self._arm(problem), jnp.int32)
+        if (available := observation.available) is not None:
+            other = problem.spec.n_arms if problem.spec.null_arm else available.argmax()
+            arm = jnp.where(available[arm], arm, other).astype(jnp.int32)
         return Decision(arm, jnp.zeros(()), jnp.zeros_like(problem.budgets), jnp.ones(()))
 
 
-def arm_means(env: Environment, draws: Draws) -> Array:
-    """Each action's reward and costs in this trial, averaged over contexts: `[A, 1 + K]`."""
-    instance = env.instance(draws)
-    contexts, weights = env.support(instance)
-    means = jax.vmap(env.means, (None, 0))(instance, contexts)
-    return jnp.pad(jnp.tensordot(weights, means, 1).T, ((0, int(env.spec.null_arm)), (0, 0)))
+def averaged(means: Array, weights: Array, null_arm: bool) -> Array:
+    """From means `[X, 1 + K, arms]` and weights `[X, arms]`, each action's `[A, 1 + K]`."""
+    return jnp.pad(jnp.einsum("xma,xa->am", means, weights), ((0, int(null_arm)), (0, 0)))
 
 
 def lone_arm_values(means: Array, rate: Array) -> Array:
     """r · min(1, b/c): what each arm earns a round if it is played until a budget is gone."""
     return means[:, 0] / jnp.maximum((means[:, 1:] / rate).max(axis=1), 1.0)
+
+
+@component
+class Mixture:
+    shares: Array
+    means: Array
+    ranks: Array
 
 
 @component
@@ -81,28 +94,54 @@ class BestMix(Unchanging):
             raise ValueError(
                 f"best_mix's env has (arms, null arm, resources) = {own}, and the run's has {run}"
             )
+        check_world(self.env, problem.horizon)
 
-    def init(self, problem: Problem, draws: Draws) -> tuple[Array, Array]:
-        means = arm_means(self.env, draws)
+    def _means(self, problem: Problem, draws: Draws) -> tuple[Array, Array]:
+        """What asking for each action gives, `[A, 1 + K]`, and how good a stand-in each is."""
+        pieces = demand(self.env, self.env.instance(draws), draws, 0, problem.horizon)
+        means = jnp.concatenate([piece.means() for piece in pieces])
+        shares = jnp.concatenate([piece.visits(0, problem.horizon) for piece in pieces])
+        shares, null_arm = shares[:, None] / problem.horizon, problem.spec.null_arm
+        available = jnp.concatenate([piece.available() for piece in pieces])
+        weights = shares * available
+        own = averaged(means, weights / jnp.maximum(weights.sum(axis=0), 1e-30), null_arm)
+        ranks = lone_arm_values(own, problem.rate)
+        if not self.env.spec.restricts_arms:
+            return own, ranks
+        offered = jnp.pad(available, ((0, 0), (0, int(null_arm))), constant_values=True)
+        stand_in = among(offered, ranks).argmax(axis=1)[:, None] == jnp.arange(means.shape[2])
+        instead = (means * (stand_in & available)[:, None]).sum(axis=2, keepdims=True)
+        played = jnp.where(available[:, None], means, instead)
+        return averaged(played, jnp.broadcast_to(shares, available.shape), null_arm), ranks
+
+    def init(self, problem: Problem, draws: Draws) -> Mixture:
+        means, ranks = self._means(problem, draws)
         best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, problem.rate))
         if self.one_arm:
-            return best.astype(float), means
+            return Mixture(best.astype(float), means, ranks)
         shares = allocations.best_mix(means, problem.rate)
         if problem.spec.null_arm:
             shares = shares.at[-1].add(jnp.maximum(1 - shares.sum(), 0.0))
         # With no null arm, the rounds that go unplayed are the last ones.
-        return jnp.where(shares.sum() > 0, shares / shares.sum(), best), means
+        return Mixture(jnp.where(shares.sum() > 0, shares / shares.sum(), best), means, ranks)
 
     def decide(
-        self, problem: Problem, state: tuple[Array, Array], observation: Observation, draws: Draws
+        self, problem: Problem, state: Mixture, observation: Observation, draws: Draws
     ) -> Decision:
-        arm, probability = sample(state[0], draws)
-        mean = take(state[1], jnp.maximum(arm, 0))
+        shares = state.shares
+        if (available := observation.available) is not None:
+            is_stand_in = jnp.arange(len(shares)) == first_largest(among(available, state.ranks))
+            shares = shares * available + is_stand_in * (shares * ~available).sum()
+        arm, probability = sample(shares, draws, available)
+        mean = take(state.means, jnp.maximum(arm, 0))
         return Decision(arm, mean[0], mean[1:], probability)
 
 
 def fixed(arm: int | str) -> Policy:
-    """Always play one arm, given by its index or its name. Its estimates are 0."""
+    """Always play one arm, given by its index or its name. Its estimates are 0.
+
+    Where that arm is not available it plays the null arm, or without one the first that is.
+    """
     if isinstance(arm, str):
         return Fixed(None, arm)
     index: Any = arm if _checks.traced(arm) else np.int32(_checks.count("arm", arm, at_least=0))
@@ -113,7 +152,9 @@ def best_mix(env: Environment, *, one_arm: bool = False) -> Policy:
     """Draw arms with the best fixed probabilities, knowing the means but ignoring the context.
 
     It is solved for each trial's instance and budget. A policy that does not beat it gains nothing
-    from the context. It never looks at what is left, so it may run out a little early.
+    from the context. It never looks at what is left, so it may run out a little early. In a
+    changing world it knows the means over the whole horizon. For an arm that is not available it
+    plays the best that is, by what each would earn alone.
 
     Args:
         env: The environment of the run. It needs a `support`.

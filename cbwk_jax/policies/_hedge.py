@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.policies._compose import Pacing, optimistic, plain
+from cbwk_jax.policies._compose import Prompt, optimistic, plain
 from cbwk_jax.types import (
     Decision,
     Estimate,
@@ -32,7 +32,7 @@ def hedge_step(log_weights: Array, cost: Array, rate: Array, step: Array | float
 
 
 @component
-class Hedge(Pacing):
+class Hedge(Prompt):
     """λ = Z·w, with Z = T/B unless given (SquareCBwK, LinCBwK)."""
 
     step: Array | None

@@ -11,11 +11,11 @@ from jax import Array, lax
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import take
+from cbwk_jax._stepwise import News, Played, Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.policies._per_arm import per_arm
 from cbwk_jax.types import (
     Estimate,
-    Feedback,
     Observation,
     Oracle,
     Problem,
@@ -25,6 +25,8 @@ from cbwk_jax.types import (
     component,
 )
 
+_ROWS = {"reward": slice(0, 1), "cost": slice(1, None)}
+
 
 def refit_if_due(refit: Any, state: State, rounds: Array, own: Any, shared: Any) -> State:
     """Run one part's refit on its `own` schedule, when called on the `shared` one."""
@@ -33,6 +35,23 @@ def refit_if_due(refit: Any, state: State, rounds: Array, own: Any, shared: Any)
     if set(own) == set(shared):
         return refit(state)
     return lax.cond(jnp.isin(rounds, jnp.asarray(own)), refit, lambda state: state, state)
+
+
+@component
+class Example:
+    """A `Sample` that waits for its values."""
+
+    features: Array
+    arm: Array
+    weight: Array
+
+    @staticmethod
+    def of(problem: Problem, observation: Observation, arm: Array, played: Played) -> Example:
+        spec = problem.spec
+        weight = jnp.asarray(arm < spec.n_arms if spec.null_arm else 1.0, float)
+        weight = weight if played is True else weight * played
+        arm = jnp.clip(arm, 0, spec.n_arms - 1)
+        return Example(take(observation.features, arm), arm, weight)
 
 
 @component
@@ -49,7 +68,19 @@ class Learner:
     def _parts(self) -> list[tuple[Oracle, slice]]:
         if self.cost_oracle is None:
             return [(self.oracle, slice(None))]
-        return [(self.oracle, slice(0, 1)), (self.cost_oracle, slice(1, None))]
+        return [(self.oracle, _ROWS["reward"]), (self.cost_oracle, _ROWS["cost"])]
+
+    def _apart(self, problem: Problem) -> Learner:
+        """One oracle becomes two where it would otherwise sit on a cost until its reward came."""
+        spec, oracle = problem.spec, self.oracle
+        is_whole = self.cost_oracle is None and spec.delays and spec.delays.differ
+        if is_whole and isinstance(oracle, Separable):
+            return Learner(*(oracle.for_targets(x, len(spec.ranges)) for x in _ROWS.values()))
+        return self
+
+    def hears_apart(self, problem: Problem) -> bool:
+        delays = problem.spec.delays
+        return bool(delays and delays.differ) and self._apart(problem).cost_oracle is not None
 
     def _tasks(self, problem: Problem) -> list[tuple[Oracle, slice, Task]]:
         spec = problem.spec
@@ -57,11 +88,12 @@ class Learner:
         task = replace(task, shared_context=spec.shared_context, scaling=spec.scaling)
         return [
             (per_arm(oracle, task), rows, replace(task, ranges=spec.ranges[rows]))
-            for oracle, rows in self._parts()
+            for oracle, rows in self._apart(problem)._parts()
         ]
 
     def check(self, problem: Problem) -> None:
-        for oracle, _, task in self._tasks(problem):
+        at_once = replace(problem, spec=replace(problem.spec, delays=None))
+        for oracle, _, task in self._tasks(at_once):
             oracle.check(task)
 
     def init(self, problem: Problem, draws: Draws) -> list[State]:
@@ -82,25 +114,18 @@ class Learner:
         padding = ((0, 0), (0, int(problem.spec.null_arm)))
         return jax.tree.map(lambda *rows: jnp.pad(jnp.concatenate(rows), padding), *parts)
 
-    def update(
-        self,
-        problem: Problem,
-        states: list[State],
-        observation: Observation,
-        arm: Array,
-        feedback: Feedback,
+    def learn(
+        self, problem: Problem, states: list[State], example: Example, news: News
     ) -> list[State]:
-        spec = problem.spec
-        weight = jnp.asarray(arm < spec.n_arms if spec.null_arm else 1.0, float)
-        arm = jnp.clip(arm, 0, spec.n_arms - 1)
-        features = take(observation.features, arm)
-        values = jnp.concatenate([feedback.reward[None], feedback.cost])
-        return [
-            oracle.update(
-                task, state, Sample(features, arm, values[rows], weight, observation.round)
-            )
-            for (oracle, rows, task), state in zip(self._tasks(problem), states, strict=True)
-        ]
+        values = jnp.concatenate([news.feedback.reward[None], news.feedback.cost])
+
+        def taught(oracle: Oracle, rows: slice, task: Task, state: State) -> State:
+            if news.part != "both" and rows != _ROWS[news.part]:
+                return state
+            sample = Sample(example.features, example.arm, values[rows], example.weight, news.round)
+            return oracle.update(task, state, sample)
+
+        return [taught(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
 
     def refit_rounds(self, horizon: int) -> set[int]:
         return {t for oracle, _ in self._parts() for t in oracle.refit_rounds(horizon)}

@@ -7,7 +7,7 @@ from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import total
-from cbwk_jax.policies._compose import Pacing, compose
+from cbwk_jax.policies._compose import Prompt, compose
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.types import (
     Decision,
@@ -69,7 +69,7 @@ class Pace:
 
 
 @component
-class Paced(Pacing):
+class Paced(Prompt):
     """Each method is one part of the rule, so that the ablation can replace it alone."""
 
     step: Array

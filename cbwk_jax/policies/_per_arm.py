@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import n_bytes, take
+from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component
 
@@ -88,7 +89,8 @@ class Split(Copied):
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
         # Taking one copy out would move its whole history, or cost more than updating all.
-        if n_bytes(state) > _CACHED_BYTES and not self.refit_rounds(task.horizon):
+        forgets = isinstance(self.oracle, Separable) and self.oracle.forgets
+        if n_bytes(state) > _CACHED_BYTES and not self.refit_rounds(task.horizon) and not forgets:
             return super().update(task, state, sample)
         weights = sample.weight * (jnp.arange(task.n_arms) == sample.arm)
         return jax.vmap(

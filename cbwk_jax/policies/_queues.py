@@ -7,7 +7,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.policies._compose import Pacing, plain
+from cbwk_jax.policies._compose import Prompt, plain
 from cbwk_jax.types import (
     Decision,
     Estimate,
@@ -51,7 +51,7 @@ def check_per_resource(name: str, value: Array | None, problem: Problem) -> None
         raise ValueError(f"{name} must be one number or {k}, got shape {list(value.shape)}")
 
 
-class Queued(Pacing):
+class Queued(Prompt):
     """The state is Q, which follows `queue_law`."""
 
     def queue_law(self, problem: Problem) -> QueueLaw:
@@ -122,7 +122,7 @@ class Regime:
 
 
 @component
-class DoublingGradient(Pacing):
+class DoublingGradient(Prompt):
     """Projected gradient descent that doubles its step when a regime overspends."""
 
     step: Array | None

@@ -7,14 +7,16 @@ from jax import Array
 
 from cbwk_jax._arrays import first_largest, take, total
 from cbwk_jax.policies._optimism import View
+from cbwk_jax.policies._selection import among
 
 CAUTION = 2.0  # standard deviations
 
 
-def cheapest(view: View, rate: Array) -> Array:
+def cheapest(view: View, rate: Array, available: Array | None) -> Array:
     """The arm with the least Σ (c̄ + σ)/b, so that an untried one does not pass for cheap."""
     costs = view.mean[1:] + jnp.sqrt(view.variance[1:])
-    return first_largest(-total(row / b for row, b in zip(costs, rate, strict=True)))
+    thrift = -total(row / b for row, b in zip(costs, rate, strict=True))
+    return jnp.maximum(first_largest(among(available, thrift)), 0)
 
 
 def fallback_round(view: View, arm: Array, rounds_left: Array) -> Array:

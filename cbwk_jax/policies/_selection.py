@@ -32,7 +32,8 @@ class Selection(ABC):
         Args:
             problem: Its `spec.n_actions` counts the null arm, which is the last.
             observation: This round's.
-            scores: `[n_actions]`, reward less the priced costs.
+            scores: `[n_actions]`, reward less the priced costs; −∞ for an arm that is not in
+                `observation.available`.
             estimate: The oracle's, with arrays of `[1 + K, n_actions]`.
             draws: This round's.
 
@@ -41,23 +42,41 @@ class Selection(ABC):
         """
 
 
-def sample(probabilities: Array, draws: Draws) -> Choice:
-    """Draw an arm, or -1 if a probability is NaN."""
+def among(available: Array | None, scores: Array) -> Array:
+    """The scores, with −∞ for arms that are not available."""
+    return scores if available is None else jnp.where(available, scores, -jnp.inf)
+
+
+def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> Choice:
+    """Draw an arm, or -1 if a probability is NaN. Even with rounding, it is `allowed`."""
     running = probabilities.cumsum()
     arm = (running[:-1] < draws.uniform("action") * running[-1]).sum(dtype=jnp.int32)
+    if allowed is not None:
+        arm = jnp.where(take(allowed, arm), arm, first_largest(probabilities))
     return jnp.where(jnp.isnan(running[-1]), -1, arm), take(probabilities, arm)
 
 
-def inverse_gap_weights(scores: Array, gamma: Array | float) -> Array:
+def scaled_gaps(scores: Array, gamma: Array | float, available: Array | None) -> Array:
+    """γ·gap, which is ∞ for an arm that is not available even if γ is 0."""
+    gaps = gamma * (scores.max() - scores)
+    return gaps if available is None else jnp.where(available, gaps, jnp.inf)
+
+
+def inverse_gap_weights(
+    scores: Array, gamma: Array | float, available: Array | None = None
+) -> Array:
     """1/(A + γ·gap) for each arm but the best, which gets the rest (SquareCBwK)."""
     is_best = jnp.arange(len(scores)) == first_largest(scores)
-    others = jnp.where(is_best, 0.0, 1 / (len(scores) + gamma * (scores.max() - scores)))
+    n = len(scores) if available is None else available.sum()
+    others = jnp.where(is_best, 0.0, 1 / (n + scaled_gaps(scores, gamma, available)))
     return jnp.where(is_best, 1 - others.sum(), others)
 
 
-def log_barrier_weights(scores: Array, gamma: Array | float) -> Array:
+def log_barrier_weights(
+    scores: Array, gamma: Array | float, available: Array | None = None
+) -> Array:
     """1/(ν + γ·gap), with ν in [1, A] such that they sum to 1 (LagrangeCBwLC)."""
-    gaps, nu = gamma * (scores.max() - scores), jnp.ones(())
+    gaps, nu = scaled_gaps(scores, gamma, available), jnp.ones(())
     for _ in range(6):  # Newton's method on 1/Σp, which is concave and nearly linear in ν
         weights = 1 / (nu + gaps)
         nu += (weights.sum() - 1) * weights.sum() / (weights * weights).sum()
@@ -65,9 +84,13 @@ def log_barrier_weights(scores: Array, gamma: Array | float) -> Array:
     return weights / weights.sum()
 
 
-def affordable(scores: Array, costs: Array, remaining: Array) -> Array:
-    """The scores, with −∞ for arms that cost more than remains, unless all of them do."""
+def affordable(
+    scores: Array, costs: Array, remaining: Array, available: Array | None = None
+) -> Array:
+    """The scores, with −∞ for arms that cost more than remains, unless all available ones do."""
     too_dear = any_of(costs > remaining[:, None])
+    if available is not None:
+        scores, too_dear = among(available, scores), too_dear | ~available
     return scores + jnp.where(too_dear & ~too_dear.all(), -jnp.inf, 0.0)
 
 
@@ -101,15 +124,17 @@ class Uniform(Selection):
         estimate: Estimate,
         draws: Draws,
     ) -> Choice:
-        return draws.integers("action", len(scores)), jnp.full((), 1 / len(scores))
+        if (available := observation.available) is None:
+            return draws.integers("action", len(scores)), jnp.full((), 1 / len(scores))
+        return sample(available / available.sum(), draws, available)
 
 
 @component
 class InverseGap(Selection):
     gamma: Array | None
 
-    def weights(self, scores: Array, gamma: Array | float) -> Array:
-        return inverse_gap_weights(scores, gamma)
+    def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
+        return inverse_gap_weights(scores, gamma, available)
 
     def choose(
         self,
@@ -120,13 +145,14 @@ class InverseGap(Selection):
         draws: Draws,
     ) -> Choice:
         gamma = default_gamma(problem) if self.gamma is None else self.gamma
-        return sample(self.weights(scores, gamma), draws)
+        available = observation.available
+        return sample(self.weights(scores, gamma, available), draws, available)
 
 
 @component
 class LogBarrier(InverseGap):
-    def weights(self, scores: Array, gamma: Array | float) -> Array:
-        return log_barrier_weights(scores, gamma)
+    def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
+        return log_barrier_weights(scores, gamma, available)
 
 
 @component
@@ -139,6 +165,5 @@ class BestAffordable(Selection):
         estimate: Estimate,
         draws: Draws,
     ) -> Choice:
-        return first_largest(
-            affordable(scores, estimate.mean[1:], observation.remaining)
-        ), jnp.ones(())
+        left, available = observation.remaining, observation.available
+        return first_largest(affordable(scores, estimate.mean[1:], left, available)), jnp.ones(())

@@ -8,16 +8,18 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._arrays import select
+from cbwk_jax._arrays import first_largest, select
+from cbwk_jax._stepwise import News, Note, Played, Stepwise
+from cbwk_jax.benchmarks.programs import with_stand_ins
 from cbwk_jax.benchmarks.solver import fluid_rate
 from cbwk_jax.draws import Draws
 from cbwk_jax.policies._compose import Composed
 from cbwk_jax.policies._learner import refit_if_due
+from cbwk_jax.policies._selection import among
 from cbwk_jax.types import (
     Decision,
     Feedback,
     Observation,
-    Policy,
     Problem,
     State,
     component,
@@ -43,7 +45,7 @@ class Staged:
 
 
 @component
-class TwoStage(Policy):
+class TwoStage(Stepwise):
     """Pull each arm `pulls` times, then watch as many contexts while spending least."""
 
     inner: Composed
@@ -79,28 +81,39 @@ class TwoStage(Policy):
     ) -> Decision:
         t, n_arms = observation.round, problem.spec.n_arms
         means = self.inner.learner.predict(problem, state.inner[0], observation).mean
-        cheapest = n_arms if problem.spec.null_arm else ((1 / problem.rate) @ means[1:]).argmin()
+        thrift = among(observation.available, -((1 / problem.rate) @ means[1:]))
+        cheapest = n_arms if problem.spec.null_arm else thrift.argmax()
         arm = jnp.where(t < n_arms * self.pulls, t % n_arms, cheapest).astype(jnp.int32)
+        if observation.available is not None:
+            wait = (jnp.arange(len(thrift)) - arm) % len(thrift)
+            arm = first_largest(among(observation.available, -wait.astype(float)))
         forced = Decision(arm, means[0, arm], means[1:, arm], jnp.ones(()))
         free = self._second_stage(problem, state).decide(problem, state.inner, observation, draws)
         return select(t < self._length(problem), forced, free)
 
-    def update(
+    def hears_apart(self, problem: Problem) -> bool:
+        return self.inner.hears_apart(problem)
+
+    def advance(
         self,
         problem: Problem,
         state: Staged,
         observation: Observation,
         decision: Decision,
-        feedback: Feedback,
-    ) -> Staged:
+        known: Feedback,
+        played: Played,
+    ) -> tuple[Staged, Note]:
         means = self.inner.learner.predict(problem, state.inner[0], observation).mean
+        means = with_stand_ins(means, observation.available)
         row = jnp.maximum(observation.round + 1 - problem.spec.n_arms * self.pulls, 0)
-        inner = self._second_stage(problem, state).update(
-            problem, state.inner, observation, decision, feedback
+        inner, note = self._second_stage(problem, state).advance(
+            problem, state.inner, observation, decision, known, played
         )
-        return Staged(
-            inner, lax.dynamic_update_index_in_dim(state.gathered, means, row, 0), state.z
-        )
+        gathered = lax.dynamic_update_index_in_dim(state.gathered, means, row, 0)
+        return Staged(inner, gathered, state.z), note
+
+    def learn(self, problem: Problem, state: Staged, news: News) -> Staged:
+        return replace(state, inner=self.inner.learn(problem, state.inner, news))
 
     def prices(self, problem: Problem, state: Staged) -> Array:
         return self._second_stage(problem, state).prices(problem, state.inner)

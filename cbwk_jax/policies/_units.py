@@ -7,8 +7,10 @@ from dataclasses import replace
 from jax import Array
 
 from cbwk_jax import _checks
+from cbwk_jax._stepwise import News, Note, Played, Stepwise, stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.policies._fixed import BestMix
+from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.types import (
     Decision,
     Feedback,
@@ -25,7 +27,7 @@ from cbwk_jax.types import (
 def _scaled(problem: Problem) -> Problem:
     ranges = problem.spec.ranges
     spec = replace(problem.spec, ranges=ranges / span(ranges)[:, None])
-    return Problem(spec, problem.budgets / span(ranges)[1:], problem.horizon)
+    return replace(problem, spec=spec, budgets=problem.budgets / span(ranges)[1:])
 
 
 def _seen(observation: Observation, unit: Array) -> Observation:
@@ -38,9 +40,17 @@ def _times(decision: Decision, unit: Array) -> Decision:
     return replace(decision, reward_estimate=reward, cost_estimate=cost)
 
 
+def _heard(feedback: Feedback, unit: Array) -> Feedback:
+    return Feedback(feedback.reward / unit[0], feedback.cost / unit[1:])
+
+
 @component
-class InUnitRanges(Policy):
+class InUnitRanges(Stepwise):
     inner: Policy
+
+    @property
+    def sees_row(self) -> bool:  # type: ignore[override]
+        return stepwise(self.inner).sees_row
 
     @property
     def sees_means(self) -> bool:
@@ -60,19 +70,25 @@ class InUnitRanges(Policy):
             self.inner.decide(_scaled(problem), state, _seen(observation, unit), draws), unit
         )
 
-    def update(
+    def hears_apart(self, problem: Problem) -> bool:
+        return stepwise(self.inner).hears_apart(problem)
+
+    def advance(
         self,
         problem: Problem,
         state: State,
         observation: Observation,
         decision: Decision,
-        feedback: Feedback,
-    ) -> State:
+        known: Feedback,
+        played: Played,
+    ) -> tuple[State, Note]:
         unit = span(problem.spec.ranges)
-        feedback = Feedback(feedback.reward / unit[0], feedback.cost / unit[1:])
-        return self.inner.update(
-            _scaled(problem), state, _seen(observation, unit), _times(decision, 1 / unit), feedback
-        )
+        round = _seen(observation, unit), _times(decision, 1 / unit), _heard(known, unit)
+        return stepwise(self.inner).advance(_scaled(problem), state, *round, played)
+
+    def learn(self, problem: Problem, state: State, news: News) -> State:
+        news = replace(news, feedback=_heard(news.feedback, span(problem.spec.ranges)))
+        return stepwise(self.inner).learn(_scaled(problem), state, news)
 
     def prices(self, problem: Problem, state: State) -> Array:
         unit = span(problem.spec.ranges)
@@ -82,7 +98,7 @@ class InUnitRanges(Policy):
         return self.inner.queue(_scaled(problem), state)
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law, unit = self.inner.queue_law(_scaled(problem)), span(problem.spec.ranges)[1:]
+        law, unit = stepwise(self.inner).queue_law(_scaled(problem)), span(problem.spec.ranges)[1:]
         return law and QueueLaw(law.gain / unit, law.target * unit, law.start)
 
     def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
@@ -100,4 +116,6 @@ def in_unit_ranges(policy: Policy) -> Policy:
     """
     if isinstance(policy, BestMix):  # it holds means in your units, and depends on none
         return policy
+    if isinstance(policy, Forecasting):
+        policy = replace(policy, is_scaled=True)
     return InUnitRanges(_checks.kind("policy", policy, Policy, "policies.aupd(oracles.ridge())"))

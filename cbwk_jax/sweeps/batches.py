@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax._version import VERSION
-from cbwk_jax.benchmarks.fluid import mean_outcomes, solve
+from cbwk_jax.benchmarks.questions import Question
+from cbwk_jax.benchmarks.solving import mean_outcomes, solve
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Player, choose_player
-from cbwk_jax.engine.job import Job, Rules
+from cbwk_jax.engine.job import Job
 from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.reducing import play_reduced
@@ -33,7 +34,7 @@ def players_of(
     """One for each group of variants that run as one call, on the engine named for its first."""
     players = []
     for members, policy in stack_alike(variants):
-        rules = Rules(job.horizon, stop, stacked=len(members) > 1)
+        rules = job.rules(stop, stacked=len(members) > 1)
         players.append(choose_player(engines[members[0].name], job, policy, rules, devices))
     return players
 
@@ -68,7 +69,7 @@ def _tuned_entry(
     chosen: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engine: str
 ) -> Entry:
     """A stored sweep names one engine for a policy, so its budgets share one."""
-    one, rules = replace(job, budgets=job.budgets[:1]), Rules(job.horizon, stop)
+    one, rules = replace(job, budgets=job.budgets[:1]), job.rules(stop)
     players = [choose_player(engine, one, point.policy, rules, devices) for point in chosen]
     if len({player.engine for player in players}) > 1:
         return _tuned_entry(chosen, job, stop, devices, "scan")
@@ -129,11 +130,13 @@ def made_by(devices: tuple[Any, ...], corrections: list[str]) -> str:
 
 
 def fluid_values(
-    job: Job, start: int, stop: int, devices: tuple[Any, ...], engine: str
+    job: Job, start: int, stop: int, devices: tuple[Any, ...], engine: str, rule: str = "strict"
 ) -> np.ndarray:
     """By the kernel where it can, unless the sweep keeps to the scan."""
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
-    values = solve(job, "with stop", devices, "scan" if engine == "scan" else "auto")
+    values = solve(
+        job, Question.of("fluid", job, rule), devices, "scan" if engine == "scan" else "auto"
+    )
     return np.array(values[:, : stop - start])
 
 
@@ -141,10 +144,11 @@ def play_batch(job: Job, entries: list[Entry], start: int, stop: int, regret: bo
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
     players = [entry.players[0] for entry in entries]
     engine = "scan" if all(player.engine == "scan" for player in players) else "kernel"
-    fluid = fluid_values(job, start, stop, players[0].devices, engine) if regret else None
+    devices, rule = players[0].devices, players[0].rules.stop
+    fluid = fluid_values(job, start, stop, devices, engine, rule) if regret else None
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     batch = _joined([entry.play(job, stop - start, fluid) for entry in entries], axis=0)
     known = {"trials": np.array([start, stop]), "fluid_value": fluid}
     if regret and start == 0:
-        known["arm_means"] = mean_outcomes(job.env)
+        known["arm_means"] = mean_outcomes(job.env, job.horizon)
     return batch | {name: value for name, value in known.items() if value is not None}

@@ -15,6 +15,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from cbwk_jax import _checks
+from cbwk_jax.benchmarks.questions import Question
+from cbwk_jax.benchmarks.solving import check_solvable
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.job import Job, check_policy
@@ -51,6 +53,8 @@ class Course:
     ) -> None:
         for variant in candidates(variants):
             check_policy(f"policies[{variant.name!r}]", variant.policy, job)
+        if options.regret:
+            check_solvable(job, Question.of("fluid", job, options.stop))
         self.job, self.variants, self.folder, self.options = job, variants, folder, options
         self.devices = placing.choose_devices(options.devices, job.n_trials)
         experiment = identity.Experiment(job, variants, options.stop, bool(options.regret))

@@ -199,4 +199,9 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         "device": "; ".join(dict.fromkeys(each["device"] for each in made_by)),
         "experiment": json.dumps(experiment),
     }
+    if "periods" in experiment:
+        attrs |= {
+            "periods": int(experiment["periods"]),
+            "carry_over": int("carry_over" in experiment),
+        }
     return xr.Dataset(data, coords, attrs)

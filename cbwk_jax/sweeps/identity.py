@@ -58,6 +58,8 @@ class Experiment:
             "horizon": job.horizon,
             "budgets": job.budgets,
             "stop": self.stop,
+            "periods": job.periods,
+            "carry_over": job.carry_over,
             "regret": self.regret,
             "random_stream": STREAM_VERSION,
             "precision": job.budgets.dtype.name,
@@ -78,7 +80,7 @@ class Experiment:
         programs = {repr(n): policy_program(self.job, p, self.stop) for n, p in firsts.items()}
         if self.regret:
             programs["the env"] = means_program(self.job)
-        shapes = str(abstract(leaves)), self.job.horizon, self.stop, self.regret
+        shapes = str(abstract(leaves)), self.job.rules(self.stop), self.regret
         _recompile_if_changed((structure, shapes), programs)
         return {"programs": programs, "code": code}
 

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from cbwk_jax.benchmarks.fluid import all_means
+from cbwk_jax.benchmarks.questions import Question
 from cbwk_jax.draws import Draws
-from cbwk_jax.engine.job import Job, Rules
+from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.round import Setting, begin, play_round
 from cbwk_jax.engine.stages import abstract
 from cbwk_jax.engine.stretches import schedule
@@ -69,7 +69,7 @@ def _traced(function: Any, *args: Any) -> str:
 
 
 def policy_program(job: Job, policy: Policy, stop: str) -> str:
-    rules = Rules(job.horizon, stop)
+    rules = job.rules(stop)
 
     def run(env: Environment, policy: Policy, budgets: Any, draws: Draws, t: Any) -> Any:
         problem = rules.problem(env, budgets)
@@ -86,4 +86,4 @@ def policy_program(job: Job, policy: Policy, stop: str) -> str:
 def means_program(job: Job) -> str:
     """What the fluid value is solved from."""
     draws = Draws(job.seed, job.seed, job.seed)
-    return _traced(lambda env, draws: all_means(env, env.instance(draws)), job.env, draws)
+    return _traced(Question("fluid", job.horizon).table, job.env, draws)

@@ -42,6 +42,8 @@ def study(
     progress: bool = True,
     devices: Sequence[Any] | None = None,
     engine: str = "auto",
+    periods: int | None = None,
+    carry_over: bool = False,
 ) -> xr.Dataset:
     """Play every policy in every environment, at every horizon and budget.
 
@@ -80,7 +82,7 @@ def study(
             amounts, places[cell] = _amounts(budgets, envs[name], horizon)
             if stored.get(cell, places[cell]) != places[cell]:
                 raise ValueError(f"{folder} holds other budgets, named {list(stored[cell])}")
-            job = checked_job(envs[name], horizon, amounts, n_trials, seed, 0)
+            job = checked_job(envs[name], horizon, amounts, n_trials, seed, 0, periods, carry_over)
             variants = _variants(policies, envs[name], horizon)
             own = study_folder.cell_folder(folder, cell) if folder else None
             courses[cell] = Course(job, variants, amounts, own, options)

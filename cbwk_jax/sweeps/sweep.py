@@ -35,11 +35,14 @@ def sweep(
     progress: bool = True,
     devices: Sequence[Any] | None = None,
     engine: str = "auto",
+    periods: int | None = None,
+    carry_over: bool = False,
 ) -> xr.Dataset:
     """Play every policy at every budget on the same draws, in batches of bounded memory.
 
     Args:
-        env: As in `run_trials`, like `horizon`, `budgets`, `n_trials`, `seed`, `stop`, `devices`.
+        env: As in `run_trials`, like `horizon`, `budgets`, `n_trials`, `seed`, `stop`, `devices`,
+            `periods` and `carry_over`.
         policies: By name. A `grid`, or a `tune` of one, may stand in place of a policy.
         out: A folder that keeps each finished batch. The same call resumes there, and a larger
             `n_trials` extends it. A different experiment raises ValueError and changes nothing.
@@ -54,7 +57,7 @@ def sweep(
         `reward`, `regret`, `spent`, `rounds` and `finite` over (policy, budget, trial), and the
         means and standard deviations over trials of the curves and of each arm's `pulls`.
     """
-    job = checked_job(env, horizon, budgets, n_trials, seed, 0)
+    job = checked_job(env, horizon, budgets, n_trials, seed, 0, periods, carry_over)
     options = Options(stop, regret, batch_size, str(note), devices, engine)
     folder = None if out is None else Path(out).expanduser()
     course = Course(job, expand(policies), budgets, folder, options)

@@ -1,0 +1,107 @@
+"""Which benchmark is asked for, its value for one trial, and when there is none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax import _checks
+from cbwk_jax._changing import Demand, as_drawn, demand
+from cbwk_jax._periods import period_starts
+from cbwk_jax.benchmarks import programs, solver
+from cbwk_jax.draws import Draws
+from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.types import Environment
+
+MOST_CARRIED = 64  # periods times resources, each of which is a constraint of one program
+_PROBES = 1024
+
+
+class NoBenchmarkError(ValueError):
+    """The run itself can still be played."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}, or sweep with regret=False"
+
+
+@partial(jax.jit, static_argnums=1)
+def has_noisy_costs(env: Environment, horizon: int) -> Array:
+    """Whether any arm's observed cost is not its mean, in many trials and rounds."""
+
+    def differs(trial: Array) -> Array:
+        draws = Draws.for_trial(0, trial)
+        instance = env.instance(draws)
+        draws = draws.at(draws.integers("probe", horizon))
+        means, arms = env.means(instance, env.context(instance, draws)), jnp.arange(env.spec.n_arms)
+        seen = jax.vmap(env.observe, (1, 0, None), 1)(means, arms, env.noise(draws))
+        return (abs(seen - means) > 1e-6 * abs(means))[1:].any()
+
+    return jax.lax.map(differs, jnp.arange(_PROBES, dtype=jnp.uint32)).any()
+
+
+@dataclass(frozen=True)
+class Question:
+    """The `kind` is `"fluid"`, `"hindsight"`, `"paper"` for ν*, or `"margin"` for Slater's."""
+
+    kind: str
+    horizon: int
+    stop: str = "strict"
+    periods: int | None = None
+    carry_over: bool | None = None
+
+    @staticmethod
+    def of(kind: str, job: Job, stop: str) -> Question:
+        """Only skipping changes the program, so the other rules share one."""
+        stop = "skip" if _checks.choice("stop", stop, STOPS) == "skip" else "strict"
+        return Question(kind, job.horizon, stop, job.periods, job.carry_over)
+
+    def _may_pass(self, env: Environment) -> bool:
+        return env.spec.null_arm or self.stop == "skip"
+
+    def demand(self, env: Environment, draws: Draws) -> list[Demand]:
+        instance = env.instance(draws)
+        if self.kind == "hindsight":
+            pieces = [as_drawn(env, instance, draws, 0, self.horizon)]
+        else:
+            pieces = demand(env, instance, draws, 0, self.horizon)
+        for piece in (piece for piece in pieces if piece.is_doubtful and self.kind != "margin"):
+            raise NoBenchmarkError(
+                f"env {type(piece.env).__name__}'s contexts depend on the round as well as on "
+                "chance, so its support() cannot hold in every round",
+                "Use hindsight_value, or envs.table with weights by round",
+            )
+        n = (self.periods or 1) * env.spec.n_resources
+        if self.carry_over and n > MOST_CARRIED and not programs.is_steady(pieces):
+            raise NoBenchmarkError(
+                f"with carry_over this benchmark takes up to {MOST_CARRIED} periods times "
+                f"resources, got {n}",
+                "Use fewer periods",
+            )
+        return pieces
+
+    def table(self, env: Environment, draws: Draws) -> Any:
+        """All that the value depends on, but for the budgets."""
+        pieces = self.demand(env, draws)
+        return programs.action_means(pieces, self._may_pass(env)), *(x.weights for x in pieces)
+
+    def answer(self, env: Environment, draws: Draws, budgets: Array) -> Array:
+        pieces, may_pass = self.demand(env, draws), self._may_pass(env)
+        starts, carry_over = period_starts(self.horizon, self.periods), bool(self.carry_over)
+        if self.kind in ("fluid", "hindsight") and not programs.is_steady(pieces):
+            return programs.changing_value(pieces, budgets, starts, carry_over, may_pass)
+        means, weights = programs.action_means(pieces, may_pass), programs.mean_weights(pieces)
+        if self.kind == "margin":
+            return solver.slater_margin(means, weights, budgets / self.horizon)
+        if self.kind == "paper":
+            return self.horizon * solver.fluid_rate(means, weights, budgets / self.horizon, False)
+        return programs.steady_value(means, weights, budgets, starts, carry_over)

@@ -1,0 +1,132 @@
+"""Worlds with a finite pool of contexts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbwk_jax import _checks
+from cbwk_jax._arrays import take
+from cbwk_jax._scaling import Scaling
+from cbwk_jax.draws import Draws
+from cbwk_jax.envs._noise import read_noise
+from cbwk_jax.types import Environment, Spec, State, component, static
+
+
+@component
+class Pool(Environment):
+    """Contexts are rows of `pool`, which is `[X, A·d]`, or `[X, d]` if the arms share them.
+
+    Rows are kept flat because a flat row is gathered with one copy. Outcomes are means plus
+    Gaussian noise, or 0 and 1 for the targets that `bernoulli` marks.
+    """
+
+    spec: Spec
+    pool: Array
+    noise_scale: Array
+    weights: Array | None
+    cutoffs: Array | None
+    bernoulli: tuple[bool, ...] | None = static(default=None, kw_only=True)
+
+    def context(self, instance: State, draws: Draws) -> Array:
+        if self.cutoffs is None:
+            return draws.integers("context", len(self.pool))
+        return jnp.searchsorted(self.cutoffs, draws.bits("context") >> 1, side="right")
+
+    def features(self, instance: State, context: Array) -> Array:
+        row, shape = take(self.pool, context), (self.spec.n_arms, self.spec.n_features)
+        return jnp.broadcast_to(row, shape) if self.spec.shared_context else row.reshape(shape)
+
+    def noise(self, draws: Draws) -> State:
+        # A stream per target, since XLA vectorises single draws across trials.
+        return [
+            (draws.uniform if is_coin else draws.normal)(f"noise {target}")
+            for target, is_coin in enumerate(self.bernoulli or [False] * len(self.noise_scale))
+        ]
+
+    def observe(self, mean: Array, arm: Array, noise: State) -> Array:
+        drawn = jnp.stack(noise)
+        seen = mean + self.noise_scale * drawn
+        return jnp.where(jnp.array(self.bernoulli), drawn < mean, seen) if self.bernoulli else seen
+
+    def row(self, context: Array) -> Array:
+        return context
+
+    def support(self, instance: State) -> tuple[Array, Array]:
+        n = len(self.pool)
+        weights = jnp.full(n, 1 / n) if self.weights is None else self.weights
+        return jnp.arange(n, dtype=jnp.int32), weights
+
+
+@component
+class Table(Pool):
+    """`outcomes` `[X·A, 1 + K]` holds the means."""
+
+    outcomes: Array
+
+    def mean(self, instance: State, context: Array, arm: Array) -> Array:
+        return take(self.outcomes, context * self.spec.n_arms + arm)
+
+
+def pool_fields(
+    features: Any, ranges: Any, noise: Any, null_arm: bool, weights: Any = None, **spec: Any
+) -> dict[str, Any]:
+    """The fields of a `Pool`, from checked features `[X, A, d]` and ranges `[1 + K, 2]`.
+
+    Where the arms share a context, A is 1 and `spec` gives their number.
+    """
+    n_contexts, n_rows, n_features = features.shape
+    scale, bernoulli = read_noise(noise, len(ranges))
+    law = (None, None) if weights is None else _context_law(weights, n_contexts)
+    spec = {"n_arms": n_rows, "n_features": n_features, "null_arm": bool(null_arm)} | spec
+    return {
+        "spec": Spec(_checks.array("ranges", ranges), scaling=Scaling.of(features), **spec),
+        "pool": jnp.array(features.reshape(n_contexts, n_rows * n_features)),
+        "noise_scale": scale,
+        "weights": law[0],
+        "cutoffs": law[1],
+        "bernoulli": bernoulli,
+    }
+
+
+def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
+    """`[X, A, A(1 + d)]`: 1 and the features, `[X, d]` or `[X, A, d]`, in each arm's own block.
+
+    One linear model over these is a separate model for each arm. Norms are at most 1.
+    """
+    rows = np.pad(
+        features if features.ndim == 3 else features[:, None],
+        ((0, 0), (0, 0), (1, 0)),
+        constant_values=1,
+    )
+    rows = (rows / np.linalg.norm(rows, axis=2).max()).astype(np.float32)
+    blocks = np.eye(n_arms, dtype=np.float32)[..., None] * rows[:, :, None]
+    return blocks.reshape(len(rows), n_arms, -1)
+
+
+def in_blocks(env: Any) -> Any:
+    """The same table of `block_per_arm`'s features, saying so to oracles that can use that."""
+    a = env.spec.n_arms
+    blocks = np.asarray(env.pool).reshape(len(env.pool), a, a, -1)[:, range(a), range(a)]
+    return replace(env, spec=replace(env.spec, scaling=Scaling.of(blocks, in_blocks=True)))
+
+
+def _context_law(weights: Any, n_contexts: int) -> tuple[Array, Array]:
+    """Probabilities, and their running sum in 31 bits, which float32 would hold too coarsely."""
+    weights = _checks.array("weights", weights, at_least=0)
+    if weights.ndim not in (1, 2) or weights.shape[-1] != n_contexts or not weights.size:
+        raise ValueError(
+            f"weights must have shape [{n_contexts}], or [rounds, {n_contexts}], "
+            f"got {list(weights.shape)}"
+        )
+    if not _checks.traced(weights):
+        weights = weights.astype(np.float64)
+        for t in np.flatnonzero(~weights.any(axis=-1)):
+            raise ValueError(f"weights{f'[{t}]' * (weights.ndim - 1)} must not all be 0")
+    running = weights.cumsum(axis=-1)
+    cutoffs = (running / running[..., -1:] * 2.0**31).round().astype(np.uint32)
+    return jnp.asarray(weights / running[..., -1:], float), jnp.asarray(cutoffs)
