@@ -15,7 +15,7 @@ from cbwk_jax._stepwise import News, Stepwise, stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.types import Decision, Feedback, Observation, Policy, Problem, State, component
 
-_NONE = -1
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def _put(ring: Any, t: Array, row: Any) -> Any:
@@ -52,22 +52,38 @@ class Pending:
     ) -> tuple[Pending, Array]:
         """Also what the policy is charged in this round."""
         error = jnp.stack([cost - held, jnp.where(counts, cost - held, 0.0)])
-        errors = _put(self.errors, due, _get(self.errors, due) + error)
+        # Every write comes before the read, or XLA would copy the whole ring in each round.
+        n = len(self.errors)
+        errors = _put(self.errors, t + n - 1, jnp.zeros_like(error))
+        errors = errors.at[due % n].add(error, **_IN_RANGE)
         found = _get(errors, t)
         charged = held + found[0] + self.untold
-        spent, errors = self.spent.plus(held).plus(found[1]), _put(errors, t, 0 * error)
+        spent = self.spent.plus(held).plus(found[1])
         return Pending(spent, errors, jnp.where(played, 0.0, charged)), charged
 
 
 @component
 class Arrivals:
-    """For random delays, a linked list of the rounds whose news is due in each coming round."""
+    """For random delays, a linked list of the rounds whose news is due in each coming round.
 
-    first: Array
-    next: Array
+    `links` `[2n]` are the first of each list, and then each round's next. A round that lies n or
+    more before the list's own is from an earlier turn of the ring, and ends the list.
+    """
+
+    links: Array
 
     def adding(self, t: Array, due: Array) -> Arrivals:
-        return Arrivals(_put(self.first, due, t), _put(self.next, t, _get(self.first, due)))
+        """One write for both links lets either engine make it in place."""
+        n = len(self.links) // 2
+        places, links = jnp.stack([due % n, n + t % n]), jnp.stack([t, self.first(due)])
+        return Arrivals(self.links.at[places].set(links.astype(jnp.int32), **_IN_RANGE))
+
+    def first(self, due: Array) -> Array:
+        return take(self.links, due % (len(self.links) // 2))
+
+    def after(self, sent: Array) -> Array:
+        n = len(self.links) // 2
+        return take(self.links, n + sent % n)
 
 
 @component
@@ -119,9 +135,9 @@ def open_post(policy: Policy, problem: Problem, state: State, draws: Draws) -> P
         return steps.advance(problem, state, like, decision, known, played)[1], zeros, played
 
     letters = jax.tree.map(lambda x: jnp.zeros((n, *x.shape), x.dtype), jax.eval_shape(letter))
-    empty = jnp.full(n, _NONE, jnp.int32)
+    empty = Arrivals(jnp.full(2 * n, -n, jnp.int32))
     parts = ("reward", "cost") if steps.hears_apart(problem) else ("both",)
-    arrivals = {p: None if isinstance(each[p], int) else Arrivals(empty, empty) for p in parts}
+    arrivals = {p: None if isinstance(each[p], int) else empty for p in parts}
     pending = Pending(Sum(zeros[1:], zeros[1:]), jnp.zeros((n, 2, len(zeros) - 1)), zeros[1:])
     return Post(letters, arrivals, pending if delays.cost.longest else None)
 
@@ -164,14 +180,14 @@ def deliver(
             letter = (note, seen, played) if each[part] == 0 else _get(letters, sent)
             state = policy.learn(problem, state, _news(letter, jnp.where(sent < 0, t, sent), part))
             continue
-        arrivals = arrivals.adding(t, t + each[part])
+        lists[part] = arrivals = arrivals.adding(t, t + each[part])
 
-        def hand_over(carry: Any, part: str = part, later: Array = arrivals.next) -> Any:
+        def hand_over(carry: Any, part: str = part, arrivals: Arrivals = arrivals) -> Any:
             sent, state = carry
             news = _news(_get(letters, sent), sent, part)
-            return take(later, sent % len(later)), policy.learn(problem, state, news)
+            return arrivals.after(sent), policy.learn(problem, state, news)
 
-        start = _get(arrivals.first, t), state
-        state = lax.while_loop(lambda carry: carry[0] != _NONE, hand_over, start)[1]
-        lists[part] = replace(arrivals, first=_put(arrivals.first, t, _NONE))
+        earliest = t - min(delays.longest, problem.horizon)
+        start = arrivals.first(t), state
+        state = lax.while_loop(lambda carry, t=earliest: carry[0] >= t, hand_over, start)[1]
     return state, Post(letters, lists, pending)
