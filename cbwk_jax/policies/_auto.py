@@ -13,9 +13,10 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._bayes import bayes
 from cbwk_jax.oracles._forgetting import checked_memory, with_memory
 from cbwk_jax.policies import _reserve
+from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import lagrangian
 from cbwk_jax.policies._learner import Example, Learner, checked_learner
-from cbwk_jax.policies._optimism import View, hopeful, once_heard, plays_left
+from cbwk_jax.policies._optimism import View, hopeful, plays_left
 from cbwk_jax.policies._paced import adagrad_step, bill_over_reward, early_end_target, unit_rate
 from cbwk_jax.policies._selection import affordable, among
 from cbwk_jax.types import (
@@ -65,7 +66,7 @@ class Course:
     """`ranks` are drawn for each trial, so that the arms' order decides nothing.
 
     `usual` averages the chosen arms' reward and costs, and `fallback` the cheapest arms'. Both are
-    None with a null arm. With late feedback, `awaited` `[1 + K, A]` counts the outcomes to come.
+    None with a null arm. Only late feedback has anything `awaited`.
     """
 
     learned: list[State]
@@ -76,7 +77,7 @@ class Course:
     pressure: Array
     usual: Array | None
     fallback: Array | None
-    awaited: Array | None = None
+    awaited: Awaited | None = None
 
     @property
     def charged(self) -> Array:
@@ -126,7 +127,7 @@ class Auto(Stepwise):
             jnp.ones_like(rate),
             mean,
             mean,
-            jnp.zeros((1 + len(rate), n)) if problem.spec.delays else None,
+            Awaited.nothing(problem.spec) if problem.spec.delays else None,
         )
 
     def _outlook(
@@ -138,7 +139,7 @@ class Auto(Stepwise):
         variance = (estimate.uncertainty / unit) ** 2
         noise = variance if estimate.noise is None else (estimate.noise / unit) ** 2
         if state.awaited is not None:
-            variance = once_heard(variance, noise, state.awaited)
+            variance = state.awaited.once_heard(variance, noise)
         view = View(estimate.mean / unit, variance, noise, spec.ranges / unit, state.plays)
         d = spec.n_features if spec.scaling is None else len(spec.scaling.centre)
         n = plays_left(view, *_left_in_all(problem, observation))
@@ -154,6 +155,9 @@ class Auto(Stepwise):
             cheapest = _reserve.cheapest(view, unit_rate(problem), available)
             spare = remaining - rounds * state.fallback[1:]
             scores -= _reserve.surcharge(view, cost, cheapest, state.charged, state.fallback, spare)
+        if state.awaited is not None:
+            cost = jnp.where(state.awaited.is_unheard(state.plays), view.mean[1:], cost)
+            remaining = jnp.maximum(remaining, 0.0)
         arm = best_by_rank(affordable(scores, cost, remaining, available), state.ranks)
         chosen = take(view.mean.T, jnp.maximum(arm, 0)) * span(problem.spec.ranges)
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
@@ -188,28 +192,26 @@ class Auto(Stepwise):
         favoured = jnp.maximum(best_by_rank(scores, state.ranks), 0)
         excess = take(view.mean.T, favoured)[1:] - target
         squares = recent_squares(state.squares, excess, t)
-        is_chosen = jnp.arange(len(scores)) == decision.arm
-        moved = Course(
-            [],
-            state.ranks,
-            state.plays + is_chosen,
-            adagrad_step(state.prices, price_step(state.prices, rate), excess, squares),
-            squares,
-            pressure(even, rate),
-            usual,
-            fallback,
-            None if state.awaited is None else state.awaited + is_chosen,
+        prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
+        moved = prices, squares, pressure(even, rate), usual, fallback
+        chosen = (jnp.arange(len(scores)) == decision.arm) & played
+        example, awaited, is_guess = (
+            Example.of(problem, observation, decision.arm, played),
+            None,
+            None,
         )
-        moved = if_played(played, moved, replace(state, learned=[]))
-        example = Example.of(problem, observation, decision.arm, played)
-        return replace(moved, learned=state.learned), example
+        if state.awaited is not None:
+            awaited, is_guess = state.awaited.asking(problem.spec, state.plays, example)
+            # While guesses are held against the budget, what seems to remain says nothing of prices.
+            played &= awaited.guesses == 0
+        before = state.prices, state.squares, state.pressure, state.usual, state.fallback
+        moved = if_played(played, moved, before)
+        after = Course(state.learned, state.ranks, state.plays + chosen, *moved, awaited)
+        return after, (example, is_guess)
 
     def learn(self, problem: Problem, state: Course, news: News) -> Course:
-        example, awaited = news.note, state.awaited
-        if awaited is not None:
-            is_heard = [news.part != "cost"] + [news.part != "reward"] * problem.spec.n_resources
-            arm = example.weight * (jnp.arange(awaited.shape[1]) == example.arm)
-            awaited -= jnp.array(is_heard)[:, None] * arm
+        example, is_guess = news.note
+        awaited = state.awaited and state.awaited.having_heard(news.part, example, is_guess)
         learned = self.learner.learn(problem, state.learned, example, news)
         return replace(state, learned=learned, awaited=awaited)
 

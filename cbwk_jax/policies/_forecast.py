@@ -16,7 +16,7 @@ from cbwk_jax.benchmarks.allocations import allocation
 from cbwk_jax.draws import Draws
 from cbwk_jax.policies._compose import lagrangian, optimistic
 from cbwk_jax.policies._planner import Planner, at_solve, solving_rounds
-from cbwk_jax.policies._selection import affordable, sample
+from cbwk_jax.policies._selection import affordable, sample, spendable
 from cbwk_jax.types import (
     Decision,
     Environment,
@@ -139,7 +139,7 @@ class Forecasting(Planner):
             raise ValueError("resolving with a forecast cannot be wrapped in a policy of your own")
         reward, cost = optimistic(self.learner.predict(problem, state.learned, observation))
         scores = lagrangian(reward, cost, (1 - _TIE) * state.rules[1])
-        scores = affordable(scores, cost, observation.remaining, observation.available)
+        scores = affordable(scores, cost, spendable(problem, observation), observation.available)
         arm, probability = first_largest(scores), jnp.ones(())
         if not self.bid_prices:
             place = _place(self._demand(problem, state.draws), observation.round, observation.row)

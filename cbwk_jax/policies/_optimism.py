@@ -28,11 +28,6 @@ class View:
     plays: Array
 
 
-def once_heard(variance: Array, noise: Array, awaited: Array) -> Array:
-    """v s²/(s² + n v): the doubt that n outcomes still on their way will leave to explore."""
-    return variance * noise / (noise + awaited * variance + 1e-30)
-
-
 def cost_less(view: View, cut: Array) -> Array:
     """c̄ − cut. An untried arm may prove free, but one that was dear will not."""
     low = view.ranges[1:, :1]

@@ -17,7 +17,7 @@ from cbwk_jax.policies._compose import lagrangian, optimistic
 from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.policies._learner import checked_learner
 from cbwk_jax.policies._planner import Planner, at_solve
-from cbwk_jax.policies._selection import affordable, sample
+from cbwk_jax.policies._selection import affordable, sample, spendable
 from cbwk_jax.types import (
     Decision,
     Environment,
@@ -68,7 +68,7 @@ class Resolving(Planner):
         def best_at(prices: Array) -> Array:
             scores = lagrangian(reward, cost, prices)
             return first_largest(
-                affordable(scores, cost, observation.remaining, observation.available)
+                affordable(scores, cost, spendable(problem, observation), observation.available)
             )
 
         if self.bid_prices:

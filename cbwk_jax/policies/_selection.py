@@ -94,6 +94,11 @@ def affordable(
     return scores + jnp.where(too_dear & ~too_dear.all(), -jnp.inf, 0.0)
 
 
+def spendable(problem: Problem, observation: Observation) -> Array:
+    """What remains. Estimates that are held may take it below 0, yet a free arm is still free."""
+    return jnp.maximum(observation.remaining, 0.0) if problem.spec.delays else observation.remaining
+
+
 def default_gamma(problem: Problem) -> float:
     """γ = 2√(AT/(d ln T)), as in the SquareCBwK authors' code."""
     spec, horizon = problem.spec, problem.horizon
@@ -165,5 +170,5 @@ class BestAffordable(Selection):
         estimate: Estimate,
         draws: Draws,
     ) -> Choice:
-        left, available = observation.remaining, observation.available
+        left, available = spendable(problem, observation), observation.available
         return first_largest(affordable(scores, estimate.mean[1:], left, available)), jnp.ones(())
