@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cbwk_jax._float64 import in_float64
+
 MOST_PERIODS = 10**6  # so that float32 places a round to within one period
 
 
@@ -25,6 +27,10 @@ def period_of(round: Array, horizon: int, periods: int) -> tuple[Array, Array, A
 
 def released(budgets: Array, shares: Array | int, periods: int) -> Array:
     """So many periods' worth, B·n/P."""
-    # XLA would multiply by 1/P, and 7 periods' 21 seats could then be 2.9999998 each.
-    part = budgets * shares / lax.optimization_barrier(jnp.asarray(periods, budgets.dtype))
-    return jnp.where(shares == periods, budgets, part)
+
+    def part(budgets: Array, shares: Array) -> Array:
+        # XLA would multiply by 1/P, and a GPU divides loosely: 41 seats over 41 periods must be 1.
+        wide = budgets.astype(jnp.float64)
+        return wide * shares / lax.optimization_barrier(0 * wide + periods)
+
+    return jnp.where(shares == periods, budgets, in_float64(part, budgets, jnp.asarray(shares)))

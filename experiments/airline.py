@@ -22,7 +22,7 @@ PUBLISHED = {
 
 
 def network(path: Path) -> tuple[Any, int, np.ndarray]:
-    """The world, its horizon and the legs' seats. A context is an itinerary, which is its feature."""
+    """The world, its horizon and the legs' seats. A context is an itinerary."""
     text = re.sub(r"#.*|\[.*?\]", "", path.read_text())
     horizon, legs, trips, demand = (
         np.array(block.split(), float) for block in re.split(r"\n\s*\n", text.strip())

@@ -1,4 +1,4 @@
-"""`auto` when a model fails and when feedback is late; and what each kind of change costs in time."""
+"""`auto` when a model fails and when feedback is late; and the time that each change takes."""
 
 from __future__ import annotations
 

@@ -185,3 +185,25 @@ def test_help_and_names_print_on_a_cp1252_console(monkeypatch):
     monkeypatch.setattr(cli, "dispatch", lambda **_: print("模型", flush=True))
     cli.main()
     assert console.buffer.getvalue().endswith(b"\\u6a21\\u578b\n")
+
+
+def test_run_takes_a_world_that_changes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli.output, "write_panels", lambda *args: None)
+    for name, reward in {"before": 1, "after": 2}.items():
+        rows = [f"{x},a,{reward},1\n{x},b,{'' if x else 10},1\n" for x in range(12)]
+        (tmp_path / name).write_text("context,arm,reward,cost\n" + "".join(rows))
+    flags = (
+        "--budgets 6 --trials 2 --policies greedy --oracle exact --blanks unavailable "
+        "--order given --periods 2 --stop skip --delay-reward 0-2 --delay-cost 1 --phase 8"
+    )
+    command = ["run", str(tmp_path / "before"), *flags.split(), str(tmp_path / "after"), "--out"]
+    assert dispatch([*command, str(tmp_path / "a")]) == 0
+    assert "greedy misses rounds: on average it plays 6 of 12" in capsys.readouterr().err
+    # Each period pays for 3 rounds. Greedy takes the first: 10 + 1 + 1, then 1 + 1 + 2.
+    results = cb.load(tmp_path / "a")
+    assert results.reward.mean() == 16 and results.attrs["periods"] == 2
+    assert results.fluid_value.mean().item() == pytest.approx(18, 1e-4)
+    assert dispatch([*command, str(tmp_path / "a"), "--carry-over"]) == 2
+    assert "carry_over was unset and is now True" in capsys.readouterr().err
+    assert dispatch([*command, str(tmp_path / "a"), "--noise", "0.1"]) == 2
+    assert "regret is left out" in capsys.readouterr().err

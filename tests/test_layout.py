@@ -11,8 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A module may import those of earlier lines. `plots` and `invariants` keep their released paths.
 LAYERS = [
-    "_component _dependence _files _float64 _machine _periods _summaries _version",
-    "_checks",
+    "_component _dependence _files _float64 _machine _summaries _version",
+    "_checks _periods",
     "_arrays _scaling draws",
     "_delays",
     "types",

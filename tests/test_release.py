@@ -30,7 +30,7 @@ def totals(trials):
 
 def test_every_factory_has_a_case():
     exported = {*envs.__all__, *oracles.__all__, *policies.__all__}
-    inside_other_cases = {"compose", "ridge", "linear_class"}
+    inside_other_cases = {"compose", "ridge", "linear_class", "delayed", "phases"}
     assert exported - set(NAMES) == inside_other_cases | {"Pacing", "Selection", "FunctionClass"}
 
 

@@ -206,3 +206,34 @@ def test_awkward_names_and_small_rewards_reach_the_report(tmp_path, capsys, monk
     )
     assert "0.000123" in capsys.readouterr().out
     assert cb.load(tmp_path / "o").arm.values.tolist() == ["(null)", "x", "((null))"]
+
+
+def test_blanks_and_missing_rows_mean_unavailable_on_request():
+    long = pd.DataFrame(
+        {
+            "context": [7, 7, 3, 3, 5, 9, 9],
+            "arm": list("ababbab"),
+            "reward": [True, False, None, True, True, "", " "],
+            "cost": [1, 2, 3, 4, 5, None, 7],
+            "tokens": [1, 2, None, 4, 5, None, None],
+            "share": [1, 1, 2, 2, 3, 4, 4],
+        }
+    )
+    with pytest.raises(ValueError, match="missing for context '5'.*--blanks"):
+        cb.envs.from_frame(long)
+    wide = long.pivot(index="context", columns="arm").loc[[7, 3, 5, 9]]
+    wide = wide.set_axis([f"{arm}|{name}" for name, arm in wide.columns], axis=1)
+    names = {"arms": ["a", "b"], "reward": "{arm}|reward"}
+    with pytest.raises(ValueError, match="row 3: the cell is empty.*--blanks"):
+        cb.envs.from_frame(wide, **names)
+    for env in (
+        cb.envs.from_frame(long, blanks="unavailable", features="tokens", weights="share"),
+        cb.envs.from_frame(
+            wide, blanks="unavailable", features="{arm}|tokens", weights="b|share", **names
+        ),
+    ):
+        assert env.mask.tolist() == [[1, 1], [0, 1], [0, 1], [0, 0]]
+        assert env.outcomes[env.mask.ravel()].tolist() == [[1, 1], [0, 2], [1, 4], [1, 5]]
+        np.testing.assert_allclose(env.weights, [0.1, 0.2, 0.3, 0.4])
+    with pytest.raises(ValueError, match="column 'share', row 1: '9' differs"):
+        cb.envs.from_frame(long[:2].assign(share=[1, 9]), weights="share")

@@ -202,7 +202,7 @@ class Auto(Stepwise):
         )
         if state.awaited is not None:
             awaited, is_guess = state.awaited.asking(problem.spec, state.plays, example)
-            # While guesses are held against the budget, what seems to remain says nothing of prices.
+            # While guesses are held against the budget, what remains says nothing of prices.
             played &= awaited.guesses == 0
         before = state.prices, state.squares, state.pressure, state.usual, state.fallback
         moved = if_played(played, moved, before)

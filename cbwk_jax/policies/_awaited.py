@@ -12,7 +12,7 @@ from cbwk_jax.types import Spec, component
 
 @component
 class Awaited:
-    """`counts` `[1 + K, A]` of outcomes. Of the costs, `guesses` are of arms then never heard of."""
+    """`counts` `[1 + K, A]` of outcomes. `guesses` are costs estimated before any was heard."""
 
     counts: Array
     guesses: Array

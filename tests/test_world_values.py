@@ -1,0 +1,134 @@
+"""The benchmarks of worlds that change, and the policy that plans on them."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cbwk_jax as cb
+from cbwk_jax import envs, oracles, policies
+from cbwk_jax.types import Environment, Spec
+from tests.worlds import T, World, X, highs_value
+
+BUDGETS = [[3, 4], [8, 12], [25, 25]]
+CARRIED = {"periods": 7, "carry_over": True}
+
+
+@pytest.mark.parametrize(
+    ("world", "engine"),
+    [
+        (World(masked=True, rules={"periods": 7}), "auto"),
+        (World(order="given", starts=(0, 25), masked=True, rules={"periods": 4}), "scan"),
+        (World(by_round=True, starts=(0, 25), masked=True, cost_delay=2, rules=CARRIED), "auto"),
+        (World(order="shuffled", starts=(0, 20, 45), noise=0, rules={"stop": "skip"}), "auto"),
+    ],
+)
+def test_the_fluid_value_matches_highs(world, engine):
+    for own in (world, replace(world, seed=1)):
+        found = cb.fluid_value(own.env, T, BUDGETS, engine=engine, **own.rules)[:, 0]
+        np.testing.assert_allclose(
+            found, [highs_value(own, b, own.chances()) for b in BUDGETS], 1e-4
+        )
+
+
+@pytest.mark.parametrize("rules", [{}, CARRIED | {"stop": "skip"}])
+def test_the_hindsight_value_matches_highs_on_each_trials_contexts(rules):
+    world = World(starts=(0, 25), masked=True, noise=0, rules=rules)
+    found = cb.hindsight_value(world.env, T, BUDGETS, 3, 5, first_trial=9, **rules)
+    for trial in range(3):
+        rows = cb.Draws.for_trial(5, 9 + trial).at(np.arange(T)).integers("context", X)
+        expected = [highs_value(world, b, np.eye(X)[rows]) for b in BUDGETS]
+        np.testing.assert_allclose(found[:, trial], expected, 1e-4)
+
+
+def one_arm(reward, **options):
+    return envs.table(None, [[reward]], [[[1.0]]], **options)
+
+
+def test_without_a_null_arm_the_benchmark_picks_its_stopping_round():
+    """One share of all rounds would give 22 both times."""
+    rich, poor = one_arm(1.0), one_arm(0.1)
+    values = [
+        cb.fluid_value(envs.phases(x, [0, 50]), 100, [40]) for x in ([rich, poor], [poor, rich])
+    ]
+    np.testing.assert_allclose(np.ravel(values), [40, 22], 1e-4)
+
+
+def test_no_value_is_given_where_none_would_be_a_bound(tmp_path):
+    coin = envs.table(None, [[1.0]], [[[0.5]]], noise=[0, "bernoulli"])
+    kept = cb.run_trials(coin, policies.fixed(0), 100, [1], 20, stop="skip").reward.mean()
+    assert kept > 20 * cb.fluid_value(coin, 100, [1]).item()
+    for value in (cb.fluid_value, cb.hindsight_value):
+        with pytest.raises(ValueError, match="cheap draws of a noisy cost"):
+            value(coin, 100, [1], stop="skip")
+    with pytest.raises(ValueError, match="regret=False"):
+        cb.sweep(coin, {"a": policies.fixed(0)}, 100, [1], stop="skip", out=tmp_path / "a")
+    assert not (tmp_path / "a").exists()
+    assert np.isnan(jax.jit(lambda env: cb.fluid_value(env, 100, [1], stop="skip"))(coin))
+    with pytest.raises(ValueError, match="periods times resources, got 999"):
+        cb.hindsight_value(coin, 999, [1], periods=999, carry_over=True)
+    assert cb.fluid_value(coin, 999, [1], periods=999, carry_over=True) == pytest.approx(2, 1e-4)
+
+
+@cb.component
+class Own(Environment):
+    """Row 0 earns 1 and row 1 earns 0.1. Its fields have names that new features also use."""
+
+    pick: object = cb.static()
+    available: float
+    demand: float
+    spec = Spec(np.array([[0.0, 1], [0, 1]]), 1, 1)
+
+    def context(self, instance, draws):
+        return self.pick(draws)
+
+    def features(self, instance, context):
+        return jnp.ones((1, 1))
+
+    def mean(self, instance, context, arm):
+        return jnp.stack([jnp.where(context == 0, self.available, self.demand), 1.0])
+
+    def support(self, instance):
+        return jnp.arange(2), jnp.full(2, 0.5)
+
+
+def test_a_users_world_that_follows_the_round_is_valued_rightly_or_refused():
+    def value(pick):
+        return cb.fluid_value(Own(pick, 1.0, 0.1), 100, [40]).item()
+
+    def by_jax(draws):
+        return jax.random.randint(jax.random.fold_in(jax.random.key(0), draws.round), (), 0, 2)
+
+    def in_a_loop(draws):
+        return jax.lax.fori_loop(0, 2, lambda _, x: x ^ draws.integers("row", 2) + x, 0) % 2
+
+    assert value(lambda draws: (draws.round >= 50).astype(int)) == pytest.approx(40, 1e-4)
+    assert value(by_jax) == pytest.approx(22, 1e-4)
+    assert value(in_a_loop) == pytest.approx(22, 1e-4)
+    with pytest.raises(ValueError, match="depend on the round as well as on chance"):
+        value(lambda draws: (draws.uniform("row") < draws.round / 100).astype(int))
+
+
+def test_a_forecast_saves_for_the_demand_to_come():
+    weights = np.repeat([[1, 0], [0.5, 0.5]], 50, axis=0)
+    env = envs.table(None, [[1.0], [3.0]], np.ones((2, 1, 1)), weights=weights, null_arm=True)
+    planner = policies.resolving(oracles.exact(), forecast=env, every=10)
+    reward = cb.run_trials(env, planner, 100, [25], 64, stop="skip").reward.mean()
+    assert 0.93 * 75 < reward < 75
+
+
+def test_the_airline_figures(shared):
+    path = Path(__file__).parents[1] / "experiments" / "airline.py"
+    spec = importlib.util.spec_from_file_location("airline", path)
+    spec.loader.exec_module(airline := importlib.util.module_from_spec(spec))
+    for name in ("rm_200_4_1.0_4.0", "rm_200_4_1.2_8.0"):
+        env, horizon, seats = airline.network(shared / "airline" / f"{name}.txt")
+        bound, revenue, *_ = airline.PUBLISHED[name]
+        assert cb.fluid_value(env, horizon, [seats], stop="skip") == pytest.approx(bound, 5e-4)
+        bids = policies.resolving(oracles.exact(), forecast=env, every=40, bid_prices=True)
+        earned = cb.run_trials(env, bids, horizon, [seats], 128, stop="skip").reward.mean()
+        assert earned == pytest.approx(revenue, 0.025)
