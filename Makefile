@@ -7,14 +7,17 @@ comma = ,
 # Most installed modules are never imported, so each is compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs notebooks check-device
+.PHONY: demo test test-all lint docs notebooks check-device
 
 demo: $(VENV)/core$(GPU)
 	$(BIN)/cbwk paper --out results/demo-$$(date +%Y%m%d-%H%M%S) $(if $(DATA),--data "$(DATA)")
 
 # Workers share a GPU, so none may claim most of its memory at the start.
 test: $(VENV)/dev$(GPU)
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(OPTIONS)
+
+test-all:
+	$(MAKE) test OPTIONS=--thorough
 
 lint: $(VENV)/dev$(GPU)
 	$(BIN)/ruff check .
@@ -29,7 +32,7 @@ notebooks: $(VENV)/dev$(GPU)
 
 check-device: $(VENV)/peers$(GPU)
 	-$(BIN)/cbwk doctor --full --out results/doctor-$$(date +%Y%m%d-%H%M%S).json
-	$(MAKE) test
+	$(MAKE) test-all
 	$(BIN)/python experiments/benchmark.py
 
 $(BIN)/python:

@@ -30,8 +30,10 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache_folder(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    common = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # workers share kernels
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+        patch.setenv("XDG_CACHE_HOME", str(common / "cache"))
         patch.setenv("MPLBACKEND", "agg")
         yield
 
@@ -45,6 +47,22 @@ def users_xla(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--as-gpu", action="store_true", help="take a GPU's code paths on the CPU")
+    parser.addoption("--thorough", action="store_true", help="also run the costly repeats")
+
+
+def pytest_collection_modifyitems(config, items):
+    """`thorough` marks a whole test, or with keywords, its cases that have one of these values."""
+
+    def is_repeat(item):
+        given = getattr(item, "callspec", None)
+        return any(
+            all(given.params[name] in values for name, values in mark.kwargs.items())
+            for mark in item.iter_markers("thorough")
+        )
+
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if is_repeat(item)])
+        items[:] = [item for item in items if not is_repeat(item)]
 
 
 @pytest.fixture

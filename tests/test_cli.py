@@ -164,6 +164,7 @@ def test_cautions_name_the_budget_and_the_arm():
 
 
 @pytest.mark.usefixtures("users_xla")
+@pytest.mark.thorough
 def test_the_engine_is_a_flag_and_xla_keeps_no_cache_to_warn_about(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

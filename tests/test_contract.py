@@ -60,14 +60,26 @@ def assert_replays_in_float64(env, policy, trials):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_the_kernel_gives_the_releases_numbers(name):
+    trials = run(*case(name), engine="kernel")
+    assert cb.invariants.check(trials)
+    assert_pinned_totals(name, trials)
+
+
+# Between them these have each kind of part, and each kind of refit.
+UNLIKE = {"aupd", "paced", "lagrange_cbwlc", "thompson", "resolving", "auto", "best_mix"}
+UNLIKE |= {"in_unit_ranges", "boosted_trees", "finite_class", "ranking", "table"}
+
+
+@pytest.mark.thorough(name=set(NAMES) - UNLIKE)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_engines_agree_with_each_other_the_release_and_float64(name):
     env, policy = case(name)
     kernel = run(env, policy, engine="kernel")
     scan = run(env, policy, engine="scan")
     assert (kernel.engine, scan.engine) == ("kernel", "scan")
-    for trials in (kernel, scan):
-        assert cb.invariants.check(trials)
-        assert_pinned_totals(name, trials)
+    assert cb.invariants.check(scan)
+    assert_pinned_totals(name, scan)
     assert_paths_part_only_at_near_ties(kernel, scan)
     assert_replays_in_float64(env, policy, kernel)
 

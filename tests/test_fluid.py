@@ -22,6 +22,7 @@ def twelve_orders(random, *shape):
         ["plain", "free arm", "signed", "dollars", "ties", "twins", "wide arms", "wide"]
     ),
 )
+@pytest.mark.thorough(k=[20], allow_stop=[False])
 def test_fluid_value_matches_highs(k, allow_stop, seed, style):
     random = np.random.default_rng(seed)
     rewards, costs = random.uniform(size=(25, 5)), random.uniform(size=(25, 5, k))

@@ -54,6 +54,7 @@ def unbroken(start, tmp_path_factory):
     return cb.load(out)
 
 
+@pytest.mark.thorough(start=["scan"])
 def test_killed_and_resumed_equals_unbroken_bit_for_bit(start, unbroken, tmp_path):
     for pattern, n in [("experiment.json", 1), ("trials-*", 7)]:
         process = start(tmp_path, 2)
@@ -68,6 +69,7 @@ def test_killed_and_resumed_equals_unbroken_bit_for_bit(start, unbroken, tmp_pat
     xr.testing.assert_identical(cb.load(tmp_path), unbroken)
 
 
+@pytest.mark.thorough(start=["kernel"])
 def test_two_processes_equal_one_bit_for_bit(start, unbroken, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -83,6 +83,7 @@ def test_a_grid_compiles_once_and_equals_its_points(compilations, engine, on_cpu
         np.testing.assert_allclose(cube.sel(beta=beta, v_scale=v_scale), expected, rtol=1e-5)
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_a_grid_over_shapes_and_refitting_oracles(engine):
     def make(first_refit, reg):
         return cb.policies.aupd(cb.oracles.logistic(first_refit=first_refit, reg=reg, growth=3))

@@ -121,6 +121,7 @@ def test_a_forecast_saves_for_the_demand_to_come():
     assert 0.93 * 75 < reward < 75
 
 
+@pytest.mark.thorough
 def test_the_airline_figures(shared):
     path = Path(__file__).parents[1] / "experiments" / "airline.py"
     spec = importlib.util.spec_from_file_location("airline", path)
