@@ -5,6 +5,7 @@ nav:
   - Concepts and notation: concepts.md
   - Running trials: simulator.md
   - Which policy and oracle: choosing.md
+  - Worlds that change: worlds.md
   - Sweeps: sweeps.md
   - Studies and tuning: studies.md
   - Figures and tables: figures.md

@@ -77,8 +77,9 @@ def regret(
 ) -> Axes:
     """u·Tν less the cumulative reward, for u the larger of t/T and the share of a budget spent.
 
-    No policy can expect more than u·Tν by then, so spending ahead does not look like a lead. At the
-    horizon it is the regret. `results.curve_regret` has t·ν less the reward.
+    In a world that does not change, no policy can expect more than u·Tν by then, so spending ahead
+    does not look like a lead. At the horizon it is the regret, in any world. `results.curve_regret`
+    has t·ν less the reward.
     """
     if "curve_regret" not in results:
         raise ValueError("results hold no regret; sweep with regret=True")
