@@ -113,6 +113,16 @@ def test_a_users_pacing_rule_hears_real_feedback_and_sees_one_period():
     np.testing.assert_allclose(trace.queue, np.pad(told, ((9, 0), (0, 0)))[:T], rtol=1e-5)
 
 
+def test_a_built_in_rule_is_charged_an_estimate_and_later_its_error():
+    late = envs.delayed(linear_table(), cost=5)
+    proportional = policies.pid(oracles.ridge(), kp=1, ki=0)
+    trace = one_run(cb.run_trials(late, proportional, T, [1], stop="never", trace=True))
+    errors = np.pad(trace.cost_seen - trace.cost_estimate, ((5, 0), (0, 0)))[:T]
+    ahead = (trace.cost_estimate + errors - 1 / T).cumsum(axis=0)
+    assert abs(errors).sum() > 1
+    np.testing.assert_allclose(trace.queue, ahead.clip(0), atol=1e-4)
+
+
 EVERY_KIND = {
     "auto": lambda env: policies.auto(memory=20),
     "resolving": lambda env: policies.resolving(oracles.arm_mean(), window=8),
@@ -245,6 +255,7 @@ def test_auto_paces_each_period_and_is_not_thrown_by_late_costs():
     late = envs.delayed(env, reward=50, cost=50)
     trials = cb.run_trials(late, policies.auto(), 3000, [120], 16, periods=3, trace=True)
     assert cb.invariants.check(trials) and trials.rounds.mean() > 2950
+    assert (np.reshape(trials.trace.cost_seen, (16, 3, -1)).sum(axis=2).mean(axis=0) > 34).all()
     assert trials.reward.mean() > 0.96 * cb.fluid_value(late, 3000, [120], periods=3).item()
 
 
