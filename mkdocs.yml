@@ -10,6 +10,7 @@ nav:
   - Studies and tuning: studies.md
   - Figures and tables: figures.md
   - Your own data: data.md
+  - Logs and the agent: live.md
   - Your own parts: extending.md
   - The paper's experiment: paper.md
   - The paper, claim by claim: claims.md

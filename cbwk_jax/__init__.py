@@ -9,6 +9,9 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.engine.devices import use_all_cores
 from cbwk_jax.engine.results import Trials
 from cbwk_jax.engine.run import run_trials
+from cbwk_jax.live.agent import Agent
+from cbwk_jax.live.evaluation import evaluate
+from cbwk_jax.live.logs import read_log
 from cbwk_jax.sweeps.grids import grid
 from cbwk_jax.sweeps.study import study
 from cbwk_jax.sweeps.sweep import load, sweep
@@ -16,6 +19,7 @@ from cbwk_jax.sweeps.tuning import tune
 from cbwk_jax.types import component, static
 
 __all__ = [
+    "Agent",
     "Draws",
     "Trials",
     "check_component",
@@ -23,6 +27,7 @@ __all__ = [
     "component",
     "data",
     "envs",
+    "evaluate",
     "fluid_value",
     "grid",
     "growth",
@@ -32,6 +37,7 @@ __all__ = [
     "oracles",
     "plots",
     "policies",
+    "read_log",
     "run_trials",
     "slater_margin",
     "static",

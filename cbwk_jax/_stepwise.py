@@ -21,6 +21,7 @@ from cbwk_jax.types import (
     Policy,
     Problem,
     QueueLaw,
+    Sample,
     State,
     component,
     static,
@@ -38,7 +39,8 @@ def if_played(played: Played, new: Any, old: Any) -> Any:
 class News:
     """The `part` of a `round`'s `feedback` that has arrived: `"reward"`, `"cost"` or `"both"`.
 
-    The rest of the feedback is 0. Each round's news comes once, even if it was not `played`.
+    The rest of the feedback is 0. Each round's news comes once, even if it was not `played`, which
+    is also how a choice that never heard back is closed.
     """
 
     note: Note
@@ -73,6 +75,14 @@ class Stepwise(Policy):
 
     @abstractmethod
     def learn(self, problem: Problem, state: State, news: News) -> State: ...
+
+    def recall(self, problem: Problem, state: State, sample: Sample) -> State:
+        """Learn from an outcome that this run did not pay for, and so leave the prices alone."""
+        return state
+
+    def replan(self, problem: Problem, state: State, rounds: Array, change: Array) -> State:
+        """Plan anew, off the schedule of `refit`. Since last time, b has grown `change`-fold."""
+        return state
 
     def update(
         self,
@@ -113,6 +123,12 @@ class Waiting(Stepwise):
         observation, decision = news.note
         updated = self.inner.update(problem, state, observation, decision, news.feedback)
         return if_played(news.played, updated, state)
+
+    def recall(self, problem: Problem, state: State, sample: Sample) -> State:
+        raise ValueError(
+            f"{type(self.inner).__name__} cannot start from past data, since its update would also "
+            "charge the costs to this budget; build it with policies.compose"
+        )
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
         """A queue that moves late does not follow its law round by round."""

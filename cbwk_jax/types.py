@@ -66,10 +66,28 @@ class Spec:
 
 
 @component
+class Standing:
+    """Where an `Agent` stands, since its traffic need not keep to the horizon.
+
+    Attributes:
+        round: It counts on past the horizon, where that of an `Observation` stays at the last.
+        rounds_left: By the latest forecast; at least 1.
+        remaining: `[K]`, as in `Observation`.
+        is_cost_known: Whether the cost that a round ends on was observed, and not estimated.
+    """
+
+    round: Array
+    rounds_left: Array
+    remaining: Array
+    is_cost_known: Array
+
+
+@component
 class Problem:
     """What a policy knows before round 0: the `spec`, the `budgets` `[K]` and the `horizon`.
 
-    `periods` and `carry_over` are as in `run_trials`, and None with one period.
+    `periods` and `carry_over` are as in `run_trials`, and None with one period. Only an `Agent`
+    gives a `standing`.
     """
 
     spec: Spec
@@ -77,6 +95,7 @@ class Problem:
     horizon: int = static()
     periods: int | None = static(default=None, kw_only=True)
     carry_over: bool | None = static(default=None, kw_only=True)
+    standing: Standing | None = field(default=None, kw_only=True)
 
     @property
     def rate(self) -> Array:
@@ -85,6 +104,8 @@ class Problem:
 
     def rounds_left(self, round: Array) -> Array:
         """The rounds that `remaining` has to last, this one included: to the period's end."""
+        if self.standing is not None:
+            return self.standing.rounds_left
         if self.periods is None:
             return self.horizon - round
         return period_of(round, self.horizon, self.periods)[2] - round

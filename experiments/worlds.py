@@ -8,25 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from auto_checks import arms, shown
 from common import LASTING_RATE, NOISE, machine, reference_table, side_by_side
 from leaderboard_cells import routing
+from routing_protocol import prompts
 
 import cbwk_jax as cb
 
-MODELS = ("llama-3.1-8b-instruct", "mistral-large-2512", "gemini-2.5-pro")
 DOLLARS, PHASE, FAILED_QUALITY, N_ORDERS = 3e-4, 608, 0.75, 20
 
 
 def failing_model(path: Path, seed: int) -> None:
     """Learn through `val`; then test prompts, others while Mistral fails, and the first again."""
-    frame = pd.read_parquet(path)
-    val, test = (np.flatnonzero(frame.split == name) for name in ("val", "test"))
-    embeddings = np.stack(frame.embedding)
-    embeddings = embeddings - embeddings[val].mean(axis=0)
-    features = embeddings @ np.linalg.svd(embeddings[val], full_matrices=False)[2][:25].T
-    quality, costs = (frame[[f"{m}|{x}" for m in MODELS]].values for x in ("quality", "cost_usd"))
+    val, test, features, quality, costs = prompts(path)
     failed = np.where(np.arange(3) == 1, FAILED_QUALITY, quality)
     random, horizon, found = np.random.RandomState(seed), len(val) + 3 * PHASE, {}
     for order in range(N_ORDERS):

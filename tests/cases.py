@@ -4,7 +4,7 @@ import jax
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax.cli.run import ORACLES, POLICIES
+from cbwk_jax.cli.options import ORACLES, POLICIES
 from tests.helpers import linear_table, shared_table
 
 SMALL = {

@@ -12,7 +12,7 @@ from hypothesis import settings
 import cbwk_jax as cb
 from cbwk_jax.engine import devices
 from cbwk_jax.kernel import program
-from tests import gpu
+from tests import gpu, lanes
 
 # Three devices, so that most numbers of trials need padding.
 jax.config.update("jax_num_cpu_devices", 3)
@@ -60,7 +60,9 @@ def pytest_collection_modifyitems(config, items):
             for mark in item.iter_markers("thorough")
         )
 
-    if not config.getoption("--thorough"):
+    if config.getoption("--thorough"):
+        lanes.TARGETS.append(lanes.ALONE)
+    else:
         config.hook.pytest_deselected(items=[item for item in items if is_repeat(item)])
         items[:] = [item for item in items if not is_repeat(item)]
 

@@ -9,7 +9,8 @@ from cbwk_jax.kernel import Call, GpuKernel, Program, native
 from tests import gpu
 
 LANES = 35  # never a whole number of vectors, or of warps
-THREADS = "threads"  # as a target: the code for a GPU
+THREADS, ALONE = "threads", "alone"  # as targets: the code for a GPU, and for one run
+TARGETS = [None, THREADS]  # `--thorough` adds the third
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -1.5, np.nan, np.inf, -np.inf, 3e38, -3e9, 1e-30, 100.0]
 
 
@@ -60,13 +61,19 @@ def in_lanes(function, args, shared=(), target=None):
     rows = [None if s else np.arange(LANES) for s in same]
     if target == THREADS:
         return in_threads(program, same, arrays)
-    Call(program.kernel(same, target), arrays, rows)(np.arange(LANES))
+    if target == ALONE:
+        call = Call(program.kernel(same, lanes=1), arrays, rows)
+        for lane in range(LANES):
+            call(np.array([lane]))
+    else:
+        Call(program.kernel(same, target), arrays, rows)(np.arange(LANES))
     for i, arg in enumerate(args):
         np.testing.assert_array_equal(arrays[len(outs) + i], arg[0] if i in shared else arg)
     return arrays[: len(outs)]
 
 
-def assert_like_jax(function, args, sharings=((),), targets=(None, THREADS), ulps=8, atol=0.0):
+def assert_like_jax(function, args, sharings=((),), targets=None, ulps=8, atol=0.0):
+    targets = targets or TARGETS
     # One lane at a time, since JAX's own batching changes what some indices out of range do.
     reference = jax.jit(lambda args: jax.lax.map(lambda one: function(*one), args))
     for shared in sharings:

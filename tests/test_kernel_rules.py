@@ -395,6 +395,9 @@ def test_random_programs_agree(seed):
     # The same, with its results written over its arguments, as the engine has it.
     program = Program(jax.make_jaxpr(function)(*(x[0] for x in args)))
     np.testing.assert_array_equal(in_threads(program, [False] * 4, args), expected)
+    alone = [x.copy() for x in args]
+    Call(program.kernel([False] * 4, lanes=1), alone, [np.arange(LANES)] * 4)(np.array([3]))
+    np.testing.assert_array_equal([x[3] for x in alone[:2]], [x[3] for x in expected])
     Call(program.kernel([False] * 4), args, [np.arange(LANES)] * 4)(np.arange(LANES))
     np.testing.assert_array_equal(args[:2], expected)
 

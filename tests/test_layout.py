@@ -25,6 +25,7 @@ LAYERS = [
     "analysis",
     "plots invariants",
     "data",
+    "live",
     "doctor",
     "cli",
     "__main__",

@@ -13,7 +13,7 @@ import jax
 
 from cbwk_jax._machine import cache_folder
 from cbwk_jax._version import VERSION
-from cbwk_jax.cli import doctor, paper, report, run
+from cbwk_jax.cli import doctor, evaluate, paper, report, run
 from cbwk_jax.engine.devices import use_all_cores
 
 
@@ -26,9 +26,9 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="cbwk", description="Simulate contextual bandits with knapsacks.")
     top.add_argument("--version", action="version", version=VERSION)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"paper": paper, "run": run, "report": report, "doctor": doctor}.items():
+    for module in (paper, run, report, evaluate, doctor):
         command = commands.add_parser(
-            name,
+            module.__name__.rpartition(".")[2],
             help=module.__doc__,
             description=module.__doc__,
             formatter_class=argparse.ArgumentDefaultsHelpFormatter,

@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 
-from cbwk_jax import envs, oracles, policies
+from cbwk_jax import envs, policies
 from cbwk_jax.benchmarks.questions import NoBenchmarkError, Question
 from cbwk_jax.benchmarks.solving import check_solvable
+from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output, report
+from cbwk_jax.cli.options import POLICIES
 from cbwk_jax.data.tables import read_columns
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.job import checked_job
@@ -22,21 +24,10 @@ from cbwk_jax.envs._layouts import BLANKS, spelled_out, usual_outcomes
 from cbwk_jax.envs._timetable import ORDERS, Timetable
 from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.sweep import sweep
-from cbwk_jax.types import Environment, Oracle, Policy
+from cbwk_jax.types import Environment, Policy
 
-POLICIES = (
-    "aupd", "paced", "pgd", "pgd_adaptive", "square_cbwk",
-    "lin_cbwk", "lagrange_cbwlc", "mirror_descent", "greedy", "uniform",
-    "auto", "thompson", "resolving", "pid",
-)  # fmt: skip
-WITH_BETA = ("ridge", "logistic", "neural", "regression_bounds")
-ORACLES = (*WITH_BETA, "boosted_trees", "arm_mean", "exact", "bayes")
 DEFAULT_POLICIES = ["aupd", "paced", "greedy", "auto"]
 HORIZON = 5000
-
-
-def budget(text: str) -> list[float]:
-    return [float(amount) for amount in text.split("/")]
 
 
 def noise(text: str) -> float | str:
@@ -73,21 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--costs", nargs="+", help="one for each resource; None is cost, or with --arms, {arm}|cost"
     )
     add("--prices", nargs="+", type=price, metavar="ARM=COST", help="a resource from a price list")
-    add("--features", nargs="+", default=[], help="what policies may see")
-    add("--categories", nargs="+", default=[], help="features that are categories, though numbers")
-    add("--components", type=int, help="keep so many principal components of each vector")
+    shared.add_features(add)
     add("--weights", metavar="COLUMN", help="in proportion to each context's probability")
     add("--blanks", choices=BLANKS, default="refused", help="what a blank outcome makes its arm")
-    add("--shared-features", action="store_true", help="one model for all arms, not one each")
 
     add = parser.add_argument_group("the experiment").add_argument
-    add(
-        "--budgets",
-        nargs="+",
-        type=budget,
-        required=True,
-        help="totals, in the costs' units; 5/20 gives one per resource",
-    )
+    shared.add_budgets(add)
     add(
         "--policies",
         nargs="+",
@@ -95,27 +77,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="POLICY",
         help=f"{', '.join(POLICIES)}; None is a stored run's own, or {' '.join(DEFAULT_POLICIES)}",
     )
-    oracles_help = f"{', '.join(ORACLES)}; the policy auto has its own"
-    add("--oracle", choices=ORACLES, default="ridge", metavar="ORACLE", help=oracles_help)
-    add("--beta", type=float, help=f"the width, for {', '.join(WITH_BETA)}; None is 0.3")
-    add(
-        "--prior",
-        choices=("optimistic", "zero"),
-        help="where ridge starts; None is optimistic: the highest reward and the lowest costs",
-    )
-    add("--memory", type=float, help="in rounds, for auto, ridge and bayes to forget")
+    shared.add_oracle(add)
     add("--horizon", type=int, help=f"rounds; None is {HORIZON}, or with --order, all the rows")
     add("--trials", type=int, default=100, help="per policy and budget")
     add("--seed", type=int, default=0, help="of all draws")
     add("--stop", choices=STOPS, default="strict", help="the stopping rule")
     add("--noise", type=noise, default=0.0, help="a standard deviation, or bernoulli")
     add("--null-arm", action="store_true", help="let policies skip a round for free")
-    add(
-        "--units",
-        choices=("unit", "raw"),
-        default="unit",
-        help="what policies see: each value divided by its range, or raw values",
-    )
 
     add = parser.add_argument_group("a world that changes").add_argument
     add("--order", choices=ORDERS, default="random", help="of the contexts")
@@ -132,15 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--periods", type=int, help="split the budgets evenly over so many")
     add("--carry-over", action="store_true", help="add what a period leaves to the next")
 
-    add = parser.add_argument_group("CSV").add_argument
-    add(
-        "--separator",
-        choices=(",", ";", "\t", "|", " "),
-        metavar="CHAR",
-        help="None takes the header's",
-    )
-    add("--decimal", choices=(".", ","), metavar="CHAR", help="needed where 1,234 is ambiguous")
-    add("--encoding", help="of the text; None follows its byte-order mark, or else is UTF-8")
+    shared.add_csv(parser)
 
 
 def _source(options: argparse.Namespace) -> tuple[Path, list[str]]:
@@ -217,51 +177,16 @@ def _has_benchmark(env: Environment, stop: str, job: dict[str, Any]) -> bool:
     return True
 
 
-def _oracle(options: argparse.Namespace) -> Oracle:
-    if options.beta is not None and options.oracle not in WITH_BETA:
-        raise ValueError(f"--beta {options.beta} does not apply to --oracle {options.oracle}")
-    if options.prior is not None and options.oracle != "ridge":
-        raise ValueError(f"--prior {options.prior} does not apply to --oracle {options.oracle}")
-    settings: dict[str, Any] = {} if options.beta is None else {"beta": options.beta}
-    if options.memory is not None:
-        if options.oracle in ("ridge", "bayes"):
-            settings["memory"] = options.memory
-        elif options.policies != ["auto"]:
-            raise ValueError(f"--memory does not apply to --oracle {options.oracle}")
-    # From zero, a policy can stay on the file's first arm and never try a better one.
-    if options.oracle == "ridge" and options.prior != "zero":
-        settings["prior"] = [1] + [0] * len(_costs(options))
-    return getattr(oracles, options.oracle)(**settings)
-
-
-def _budgets(options: argparse.Namespace) -> Any:
-    k = len(_costs(options))
-    for amounts in options.budgets:
-        if len(amounts) not in (1, k):
-            raise ValueError(
-                f"--budgets has {len(amounts)} amounts in {amounts}, for {k} cost column(s)"
-            )
-    return [amounts * (k // len(amounts)) for amounts in options.budgets]
-
-
 def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[str, Policy]:
     own = stored["labels"]["families"] if stored else []
     names = options.policies or (own if own and {*own} <= {*POLICIES} else DEFAULT_POLICIES)
-    oracle = _oracle(options)
-
-    def make(name: str) -> Policy:
-        if name == "auto":
-            return policies.auto(memory=options.memory)
-        policy = getattr(policies, name)(oracle)
-        return policies.in_unit_ranges(policy) if options.units == "unit" else policy
-
-    return {name: make(name) for name in names}
+    return shared.named_policies(options, names, len(_costs(options)))
 
 
 def main(options: argparse.Namespace) -> None:
     folder = options.out.expanduser()
     stored = manifest.earlier(folder)
-    chosen, budgets = _policies(options, stored), _budgets(options)
+    chosen, budgets = _policies(options, stored), shared.budgets(options, len(_costs(options)))
     env = environment(options, not stored or "env.spec.shared_context" in stored["experiment"])
     job: dict[str, Any] = {
         "horizon": _horizon(options, env),

@@ -7,6 +7,13 @@ from pathlib import Path
 from typing import Any
 
 
+class ColumnError(ValueError):
+    """Its arguments are the cause, and the advice of `cbwk run`."""
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
+
 def key(name: Any) -> str:
     return str(name).strip().casefold()
 
@@ -22,9 +29,9 @@ def positions(
         if len(found) == 1:
             places[name] = found[0]
         elif found or name not in optional:
-            raise ValueError(
-                f"{path} has {len(found)} columns named {name!r}, among {str(list(header))[:300]}; "
+            raise ColumnError(
+                f"{path} has {len(found)} columns named {name!r}, among {str(list(header))[:300]}",
                 "name columns with --context, --arm, --reward, --costs and --features. If each arm "
-                "has its own columns, list them with --arms; give one price each with --prices"
+                "has its own columns, list them with --arms; give one price each with --prices",
             )
     return places

@@ -52,6 +52,17 @@ class Rules:
         return Problem(env.spec, budgets, self.horizon, periods=periods, carry_over=carry_over)
 
 
+def checked_budgets(budgets: Any, k: int) -> Any:
+    """`[n, K]`."""
+    amounts = _checks.array("budgets", budgets, above=0)
+    if amounts.ndim not in (1, 2) or amounts.shape[1:] not in ((), (k,)) or not amounts.size:
+        raise ValueError(
+            f"budgets must have shape [n], or [n, {k}] for this environment's {k} resource(s), "
+            f"with n at least 1; got shape {list(amounts.shape)}"
+        )
+    return amounts[:, None].repeat(k, axis=1) if amounts.ndim == 1 else amounts
+
+
 def checked_job(
     env: Any,
     horizon: Any,
@@ -63,15 +74,7 @@ def checked_job(
     carry_over: Any = False,
 ) -> Job:
     _checks.kind("env", env, Environment, "envs.linear()")
-    k = env.spec.n_resources
-    amounts = _checks.array("budgets", budgets, above=0)
-    if amounts.ndim not in (1, 2) or amounts.shape[1:] not in ((), (k,)) or not amounts.size:
-        raise ValueError(
-            f"budgets must have shape [n], or [n, {k}] for this environment's {k} resource(s), "
-            f"with n at least 1; got shape {list(amounts.shape)}"
-        )
-    if amounts.ndim == 1:
-        amounts = amounts[:, None].repeat(k, axis=1)
+    amounts = checked_budgets(budgets, env.spec.n_resources)
     n_trials = _checks.count("n_trials", n_trials)
     first_trial = _checks.word("first_trial", first_trial)
     if not _checks.traced(first_trial) and int(first_trial) + n_trials > 2**32:

@@ -172,6 +172,7 @@ def deliver(
         known = replace(known, cost=charged)
     state, note = policy.advance(problem, state, observation, decision, known, played)
     letters, lists = _put(post.letters, t, (note, seen, played)), dict(post.arrivals)
+    earliest = t - min(delays.longest, problem.horizon)
 
     for part, arrivals in post.arrivals.items():
         if arrivals is None:
@@ -187,7 +188,6 @@ def deliver(
             news = _news(_get(letters, sent), sent, part)
             return arrivals.after(sent), policy.learn(problem, state, news)
 
-        earliest = t - min(delays.longest, problem.horizon)
         start = arrivals.first(t), state
-        state = lax.while_loop(lambda carry, t=earliest: carry[0] >= t, hand_over, start)[1]
+        state = lax.while_loop(lambda carry: carry[0] >= earliest, hand_over, start)[1]
     return state, Post(letters, lists, pending)

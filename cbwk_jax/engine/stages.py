@@ -79,13 +79,13 @@ class Stage:
     """A function whose results replace its first argument. `refusal` says why it is no kernel."""
 
     def __init__(self, function: Callable[..., Any], *shapes: Any) -> None:
-        self._jaxpr, self.results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-        if traced(self._jaxpr.consts):
+        self.jaxpr, self.results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+        if traced(self.jaxpr.consts):
             raise Unsupported("the kernel cannot take a function that closes over a traced value")
         self._x64, self._lock = jax.enable_x64.value, threading.Lock()
         self.program, self.refusal = None, ""
         try:
-            self.program = Program(self._jaxpr)
+            self.program = Program(self.jaxpr)
         except Unsupported as error:
             self.refusal = str(error)
 
@@ -106,7 +106,7 @@ class Stage:
     @functools.cached_property
     def _by_xla(self) -> Any:
         def in_turn(arrays: list[Array], rows: list[Array | None], n: Array) -> dict[int, Array]:
-            closed: Any = self._jaxpr
+            closed: Any = self.jaxpr
             pairs = zip(closed.jaxpr.invars, closed.jaxpr.outvars, closed.out_avals, strict=False)
             changed = {
                 i: jnp.zeros((FEW, *like.shape), like.dtype)

@@ -2,7 +2,7 @@
 
 from cbwk_jax.envs._deferral import deferral
 from cbwk_jax.envs._delayed import delayed
-from cbwk_jax.envs._frame import from_frame
+from cbwk_jax.envs._frame import encoder, from_frame
 from cbwk_jax.envs._linear import linear
 from cbwk_jax.envs._phases import phases
 from cbwk_jax.envs._pricing import pricing
@@ -13,6 +13,7 @@ from cbwk_jax.envs._table import table
 __all__ = [
     "deferral",
     "delayed",
+    "encoder",
     "from_frame",
     "linear",
     "phases",

@@ -46,6 +46,15 @@ def flattened(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
     return pd.concat(parts, axis=1) if len(parts) > 1 else frame
 
 
+def holding(what: str, frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
+    """The frame `flattened`, if it then has each of these columns once."""
+    frame = flattened(frame, wanted)
+    for name in wanted:
+        if (n := list(frame.columns).count(name)) != 1:
+            raise ValueError(f"{what} has {n} columns named {name!r}; it has {list(frame.columns)}")
+    return frame
+
+
 def is_blank(column: pd.Series) -> np.ndarray:
     return (column.isna() | (column.astype(str).str.strip() == "")).to_numpy(bool)
 
@@ -120,7 +129,7 @@ def _is_list(cell: Any) -> bool:
     return isinstance(cell, list | tuple | np.ndarray)
 
 
-def _vector(cell: Any) -> np.ndarray:
+def vector(cell: Any) -> np.ndarray:
     """Empty if the cell is not a list of numbers."""
     if isinstance(cell, str) and re.fullmatch(_VECTOR, cell.strip(), re.DOTALL):
         inside = re.sub(r"np\.\w+\((.*?)\)", r"\1", cell.strip()[1:-1])
@@ -134,9 +143,9 @@ def _vector(cell: Any) -> np.ndarray:
 def as_vectors(column: pd.Series) -> np.ndarray | None:
     """`[rows, length]` from lists of numbers, or from their text; or None for anything else."""
     some = column.dropna().head(99)
-    if not (any(_is_list(x) and len(_vector(x)) for x in some) or is_mostly(some, _VECTOR)):
+    if not (any(_is_list(x) and len(vector(x)) for x in some) or is_mostly(some, _VECTOR)):
         return None
-    vectors = list(map(_vector, column))
+    vectors = list(map(vector, column))
     lengths = np.array(list(map(len, vectors)))
     refuse(column, lengths == 0, "{} is not a whole list of numbers")
     usual = np.bincount(lengths).argmax()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cbwk_jax.envs import _columns
+from cbwk_jax.envs._encoder import Coding
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,35 +29,38 @@ _MANY_CATEGORIES = 10
 
 @dataclass(frozen=True)
 class Feature:
-    """`values` are `[cells, numbers]`, or one code for each cell if there are `n_categories`."""
+    """`values` are `[cells, numbers]`, or for categories one code for each cell."""
 
     values: np.ndarray
-    n_categories: int = 0
-    is_vector: bool = False
+    coding: Coding
 
     @property
     def width(self) -> int:
-        return self.n_categories or self.values.shape[1]
+        return len(self.coding.levels) or self.values.shape[1]
 
-    def encoded(self, cells: np.ndarray) -> np.ndarray:
+    def encoded(self, cells: np.ndarray) -> tuple[np.ndarray, Coding]:
         """For these cells: an indicator for each category, or each number centred into [-1, 1]."""
-        if self.n_categories:
-            return self.values[cells] == np.arange(self.n_categories)
+        if self.coding.levels:
+            return self.values[cells] == np.arange(self.width), self.coding
         used, order = np.unique(cells, return_inverse=True)
         series = np.ascontiguousarray(self.values[used].T)
-        centred = series - series.mean(axis=1, keepdims=True)
+        centre = series.mean(axis=1)
+        centred = series - centre[:, None]
         reach = np.where(np.ptp(series, axis=1), np.abs(centred).max(axis=1), np.inf)
-        return (centred.T / reach)[order.reshape(cells.shape)]
+        coding = replace(self.coding, centre=centre, gain=1 / reach)
+        return (centred.T / reach)[order.reshape(cells.shape)], coding
 
     def leading(self, n: int) -> Feature:
         """The first principal components. Those that are only rounding are 0."""
         if n >= self.width:
             return self
-        centred = self.values - self.values.mean(axis=0)
+        origin = self.values.mean(axis=0)
+        centred = self.values - origin
         _, sizes, axes = np.linalg.svd(np.linalg.qr(centred, mode="r"), full_matrices=False)
         axes = axes[:n] * (sizes[:n] > 1e-6 * sizes[0])[:, None]
         signs = np.sign(axes[range(len(axes)), np.abs(axes).argmax(axis=1)])  # LAPACK's are its own
-        return replace(self, values=centred @ (axes.T * signs))
+        axes = axes.T * signs
+        return Feature(centred @ axes, replace(self.coding, origin=origin, axes=axes))
 
 
 def without_rounding(values: np.ndarray, n_bytes: int) -> np.ndarray:
@@ -65,7 +69,7 @@ def without_rounding(values: np.ndarray, n_bytes: int) -> np.ndarray:
     return np.where(is_flat & (values % 1 != 0).any(axis=0), values[0], values)
 
 
-def _warn_of_twins(column: pd.Series) -> None:
+def warn_of_twins(column: pd.Series, what: str) -> None:
     """`Code` and `code.` may be one category typed twice, or two; only the user knows."""
     names = column.astype(str).drop_duplicates()
     plain = names.str.normalize("NFKC").str.casefold().str.strip(" .")
@@ -74,7 +78,7 @@ def _warn_of_twins(column: pd.Series) -> None:
         warnings.warn(
             f"column {column.name!r}, rows {twins.index[0]} and {twins.index[1]}: "
             f"{twins.iloc[0]!a} and {twins.iloc[1]!a} are spelled differently, "
-            "so they count as two categories",
+            f"so they count as two {what}",
             stacklevel=2,
         )
 
@@ -82,13 +86,15 @@ def _warn_of_twins(column: pd.Series) -> None:
 def categories(column: pd.Series) -> Feature:
     texts = _columns.filled(column).astype(str).to_numpy()
     levels, codes = np.unique(texts, return_inverse=True)
-    _warn_of_twins(column)
-    return Feature(codes[:, None], len(levels))
+    warn_of_twins(column, "categories")
+    return Feature(codes[:, None], Coding("category", levels=levels.tolist()))
 
 
-def _numbers(column: pd.Series) -> Feature:
+def _numbers(column: pd.Series, kind: str = "number") -> Feature:
     n_bytes = getattr(column.dtype, "itemsize", 8)
-    return Feature(without_rounding(_columns.finite(column, _ADVICE)[:, None], n_bytes))
+    kind = {"M": "date", "m": "duration"}.get(column.dtype.kind, kind)
+    coding = Coding(kind, unit=column.dt.unit if column.dtype.kind in "mM" else "s")
+    return Feature(without_rounding(_columns.finite(column, _ADVICE)[:, None], n_bytes), coding)
 
 
 def read_feature(column: pd.Series, n_contexts: int) -> Feature:
@@ -98,15 +104,15 @@ def read_feature(column: pd.Series, n_contexts: int) -> Feature:
     if column.dtype.kind in "biufmM":
         return _numbers(column)
     if (vectors := _columns.as_vectors(column)) is not None:
-        return Feature(without_rounding(vectors, 8), is_vector=True)
-    for convert in (_columns.in_seconds, _columns.as_dates):
+        return Feature(without_rounding(vectors, 8), Coding("vector"))
+    for kind, convert in {"duration": _columns.in_seconds, "date": _columns.as_dates}.items():
         if (times := convert(column)) is not None:
-            return _numbers(times)
+            return _numbers(times, kind)
     has_numbers = column.astype(str).drop_duplicates().str.fullmatch(_NEARLY_A_NUMBER).any()
     if has_numbers or _columns.is_mostly(column, f"{_WITH_A_UNIT}|{_BARE_LIST}"):
         return _numbers(column)
     found = categories(column)
-    if found.n_categories >= max(n_contexts, _MANY_CATEGORIES):
+    if found.width >= max(n_contexts, _MANY_CATEGORIES):
         warnings.warn(
             f"column {column.name!r} has other text in each context, such as "
             f"{str(column.iloc[0])[:40]!r}, so each becomes a category of its own. "

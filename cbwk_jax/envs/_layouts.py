@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,11 @@ def _outcomes(column: pd.Series, allows_blanks: bool) -> np.ndarray:
     if is_given.any():
         values[is_given] = _columns.outcomes(column[is_given].infer_objects())
     return values
+
+
+def listed(given: Any) -> list[Any]:
+    is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+    return [] if given is None else [given] if is_one else list(given)
 
 
 def usual_outcomes(is_wide: bool) -> tuple[str, str]:

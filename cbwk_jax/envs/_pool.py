@@ -93,26 +93,29 @@ def pool_fields(
     }
 
 
-def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
+def block_per_arm(features: np.ndarray, n_arms: int, norm: float | None = None) -> np.ndarray:
     """`[X, A, A(1 + d)]`: 1 and the features, `[X, d]` or `[X, A, d]`, in each arm's own block.
 
-    One linear model over these is a separate model for each arm. Norms are at most 1.
+    One linear model over these is a separate model for each arm. By default norms are at most 1.
     """
     rows = np.pad(
         features if features.ndim == 3 else features[:, None],
         ((0, 0), (0, 0), (1, 0)),
         constant_values=1,
     )
-    rows = (rows / np.linalg.norm(rows, axis=2).max()).astype(np.float32)
+    rows = (rows / (norm or np.linalg.norm(rows, axis=2).max())).astype(np.float32)
     blocks = np.eye(n_arms, dtype=np.float32)[..., None] * rows[:, :, None]
     return blocks.reshape(len(rows), n_arms, -1)
 
 
+def block_scaling(features: Any, a: int) -> Scaling:
+    blocks = np.asarray(features).reshape(len(features), a, a, -1)[:, range(a), range(a)]
+    return Scaling.of(blocks, in_blocks=True)
+
+
 def in_blocks(env: Any) -> Any:
     """The same table of `block_per_arm`'s features, saying so to oracles that can use that."""
-    a = env.spec.n_arms
-    blocks = np.asarray(env.pool).reshape(len(env.pool), a, a, -1)[:, range(a), range(a)]
-    return replace(env, spec=replace(env.spec, scaling=Scaling.of(blocks, in_blocks=True)))
+    return replace(env, spec=replace(env.spec, scaling=block_scaling(env.pool, env.spec.n_arms)))
 
 
 def _context_law(weights: Any, n_contexts: int) -> tuple[Array, Array]:

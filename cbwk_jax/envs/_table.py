@@ -14,10 +14,10 @@ from cbwk_jax.envs._pool import Table, pool_fields
 from cbwk_jax.envs._timetable import ORDERS, Timetable
 from cbwk_jax.types import Environment
 
-_STOPPING_PAYS = (
+STOPPING_PAYS = (
     "no reward is positive, and a run earns 0 once its budget is gone, so the policy that runs out "
     "first will rank best. Add to every reward what an unanswered round should lose, so that they "
-    'are positive; or compare under stop="never"'
+    "are positive"
 )
 
 
@@ -40,6 +40,20 @@ def _ranges(name: str, given: Any, means_name: str, means: Any, bernoulli: Any) 
                 f"{least.squeeze()} to {greatest.squeeze()}"
             )
     return ranges
+
+
+def checked_ranges(
+    reward_range: Any, cost_range: Any, rewards: Any, costs: Any, noise: Any = 0.0
+) -> Any:
+    xp = jnp if _checks.traced(rewards, costs, reward_range, cost_range) else np
+    n_targets = 1 + costs.shape[2]
+    bernoulli = read_noise(noise, n_targets)[1] or (False,) * n_targets
+    return xp.concatenate(
+        [
+            _ranges("reward_range", reward_range, "rewards", rewards[..., None], bernoulli[:1]),
+            _ranges("cost_range", cost_range, "costs", costs, bernoulli[1:]),
+        ]
+    )
 
 
 def _names(name: str, given: Any, n: int) -> tuple[str, ...] | None:
@@ -148,15 +162,7 @@ def table(
         )
     if mask is not None and mask.shape != (x, a):
         raise ValueError(f"available must have shape [{x}, {a}], got {list(mask.shape)}")
-    xp = jnp if _checks.traced(rewards, costs, reward_range, cost_range) else np
-    n_targets = 1 + costs.shape[2]
-    bernoulli = read_noise(noise, n_targets)[1] or (False,) * n_targets
-    ranges = xp.concatenate(
-        [
-            _ranges("reward_range", reward_range, "rewards", rewards[..., None], bernoulli[:1]),
-            _ranges("cost_range", cost_range, "costs", costs, bernoulli[1:]),
-        ]
-    )
+    ranges = checked_ranges(reward_range, cost_range, rewards, costs, noise)
     fields = pool_fields(
         features,
         ranges,
@@ -170,7 +176,8 @@ def table(
         resource_names=_names("resource_names", resource_names, costs.shape[2]),
     )
     if not null_arm and not _checks.traced(rewards) and rewards.min() < 0 >= rewards.max():
-        warnings.warn(_STOPPING_PAYS, stacklevel=2)
+        warnings.warn(f'{STOPPING_PAYS}; or compare under stop="never"', stacklevel=2)
+    xp = jnp if _checks.traced(rewards, costs) else np
     outcomes = xp.concatenate([rewards[..., None], costs], axis=2)
     fields["outcomes"] = jnp.asarray(outcomes.reshape(x * a, -1))
     is_by_round = weights is not None and fields["weights"].ndim == 2

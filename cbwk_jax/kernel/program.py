@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.kernel import native
+from cbwk_jax.kernel.alone import Alone
 from cbwk_jax.kernel.graph import Node
 from cbwk_jax.kernel.lanes import InLanes
 from cbwk_jax.kernel.plan import Plan
@@ -23,10 +24,11 @@ class Kernel:
     def __init__(
         self, program: Program, shared: Sequence[bool], target: native.Target, lanes: int
     ) -> None:
-        renderer = InLanes(Plan(program.graph, shared), target.vectors._replace(lanes=lanes))
+        plan = Plan(program.graph, shared, in_lockstep=lanes > 1)
+        renderer = InLanes(plan, target.vectors._replace(lanes=lanes)) if lanes > 1 else Alone(plan)
         self.source = renderer.module()
         self.inputs, self.shared, self.target = renderer.plan.inputs, shared, target
-        self.lanes, self.scratch_bytes = renderer.lanes, renderer.scratch_bytes
+        self.lanes, self.scratch_bytes = lanes, renderer.scratch_bytes
 
     @functools.cached_property
     def function(self) -> Callable[[int, int, int], None]:
@@ -66,13 +68,21 @@ class Call:
         self._steps = np.array([[0 if r is None else a[:1].nbytes] for a, r in used], np.int64)
 
     def __call__(self, lanes: np.ndarray) -> None:
-        """Run these lanes. Copies of the last fill up its vector, and write what it writes."""
-        if len(lanes) and self._rows:
-            n, scratch = len(lanes) + -len(lanes) % self._lanes, self._scratch.ctypes.data
-            lanes = lanes.take(np.arange(n), mode="clip")
-            rows = np.array([picked[lanes] for picked in self._rows]).take(self._which, axis=0)
-            addresses = self._bases + self._steps * rows
-            self._function(addresses.ctypes.data, n, scratch + -scratch % _ALIGNMENT)
+        self.prepared(lanes)()
+
+    def prepared(self, lanes: np.ndarray) -> Callable[[], None]:
+        """What runs these lanes. Copies of the last fill its vector, and write what it writes."""
+        if not (len(lanes) and self._rows):
+            return lambda: None
+        n, scratch = len(lanes) + -len(lanes) % self._lanes, self._scratch.ctypes.data
+        assert n == 1 or self._lanes > 1, "the code for one run has no loop over runs"
+        lanes = lanes.take(np.arange(n), mode="clip")
+        rows = np.array([picked[lanes] for picked in self._rows]).take(self._which, axis=0)
+        addresses = self._bases + self._steps * rows
+        scratch += -scratch % _ALIGNMENT
+        run = functools.partial(self._function, addresses.ctypes.data, n, scratch)
+        run.keep_alive = self, addresses  # type: ignore[attr-defined]
+        return run
 
 
 class Program:

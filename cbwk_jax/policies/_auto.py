@@ -17,7 +17,13 @@ from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import lagrangian
 from cbwk_jax.policies._learner import Example, Learner, checked_learner
 from cbwk_jax.policies._optimism import View, hopeful, plays_left
-from cbwk_jax.policies._paced import adagrad_step, bill_over_reward, early_end_target, unit_rate
+from cbwk_jax.policies._paced import (
+    adagrad_step,
+    bill_over_reward,
+    early_end_target,
+    loosened,
+    unit_rate,
+)
 from cbwk_jax.policies._selection import affordable, among
 from cbwk_jax.types import (
     Decision,
@@ -26,6 +32,7 @@ from cbwk_jax.types import (
     Oracle,
     Policy,
     Problem,
+    Sample,
     State,
     component,
     span,
@@ -65,8 +72,8 @@ def best_by_rank(scores: Array, ranks: Array) -> Array:
 class Course:
     """`ranks` are drawn for each trial, so that the arms' order decides nothing.
 
-    `usual` averages the chosen arms' reward and costs, and `fallback` the cheapest arms'. Both are
-    None with a null arm. Only late feedback has anything `awaited`.
+    `usual` averages the chosen arms' reward and costs, `fallback` the cheapest arms', and
+    `mainstay` the most played arm's; with a null arm they are None. Late feedback is `awaited`.
     """
 
     learned: list[State]
@@ -77,7 +84,12 @@ class Course:
     pressure: Array
     usual: Array | None
     fallback: Array | None
+    mainstay: Array | None
     awaited: Awaited | None = None
+
+    @property
+    def most_played(self) -> Array:
+        return best_by_rank(self.plays, self.ranks)
 
     @property
     def charged(self) -> Array:
@@ -127,6 +139,7 @@ class Auto(Stepwise):
             jnp.ones_like(rate),
             mean,
             mean,
+            mean,
             Awaited.nothing(problem.spec) if problem.spec.delays else None,
         )
 
@@ -151,10 +164,13 @@ class Auto(Stepwise):
     ) -> Decision:
         view, scores, cost = self._outlook(problem, state, observation)
         (remaining, rounds), available = _left(problem, observation), observation.available
-        if state.fallback is not None:
+        if state.fallback is not None and state.mainstay is not None:
             cheapest = _reserve.cheapest(view, unit_rate(problem), available)
             spare = remaining - rounds * state.fallback[1:]
-            scores -= _reserve.surcharge(view, cost, cheapest, state.charged, state.fallback, spare)
+            least = _reserve.surcharge(view, cost, cheapest, state.charged, state.fallback, spare)
+            spare, step = remaining - rounds * state.mainstay[1:], state.mainstay - state.fallback
+            gamble = _reserve.gamble(view, cost, state.most_played, state.charged, step, spare)
+            scores -= jnp.maximum(least, gamble)
         if state.awaited is not None:
             cost = jnp.where(state.awaited.is_unheard(state.plays), view.mean[1:], cost)
             remaining = jnp.maximum(remaining, 0.0)
@@ -175,17 +191,19 @@ class Auto(Stepwise):
         played: Played,
     ) -> tuple[Course, Note]:
         view, scores, _ = self._outlook(problem, state, observation)
-        t, rate, usual, fallback = observation.round, unit_rate(problem), None, None
+        t, rate, moved = observation.round, unit_rate(problem), dict[str, Array]()
         t = t if self.memory is None else jnp.minimum(t, self.memory)
         remaining, rounds = _left(problem, observation)
         target = even = remaining / rounds
-        if state.usual is not None and state.fallback is not None:
+        if state.usual is not None and state.fallback is not None and state.mainstay is not None:
             chosen = jnp.append(decision.reward_estimate, decision.cost_estimate)
             usual = running_mean(state.usual, chosen / span(problem.spec.ranges), t)
             cheapest = _reserve.cheapest(view, rate, observation.available)
-            fallback = running_mean(
-                state.fallback, _reserve.fallback_round(view, cheapest, rounds), t
+            fallback, mainstay = (
+                running_mean(mean, _reserve.fallback_round(view, arm, rounds), t)
+                for mean, arm in [(state.fallback, cheapest), (state.mainstay, state.most_played)]
             )
+            moved = {"usual": usual, "fallback": fallback, "mainstay": mainstay}
             early = early_end_target(state.prices * state.pressure, usual, remaining)
             target = jnp.maximum(even, early)
         # Prices answer to the arm that they favour, even while the reserve holds it back.
@@ -193,27 +211,34 @@ class Auto(Stepwise):
         excess = take(view.mean.T, favoured)[1:] - target
         squares = recent_squares(state.squares, excess, t)
         prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
-        moved = prices, squares, pressure(even, rate), usual, fallback
+        moved |= {"prices": prices, "squares": squares, "pressure": pressure(even, rate)}
         chosen = (jnp.arange(len(scores)) == decision.arm) & played
-        example, awaited, is_guess = (
-            Example.of(problem, observation, decision.arm, played),
-            None,
-            None,
-        )
-        if state.awaited is not None:
-            awaited, is_guess = state.awaited.asking(problem.spec, state.plays, example)
+        example = Example.of(problem, observation, decision.arm, played)
+        awaited = state.awaited and state.awaited.asking(problem, state.plays, example)
+        if awaited is not None:
             # While guesses are held against the budget, what remains says nothing of prices.
-            played &= awaited.guesses == 0
-        before = state.prices, state.squares, state.pressure, state.usual, state.fallback
-        moved = if_played(played, moved, before)
-        after = Course(state.learned, state.ranks, state.plays + chosen, *moved, awaited)
-        return after, (example, is_guess)
+            played &= awaited.settled == awaited.guesses
+        after = replace(state, **if_played(played, moved, {k: vars(state)[k] for k in moved}))
+        after = replace(after, plays=state.plays + chosen, awaited=awaited)
+        return after, (example, awaited and awaited.guesses)
 
     def learn(self, problem: Problem, state: Course, news: News) -> Course:
-        example, is_guess = news.note
-        awaited = state.awaited and state.awaited.having_heard(news.part, example, is_guess)
+        example, guesses = news.note
+        awaited = state.awaited and state.awaited.having_heard(news.part, example, guesses)
         learned = self.learner.learn(problem, state.learned, example, news)
+        if problem.standing and awaited and news.part != "reward":
+            # A choice that expired leaves its arm as untried as it was.
+            lost = awaited.marks(example) * jnp.logical_not(news.played)
+            state = replace(state, plays=state.plays - lost)
         return replace(state, learned=learned, awaited=awaited)
+
+    def replan(self, problem: Problem, state: Course, rounds: Array, change: Array) -> Course:
+        return replace(state, squares=loosened(state.squares, change))
+
+    def recall(self, problem: Problem, state: Course, sample: Sample) -> Course:
+        plays = state.plays + sample.weight * (jnp.arange(len(state.plays)) == sample.arm)
+        learned = self.learner.recall(problem, state.learned, sample)
+        return replace(state, learned=learned, plays=plays)
 
     def prices(self, problem: Problem, state: Course) -> Array:
         unit = span(problem.spec.ranges)

@@ -7,19 +7,25 @@ from jax import Array
 
 from cbwk_jax._arrays import take
 from cbwk_jax.policies._learner import Example
-from cbwk_jax.types import Spec, component
+from cbwk_jax.types import Problem, Spec, component
 
 
 @component
 class Awaited:
-    """`counts` `[1 + K, A]` of outcomes. `guesses` are costs estimated before any was heard."""
+    """`counts` `[1 + K, A]` of outcomes.
+
+    `guesses` counts the costs that were estimated before any of their arm's was heard. `settled` of
+    them came no later than a cost that has arrived, so one that is lost holds nothing up.
+    """
 
     counts: Array
     guesses: Array
+    settled: Array
 
     @staticmethod
     def nothing(spec: Spec) -> Awaited:
-        return Awaited(jnp.zeros((1 + spec.n_resources, spec.n_actions)), jnp.zeros(()))
+        counts = jnp.zeros((1 + spec.n_resources, spec.n_actions))
+        return Awaited(counts, jnp.zeros(()), jnp.zeros(()))
 
     def once_heard(self, variance: Array, noise: Array) -> Array:
         """v s²/(s² + n v): the doubt that n outcomes on their way will leave to explore."""
@@ -29,17 +35,18 @@ class Awaited:
         """The arms that have been played, but whose costs are all still to come."""
         return (plays > 0) & (self.counts[1] == plays)
 
-    def _marks(self, example: Example) -> Array:
+    def marks(self, example: Example) -> Array:
         return example.weight * (jnp.arange(self.counts.shape[1]) == example.arm)
 
-    def asking(self, spec: Spec, plays: Array, example: Example) -> tuple[Awaited, Array]:
-        """Also whether this cost is a guess."""
-        is_late = spec.delays is not None and spec.delays.cost.longest > 0
+    def asking(self, problem: Problem, plays: Array, example: Example) -> Awaited:
+        delays, standing = problem.spec.delays, problem.standing
+        is_late = ~standing.is_cost_known if standing else bool(delays and delays.cost.longest)
         is_guess = is_late * example.weight * take(self.counts[1] == plays, example.arm)
-        return Awaited(self.counts + self._marks(example), self.guesses + is_guess), is_guess
+        return Awaited(self.counts + self.marks(example), self.guesses + is_guess, self.settled)
 
-    def having_heard(self, part: str, example: Example, is_guess: Array) -> Awaited:
+    def having_heard(self, part: str, example: Example, guesses_then: Array) -> Awaited:
         has_costs = part != "reward"
         is_heard = jnp.array([part != "cost"] + [has_costs] * (len(self.counts) - 1))
-        counts = self.counts - is_heard[:, None] * self._marks(example)
-        return Awaited(counts, self.guesses - has_costs * is_guess)
+        counts = self.counts - is_heard[:, None] * self.marks(example)
+        settled = jnp.maximum(self.settled, has_costs * example.weight * guesses_then)
+        return Awaited(counts, self.guesses, settled)

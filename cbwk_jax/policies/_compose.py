@@ -23,6 +23,7 @@ from cbwk_jax.types import (
     Policy,
     Problem,
     QueueLaw,
+    Sample,
     State,
     component,
 )
@@ -123,20 +124,26 @@ class Pacing(ABC):
 class Prompt(Pacing):
     """A rule that reads no reward, and so can move as it decides, on the costs that are known."""
 
+    def replan(self, state: State, change: Array) -> State:
+        """See `Stepwise.replan`."""
+        return state
+
 
 def one_period(problem: Problem) -> Problem:
     """⌈T/P⌉ rounds at the same rate."""
     if problem.periods is None:
         return problem
     length = -(-problem.horizon // problem.periods)
-    return Problem(problem.spec, problem.budgets * (length / problem.horizon), length)
+    budgets = problem.budgets * (length / problem.horizon)
+    return Problem(problem.spec, budgets, length, standing=problem.standing)
 
 
 def in_period(problem: Problem, observation: Observation) -> tuple[Problem, Observation]:
     """What a pacing rule sees. A period that is a round shorter than others starts at round 1."""
     period, seen = one_period(problem), hide_means(observation)
-    if problem.periods:
-        seen = replace(seen, round=period.horizon - problem.rounds_left(seen.round))
+    if problem.periods or problem.standing:
+        gone = period.horizon - problem.rounds_left(seen.round)
+        seen = replace(seen, round=jnp.maximum(gone, 0))
     return period, seen
 
 
@@ -222,6 +229,14 @@ class Composed(Stepwise):
         if round is not None:
             pace = self._moved(problem, pace, round[0], round[1], news.feedback, news.played)
         return self.learner.learn(problem, learned, example, news), pace
+
+    def replan(self, problem: Problem, state: State, rounds: Array, change: Array) -> State:
+        if isinstance(self.pacing, Prompt):
+            return state[0], self.pacing.replan(state[1], change)
+        return state
+
+    def recall(self, problem: Problem, state: State, sample: Sample) -> State:
+        return self.learner.recall(problem, state[0], sample), state[1]
 
     def prices(self, problem: Problem, state: State) -> Array:
         return self.pacing.prices(one_period(problem), state[1])

@@ -118,12 +118,17 @@ class Learner:
         self, problem: Problem, states: list[State], example: Example, news: News
     ) -> list[State]:
         values = jnp.concatenate([news.feedback.reward[None], news.feedback.cost])
+        weight = example.weight * news.played if problem.standing else example.weight
+        sample = Sample(example.features, example.arm, values, weight, news.round)
+        return self.recall(problem, states, sample, news.part)
 
+    def recall(
+        self, problem: Problem, states: list[State], sample: Sample, part: str = "both"
+    ) -> list[State]:
         def taught(oracle: Oracle, rows: slice, task: Task, state: State) -> State:
-            if news.part != "both" and rows != _ROWS[news.part]:
+            if part != "both" and rows != _ROWS[part]:
                 return state
-            sample = Sample(example.features, example.arm, values[rows], example.weight, news.round)
-            return oracle.update(task, state, sample)
+            return oracle.update(task, state, replace(sample, values=sample.values[rows]))
 
         return [taught(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
 

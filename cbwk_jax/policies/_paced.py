@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,6 +41,11 @@ def price_scale(prices: Array, rate: Array) -> Array:
 def adagrad_step(prices: Array, step: Array, excess: Array, squares: Array) -> Array:
     """p ← [p + step · g/√Σg²]⁺."""
     return jnp.maximum(prices + step * excess / jnp.sqrt(squares), 0.0)
+
+
+def loosened(squares: Array, change: Array) -> Array:
+    """Σg² after b has changed: the further it moved, the less of the past holds the steps back."""
+    return jnp.maximum(squares * jnp.minimum(change, 1 / change) ** 2, 1e-30)
 
 
 def unit_rate(problem: Problem) -> Array:
@@ -82,7 +89,7 @@ class Paced(Prompt):
 
     def target(self, problem: Problem, observation: Observation) -> Array:
         """What is left, spread over the rounds that are left."""
-        return observation.remaining / (problem.horizon - observation.round)
+        return observation.remaining / jnp.maximum(problem.rounds_left(observation.round), 1)
 
     def charge(self, decision: Decision, feedback: Feedback) -> Array:
         """What was really spent."""
@@ -111,6 +118,9 @@ class Paced(Prompt):
         return Pace(
             self.first_prices(rate), jnp.maximum(rate**2, 1e-30), jnp.ones_like(rate), usual
         )
+
+    def replan(self, state: Pace, change: Array) -> Pace:
+        return replace(state, squares=loosened(state.squares, change))
 
     def prices(self, problem: Problem, state: Pace) -> Array:
         unit = span(problem.spec.ranges)

@@ -14,7 +14,16 @@ from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
 from cbwk_jax.benchmarks.programs import with_stand_ins
 from cbwk_jax.policies._compose import optimistic
 from cbwk_jax.policies._learner import Example, Learner, refit_if_due
-from cbwk_jax.types import Decision, Feedback, Observation, Problem, State, component, static
+from cbwk_jax.types import (
+    Decision,
+    Feedback,
+    Observation,
+    Problem,
+    Sample,
+    State,
+    component,
+    static,
+)
 
 
 def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> set[int]:
@@ -31,7 +40,9 @@ def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> set
 
 def at_solve(problem: Problem, left: Array, rounds: Array) -> tuple[Array, Array]:
     """What remains as this round starts, given what the last one `left`; and that per round."""
-    if problem.periods is not None:
+    if problem.standing is not None:
+        left = problem.standing.remaining
+    elif problem.periods is not None:
         refill = released(problem.budgets, 1, problem.periods) + (left if problem.carry_over else 0)
         begins = rounds == period_of(rounds, problem.horizon, problem.periods)[1]
         left = jnp.where(begins, refill, left)
@@ -71,6 +82,12 @@ class Planner(Stepwise):
 
     def learn(self, problem: Problem, state: State, news: News) -> State:
         return replace(state, learned=self.learner.learn(problem, state.learned, news.note, news))
+
+    def recall(self, problem: Problem, state: State, sample: Sample) -> State:
+        return replace(state, learned=self.learner.recall(problem, state.learned, sample))
+
+    def replan(self, problem: Problem, state: State, rounds: Array, change: Array) -> State:
+        return replace(state, rules=self.solved(problem, state, rounds))
 
     def outlooks(
         self, problem: Problem, learned: State, rounds: Array, remaining: Array, *contexts: Any

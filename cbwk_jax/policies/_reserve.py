@@ -1,15 +1,16 @@
-"""What `auto` keeps to finish the horizon on the cheapest arm, where there is no null arm."""
+"""What `auto` keeps to finish the horizon on a cheaper arm, where there is no null arm."""
 
 from __future__ import annotations
 
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import first_largest, take, total
+from cbwk_jax._arrays import any_of, first_largest, take, total
 from cbwk_jax.policies._optimism import View
 from cbwk_jax.policies._selection import among
 
 CAUTION = 2.0  # standard deviations
+ERRATIC = 5.0  # times the noise in the most played arm's costs
 
 
 def cheapest(view: View, rate: Array, available: Array | None) -> Array:
@@ -39,3 +40,16 @@ def surcharge(
     taken = jnp.maximum(extra - jnp.maximum(total(prices * spare), 0.0), 0.0)
     premium = jnp.maximum(fallback[0] / jnp.maximum(total(prices * fallback[1:]), 1e-20) - 1, 0.0)
     return taken * premium
+
+
+def gamble(
+    view: View, hoped: Array, mainstay: Array, prices: Array, step: Array, spare: Array
+) -> Array:
+    """The same for a reserve to finish on the `mainstay`, which is a `step` above the cheapest.
+
+    Prices can keep steady arms out of that one, so only erratic arms are charged.
+    """
+    noise = view.noise[1:]
+    is_erratic = any_of(noise > ERRATIC**2 * take(noise.T, mainstay)[:, None]) & (view.plays > 0)
+    is_kept = is_erratic & (total(prices * step[1:]) > 0)
+    return jnp.where(is_kept, surcharge(view, hoped, mainstay, prices, step, spare), 0.0)

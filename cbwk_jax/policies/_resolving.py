@@ -95,9 +95,10 @@ class Resolving(Planner):
         played: Played,
     ) -> tuple[Plan, Note]:
         means = observation.means if self.sees_means else None
+        slot = (problem.standing or observation).round % self.window
         features, means, available = jax.tree.map(
             lambda rows, new: lax.dynamic_update_index_in_dim(
-                rows, new.astype(rows.dtype), observation.round % self.window, 0
+                rows, new.astype(rows.dtype), slot, 0
             ),
             (state.features, state.means, state.available),
             (observation.features, means, observation.available),

@@ -56,6 +56,12 @@ def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> 
     return jnp.where(jnp.isnan(running[-1]), -1, arm), take(probabilities, arm)
 
 
+def any_allowed(allowed: Array, draws: Draws, stream: str) -> Choice:
+    """Uniformly. If all arms are allowed, it is the one that `draws.integers` gives."""
+    n = jnp.maximum(allowed.sum(), 1)
+    return (allowed.cumsum()[:-1] <= draws.integers(stream, n)).sum(dtype=jnp.int32), 1 / n
+
+
 def scaled_gaps(scores: Array, gamma: Array | float, available: Array | None) -> Array:
     """γ·gap, which is ∞ for an arm that is not available even if γ is 0."""
     gaps = gamma * (scores.max() - scores)
@@ -131,7 +137,7 @@ class Uniform(Selection):
     ) -> Choice:
         if (available := observation.available) is None:
             return draws.integers("action", len(scores)), jnp.full((), 1 / len(scores))
-        return sample(available / available.sum(), draws, available)
+        return any_allowed(available, draws, "action")
 
 
 @component

@@ -21,6 +21,7 @@ from cbwk_jax.types import (
     Feedback,
     Observation,
     Problem,
+    Sample,
     State,
     component,
     span,
@@ -114,6 +115,9 @@ class TwoStage(Stepwise):
 
     def learn(self, problem: Problem, state: Staged, news: News) -> Staged:
         return replace(state, inner=self.inner.learn(problem, state.inner, news))
+
+    def recall(self, problem: Problem, state: Staged, sample: Sample) -> Staged:
+        return replace(state, inner=self.inner.recall(problem, state.inner, sample))
 
     def prices(self, problem: Problem, state: Staged) -> Array:
         return self._second_stage(problem, state).prices(problem, state.inner)

@@ -18,6 +18,7 @@ from cbwk_jax.types import (
     Policy,
     Problem,
     QueueLaw,
+    Sample,
     State,
     component,
     span,
@@ -25,9 +26,10 @@ from cbwk_jax.types import (
 
 
 def _scaled(problem: Problem) -> Problem:
-    ranges = problem.spec.ranges
-    spec = replace(problem.spec, ranges=ranges / span(ranges)[:, None])
-    return replace(problem, spec=spec, budgets=problem.budgets / span(ranges)[1:])
+    unit, standing = span(problem.spec.ranges), problem.standing
+    spec = replace(problem.spec, ranges=problem.spec.ranges / unit[:, None])
+    standing = standing and replace(standing, remaining=standing.remaining / unit[1:])
+    return replace(problem, spec=spec, budgets=problem.budgets / unit[1:], standing=standing)
 
 
 def _seen(observation: Observation, unit: Array) -> Observation:
@@ -89,6 +91,13 @@ class InUnitRanges(Stepwise):
     def learn(self, problem: Problem, state: State, news: News) -> State:
         news = replace(news, feedback=_heard(news.feedback, span(problem.spec.ranges)))
         return stepwise(self.inner).learn(_scaled(problem), state, news)
+
+    def recall(self, problem: Problem, state: State, sample: Sample) -> State:
+        sample = replace(sample, values=sample.values / span(problem.spec.ranges))
+        return stepwise(self.inner).recall(_scaled(problem), state, sample)
+
+    def replan(self, problem: Problem, state: State, rounds: Array, change: Array) -> State:
+        return stepwise(self.inner).replan(_scaled(problem), state, rounds, change)
 
     def prices(self, problem: Problem, state: State) -> Array:
         unit = span(problem.spec.ranges)

@@ -35,7 +35,7 @@ def _another_experiment(changes: list[str]) -> str:
     return f"holds a different experiment: {'; '.join(changes[:3])}{more}. Name another folder"
 
 
-def _changes(stored: dict[str, str], wanted: dict[str, str], keys: Any) -> list[str]:
+def changes(stored: dict[str, str], wanted: dict[str, str], keys: Any) -> list[str]:
     def change(key: str) -> str:
         if key.endswith((IN_THIS_PYTHON, SOURCE)):
             return f"the code of {key.removesuffix(IN_THIS_PYTHON).removesuffix(SOURCE)} changed"
@@ -94,15 +94,15 @@ class Experiment:
         if keys != now:  # formats 1 and 2 describe code among the settings
             now = self.described(with_code=True) | now
         sources = [key for key in keys if key.endswith(SOURCE)]
-        if changes := _changes(stored, now, (key for key in keys if key not in sources)):
-            raise ValueError(f"{folder} {_another_experiment(changes)}")
+        if found := changes(stored, now, (key for key in keys if key not in sources)):
+            raise ValueError(f"{folder} {_another_experiment(found)}")
         programs, code = earlier["programs"], earlier["code"]
         other = [name for name in programs if programs[name] != wanted["programs"].get(name)]
-        edits = _changes(code, wanted["code"], comparable(code, wanted["code"]))
+        edits = changes(code, wanted["code"], comparable(code, wanted["code"]))
         if other and edits:
-            changes = [f"{other[0]} computes something else", *edits]
-            raise ValueError(f"{folder} {_another_experiment(changes)}")
-        return [] if programs else _changes(stored, now, sources)
+            found = [f"{other[0]} computes something else", *edits]
+            raise ValueError(f"{folder} {_another_experiment(found)}")
+        return [] if programs else changes(stored, now, sources)
 
 
 def replayed_difference(

@@ -64,8 +64,12 @@ def _results(closed: Any, args: Sequence[str]) -> list[str]:
     return hashes(jaxpr.outvars)
 
 
+def program_hash(jaxpr: Any) -> str:
+    return _joined(_parameter(jaxpr))
+
+
 def _traced(function: Any, *args: Any) -> str:
-    return _joined(_parameter(jax.make_jaxpr(function)(*abstract(args))))
+    return program_hash(jax.make_jaxpr(function)(*abstract(args)))
 
 
 def policy_program(job: Job, policy: Policy, stop: str) -> str:

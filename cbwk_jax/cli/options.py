@@ -1,0 +1,108 @@
+"""The flags that `run` and `evaluate` share, and what is made from them."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cbwk_jax import oracles, policies
+from cbwk_jax.types import Oracle, Policy
+
+POLICIES = (
+    "aupd", "paced", "pgd", "pgd_adaptive", "square_cbwk",
+    "lin_cbwk", "lagrange_cbwlc", "mirror_descent", "greedy", "uniform",
+    "auto", "thompson", "resolving", "pid",
+)  # fmt: skip
+WITH_BETA = ("ridge", "logistic", "neural", "regression_bounds")
+ORACLES = (*WITH_BETA, "boosted_trees", "arm_mean", "exact", "bayes")
+Add = Callable[..., Any]
+
+
+def budget(text: str) -> list[float]:
+    return [float(amount) for amount in text.split("/")]
+
+
+def add_features(add: Add) -> None:
+    add("--features", nargs="+", default=[], help="what policies may see")
+    add("--categories", nargs="+", default=[], help="features that are categories, though numbers")
+    add("--components", type=int, help="keep so many principal components of each vector")
+    add("--shared-features", action="store_true", help="one model for all arms, not one each")
+
+
+def add_budgets(add: Add) -> None:
+    add(
+        "--budgets",
+        nargs="+",
+        type=budget,
+        required=True,
+        help="totals, in the costs' units; 5/20 gives one per resource",
+    )
+
+
+def add_oracle(add: Add) -> None:
+    oracles_help = f"{', '.join(ORACLES)}; the policy auto has its own"
+    add("--oracle", choices=ORACLES, default="ridge", metavar="ORACLE", help=oracles_help)
+    add("--beta", type=float, help=f"the width, for {', '.join(WITH_BETA)}; None is 0.3")
+    add(
+        "--prior",
+        choices=("optimistic", "zero"),
+        help="where ridge starts; None is optimistic: the highest reward and the lowest costs",
+    )
+    add("--memory", type=float, help="in rounds, for auto, ridge and bayes to forget")
+    add(
+        "--units",
+        choices=("unit", "raw"),
+        default="unit",
+        help="what policies see: each value divided by its range, or raw values",
+    )
+
+
+def add_csv(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("CSV").add_argument
+    add(
+        "--separator",
+        choices=(",", ";", "\t", "|", " "),
+        metavar="CHAR",
+        help="None takes the header's",
+    )
+    add("--decimal", choices=(".", ","), metavar="CHAR", help="needed where 1,234 is ambiguous")
+    add("--encoding", help="of the text; None follows its byte-order mark, or else is UTF-8")
+
+
+def _oracle(options: argparse.Namespace, k: int) -> Oracle:
+    if options.beta is not None and options.oracle not in WITH_BETA:
+        raise ValueError(f"--beta {options.beta} does not apply to --oracle {options.oracle}")
+    if options.prior is not None and options.oracle != "ridge":
+        raise ValueError(f"--prior {options.prior} does not apply to --oracle {options.oracle}")
+    settings: dict[str, Any] = {} if options.beta is None else {"beta": options.beta}
+    if options.memory is not None:
+        if options.oracle in ("ridge", "bayes"):
+            settings["memory"] = options.memory
+        elif options.policies != ["auto"]:
+            raise ValueError(f"--memory does not apply to --oracle {options.oracle}")
+    # From zero, a policy can stay on the file's first arm and never try a better one.
+    if options.oracle == "ridge" and options.prior != "zero":
+        settings["prior"] = [1] + [0] * k
+    return getattr(oracles, options.oracle)(**settings)
+
+
+def budgets(options: argparse.Namespace, k: int) -> Any:
+    for amounts in options.budgets:
+        if len(amounts) not in (1, k):
+            raise ValueError(
+                f"--budgets has {len(amounts)} amounts in {amounts}, for {k} cost column(s)"
+            )
+    return [amounts * (k // len(amounts)) for amounts in options.budgets]
+
+
+def named_policies(options: argparse.Namespace, names: Sequence[str], k: int) -> dict[str, Policy]:
+    oracle = _oracle(options, k)
+
+    def make(name: str) -> Policy:
+        if name == "auto":
+            return policies.auto(memory=options.memory)
+        policy = getattr(policies, name)(oracle)
+        return policies.in_unit_ranges(policy) if options.units == "unit" else policy
+
+    return {name: make(name) for name in names}

@@ -1,0 +1,1 @@
+"""Real traffic: the agent, and evaluation from logs."""

@@ -1,0 +1,52 @@
+"""An agent's rounds, against a forecast that may be revised or passed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Clock:
+    """`horizon` rounds are expected from round `start` on, and this `period` lasts until `end`.
+
+    Once the schedule of the policy's refits no longer fits, it plans anew in round `next_plan`.
+    """
+
+    horizon: int
+    periods: int
+    end: int
+    next_plan: int
+    round: int = 0
+    start: int = 0
+    period: int = 0
+    refitted: int = -1
+
+    @staticmethod
+    def of(horizon: int, periods: int) -> Clock:
+        return Clock(horizon, periods, end=horizon // periods, next_plan=horizon)
+
+    def _period_end(self) -> int:
+        return self.start + (self.period + 1) * self.horizon // self.periods
+
+    def expect(self, start: int, horizon: int) -> None:
+        self.start, self.horizon, self.next_plan = start, horizon, max(self.round, 1)
+        self.end = self._period_end()
+
+    def turns(self) -> bool:
+        """Begin the next period, if it is due."""
+        if is_due := self.period + 1 < self.periods and self.round >= self.end:
+            self.period += 1
+            self.end = self._period_end()
+        return is_due
+
+    def rounds_left(self) -> int:
+        """Past the end, as many more rounds are expected as there have been since."""
+        left = self.end - self.round
+        return left if left > 0 else min(1 - left, 2**30)
+
+    def rounds_left_in_all(self) -> int:
+        return max(self.start + self.horizon - self.round, self.rounds_left())
+
+    def planned(self) -> None:
+        """As on the schedule, a quarter of the rounds played or left pass until the next plan."""
+        self.next_plan = self.round + max(min(self.round, self.rounds_left()) // 4, 1)
