@@ -61,7 +61,7 @@ def rounds_followed(trace, agent, delay=0):
     return t
 
 
-@pytest.mark.thorough(name=set(BLIND) - {"aupd", "auto", "resolving", "uniform"})
+@pytest.mark.thorough(name=set(BLIND) - {"aupd", "auto", "uniform"})
 @pytest.mark.parametrize("name", BLIND)
 def test_it_makes_the_simulators_decisions_and_carries_on_from_a_save(name, tmp_path):
     policy, path = BLIND[name], tmp_path / "agent"

@@ -67,8 +67,8 @@ def test_the_kernel_gives_the_releases_numbers(name):
 
 
 # Between them these have each kind of part, and each kind of refit.
-UNLIKE = {"aupd", "paced", "lagrange_cbwlc", "thompson", "resolving", "auto", "best_mix"}
-UNLIKE |= {"in_unit_ranges", "boosted_trees", "finite_class", "ranking", "table"}
+UNLIKE = {"aupd", "paced", "lagrange_cbwlc", "thompson", "resolving", "auto"}
+UNLIKE |= {"boosted_trees", "finite_class", "ranking"}
 
 
 @pytest.mark.thorough(name=set(NAMES) - UNLIKE)

@@ -68,6 +68,7 @@ def test_ten_dimes_fit_a_dollar():
     assert cb.run_trials(one_context([1.0], [0.1]), GREEDY, 20, [1]).rounds == 10
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_the_ledger_holds_over_a_million_rounds(engine):
     trials = cb.run_trials(one_context([0.1], [0.3], noise=0.1), GREEDY, 10**6, [1e6], trace=True)
     np.testing.assert_allclose(trials.reward, 1e5, rtol=1e-7)

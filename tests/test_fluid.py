@@ -109,6 +109,7 @@ def test_the_papers_program_is_nan_just_below_the_cheapest_arm(engine):
     )
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_each_trial_is_measured_on_its_own_instance(engine):
     data = cb.data.ranking_stand_in(n_queries=20, n_arms=4)
     env, job = cb.envs.ranking(data), (200, [30, 400], 4, 3)

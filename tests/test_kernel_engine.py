@@ -269,8 +269,10 @@ def test_clearing_jaxs_caches_compiles_a_changed_part_again():
 
 def test_ctrl_c_ends_a_run_that_would_take_days():
     script = """
+import signal
 import cbwk_jax as cb
 from cbwk_jax.engine.legs import Worker
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 drop = Worker._drop_stopped
 Worker._drop_stopped = lambda self, runs, t: (t > 1000 and print(flush=True)) or drop(self, runs, t)
 cb.run_trials(cb.envs.linear(), cb.policies.aupd(cb.oracles.ridge()), 2 * 10**9, [1e12], 4000)

@@ -384,7 +384,7 @@ def random_program(random, depth, length):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.thorough(seed=[4, 5, 6, 7])
+@pytest.mark.thorough(seed=[3, 4, 5, 6, 7])
 def test_random_programs_agree(seed):
     # Integers wrap, so long programs agree exactly. The sizes suit each way to keep an array.
     random, n = np.random.default_rng(seed), [2, 6, 10, 32][seed % 4]

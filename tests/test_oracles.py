@@ -183,10 +183,12 @@ def test_the_shortlist_finds_a_feature_that_matters_only_in_an_interaction():
     )
 
 
+@pytest.mark.thorough
 def test_trees_are_within_2_percent_of_lightgbm_on_held_out_queries(mslr):
     assert max(error_ratios(mslr).values()) < 1.02
 
 
+@pytest.mark.thorough
 def test_neural_beats_ridge_on_a_non_linear_instance():
     features = np.random.default_rng(0).uniform(-1, 1, (300, 5, 2))
     rewards = np.exp(-3 * (features**2).sum(axis=2))

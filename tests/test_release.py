@@ -31,7 +31,8 @@ def totals(trials):
 def test_every_factory_has_a_case():
     exported = {*envs.__all__, *oracles.__all__, *policies.__all__}
     inside_other_cases = {"compose", "ridge", "linear_class", "delayed", "phases"}
-    assert exported - set(NAMES) == inside_other_cases | {"Pacing", "Selection", "FunctionClass"}
+    no_factories = {"Pacing", "Selection", "FunctionClass", "encoder"}
+    assert exported - set(NAMES) == inside_other_cases | no_factories
 
 
 @pytest.mark.parametrize("name", NAMES)

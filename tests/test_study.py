@@ -153,6 +153,7 @@ def test_environments_may_differ_in_arms_and_resources(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["auto", "scan"])
+@pytest.mark.thorough(engine=["scan"])
 def test_tune_picks_for_each_budget_on_other_trials_and_says_when_on_the_edge(engine, monkeypatch):
     def watch(points, job, *rest, rewards=tuning._rewards):
         assert job.first_trial >= 2**31

@@ -67,6 +67,7 @@ def test_a_sweep_is_run_trials_with_labels(compilations, engine):
     )
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_a_grid_compiles_once_and_equals_its_points(compilations, engine, on_cpu):
     with compilations() as seen:
         results = sweep(

@@ -141,6 +141,7 @@ LAGRANGE, PARTS = policies.lagrange_cbwlc(oracles.exact()), ("pacing", "selectio
 
 
 @pytest.mark.parametrize("name", EVERY_KIND)
+@pytest.mark.thorough(name=["two_stage", "warmup", "paced", "best_mix"])
 def test_every_kind_of_policy_keeps_to_the_rules_and_below_the_benchmarks(name):
     for seed in range(3):
         world = replace(WORLDS["all"], noise=0.0, seed=seed)
