@@ -16,7 +16,7 @@ LAYERS = [
     "_arrays _scaling draws",
     "_delays",
     "types",
-    "_changing _stepwise",
+    "_changing _labels _stepwise",
     "envs oracles policies",
     "kernel",
     "engine",

@@ -63,6 +63,11 @@ def checked_budgets(budgets: Any, k: int) -> Any:
     return amounts[:, None].repeat(k, axis=1) if amounts.ndim == 1 else amounts
 
 
+def checked_periods(periods: Any, horizon: int) -> int:
+    most = min(horizon, MOST_PERIODS)
+    return 1 if periods is None else _checks.count("periods", periods, at_most=most)
+
+
 def checked_job(
     env: Any,
     horizon: Any,
@@ -84,8 +89,7 @@ def checked_job(
     horizon = _checks.count("horizon", horizon)
     check_world(env, horizon)
     job = Job(env, amounts, _checks.word("seed", seed), first_trial, horizon, n_trials)
-    most = min(horizon, MOST_PERIODS)
-    if periods is None or (periods := _checks.count("periods", periods, at_most=most)) == 1:
+    if (periods := checked_periods(periods, horizon)) == 1:
         return job
     return replace(job, periods=periods, carry_over=bool(carry_over) or None)
 

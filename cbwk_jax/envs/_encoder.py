@@ -14,7 +14,7 @@ import numpy as np
 
 from cbwk_jax.envs import _columns
 from cbwk_jax.envs._layouts import ARM
-from cbwk_jax.envs._pool import block_per_arm
+from cbwk_jax.envs._pool import into_blocks
 
 
 def arranged(columns: np.ndarray, form: str, norm: float | None = None) -> tuple[np.ndarray, float]:
@@ -25,7 +25,7 @@ def arranged(columns: np.ndarray, form: str, norm: float | None = None) -> tuple
     norm = norm or float(np.linalg.norm(rows, axis=2).max())
     if form == "indicators":
         return rows / norm, norm
-    blocks = block_per_arm(columns, a, norm)
+    blocks = into_blocks(rows / norm, a)
     return blocks[:, 0] if form == "shared" else blocks, norm
 
 

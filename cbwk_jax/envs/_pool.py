@@ -93,19 +93,23 @@ def pool_fields(
     }
 
 
-def block_per_arm(features: np.ndarray, n_arms: int, norm: float | None = None) -> np.ndarray:
+def into_blocks(rows: np.ndarray, n_arms: int) -> np.ndarray:
+    """`[X, A, Ad]` from `[X, A, d]` or `[X, 1, d]`: each arm's row in a block of its own."""
+    blocks = np.eye(n_arms, dtype=np.float32)[..., None] * rows.astype(np.float32)[:, :, None]
+    return blocks.reshape(len(rows), n_arms, -1)
+
+
+def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
     """`[X, A, A(1 + d)]`: 1 and the features, `[X, d]` or `[X, A, d]`, in each arm's own block.
 
-    One linear model over these is a separate model for each arm. By default norms are at most 1.
+    One linear model over these is a separate model for each arm. Norms are at most 1.
     """
     rows = np.pad(
         features if features.ndim == 3 else features[:, None],
         ((0, 0), (0, 0), (1, 0)),
         constant_values=1,
     )
-    rows = (rows / (norm or np.linalg.norm(rows, axis=2).max())).astype(np.float32)
-    blocks = np.eye(n_arms, dtype=np.float32)[..., None] * rows[:, :, None]
-    return blocks.reshape(len(rows), n_arms, -1)
+    return into_blocks(rows / np.linalg.norm(rows, axis=2).max(), n_arms)
 
 
 def block_scaling(features: Any, a: int) -> Scaling:

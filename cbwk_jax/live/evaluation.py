@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from cbwk_jax import _checks
+from cbwk_jax._labels import resource_labels
 from cbwk_jax._stepwise import stepwise
 from cbwk_jax._summaries import budget_labels
 from cbwk_jax.engine.job import checked_budgets
@@ -51,7 +52,7 @@ def _row(answer: Answer, spec: Spec) -> dict[str, Any]:
     """By the rule of three, an outcome that so many rows never showed may still be that likely."""
     unseen = 3 * np.ptp(spec.ranges[0]) * answer.rounds / answer.rows
     half = np.maximum(answer.half_width, unseen)
-    names = spec.resource_names or [f"resource {k}" for k in range(spec.n_resources)]
+    names = resource_labels(spec)
     spent = ["spent"] if len(names) == 1 else [f"spent {name}" for name in names]
     return {
         "reward": answer.reward,

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from cbwk_jax._labels import action_labels, arm_labels
 from cbwk_jax.live.choices import Open
+from cbwk_jax.live.steps import features_shape
 from cbwk_jax.types import Spec
 
-NULL_ARM = "(null)"
 
-
-def _names(spec: Spec) -> tuple[list[str], list[str]]:
-    arms = spec.arm_names or map(str, range(spec.n_arms))
-    return list(arms), list(spec.resource_names or map(str, range(spec.n_resources)))
+def _cost_keys(spec: Spec) -> list[str]:
+    return list(spec.resource_names or map(str, range(spec.n_resources)))
 
 
 def columns_of(spec: Spec) -> tuple[list[str], list[str], list[str], str]:
     """The arms, and the columns of costs, features and available arms."""
-    arms, resources = _names(spec)
+    arms, resources = arm_labels(spec), _cost_keys(spec)
     costs = ["cost"] if len(resources) == 1 else [f"cost.{name}" for name in resources]
     return arms, costs, ["features" if spec.shared_context else "features.{arm}"], "available.{arm}"
 
@@ -32,7 +32,8 @@ class Journal:
         if path.suffix.lower() not in (".jsonl", ".ndjson"):
             raise ValueError(f"log must be a file whose name ends in .jsonl, got {str(path)!r}")
         self._path, self._spec, self._dtype = path.absolute(), spec, jnp.result_type(float)
-        self._arms, self._resources = _names(spec)
+        self._arms, self._actions = arm_labels(spec), action_labels(spec)
+        self._resources = _cost_keys(spec)
         with path.open("a"):  # a log that cannot be written fails before the first choice
             pass
 
@@ -41,11 +42,11 @@ class Journal:
 
     def add(self, id: int, choice: Open, reward: Any, cost: Any) -> None:
         """If these make its outcome whole. The file is opened each time, so it can be rotated."""
-        spec, arm, request = self._spec, choice.arm, choice.request
+        spec, request = self._spec, choice.request
         reward, cost = choice.reward if reward is None else reward, cost or choice.cost
         if reward is None or cost is None or not request:
             return
-        n = spec.n_features * (1 if spec.shared_context else spec.n_arms)
+        n = math.prod(features_shape(spec))
         features: Any = np.frombuffer(request, self._dtype, n)
         available = np.frombuffer(request, bool, spec.n_arms, features.nbytes)
         if spec.shared_context:
@@ -54,7 +55,7 @@ class Journal:
             features = self._by_arm(features.reshape(spec.n_arms, -1))
         line = {
             "id": int(id),
-            "arm": self._arms[arm] if arm < spec.n_arms else NULL_ARM,
+            "arm": self._actions[choice.arm],
             "probability": min(choice.probability, 1.0),
             "reward": reward,
             "cost": cost[0] if len(cost) == 1 else dict(zip(self._resources, cost, strict=True)),

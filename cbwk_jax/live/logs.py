@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax import _checks
+from cbwk_jax._labels import NULL_ARM
 from cbwk_jax._scaling import Scaling
 from cbwk_jax.data._header import ColumnError
 from cbwk_jax.data.tables import read_columns
@@ -23,7 +24,7 @@ from cbwk_jax.envs._encoding import encode
 from cbwk_jax.envs._layouts import listed, spelled_out
 from cbwk_jax.envs._pool import block_scaling
 from cbwk_jax.envs._table import STOPPING_PAYS, checked_ranges
-from cbwk_jax.live.journal import NULL_ARM, columns_of
+from cbwk_jax.live.journal import columns_of
 from cbwk_jax.types import Spec
 
 if TYPE_CHECKING:

@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax import _checks
+from cbwk_jax._labels import arm_labels
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.live.books import Books
 from cbwk_jax.live.in_place import bound, on_host
-from cbwk_jax.live.journal import columns_of
 from cbwk_jax.live.logs import Log
 from cbwk_jax.live.seat import Seat
-from cbwk_jax.live.steps import Desk
+from cbwk_jax.live.steps import Desk, features_shape
 from cbwk_jax.sweeps.fingerprint import describe
 from cbwk_jax.types import (
     Estimate,
@@ -84,7 +84,7 @@ def with_head_start(policy: Policy, horizon: int, n: int) -> Policy:
 
 def _arrays_of(log: Log, spec: Spec) -> tuple[Any, ...]:
     own, other = (
-        dict(describe("", [columns_of(x)[0], x.n_features, x.scaling])) for x in (log.spec, spec)
+        dict(describe("", [arm_labels(x), x.n_features, x.scaling])) for x in (log.spec, spec)
     )
     if own != other:
         raise ValueError(
@@ -101,19 +101,15 @@ def checked_past(past: Any, spec: Spec) -> Sample:
         raise TypeError("past must come from read_log, or be (features, arms, rewards, costs)")
     arms = _checks.array("past arms", past[1], at_least=0, at_most=spec.n_actions - 1)
     _checks.refuse_entries("past arms", arms, arms % 1 != 0, "an index")
-    n, arms, each = (
-        arms.size,
-        arms.astype(np.int32),
-        (() if spec.shared_context else (spec.n_arms,)),
-    )
+    n, arms = arms.size, arms.astype(np.int32)
     features = _checks.array("past features", np.ones((n, 1)) if past[0] is None else past[0])
     rewards, costs = _checks.array("past rewards", past[2]), _checks.array("past costs", past[3])
     costs = costs[:, None] if costs.ndim == 1 else costs
     found = [list(x.shape) for x in (features, arms, rewards, costs)]
-    if found != (wanted := [[n, *each, spec.n_features], [n], [n], [n, spec.n_resources]]):
+    if found != (wanted := [[n, *features_shape(spec)], [n], [n], [n, spec.n_resources]]):
         raise ValueError(f"past's arrays must have the shapes {wanted}, got {found}")
     rows = np.flatnonzero(arms < spec.n_arms)
-    features = features[rows, arms[rows]] if each else features[rows]
+    features = features[rows] if spec.shared_context else features[rows, arms[rows]]
     values, rounds = np.column_stack([rewards, costs])[rows], np.arange(-len(rows), 0)
     return on_host(Sample(features, arms[rows], values, np.ones(len(rows)), rounds))  # type: ignore[arg-type]
 

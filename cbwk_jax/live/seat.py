@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from cbwk_jax.engine.stages import abstract
+from cbwk_jax.engine.stretches import schedule
 from cbwk_jax.live import steps
 from cbwk_jax.live.in_place import Slate, blank, bound, on_host, stage_of
 from cbwk_jax.live.steps import Desk, Moment, Report, Request
@@ -21,7 +22,7 @@ class Seat:
     def __init__(self, policy: Policy, problem: Problem, seed: Any, explore: Any) -> None:
         spec, whole, flag = problem.spec, np.int32(0), np.bool_(False)
         each, mask = np.zeros(spec.n_resources), np.zeros(spec.n_actions, bool)
-        features = np.zeros((spec.n_arms, spec.n_features)[bool(spec.shared_context) :])
+        features = np.zeros(steps.features_shape(spec))
         slates: list[Any] = [
             (Request, features, mask, mask),
             (Moment, whole, whole, whole, each),
@@ -40,7 +41,7 @@ class Seat:
 
         self.hears_apart, self.sees_row = desk.player.hears_apart(problem), desk.player.sees_row
         self.parts = ("reward", "cost") if self.hears_apart else ("both",)
-        self.refits = {int(t) for t in policy.refit_rounds(problem) if t < problem.horizon}
+        self.refits = set(schedule(policy, problem).refits)
         # All are compiled now, so that no request waits for it.
         self.decide, self.advance = bound(steps.decide, desk), bound(steps.advance, desk)
         self.learn = {part: bound(steps.LEARN[part], desk) for part in self.parts}

@@ -35,6 +35,11 @@ def as_live(spec: Spec) -> Spec:
     return replace(spec, restricts_arms=True, delays=Delays(Delay(2), Delay(1)))
 
 
+def features_shape(spec: Spec) -> tuple[int, ...]:
+    """Of one request."""
+    return (spec.n_features,) if spec.shared_context else (spec.n_arms, spec.n_features)
+
+
 @component
 class Request:
     """`allowed` are the `available` actions that can be paid for."""

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax import _checks
-from cbwk_jax._periods import MOST_PERIODS
+from cbwk_jax._labels import arm_labels
+from cbwk_jax.engine.job import checked_periods
 from cbwk_jax.envs._encoder import Encoder
 from cbwk_jax.live.books import UNITS
-from cbwk_jax.live.journal import columns_of
-from cbwk_jax.live.steps import as_live
+from cbwk_jax.live.steps import as_live, features_shape
 from cbwk_jax.types import Policy, Problem, Spec
 
 _NUMBERS = float, int, np.floating, Decimal
@@ -66,7 +66,7 @@ class Terms:
 
     @functools.cached_property
     def _shape(self) -> tuple[int, ...]:
-        return (self.spec.n_arms, self.spec.n_features)[bool(self.spec.shared_context) :]
+        return features_shape(self.spec)
 
     @functools.cached_property
     def _largest(self) -> list[float]:
@@ -135,7 +135,7 @@ def checked_greatest(greatest: Any, spec: Spec) -> list[Any]:
     if greatest is None:
         return [None] * k
     if hasattr(greatest, "keys"):
-        by_name, names = {str(x): cost for x, cost in greatest.items()}, columns_of(spec)[0]
+        by_name, names = {str(x): cost for x, cost in greatest.items()}, arm_labels(spec)
         if not set(names) <= set(by_name):
             raise ValueError(f"greatest_cost must name the arms {names}, got {list(by_name)}")
         greatest = np.reshape([by_name[name] for name in names], (a, -1))
@@ -166,13 +166,12 @@ def checked_terms(
             f"encoder must be envs.encoder(env) or a log's, got {reprlib.repr(encoder)}"
         )
     horizon = _checks.count("horizon", horizon)
-    most = min(horizon, MOST_PERIODS)
     return Terms(
         spec,
         horizon,
         checked_budgets(budgets, spec),
         int(_checks.word("seed", seed)),
-        1 if periods is None else _checks.count("periods", periods, at_most=most),
+        checked_periods(periods, horizon),
         bool(carry_over),
         _checks.count("expire_after", expire_after, at_most=LONGEST_WAIT),
         float(explore),

@@ -11,6 +11,7 @@ from jax import Array
 from cbwk_jax import _checks
 from cbwk_jax._arrays import first_largest, take
 from cbwk_jax._changing import check_world, demand
+from cbwk_jax._labels import action_labels
 from cbwk_jax._stepwise import News, Note, Stepwise
 from cbwk_jax.benchmarks import allocations
 from cbwk_jax.draws import Draws
@@ -43,10 +44,9 @@ class Fixed(Unchanging):
     name: str | None = static()
 
     def _arm(self, problem: Problem) -> Any:
-        spec = problem.spec
         if self.name is None:
             return self.index
-        names = [*(spec.arm_names or map(str, range(spec.n_arms))), *["(null)"] * spec.null_arm]
+        names = action_labels(problem.spec)
         return names.index(_checks.choice("arm", self.name, names))
 
     def check(self, problem: Problem) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cbwk_jax._labels import action_labels, resource_labels
 from cbwk_jax._summaries import budget_labels
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.sweeps.grids import Variant, candidates, spelled
@@ -39,8 +40,7 @@ def labels(
     spec: Spec, variants: list[Variant], budgets: Any, horizon: int, note: str
 ) -> dict[str, Any]:
     """Everything that names an axis, as JSON. Budgets stay as the user wrote them."""
-    arms = list(spec.arm_names or map(str, range(spec.n_arms)))
-    resources = spec.resource_names or [f"resource {k}" for k in range(spec.n_resources)]
+    resources = resource_labels(spec)
     amounts = np.asarray(budgets, float).reshape(len(budgets), -1)
     if len(np.unique(amounts, axis=0)) < len(amounts):
         raise ValueError(f"budgets must all differ, got {np.asarray(budgets).tolist()}")
@@ -51,8 +51,8 @@ def labels(
         "families": [variant.family for variant in variants],
         "parameters": [variant.parameters for variant in variants],
         "budgets": np.broadcast_to(amounts, (len(amounts), len(resources))).tolist(),
-        "arms": arms + ["(null)"] * spec.null_arm,
-        "resources": list(resources),
+        "arms": action_labels(spec),
+        "resources": resources,
         "horizon": horizon,
         "rounds": curve_rounds(horizon).tolist(),
         "note": note,
