@@ -52,24 +52,30 @@ def in_threads(program, shared, arrays):
     return kernel(arrays)
 
 
+def run_program(program, arrays, shared, target):
+    """Its results. On a CPU's targets they overwrite the first arrays."""
+    rows = [None if same else np.arange(LANES) for same in shared]
+    if target == THREADS:
+        return in_threads(program, shared, arrays)
+    if target == ALONE:
+        call = Call(program.kernel(shared, lanes=1), arrays, rows)
+        for lane in range(LANES):
+            call(np.array([lane]))
+    else:
+        Call(program.kernel(shared, target), arrays, rows)(np.arange(LANES))
+    return arrays[: len(program.graph.main.ends)]
+
+
 def in_lanes(function, args, shared=(), target=None):
     """Arguments at the positions `shared` are taken from the first lane."""
     program, outs = program_of(function, args)
     outs = [np.zeros((LANES, *out.shape), out.dtype) for out in outs]
     same = [False] * len(outs) + [i in shared for i in range(len(args))]
     arrays = [np.array(x[0]) if s else x.copy() for x, s in zip([*outs, *args], same, strict=True)]
-    rows = [None if s else np.arange(LANES) for s in same]
-    if target == THREADS:
-        return in_threads(program, same, arrays)
-    if target == ALONE:
-        call = Call(program.kernel(same, lanes=1), arrays, rows)
-        for lane in range(LANES):
-            call(np.array([lane]))
-    else:
-        Call(program.kernel(same, target), arrays, rows)(np.arange(LANES))
+    results = run_program(program, arrays, same, target)
     for i, arg in enumerate(args):
         np.testing.assert_array_equal(arrays[len(outs) + i], arg[0] if i in shared else arg)
-    return arrays[: len(outs)]
+    return results
 
 
 def assert_like_jax(function, args, sharings=((),), targets=None, ulps=8, atol=0.0):

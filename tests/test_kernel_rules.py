@@ -11,15 +11,16 @@ from jax import lax
 from scipy import special
 
 from cbwk_jax._float64 import in_float64
-from cbwk_jax.kernel import Call, Program, native, rules
+from cbwk_jax.kernel import Unsupported, native, rules
+from tests import random_programs
 from tests.lanes import (
+    ALONE,
     FLOATS,
     LANES,
     THREADS,
     assert_like_jax,
     draw,
     in_lanes,
-    in_threads,
     narrowed,
     program_of,
 )
@@ -334,72 +335,31 @@ def test_other_processors_compile(target, machine, lanes):
         assert kernel.lanes == lanes and code[:4] == b"\x7fELF" and code[18] == machine
 
 
-def random_step(random, depth):
-    """A function of two square tables and two indices that gives a third table."""
-
-    def block():
-        return random_program(random, depth + 1, 3)
-
-    steps = [
-        lambda a, b, i, j: a + b,
-        lambda a, b, i, j: a * b[0],
-        lambda a, b, i, j: jnp.where(a > b, a, i),
-        lambda a, b, i, j: a.T,
-        lambda a, b, i, j: a[::-1].reshape(2, -1).T.reshape(a.shape),
-        lambda a, b, i, j: a @ b,
-        lambda a, b, i, j: a - b.max(1),
-        lambda a, b, i, j: a + ((a @ b) * a).sum(1, keepdims=True),
-        lambda a, b, i, j: a.at[i].set(b[j]),
-        lambda a, b, i, j: a.at[b[0] % 37, j].add(a[1]),
-        lambda a, b, i, j: a[b[1] % len(a)],
-        lambda a, b, i, j: jnp.concatenate([a[:, 1:], b[:, :1]], axis=1),
-        lambda a, b, i, j: jnp.stack([a[i], b[j]] * (len(a) // 2)),
-        lambda a, b, i, j: lax.dynamic_update_slice(a, b[:1, :3], (j, i)),
-        lambda a, b, i, j: jnp.sort(a, axis=0) + b.argmin(),
-        lambda a, b, i, j: a.cumsum(1),
-        lambda a, b, i, j: b,
-    ]
-    choice = random.integers(len(steps) + 6 * (depth < 2))
-    if choice < len(steps):
-        return steps[choice]
-    inner, other = block(), block()
-    return [
-        lambda a, b, i, j: lax.fori_loop(0, 3, lambda k, c: inner(*c, k, j), (a, b))[0],
-        lambda a, b, i, j: lax.fori_loop(0, i % 3, lambda k, c: inner(c, b, j, k)[0], a),
-        lambda a, b, i, j: lax.cond(j % 2 == 0, inner, other, a, b, i, j)[1],
-    ][choice % 3]
-
-
-def random_program(random, depth, length):
-    steps = [(random_step(random, depth), random.integers(n + 2, size=2)) for n in range(length)]
-    last = random.integers(length + 2)
-
-    def program(a, b, i, j):
-        made = [b, a]
-        for step, (first, second) in steps:
-            made.append(step(made[max(first, len(made) - 2)], made[second], i, j))
-        return made[-1], made[last]
-
-    return program
-
-
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.thorough(seed=[3, 4, 5, 6, 7])
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.thorough(seed=range(30, 60))
 def test_random_programs_agree(seed):
-    # Integers wrap, so long programs agree exactly. The sizes suit each way to keep an array.
-    random, n = np.random.default_rng(seed), [2, 6, 10, 32][seed % 4]
-    args = [draw(random, "int32", shape, 0.1) for shape in [(n, n), (n, n), (), ()]]
-    function, shared = random_program(random, 0, 8), np.flatnonzero(random.random(4) < 0.5)
-    expected = assert_like_jax(function, args, [tuple(shared), ()])
+    random_programs.check(seed, length=2 if seed < 50 else 8)
 
-    # The same, with its results written over its arguments, as the engine has it.
-    program = Program(jax.make_jaxpr(function)(*(x[0] for x in args)))
-    np.testing.assert_array_equal(in_threads(program, [False] * 4, args), expected)
-    alone = [x.copy() for x in args]
-    Call(program.kernel([False] * 4, lanes=1), alone, [np.arange(LANES)] * 4)(np.array([3]))
-    np.testing.assert_array_equal([x[3] for x in alone[:2]], [x[3] for x in expected])
-    Call(program.kernel([False] * 4), args, [np.arange(LANES)] * 4)(np.arange(LANES))
-    np.testing.assert_array_equal(args[:2], expected)
+
+@pytest.mark.parametrize("target", [None, THREADS, ALONE])
+def test_each_loop_under_vmap_ends_when_its_own_test_fails(target):
+    def count(n):
+        return lax.fori_loop(0, n, lambda i, v: v + 1.0, 0.0)
+
+    def counts(t):
+        table = t + jnp.arange(10).reshape(2, 5)
+        return jax.vmap(count)(t + jnp.array([1, 5, 0])), jax.vmap(jax.vmap(count))(table)
+
+    t = np.arange(LANES, dtype=np.int32) % 4
+    few, nested = in_lanes(counts, [t], target=target)
+    np.testing.assert_array_equal(few, t[:, None] + [1, 5, 0])
+    np.testing.assert_array_equal(nested, t[:, None, None] + np.arange(10).reshape(2, 5))
+
+
+@pytest.mark.parametrize("function", [lambda v: v, lambda v: np.float32(3)])
+def test_a_function_at_indices_is_refused_even_if_it_has_no_operation(function):
+    with pytest.raises(Unsupported, match="does not apply a function at indices"):
+        program_of(lambda x: x.at[1].apply(function), [np.ones((1, 4), np.float32)])
 
 
 def test_a_long_chain_needs_no_deep_recursion():

@@ -138,6 +138,7 @@ def _located(error: Unsupported, equation: Any) -> Unsupported:
 def _while(
     *args: Node, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
 ) -> list[Node]:
+    """Under `vmap` the test is an array, whose axes lead those of every value."""
     n = cond_nconsts + body_nconsts
 
     def test(values: Sequence[Node]) -> Node:
@@ -147,7 +148,18 @@ def _while(
         after = evaluate(body_jaxpr, *args[cond_nconsts:n], *values)
         return [test(after), *after]
 
-    return g.loop(step, test(args[n:]), args[n:])
+    def any_of(going: Node) -> Node:
+        return arrays.reduce("or", going, axes=range(len(going.shape)))
+
+    def batched_step(going: Node, *values: Node) -> list[Node]:
+        lead = range(len(going.shape))
+        pairs = zip(evaluate(body_jaxpr, *args[cond_nconsts:n], *values), values, strict=True)
+        after = [g.where(g.broadcast(going, old.shape, lead), new, old) for new, old in pairs]
+        return [any_of(going := test(after)), going, *after]
+
+    if (going := test(args[n:])).shape:
+        return g.loop(batched_step, any_of(going), [going, *args[n:]])[1:]
+    return g.loop(step, going, args[n:])
 
 
 def _scan(
@@ -247,7 +259,7 @@ def _scatter(
     update_jaxpr: Any,
     update_consts: Any,
 ) -> Node:
-    if op is None and update_jaxpr is not None and update_jaxpr.eqns:
+    if op is None and update_jaxpr and update_jaxpr.outvars[0] is not update_jaxpr.invars[1]:
         raise Unsupported("it does not apply a function at indices")
     op = "or" if op == "add" and args[0].dtype == bool else op
     return indexing.scatter(op, *args, dimension_numbers=dimension_numbers, mode=mode)
