@@ -56,6 +56,13 @@ def n_bytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+def abstract(tree: Any, axes_dropped: int = 0) -> Any:
+    """Shapes and dtypes, with plain numbers in the working precision."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[axes_dropped:], jnp.result_type(x)), tree
+    )
+
+
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     """`where`, over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

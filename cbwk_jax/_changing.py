@@ -11,7 +11,7 @@ from jax import Array
 
 from cbwk_jax._dependence import RANDOM, ROUND, sources
 from cbwk_jax.draws import Draws
-from cbwk_jax.types import Environment, State
+from cbwk_jax.types import Environment, Spec, State, component
 
 
 @dataclass(frozen=True)
@@ -105,3 +105,47 @@ def demand(env: Environment, instance: State, draws: Draws, start: int, end: int
     contexts, weights = env.support(instance)
     is_doubtful = found == {ROUND, RANDOM}
     return [Demand(start, end, env, instance, contexts, jnp.asarray(weights, float), is_doubtful)]
+
+
+@component
+class WithSpec(Changing):
+    """It differs from `env` only in its spec."""
+
+    spec: Spec
+    env: Environment
+
+    def check(self, horizon: int) -> None:
+        check_world(self.env, horizon)
+
+    def instance(self, draws: Draws) -> State:
+        return self.env.instance(draws)
+
+    def context(self, instance: State, draws: Draws) -> State:
+        return self.env.context(instance, draws)
+
+    def features(self, instance: State, context: State) -> Array:
+        return self.env.features(instance, context)
+
+    def available(self, instance: State, context: State) -> Array | None:
+        return available_arms(self.env, instance, context)
+
+    def mean(self, instance: State, context: State, arm: Array) -> Array:
+        return self.env.mean(instance, context, arm)
+
+    def means(self, instance: State, context: State) -> Array:
+        return self.env.means(instance, context)
+
+    def noise(self, draws: Draws) -> State:
+        return self.env.noise(draws)
+
+    def observe(self, mean: Array, arm: Array, noise: State) -> Array:
+        return self.env.observe(mean, arm, noise)
+
+    def row(self, context: State) -> Array:
+        return self.env.row(context)
+
+    def support(self, instance: State) -> tuple[State, Array]:
+        return self.env.support(instance)
+
+    def demand(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
+        return demand(self.env, instance, draws, start, end)

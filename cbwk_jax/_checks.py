@@ -101,6 +101,11 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
     return value
 
 
+def is_scaled(units: Any) -> bool | None:
+    """None stands for raw units, since a stored sweep leaves out fields that are None."""
+    return choice("units", units, ("ranges", "raw")) == "ranges" or None
+
+
 def kind(name: str, value: Any, cls: type, example: str) -> Any:
     """An instance of `cls` that is a pytree."""
     if not isinstance(value, cls):

@@ -87,14 +87,28 @@ def _due(trials: Trials, paid: np.ndarray, is_open: np.ndarray) -> np.ndarray:
     return (due & (due.cumsum(axis=2) <= rounds)) ^ too_few
 
 
-def _budget_findings(
-    trials: Trials, trace: Trace, paid: np.ndarray, is_open: np.ndarray, eps: float
-) -> Iterator[_Finding]:
+def _limits(trials: Trials) -> tuple[np.ndarray, np.ndarray]:
+    """The rounds from which spending counts afresh, and what it is held to in each round."""
     starts = period_starts(trials.horizon, trials.periods)
     counted, shares = starts, np.ones(trials.horizon, int)
     if trials.carry_over:
         counted, shares = starts[[0, -1]], starts.searchsorted(np.arange(trials.horizon), "right")
-    limits = np.asarray(trials.budgets)[:, None, None] * shares[:, None] / (len(starts) - 1)
+    return counted, np.asarray(trials.budgets)[:, None, None] * shares[:, None] / (len(starts) - 1)
+
+
+def _may_overdraw(trials: Trials, costs: np.ndarray, eps: float) -> np.ndarray | bool:
+    """The rounds that take the last of some resource. Under `"skip"` those can be unpaid."""
+    if trials.stop != "skip":
+        return False
+    counted, limits = _limits(trials)
+    is_gone = _since(counted, costs) >= limits - eps * _since(counted, abs(costs))
+    return (is_gone & (costs > 0)).any(axis=3, keepdims=True)
+
+
+def _budget_findings(
+    trials: Trials, trace: Trace, paid: np.ndarray, is_open: np.ndarray, eps: float
+) -> Iterator[_Finding]:
+    starts, (counted, limits) = period_starts(trials.horizon, trials.periods), _limits(trials)
     if trials.stop in ("strict", "skip"):
         costs = np.asarray(trace.cost_seen)
         over = _above(_since(counted, costs), limits + eps * _since(counted, abs(costs)))
@@ -127,7 +141,8 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
         yield "arm_available", (actions >= 0) & ~own[..., 0], "an unavailable arm was paid for"
 
     paid = _due(trials, actions >= 0, is_open)
-    moves = (queue != before) | (costs != 0) | (np.asarray(trace.cost_estimate) != 0)
+    is_charged = (costs != 0) & np.logical_not(_may_overdraw(trials, costs, eps))
+    moves = (queue != before) | is_charged | (np.asarray(trace.cost_estimate) != 0)
     moves = moves.any(axis=3) | (np.asarray(trace.reward_seen) != 0)
     yield (
         "nothing_after_stop",

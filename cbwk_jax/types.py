@@ -20,7 +20,7 @@ from cbwk_jax._component import derived
 from cbwk_jax._component import static as static
 from cbwk_jax._delays import Delays
 from cbwk_jax._periods import period_of
-from cbwk_jax._scaling import Scaling
+from cbwk_jax._scaling import Scaling as Scaling
 from cbwk_jax.draws import Draws
 
 State = Any
@@ -38,7 +38,9 @@ class Spec:
         arm_names: Names for results and plots, not counting the null arm.
         resource_names: Likewise.
         shared_context: True if every arm is shown the same features, so each needs its own model.
-        scaling: The features' centre and spread, for `bayes`. The built-in tables work it out.
+        scaling: Where the features lie. Tables work it out, and a run measures it if it is None.
+        bulk: `[1 + K, 2]`, the share of each end of the ranges that is reached without a table's
+            outliers; None is all of it.
         restricts_arms: True if some arm is not always available.
         delays: From `envs.delayed`; None if feedback comes at once.
     """
@@ -51,6 +53,7 @@ class Spec:
     resource_names: tuple[str, ...] | None = static(default=None)
     shared_context: bool | None = static(default=None, kw_only=True)
     scaling: Scaling | None = derived()
+    bulk: Array | None = derived()
     restricts_arms: bool | None = static(default=None, kw_only=True)
     delays: Delays | None = field(default=None, kw_only=True)
 
@@ -63,6 +66,16 @@ class Spec:
     def n_actions(self) -> int:
         """Arms, counting the null arm."""
         return self.n_arms + self.null_arm
+
+    @property
+    def usual_ranges(self) -> Array:
+        """The `ranges` without outliers."""
+        return self.ranges if self.bulk is None else self.ranges * self.bulk
+
+    @property
+    def scales(self) -> Array:
+        """`[1 + K]`, the lengths of the `usual_ranges`: the units that defaults are stated in."""
+        return span(self.usual_ranges)
 
 
 @component
@@ -113,7 +126,10 @@ class Problem:
 
 @component
 class Task:
-    """What an oracle is asked to model: targets with these `ranges` `[M, 2]`. See also `Spec`."""
+    """What an oracle is asked to model: targets with these `ranges` `[M, 2]`. See also `Spec`.
+
+    If it `has_reward`, that is the first target. The others are costs.
+    """
 
     ranges: Array
     n_arms: int = static()
@@ -121,6 +137,8 @@ class Task:
     horizon: int = static()
     shared_context: bool | None = static(default=None, kw_only=True)
     scaling: Scaling | None = derived()
+    bulk: Array | None = derived()
+    has_reward: bool = static(default=True, kw_only=True)
 
     @property
     def n_targets(self) -> int:
@@ -132,11 +150,21 @@ class Task:
         """The length of each target's range, or 1 where it has none."""
         return span(self.ranges)
 
+    @property
+    def usual_ranges(self) -> Array:
+        """As in `Spec`."""
+        return self.ranges if self.bulk is None else self.ranges * self.bulk
+
+    @property
+    def scales(self) -> Array:
+        """As in `Spec`."""
+        return span(self.usual_ranges)
+
 
 def span(ranges: Array) -> Array:
     """The length of each range, or 1 where it has none, so that it can divide."""
     length = ranges[..., 1] - ranges[..., 0]
-    return jnp.where(length > 0, length, 1.0)
+    return length * (length > 0) + (length <= 0)
 
 
 @component

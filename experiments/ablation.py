@@ -71,7 +71,7 @@ class Resolving(Composed):
 
 
 def variants(prior: Any) -> dict[str, Any]:
-    oracle = cb.oracles.ridge(beta=0.3, reg=0.1, prior=prior)
+    oracle = cb.oracles.ridge(beta=0.3, reg=0.1, prior=prior or 0, units="raw")
     paced = cb.policies.paced(oracle)
 
     def without(policy: Any = paced, **parts: Any) -> Any:

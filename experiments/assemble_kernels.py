@@ -14,11 +14,11 @@ import numpy as np
 
 import cbwk_jax as cb
 from cbwk_jax import cli
+from cbwk_jax._arrays import abstract
 from cbwk_jax.doctor.reference import reference_job
 from cbwk_jax.engine.fused import Run
 from cbwk_jax.engine.gpu_kernel import stretch_kernel
 from cbwk_jax.engine.job import Rules
-from cbwk_jax.engine.stages import abstract
 from cbwk_jax.kernel import GpuKernel
 from tests.cases import NAMES, case
 

@@ -32,7 +32,9 @@ def reference_job(**shape: int) -> tuple[Any, Any]:
     env = cb.envs.table(
         features, means[..., 0], means[..., 1:], noise=NOISE, reward_range=(0, 1), cost_range=(0, 1)
     )
-    return env, cb.policies.aupd(cb.oracles.ridge(beta=BETA, reg=REG))
+    return env, cb.policies.aupd(
+        cb.oracles.ridge(beta=BETA, reg=REG, units="raw", prior=0), units="raw"
+    )
 
 
 def timed(job: Callable[[], Any]) -> tuple[float, Any]:

@@ -37,12 +37,12 @@ def make(
     rival: str, instance: Instance, beta: float = 0.3, prior: Any = None, **settings: Any
 ) -> cb.types.Policy:
     """The rival in unit ranges, which its published defaults assume. No `prior` means `bayes`."""
-    oracle = cb.oracles.bayes()
+    oracle = cb.oracles.bayes(prior=0)
     if prior is not None:
         k = 0 if instance.costs_by_arm else instance.env.spec.n_resources
-        oracle = cb.oracles.ridge(beta=beta, reg=0.1, prior=[prior] + [0] * k)
+        oracle = cb.oracles.ridge(beta=beta, reg=0.1, prior=[prior] + [0] * k, units="raw")
     if instance.costs_by_arm:
-        settings["cost_oracle"] = cb.oracles.arm_mean(width=0.02)
+        settings["cost_oracle"] = cb.oracles.arm_mean(width=0.02, prior=0)
     if rival == "mirror_descent":
         settings["as_published"] = True
     return cb.policies.in_unit_ranges(getattr(cb.policies, rival)(oracle, **settings))
@@ -50,10 +50,12 @@ def make(
 
 def entrants(instance: Instance, tuning_trials: int) -> dict[str, Any]:
     """Named `kind: policy`, and then anything that tells two of those apart."""
-    costs = cb.oracles.arm_mean(width=0.1) if instance.costs_by_arm else None
+    costs = cb.oracles.arm_mean(width=0.1, prior=0) if instance.costs_by_arm else None
     field: dict[str, Any] = {
         "reference: auto": cb.policies.auto(),
-        "reference: paced": cb.policies.paced(cb.oracles.ridge(reg=0.1), cost_oracle=costs),
+        "reference: paced": cb.policies.paced(
+            cb.oracles.ridge(reg=0.1, units="raw", prior=0), cost_oracle=costs
+        ),
         "reference: best arm": cb.policies.best_mix(instance.env, one_arm=True),
         "reference: best mix": cb.policies.best_mix(instance.env),
     }

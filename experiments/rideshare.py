@@ -19,11 +19,15 @@ def study(tolerance: float, n_trials: int, seed: int) -> pd.DataFrame:
     """Rewards and spending are per round."""
     env = cb.envs.rideshare()
     rates, margin = np.array([0.05, 0.2] + [tolerance] * 8), np.array([MARGIN] * 2 + [0] * 8)
-    oracle = cb.oracles.logistic(beta=0.025, reg=0.1, widening=1, first_refit=WARMUP, growth=1.1)
+    oracle = cb.oracles.logistic(
+        beta=0.025, reg=0.1, widening=1, first_refit=WARMUP, growth=1.1, units="raw", prior=0
+    )
 
     def pgd(step: float) -> cb.types.Policy:
         costs = cb.oracles.exact()
-        return cb.policies.pgd(oracle, step=step, margin=margin, warmup=WARMUP, cost_oracle=costs)
+        return cb.policies.pgd(
+            oracle, step=step, margin=margin, warmup=WARMUP, cost_oracle=costs, units="raw"
+        )
 
     policies = {"pgd": cb.grid(pgd, step=STEPS)}
     results = cb.sweep(

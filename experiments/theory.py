@@ -25,6 +25,8 @@ REGIMES = ("B = T^1/2", "B = T^3/4", "B = 0.3 T")
 # A panel, a line's name, its x values, and its values as [x, trial].
 Line = tuple[str, str, np.ndarray, np.ndarray]
 
+ORACLES = {"ridge": cb.oracles.ridge(units="raw", prior=0), "exact": cb.oracles.exact()}
+
 
 def regimes(horizon: int) -> list[float]:
     return [horizon**0.5, horizon**0.75, 0.3 * horizon]
@@ -35,9 +37,7 @@ def linear() -> cb.types.Environment:
 
 
 def play(env: Any, horizon: int, budgets: Any, n: int, policies: Any = None) -> Any:
-    policies = policies or {
-        name: cb.policies.aupd(getattr(cb.oracles, name)()) for name in ("ridge", "exact")
-    }
+    policies = policies or {name: cb.policies.aupd(oracle) for name, oracle in ORACLES.items()}
     return cb.sweep(env, policies, horizon, budgets, n, stop="paper", progress=False)
 
 
@@ -47,7 +47,7 @@ def over_horizons(horizons: np.ndarray, n: int) -> dict[str, list[Line]]:
     budgets = np.array([regimes(t) for t in horizons])
     fluid = np.stack([cb.fluid_value(env, t, b, n) for t, b in zip(horizons, budgets, strict=True)])
     for oracle in ("ridge", "exact"):
-        policy = cb.policies.aupd(getattr(cb.oracles, oracle)())
+        policy = cb.policies.aupd(ORACLES[oracle])
         runs = [
             cb.run_trials(env, policy, t, b, n, stop="paper")
             for t, b in zip(horizons, budgets, strict=True)
@@ -116,9 +116,9 @@ def oracle_errors(horizon: int, n: int) -> Iterator[Line]:
     """Assumption 2: the bounds' summed distance from the truth, on the arms played."""
     radius = cb.oracles.self_normalised(noise=0.1, norm=8**0.5, delta=horizon**-2.0)
     oracles = {
-        "ridge": cb.oracles.ridge(),
+        "ridge": ORACLES["ridge"],
         "self-normalised": cb.oracles.ridge(radius=radius),
-        "neural": cb.oracles.neural(),
+        "neural": cb.oracles.neural(units="raw", prior=0),
     }
     t = horizon // 2 ** np.arange(6)[::-1]
     for name, oracle in oracles.items():
@@ -138,7 +138,7 @@ def effect_of_v(horizon: int, n: int) -> Iterator[Line]:
     """Regret is U-shaped in V, so each side of v_scale 1 gets its own exponent."""
     scales = np.array([0.03, 0.1, 0.3, 1, 3, 10, 30])
     for name in ("ridge", "exact"):
-        oracle = getattr(cb.oracles, name)()
+        oracle = ORACLES[name]
         grid = cb.grid(lambda v, oracle=oracle: cb.policies.aupd(oracle, v_scale=v), v=scales)
         regret = play(linear(), horizon, regimes(horizon), n, {name: grid}).regret.values
         for side, kept in {"small V": scales <= 1, "large V": scales >= 1}.items():

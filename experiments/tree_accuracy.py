@@ -41,7 +41,7 @@ def error_ratios(data: cb.data.RankingData, folds: int = 4) -> dict[str, float]:
             "LightGBM": lightgbm.train(options, lightgbm.Dataset(x, y), 30).predict(x_held)
         }
         for name, settings in SETTINGS.items():
-            trees = cb.oracles.boosted_trees(first_refit=len(y), **settings)
+            trees = cb.oracles.boosted_trees(first_refit=len(y), prior=0, **settings)
             predictions[name] = fit_and_predict(trees, x, y, x_held)
         for name, predicted in predictions.items():
             errors[name] += float(np.mean((predicted - y_held) ** 2))

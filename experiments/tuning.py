@@ -14,12 +14,16 @@ HORIZON, BUDGETS, TRIALS = 2000, (45, 300, 600), 128
 WIDTHS = (0, 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 1)
 GRIDS = {
     "aupd": cb.grid(
-        lambda beta, v: cb.policies.aupd(cb.oracles.ridge(beta=beta), v_scale=v),
+        lambda beta, v: cb.policies.aupd(
+            cb.oracles.ridge(beta=beta, units="raw", prior=0), v_scale=v
+        ),
         beta=WIDTHS,
         v=np.geomspace(0.03, 30, 8),
     ),
     "pgd": cb.grid(
-        lambda beta, step: cb.policies.pgd(cb.oracles.ridge(beta=beta), step=step, margin=0),
+        lambda beta, step: cb.policies.pgd(
+            cb.oracles.ridge(beta=beta, units="raw", prior=0), step=step, margin=0
+        ),
         beta=WIDTHS,
         step=np.geomspace(0.003, 1, 8),
     ),

@@ -80,7 +80,9 @@ def speed(repeats: int, engine: str) -> None:
         return cb.envs.table(features, means[..., 0], means[..., 1:], **options)
 
     def job(env: Any, memory: int | None = None, **rules: Any) -> Any:
-        policy = cb.policies.aupd(cb.oracles.ridge(memory=memory))
+        policy = cb.policies.aupd(
+            cb.oracles.ridge(memory=memory, units="raw", prior=0), units="raw"
+        )
         run = partial(cb.run_trials, env, policy, horizon, [LASTING_RATE * horizon], 1024)
         return lambda: np.asarray(run(engine=engine, **rules).rounds).mean()
 

@@ -10,6 +10,12 @@ from scipy import optimize, sparse
 import cbwk_jax as cb
 from cbwk_jax.types import Observation, Sample, Task
 
+TEXTBOOK = {"units": "raw", "prior": 0}
+
+
+def arms(rewards, costs, **options):
+    return cb.envs.table(None, [rewards], [[[cost] for cost in costs]], **options)
+
 
 def linear_arrays(seed=0, x=30, a=4, d=3, k=2):
     random = np.random.default_rng(seed)

@@ -211,16 +211,25 @@ def random_case(seed, length):
     return jax.make_jaxpr(program)(*(x[0] for x in args)), args, shared
 
 
+def _by_xla(jaxpr, args, shared):
+    """XLA's simplifier aborts the process on a few programs, and a few others need it."""
+    lanes = [
+        [x if same else x[lane] for x, same in zip(args, shared, strict=True)]
+        for lane in range(LANES)
+    ]
+    lowered = jax.jit(jaxpr_as_fun(jaxpr)).lower(*lanes[0])
+    quick = {"xla_backend_optimization_level": 0}
+    try:
+        compiled = lowered.compile(quick | {"xla_disable_hlo_passes": "algsimp"})
+    except jax.errors.JaxRuntimeError:
+        compiled = lowered.compile(quick)
+    return [compiled(*lane) for lane in lanes]
+
+
 def check(seed, length=2):
     jaxpr, args, shared = random_case(seed, length)
     args = [np.array(x[0]) if same else x for x, same in zip(args, shared, strict=True)]
-    # XLA's algebraic simplifier aborts the process on some of these programs.
-    quick = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "algsimp"}
-    reference = jax.jit(jaxpr_as_fun(jaxpr), compiler_options=quick)
-    each = [
-        reference(*(x if same else x[lane] for x, same in zip(args, shared, strict=True)))
-        for lane in range(LANES)
-    ]
+    each = _by_xla(jaxpr, args, shared)
     program = Program(jaxpr)
     for target in (None, THREADS, ALONE):
         found = run_program(program, [x.copy() for x in args], shared, target)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -14,8 +15,9 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax.sweeps.fingerprint import digest
-from cbwk_jax.types import Decision, Policy
+from cbwk_jax.identity.fingerprint import digest
+from cbwk_jax.sweeps.first_defaults import with_first_defaults
+from cbwk_jax.types import Decision, Policy, Scaling
 from tests.cases import PLAYERS
 from tests.helpers import linear_arrays, linear_table, one_run
 
@@ -30,6 +32,11 @@ LAYOUTS = json.loads(SAMPLE.with_name("agent-layouts.json").read_text())
 
 def agent_of(policy=AUPD, budgets=BUDGETS, **options):
     return cb.Agent(policy, ENV.spec, T, budgets, **options)
+
+
+def layout(agent):
+    arrays = [(key, x.shape) for key, x in agent._rounds.seat.changing().items()]
+    return digest(repr(arrays).encode())
 
 
 def outcome(t, arm):
@@ -68,8 +75,7 @@ def test_it_makes_the_simulators_decisions_and_carries_on_from_a_save(name, tmp_
     trials = cb.run_trials(ENV, policy, T, [[8, 12], BUDGETS], 4, 5, trace=True)
     assert rounds_followed(one_run(trials, budget=1), agent_of(policy, seed=5)) > 25
 
-    arrays = [(key, x.shape) for key, x in agent_of(policy)._rounds.seat.changing().items()]
-    assert digest(repr(arrays).encode()) == LAYOUTS[name], "saved agents need a migration"
+    assert layout(agent_of(policy)) == LAYOUTS["2"][name], "saved agents need a migration"
     unbroken, broken = agent_of(policy, expire_after=9), agent_of(policy, expire_after=9)
     arms = [broken.act(FEATURES[0], row=0).arm]  # its round has yet to end
     for until in [*sorted(np.random.default_rng(0).integers(T, size=3)), 2 * T]:
@@ -343,10 +349,52 @@ def test_it_starts_from_past_data_without_paying_for_it(oracle):
     assert shortfall.mean() < 0.002 < 0.02 < (MEANS[0].max(axis=1) - MEANS[0][:, 0]).mean()
 
 
-def test_the_stored_sample_opens_and_carries_on():
-    """It was saved after `play(agent, 30, lag=2)`, with open choices."""
-    agent = cb.Agent.load(SAMPLE, BLIND["auto"])
+@pytest.mark.parametrize(("version", "name"), [(1, "auto"), (2, "aupd")])
+def test_the_stored_samples_open_and_carry_on(version, name):
+    """Each was saved after `play(agent, 30, lag=2)`, with open choices."""
+    agent = cb.Agent.load(SAMPLE.with_name(f"agent-format-{version}"), BLIND[name])
     assert (agent.rounds, agent.spec.n_actions) == (30, 5) and len(agent.open_ids) > 4
-    unbroken = agent_of(BLIND["auto"], expire_after=9)
+    unbroken = agent_of(BLIND[name], expire_after=9)
     assert play(agent, 60, lag=2) == play(unbroken, 60, lag=2)[30:]
     assert agent.spent == pytest.approx(unbroken.spent)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", BLIND)
+def test_format_1_has_the_layout_of_the_first_defaults(name):
+    scaling = Scaling(ENV.spec.scaling.centre, ENV.spec.scaling.gain)
+    spec = replace(ENV.spec, scaling=scaling, bulk=None)
+    assert (
+        layout(cb.Agent(with_first_defaults(BLIND[name]), spec, T, BUDGETS)) == LAYOUTS["1"][name]
+    )
+
+
+def route(agent, n):
+    choices = []
+    for t in range(n):
+        choice = agent.act({"task": "code"})
+        agent.learn(choice.id, reward=0.3 * ((choice.arm + t) % 4), cost=0.004 * choice.arm)
+        choices.append(choice.arm)
+    return choices
+
+
+def test_the_manuals_agent_from_the_release_loads_with_the_same_call_and_carries_on(tmp_path):
+    """The release saved it, and then chose these arms."""
+    policy = policies.in_unit_ranges(policies.paced(oracles.ridge(prior=[1, 0])))
+    agent = cb.Agent.load(SAMPLE.with_name("agent-format-1-manual"), policy)
+    assert (agent.rounds, agent.spent) == (1, [pytest.approx(0.002)])
+    agent.save(tmp_path / "again")
+    for loaded in (agent, cb.Agent.load(tmp_path / "again", policy)):
+        assert np.bincount(route(loaded, 400)).tolist() == [0, 138, 177, 85]
+
+
+def test_a_new_agent_is_never_taken_for_one_with_the_first_defaults(tmp_path):
+    agent_of(policies.aupd(oracles.ridge(), units="raw")).save(tmp_path / "raw")
+    with pytest.raises(ValueError, match="another policy: .*is_scaled"):
+        cb.Agent.load(tmp_path / "raw", AUPD)
+
+
+def test_a_spec_without_a_scaling_takes_one_from_past_data():
+    past = 1e6 * FEATURES, np.zeros(30), MEANS[0][:, 0], MEANS[1][:, 0]
+    agent = cb.Agent(AUPD, replace(ENV.spec, scaling=None), T, BUDGETS, past=past)
+    np.testing.assert_allclose(agent.spec.scaling.sizes, 1e6, rtol=0.2)

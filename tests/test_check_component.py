@@ -135,3 +135,44 @@ def test_a_sound_part_passes_and_hears_which_engine_takes_it():
     )
     with pytest.raises(TypeError, match="part must be like an instance"):
         cb.check_component(Counting, env=World())
+
+
+@cb.component
+class Coins(World):
+    """One of ten contexts sets the chance of every outcome."""
+
+    def context(self, instance, draws):
+        return draws.integers("context", 10)
+
+    def mean(self, instance, context, arm):
+        return jnp.full(3, (context + 0.5) / 10)
+
+    def noise(self, draws):
+        return draws.uniform("noise", (3,))
+
+    def observe(self, mean, arm, noise):
+        return (noise < mean).astype(float)
+
+    def support(self, instance):
+        return jnp.arange(10), jnp.full(10, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "message"),
+    [
+        ("observe", lambda _, mean, arm, noise: mean + 0.1 * noise, "observe: arm 0's reward av"),
+        ("observe", lambda _, mean, arm, noise: (mean + noise - 0.5).clip(0, 1), "observe: "),
+        ("support", lambda *_: (jnp.arange(5), jnp.full(5, 0.2)), "support: .* averages 0.25 "),
+        ("support", lambda *_: (jnp.array([4, 5]), jnp.full(2, 0.5)), "support: .* deviation"),
+        ("mean", lambda _, i, context, arm: jnp.full(3, context / 8), "is 1.125, outside spec.r"),
+    ],
+)
+def test_a_world_whose_draws_contradict_what_it_states_is_refused(name, method, message):
+    with pytest.raises(ValueError, match=f"In trial 0, Mine.*{message}"):
+        cb.check_component(with_method(Coins, name, method), rounds=1)
+
+
+@pytest.mark.thorough(name=["rideshare", "pricing", "linear"])
+@pytest.mark.parametrize("name", ["coins", "rideshare", "pricing", "linear"])
+def test_a_world_whose_draws_agree_passes(name):
+    assert "passed" in cb.check_component(getattr(cb.envs, name, Coins)(), rounds=1)

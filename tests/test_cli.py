@@ -206,5 +206,6 @@ def test_run_takes_a_world_that_changes(tmp_path, capsys, monkeypatch):
     assert results.fluid_value.mean().item() == pytest.approx(18, 1e-4)
     assert dispatch([*command, str(tmp_path / "a"), "--carry-over"]) == 2
     assert "carry_over was unset and is now True" in capsys.readouterr().err
-    assert dispatch([*command, str(tmp_path / "a"), "--noise", "0.1"]) == 2
+    (tmp_path / "after").write_text((tmp_path / "after").read_text().replace(",1\n", ",-9\n"))
+    assert dispatch([*command, str(tmp_path / "a"), "--periods", "1"]) == 2
     assert "regret is left out" in capsys.readouterr().err

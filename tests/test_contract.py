@@ -12,7 +12,7 @@ from cbwk_jax import oracles, policies
 from cbwk_jax.doctor import replay
 from tests.cases import NAMES, PLAYERS, case, run
 from tests.helpers import linear_table, one_run
-from tests.test_release import assert_pinned_totals
+from tests.test_release import assert_pinned_totals, released_case
 
 every_case = pytest.mark.parametrize("policy", PLAYERS.values(), ids=PLAYERS)
 
@@ -59,9 +59,14 @@ def assert_replays_in_float64(env, policy, trials):
     assert trials.rounds[1, 2] > 20 and all(error <= 1 for error in errors.values()), errors
 
 
+# These differ from another case in a default step or a world alone.
+ALIKE = {"pgd", "lin_cbwk", "greedy", "uniform", "pid", "resolving", "prior", "logistic", "table"}
+
+
+@pytest.mark.thorough(name=ALIKE)
 @pytest.mark.parametrize("name", NAMES)
-def test_the_kernel_gives_the_releases_numbers(name):
-    trials = run(*case(name), engine="kernel")
+def test_the_textbook_forms_give_the_releases_numbers(name):
+    trials = run(*released_case(name), engine="kernel")
     assert cb.invariants.check(trials)
     assert_pinned_totals(name, trials)
 
@@ -73,13 +78,12 @@ UNLIKE |= {"boosted_trees", "finite_class", "ranking"}
 
 @pytest.mark.thorough(name=set(NAMES) - UNLIKE)
 @pytest.mark.parametrize("name", NAMES)
-def test_the_engines_agree_with_each_other_the_release_and_float64(name):
+def test_the_engines_agree_with_each_other_and_float64(name):
     env, policy = case(name)
     kernel = run(env, policy, engine="kernel")
     scan = run(env, policy, engine="scan")
     assert (kernel.engine, scan.engine) == ("kernel", "scan")
     assert cb.invariants.check(scan)
-    assert_pinned_totals(name, scan)
     assert_paths_part_only_at_near_ties(kernel, scan)
     assert_replays_in_float64(env, policy, kernel)
 

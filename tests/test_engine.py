@@ -10,9 +10,9 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax.engine import compiling
 from cbwk_jax.types import Decision, Estimate
-from tests.helpers import linear_arrays, linear_table, one_context, one_run, ridge_bounds
+from tests.helpers import TEXTBOOK, linear_arrays, linear_table, one_context, one_run, ridge_bounds
 
-AUPD = cb.policies.aupd(cb.oracles.ridge())
+AUPD = cb.policies.aupd(cb.oracles.ridge(**TEXTBOOK))
 GREEDY = cb.policies.greedy(cb.oracles.exact())
 
 
@@ -20,7 +20,7 @@ GREEDY = cb.policies.greedy(cb.oracles.exact())
 @pytest.mark.parametrize("budgets", [[60, 60], [40, 90], [110, 55]])
 def test_algorithm_1_in_float64_agrees_round_by_round(budgets, null_arm):
     horizon, v_scale, (features, rewards, _) = 300, 0.5, linear_arrays()
-    policy = cb.policies.aupd(cb.oracles.ridge(beta=0.2, reg=0.5), v_scale=v_scale)
+    policy = cb.policies.aupd(cb.oracles.ridge(beta=0.2, reg=0.5, **TEXTBOOK), v_scale=v_scale)
     trials = cb.run_trials(
         linear_table(null_arm=null_arm), policy, horizon, [budgets], 3, trace=True
     )
@@ -109,7 +109,7 @@ def test_inside_a_users_jit_and_vmap(engine):
     env = linear_table()
 
     def reward(beta, budget, seed):
-        policy = cb.policies.aupd(cb.oracles.ridge(beta=beta))
+        policy = cb.policies.aupd(cb.oracles.ridge(beta=beta, **TEXTBOOK))
         return cb.run_trials(env, policy, 60, jnp.stack([budget]), 4, seed).reward
 
     points = (np.array([0.0, 0.3, 1.0]), np.array([5.0, 9.0, 20.0]), np.arange(3))
@@ -135,7 +135,9 @@ def test_new_values_compile_nothing(compilations, engine):
     assert seen
     with compilations() as seen:
         for i, value in enumerate([1, 0.5, np.float32(2), np.int64(3)]):
-            policy = cb.policies.aupd(cb.oracles.ridge(beta=value, reg=value), v_scale=value)
+            policy = cb.policies.aupd(
+                cb.oracles.ridge(beta=value, reg=value, **TEXTBOOK), v_scale=value
+            )
             cb.run_trials(
                 linear_table(seed=i, noise=value), policy, 33, [value], 4, i, first_trial=i
             )
@@ -214,7 +216,7 @@ def test_refits_run_on_schedule_and_for_live_trials_only(on_cpu):
     calls = []
 
     @cb.component
-    class Counting(type(cb.oracles.arm_mean())):
+    class Counting(type(cb.oracles.arm_mean(**TEXTBOOK))):
         def refit_rounds(self, horizon):
             return (3, 17, 150, 999)
 

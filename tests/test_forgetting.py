@@ -3,14 +3,14 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
-from tests.helpers import teach
+from tests.helpers import TEXTBOOK, teach
 
 
 def test_ridge_holds_to_float64_for_a_million_rounds_with_a_direction_that_has_no_data():
     n, memory, random = 10**6, 200, np.random.default_rng(0)
     x = np.column_stack([random.dirichlet(np.ones(3), n), np.zeros(n)])
     y = x @ [0.2, 0.5, 0.8, 0] + 0.1 * np.sin(np.arange(n) / 1000)
-    found = teach(oracles.ridge(memory=memory), x, y, np.eye(4), ranges=(-9, 9))
+    found = teach(oracles.ridge(memory=memory, **TEXTBOOK), x, y, np.eye(4), ranges=(-9, 9))
     weights = (1 - 1 / memory) ** np.arange(n)[::-1]
     covariance = np.linalg.inv(np.eye(4) + (x.T * weights) @ x)
     np.testing.assert_allclose(found.mean[0], covariance @ (x.T * weights) @ y, atol=1e-3)

@@ -25,12 +25,12 @@ from cbwk_jax.kernel import GpuKernel, Unsupported
 from cbwk_jax.kernel.threads import WARP
 from experiments.assemble_kernels import SHARED, assembled, kernel_of
 from tests import gpu
-from tests.cases import PLAYERS, case, run
+from tests.cases import PLAYERS, run
 from tests.helpers import linear_table, one_context
 from tests.lanes import THREADS, assert_like_jax, program_of
 from tests.test_contract import assert_replays_in_float64
 from tests.test_engine import Faulty
-from tests.test_release import assert_pinned_totals
+from tests.test_release import assert_pinned_totals, released_case
 from tests.test_sweep import sample, sample_sweep
 
 AUPD = PLAYERS["aupd"]
@@ -52,7 +52,7 @@ def test_a_gpus_engines_play_what_the_cpus_kernel_plays(on_cpu, monkeypatch):
 
 
 def test_its_kernels_trace_is_the_releases_and_float64s(as_gpu):
-    env, policy = case("paced")
+    env, policy = released_case("paced")
     kernel = run(env, policy, engine="kernel")
     assert cb.invariants.check(kernel)
     assert_pinned_totals("paced", kernel)

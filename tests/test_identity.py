@@ -150,7 +150,7 @@ def release(advance):
         def update(self, problem, state, observation, decision, feedback):
             return advance(state, decision.cost_estimate, problem.rate)
 
-    return cb.policies.compose(cb.oracles.ridge(), VirtualQueue(np.float32(1)))
+    return cb.policies.compose(cb.oracles.ridge(), VirtualQueue(np.float32(1), True))
 
 
 def test_a_release_is_judged_by_what_it_plays(tmp_path):

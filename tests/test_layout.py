@@ -13,10 +13,11 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_component _dependence _files _float64 _machine _summaries _version",
     "_checks _periods",
+    "_outliers",
     "_arrays _scaling draws",
     "_delays",
     "types",
-    "_changing _labels _stepwise",
+    "_changing _labels _stepwise identity",
     "envs oracles policies",
     "kernel",
     "engine",
@@ -38,6 +39,7 @@ ALLOWED = {
     ("policies._planner", "benchmarks.programs"),
     ("policies._forecast", "benchmarks.allocations"),
     ("policies._auto", "oracles._forgetting"),
+    ("policies._auto", "oracles._prior"),
     ("policies._fixed", "benchmarks.allocations"),
     ("policies._resolving", "benchmarks.allocations"),
     ("envs._ranking", "data"),  # a type hint

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 import cbwk_jax as cb
 from cbwk_jax import oracles
 from experiments.tree_accuracy import error_ratios
-from tests.helpers import teach
+from tests.helpers import TEXTBOOK, teach
 
 WIDE = (-10.0, 10.0)
 
@@ -29,7 +29,11 @@ def closed_form(x, y, probe, reg):
 def test_arm_mean_by_hand():
     y, weights = [0.2, 0.99, 9, 0.4, 9, 9], [1, 1, 0, 1, 0, 0]  # arms take turns: 0, 1, 2, 0, ...
     estimate = teach(
-        oracles.arm_mean(width=0.1), np.zeros((6, 1)), y, np.zeros((3, 1)), weights=weights
+        oracles.arm_mean(width=0.1, **TEXTBOOK),
+        np.zeros((6, 1)),
+        y,
+        np.zeros((3, 1)),
+        weights=weights,
     )
     np.testing.assert_allclose(estimate.lower[0], [0.3 - 0.1 / 2**0.5, 0.89, 0], atol=1e-6)
     np.testing.assert_allclose(estimate.upper[0], [0.3 + 0.1 / 2**0.5, 1, 1], atol=1e-6)
@@ -39,9 +43,9 @@ def test_arm_mean_by_hand():
 @pytest.mark.parametrize("name", ["ridge", "regression_bounds"])
 def test_ridge_and_regression_bounds_equal_the_closed_form(name, beta):
     x, y, probe = linear_examples(40)
-    oracle = oracles.ridge(beta=beta, reg=0.5)
+    oracle = oracles.ridge(beta=beta, reg=0.5, **TEXTBOOK)
     if name == "regression_bounds":
-        oracle = oracles.regression_bounds(oracles.linear_class(reg=0.5), beta=beta)
+        oracle = oracles.regression_bounds(oracles.linear_class(reg=0.5), beta=beta, **TEXTBOOK)
     estimate, (mean, norm) = teach(oracle, x, y, probe, (-1.0, 1.0)), closed_form(x, y, probe, 0.5)
     for found, sign in ((estimate.lower, -1), (estimate.mean, 0), (estimate.upper, 1)):
         np.testing.assert_allclose(found, (mean + sign * beta * 2 * norm).clip(-1, 1), atol=2e-5)
@@ -60,7 +64,7 @@ def test_ridge_shrinks_towards_its_prior():
 @pytest.mark.parametrize("mixing", [0.0, 0.99, 0.9999])
 def test_ridge_holds_over_a_million_updates(mixing):
     x, y, probe = linear_examples(10**6, d=16, mixing=mixing)
-    estimate = teach(oracles.ridge(beta=0.015), x, y, probe, WIDE)
+    estimate = teach(oracles.ridge(beta=0.015, **TEXTBOOK), x, y, probe, WIDE)
     mean, norm = closed_form(x, y, probe, 1.0)
     np.testing.assert_allclose(estimate.mean, mean, atol=1e-3)
     np.testing.assert_allclose(estimate.upper, mean + 0.3 * norm, atol=1e-3)
@@ -107,7 +111,7 @@ def test_regression_bounds_on_a_finite_class_match_brute_force():
     x, probe = random.uniform(size=(30, 1)), np.linspace(0.01, 0.99, 33)[:, None]
     y = np.where(x[:, 0] > 0.4, 0.8, 0.2) + random.normal(0, 0.1, 30)
     estimate = teach(
-        oracles.regression_bounds(oracles.finite_class(step_model, thresholds), beta=0.8),
+        oracles.regression_bounds(oracles.finite_class(step_model, thresholds), beta=0.8, prior=0),
         x,
         y,
         probe,
@@ -128,7 +132,7 @@ def test_logistic_agrees_with_scikit_learn(sharpness):
         random.integers(2, size=400),
     )
     y = random.logistic(size=400) < sharpness * x @ [1, -2, 0.5, 0]
-    oracle = oracles.logistic(beta=0.01, reg=0.1, widening=1, first_refit=50, growth=2)
+    oracle = oracles.logistic(beta=0.01, reg=0.1, widening=1, first_refit=50, growth=2, **TEXTBOOK)
     estimate = teach(oracle, x, 1 + 2 * y, probe, (1.0, 3.0), weights)
     model = LogisticRegression(C=10, fit_intercept=False, tol=1e-10, max_iter=1000).fit(
         x, y, weights
@@ -144,7 +148,7 @@ def test_logistic_agrees_with_scikit_learn(sharpness):
 def test_one_stump_by_hand_and_rows_without_weight_are_ignored():
     x, y = [[0, 5], [0, 7], [1, 5], [1, 7], [1, 7]], [1, 1, 3, 3, 99]
     stump = oracles.boosted_trees(
-        n_trees=1, depth=1, learning_rate=0.5, l2=2, first_refit=5, bonus=0.25
+        prior=0, n_trees=1, depth=1, learning_rate=0.5, l2=2, first_refit=5, bonus=0.25
     )
     estimate = teach(stump, x, y, [[0, 9], [1, 0]], WIDE, [1, 1, 1, 1, 0])
     np.testing.assert_allclose(estimate.mean, [[2 - 0.5 * 2 / 4, 2 + 0.5 * 2 / 4]], atol=1e-5)
@@ -166,7 +170,7 @@ def test_trees_match_exhaustive_boosting_in_numpy():
             splits = [2 * leaf + (x[:, j] > edge) for j in range(5) for edge in range(3)]
             leaf = max(splits, key=lambda split: (totals(split)[0] ** 2 / totals(split)[1]).sum())
         predicted = predicted + 0.3 * np.divide(*totals(leaf))[leaf]
-    trees = oracles.boosted_trees(n_trees=6, depth=3, learning_rate=0.3, first_refit=150)
+    trees = oracles.boosted_trees(prior=0, n_trees=6, depth=3, learning_rate=0.3, first_refit=150)
     np.testing.assert_allclose(teach(trees, x, y, x, WIDE).mean[0], predicted, atol=1e-3)
 
 
@@ -175,7 +179,7 @@ def test_the_shortlist_finds_a_feature_that_matters_only_in_an_interaction():
     x = random.choice([-1.0, 1.0], (1200, 100))
     y = x[:, 3] + x[:, 3] * x[:, 97]
     trees = oracles.boosted_trees(
-        n_trees=60, depth=2, learning_rate=0.05, n_candidates=16, first_refit=1000
+        prior=0, n_trees=60, depth=2, learning_rate=0.05, n_candidates=16, first_refit=1000
     )
     assert (
         np.mean((teach(trees, x[:1000], y[:1000], x[1000:], WIDE).mean[0] - y[1000:]) ** 2)
@@ -207,7 +211,13 @@ def test_neural_uses_the_given_optimiser_and_is_unsure_far_from_its_data():
     x = np.random.default_rng(0).uniform(-1, 1, (600, 1))
     y, probe = np.sin(6 * x), np.array([[-0.8], [-0.25], [0.25], [0.8], [1.3]])
     trained, frozen = (
-        teach(oracles.neural(optimiser=optimiser, beta=0.01, steps=300), x, y, probe, (-2.0, 2.0))
+        teach(
+            oracles.neural(optimiser=optimiser, beta=0.01, steps=300, **TEXTBOOK),
+            x,
+            y,
+            probe,
+            (-2.0, 2.0),
+        )
         for optimiser in (optax.adamw(0.02), optax.sgd(0.0))
     )
     errors = [
@@ -220,7 +230,7 @@ def test_neural_uses_the_given_optimiser_and_is_unsure_far_from_its_data():
 
 def test_two_oracles_keep_their_own_refit_schedules():
     env, early = cb.envs.linear(n_arms=3, n_features=3), oracles.logistic(first_refit=5, growth=100)
-    late = oracles.logistic(beta=0, first_refit=12, growth=100)
+    late = oracles.logistic(beta=0, first_refit=12, growth=100, **TEXTBOOK)
     trace = cb.run_trials(
         env, cb.policies.uniform(early, cost_oracle=late), 20, [99], trace=True
     ).trace

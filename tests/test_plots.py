@@ -146,3 +146,19 @@ def test_report_takes_a_study_and_panels_wrap(study, monkeypatch, capsys):
     assert (study[1] / "growth.csv").read_text().startswith("env,policy,budget,slope,")
     axes = cb.plots._figures.panels(Figure(), [[lambda ax: ax] * 7])
     assert axes[0].get_gridspec().get_geometry() == (3, 3) and len(axes[0].figure.axes) == 7
+
+
+def test_the_frontier_joins_no_two_arms_by_a_slope():
+    env = one_context([0.5, 0.9], [0.01, 1.0])
+    policies = {"one": cb.policies.best_mix(env, one_arm=True), "mix": cb.policies.best_mix(env)}
+    results = cb.sweep(env, policies, 100, [2, 99], 4, progress=False)
+    one, mix = (line.get_path().vertices for line in cb.plots.frontier(results).lines[:2])
+    np.testing.assert_allclose(one, [[1, 50], [99, 50], [99, 89.1]], rtol=1e-5)
+    assert len(mix) == 2
+
+
+def test_a_root_sign_reaches_latex_with_its_operand():
+    names = {"√T": r"$\sqrt{T}$", "2√(T ln T)%": r"2$\sqrt{\mbox{T ln T}}$\%", "√": r"$\surd$"}
+    results = cb.study({"e": ENV}, {"a": cb.policies.fixed(0)}, [20], dict.fromkeys(names, 5))
+    table = cb.summary(results, latex=True)
+    assert all(f" {cell} &" in table for cell in names.values())

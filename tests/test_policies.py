@@ -5,7 +5,15 @@ from scipy import optimize, special
 
 import cbwk_jax as cb
 from cbwk_jax import policies
-from tests.helpers import highs, linear_arrays, linear_table, one_context, one_run, ridge_bounds
+from tests.helpers import (
+    TEXTBOOK,
+    highs,
+    linear_arrays,
+    linear_table,
+    one_context,
+    one_run,
+    ridge_bounds,
+)
 
 EXACT, T = cb.oracles.exact(), 200
 # Payoffs are c/b − 1, and the widest of their ranges is 1/0.25.
@@ -20,7 +28,7 @@ def traced(policy, budgets=(50, 70), **options):
 
 def test_with_equal_budgets_aupd_is_pgd_with_step_one_over_v_and_no_margin():
     with jax.enable_x64():
-        env, ridge, v = linear_table(), cb.oracles.ridge(), 0.5 * 0.2 * 20
+        env, ridge, v = linear_table(), cb.oracles.ridge(**TEXTBOOK), 0.5 * 0.2 * 20
         first, second = (
             cb.run_trials(env, policy, 400, [80], 3, trace=True)
             for policy in (
@@ -197,7 +205,7 @@ def test_paced_replays_from_its_documented_equations(null_arm):
     budgets, features = np.array([20.0, 45.0]), linear_arrays()[0]
     trials = cb.run_trials(
         linear_table(null_arm=null_arm),
-        policies.paced(cb.oracles.ridge()),
+        policies.paced(cb.oracles.ridge(**TEXTBOOK)),
         T,
         [budgets],
         trace=True,

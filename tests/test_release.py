@@ -5,13 +5,16 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax.sweeps.fingerprint import describe
+from cbwk_jax.cli.options import ORACLES, POLICIES, WITHOUT_UNITS
+from cbwk_jax.identity.fingerprint import describe
+from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from tests.cases import NAMES, case, run
 
 FILES = Path(__file__).parent.glob("samples/release-*.json")
@@ -19,8 +22,13 @@ PINS = {name: pin for file in FILES for name, pin in json.loads(file.read_text()
 TOTALS = ("reward", "spent", "rounds")
 
 
-def fingerprint(name):
+def released_case(name):
     env, policy = case(name)
+    return env, with_first_defaults(policy)
+
+
+def fingerprint(name):
+    env, policy = released_case(name)
     return dict(describe("", {"env": env, "policy": policy}))
 
 
@@ -40,8 +48,16 @@ def test_fingerprints_are_the_releases(name):
     assert fingerprint(name) == PINS[name]["fingerprint"]
 
 
+@pytest.mark.parametrize("name", [*ORACLES, *sorted(set(POLICIES) - {"auto"})])
+def test_the_changelogs_upgrade_step_gives_the_released_part(name):
+    factory = getattr(oracles, name, None) or partial(getattr(policies, name), oracles.exact())
+    step = {} if name in WITHOUT_UNITS else {"units": "raw"}
+    step |= {"prior": 0} if name in ORACLES and name != "exact" else {}
+    assert dict(describe("", factory(**step))) == dict(describe("", with_first_defaults(factory())))
+
+
 def assert_pinned_totals(name, trials):
-    """`test_contract.py` calls this on each engine's runs, which are costly to compile twice."""
+    """For a run of the `released_case`."""
     found = totals(trials)
     same = [np.isclose(found[key], PINS[name][key], 1e-5, 1e-5).reshape(8, -1) for key in TOTALS]
     # On another processor rounding may flip a near tie, and that run then goes its own way.
@@ -51,6 +67,8 @@ def assert_pinned_totals(name, trials):
 
 
 if __name__ == "__main__":
-    pins = {n: {"fingerprint": fingerprint(n), **totals(run(*case(n)))} for n in sys.argv[1:]}
+    pins = {
+        n: {"fingerprint": fingerprint(n), **totals(run(*released_case(n)))} for n in sys.argv[1:]
+    }
     lines = (f'"{name}": {json.dumps(pin)}' for name, pin in pins.items())
     print("{\n" + ",\n".join(lines) + "\n}")

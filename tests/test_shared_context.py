@@ -10,7 +10,7 @@ import cbwk_jax as cb
 from cbwk_jax import oracles, policies
 from cbwk_jax.engine.job import bytes_per_trial, checked_job
 from cbwk_jax.types import Estimate, Oracle
-from tests.helpers import one_run, ridge_bounds, shared_arrays, shared_table
+from tests.helpers import TEXTBOOK, one_run, ridge_bounds, shared_arrays, shared_table
 
 UNIT = {"reward_range": (0, 1), "cost_range": (0, 1)}
 
@@ -46,7 +46,7 @@ def test_ridge_on_a_shared_context_is_numpys_on_blocks(cached_bytes, monkeypatch
     env = shared_table(noise=0.1, null_arm=True, **UNIT)
     horizon = 60 + bool(cached_bytes)  # so that each is traced anew
     trace = one_run(
-        cb.run_trials(env, policies.uniform(oracles.ridge()), horizon, [99], trace=True)
+        cb.run_trials(env, policies.uniform(oracles.ridge(**TEXTBOOK)), horizon, [99], trace=True)
     )
     blocks = np.einsum("xd,ab->xabd", shared_arrays()[0], np.eye(3)).reshape(30, 3, 6)
     for t, (upper, lower) in enumerate(ridge_bounds(blocks, trace, 0.3, 1.0, 1)):
@@ -83,7 +83,7 @@ def test_a_users_oracle_learns_each_arm_apart():
 
 def test_an_oracle_with_a_history_fits_each_arm_apart():
     env = cb.envs.table(None, [[0.2, 0.8]], np.zeros((1, 2, 1)), **UNIT)
-    trees = oracles.boosted_trees(n_trees=2, depth=1, n_bins=2)
+    trees = oracles.boosted_trees(n_trees=2, depth=1, n_bins=2, prior=0)
     trace = one_run(cb.run_trials(env, policies.uniform(trees), 70, [1], trace=True))
     np.testing.assert_allclose(trace.reward_estimate[40:], trace.reward_mean[40:], atol=1e-4)
 

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import os
@@ -12,7 +13,8 @@ import xarray as xr
 from scipy import stats
 
 import cbwk_jax as cb
-from tests.helpers import linear_arrays, linear_table, one_context
+from cbwk_jax.sweeps import corrections
+from tests.helpers import TEXTBOOK, arms, linear_arrays, linear_table, one_context
 from tests.test_engine import Faulty
 from tests.test_kernel_engine import Printing
 
@@ -148,7 +150,7 @@ def test_another_experiment_is_refused_and_changes_nothing(tmp_path, change, mes
 
 
 def test_optimisers_and_users_code_are_compared_by_content():
-    from cbwk_jax.sweeps.fingerprint import describe
+    from cbwk_jax.identity.fingerprint import describe
 
     def neural(rate):
         return dict(describe("", cb.oracles.neural(optimiser=optax.adam(rate))))
@@ -208,11 +210,15 @@ def test_a_second_writer_a_foreign_folder_and_a_newer_format_are_refused(tmp_pat
         cb.load(tmp_path)
 
 
-def sample_sweep(out, n_trials):
+def textbook(beta):
+    return cb.policies.aupd(cb.oracles.ridge(beta=beta, **TEXTBOOK), units="raw")
+
+
+def sample_sweep(out, n_trials, make=textbook):
     env = one_context([0.5, 0.25], [2.0, 0.5], null_arm=True, arm_names=["dear", "cheap"])
     policies = {
         "greedy": cb.policies.greedy(cb.oracles.exact()),
-        "aupd": cb.grid(aupd, beta=[0.1, 0.3]),
+        "aupd": cb.grid(make, beta=[0.1, 0.3]),
     }
     return cb.sweep(env, policies, 6, [5], n_trials, 7, out=out, batch_size=2, progress=False)
 
@@ -236,6 +242,44 @@ def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, 
     assert all(contents(folder)[name] == before[name] for name in before if name.endswith("npz"))
 
 
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_sweep_from_the_first_defaults_is_returned_but_never_extended_with_new_ones(
+    tmp_path, version, on_cpu
+):
+    folder = sample(f"format-{version}", tmp_path)
+    before, message = contents(folder), 'defaults were raw units.* units="raw", prior=0'
+    with pytest.warns(UserWarning, match=message):
+        xr.testing.assert_equal(sample_sweep(folder, 3, aupd).reward, cb.load(folder).reward)
+    with pytest.raises(ValueError, match=message):
+        sample_sweep(folder, 4, aupd)
+    assert contents(folder) == before
+
+
+STEADY, ILL = arms([0.9], [0.1]), arms([0.1], [0.1])
+OUTLIER = cb.envs.table(None, np.ones((40, 1)), np.append(np.ones(39), 100)[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "fault"),
+    [
+        (arms([0.9], [0.1], noise=0.1), {"stop": "skip", "regret": False}, "cheap draws"),
+        (cb.envs.phases([STEADY, ILL], [0, 5]), {}, "earn evenly"),
+        (OUTLIER, {"regret": False}, "an outlier set the scale"),
+        (STEADY, {"stop": "skip", "regret": False}, None),
+    ],
+)
+def test_batches_from_before_a_default_was_corrected_are_not_extended(
+    env, options, fault, tmp_path, monkeypatch
+):
+    job = {"env": env, "policies": {"p": cb.policies.fixed(0)}, "budgets": [5]} | options
+    with monkeypatch.context() as patch:
+        patch.setattr(corrections, "MADE", corrections.MADE[:1])
+        sweep(tmp_path, **job, n_trials=2)
+    with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
+        sweep(tmp_path, **job, n_trials=3)
+    assert cb.load(tmp_path).sizes["trial"] == (2 if fault else 3)
+
+
 def penalty_sweep(out, n_trials):
     env, policy = one_context([1.0, -1e9], [1.0, 1.0]), cb.policies.greedy(cb.oracles.exact())
     return cb.sweep(env, {"greedy": policy}, 1000, [10], n_trials, out=out, progress=False)
@@ -254,7 +298,7 @@ def test_a_stored_wrong_fluid_value_is_named_and_never_mixed_with_right_ones(tmp
 
 def lagrange_sweep(out, n_trials):
     env = one_context([1.0, 0.5], [[1.0, 0.5], [0.25, 1.0]])
-    policies = {"lagrange": cb.policies.lagrange_cbwlc(cb.oracles.exact())}
+    policies = {"lagrange": cb.policies.lagrange_cbwlc(cb.oracles.exact(), units="raw")}
     return cb.sweep(env, policies, 8, [[2, 6]], n_trials, out=out, progress=False)
 
 

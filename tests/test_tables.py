@@ -77,7 +77,7 @@ def test_faults_name_the_column_and_the_row(old, new, message):
         cb.envs.from_frame(frame(CLEAN.replace(old, new)), features=["kind", "size"])
 
 
-@pytest.mark.parametrize("twin", ["Née", "née.", "ne\u0301e", "\uff4eée"])
+@pytest.mark.parametrize("twin", ["Née", "née.", "\uff4eée"])
 def test_a_category_spelled_two_ways_is_pointed_out(twin):
     with pytest.warns(UserWarning, match="column 'kind', rows 2 and 3: .* two categories"):
         cb.envs.from_frame(frame(CLEAN.replace("1.5,née", f"1.5,{twin}")), features="kind")

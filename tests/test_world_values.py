@@ -12,6 +12,7 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.types import Environment, Spec
+from tests.helpers import arms
 from tests.worlds import T, World, X, highs_value
 
 BUDGETS = [[3, 4], [8, 12], [25, 25]]
@@ -58,17 +59,82 @@ def test_without_a_null_arm_the_benchmark_picks_its_stopping_round():
     np.testing.assert_allclose(np.ravel(values), [40, 22], 1e-4)
 
 
-def test_no_value_is_given_where_none_would_be_a_bound(tmp_path):
+def test_skipping_lets_no_policy_keep_only_the_cheap_draws():
+    noisy = arms([0.3, 0.6, 0.9], [0.1, 0.3, 0.9], noise=0.3)
+    coins = arms([0.3, 0.6, 0.9], [0.1, 0.3, 0.9], noise="bernoulli")
+    for env in (noisy, coins):
+        trials = cb.run_trials(env, policies.fixed(1), 2000, [45], 256, stop="skip", trace=True)
+        assert trials.reward.mean() == pytest.approx(45 / 0.3 * 0.6, abs=1.5)
+        assert trials.spent.max() <= 45 and cb.invariants.check(trials)
+        for value in (cb.fluid_value, cb.hindsight_value):
+            assert value(env, 2000, [45], stop="skip") == pytest.approx(135, 1e-4)
+
+
+@cb.component
+class Gambler(cb.types.Policy):
+    """It takes arm 2 when that fits, and else the arm that it is given."""
+
+    waiting: int
+
+    def init(self, problem, draws):
+        return None
+
+    def decide(self, problem, state, observation, draws):
+        arm = jnp.where(observation.remaining[0] > 0.5, 2, self.waiting)
+        return cb.types.Decision(arm, 0.0, jnp.zeros(1), 1.0)
+
+    def update(self, *round):
+        return None
+
+
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_a_forgiven_overdraft_cannot_be_repeated_to_make_budget(waiting):
+    env = arms([0.0, 0.0, 1.0], [0.0, -0.01, 0.5], noise=[0, 0.3])
+    trials = cb.run_trials(env, Gambler(waiting), 2000, [5], 256, stop="skip", trace=True)
+    bound = cb.fluid_value(env, 2000, [5], stop="skip").item() if waiting else 5 / 0.5
+    assert 0.7 * bound < trials.reward.mean() < 1.05 * bound and cb.invariants.check(trials)
+
+
+def test_a_free_arm_goes_on_earning_once_the_budget_is_gone():
+    env = arms([0.5, 0.0, 1.0], [0.0, 0.0, 0.5], noise=[0, 0.3])
+    trials = cb.run_trials(env, Gambler(0), 2000, [5], 256, stop="skip", trace=True)
+    assert trials.rounds.min() >= 1999
+
+
+@pytest.mark.parametrize("engine", ["auto", "scan"])
+def test_no_benchmark_spends_income_before_it_comes(engine, tmp_path):
+    spend, earn = arms([1, 0], [1, 0]), arms([0, 0], [-1, -1])
+    late, early = (envs.phases(x, [0, 500]) for x in ([spend, earn], [earn, spend]))
+    for value in (cb.fluid_value, cb.hindsight_value)[: 1 + (engine == "auto")]:
+        with pytest.raises(ValueError, match="before it has come"):
+            value(late, 1000, [10], engine=engine)
+        for env, budget in [(early, 10), (late, 500)]:
+            assert value(env, 1000, [budget], engine=engine) == pytest.approx(500, 1e-4)
+    if engine == "auto":
+        assert cb.fluid_value(late, 1000, [10], stop="never") == pytest.approx(500, 1e-4)
+        assert np.isnan(jax.jit(lambda env: cb.fluid_value(env, 1000, [10]))(late))
+        with pytest.raises(ValueError, match="regret=False"):
+            cb.sweep(late, {"a": policies.fixed(0)}, 1000, [10], out=tmp_path / "a")
+        assert not (tmp_path / "a").exists()
+
+
+@pytest.mark.parametrize("rules", [{}, {"periods": 3, "carry_over": True, "stop": "skip"}])
+def test_regret_in_a_changing_world_follows_the_benchmarks_own_path(rules):
+    env = envs.phases([arms([0.9], [0.1]), arms([0.1], [0.1])], starts=[0, 500])
+    results = cb.sweep(env, {"a": policies.fixed(0)}, 1000, [1000], 2, progress=False, **rules)
+    np.testing.assert_allclose(results.curve_regret, 0, atol=0.02)
+    np.testing.assert_allclose(cb.plots.regret(results).lines[0].get_ydata(), 0, atol=0.02)
+
+
+def test_the_benchmarks_path_waits_for_the_richer_rounds():
+    env = envs.table(None, [[0.1]] * 50 + [[0.9]] * 50, np.ones((100, 1, 1)), order="given")
+    results = cb.sweep(env, {"a": policies.fixed(0)}, 100, [50], stop="skip", progress=False)
+    path = (results.curve_regret + results.curve_reward).squeeze()
+    np.testing.assert_allclose(path, 0.9 * np.arange(-49, 51).clip(0), atol=1e-3)
+
+
+def test_a_program_past_the_limit_is_refused():
     coin = envs.table(None, [[1.0]], [[[0.5]]], noise=[0, "bernoulli"])
-    kept = cb.run_trials(coin, policies.fixed(0), 100, [1], 20, stop="skip").reward.mean()
-    assert kept > 20 * cb.fluid_value(coin, 100, [1]).item()
-    for value in (cb.fluid_value, cb.hindsight_value):
-        with pytest.raises(ValueError, match="cheap draws of a noisy cost"):
-            value(coin, 100, [1], stop="skip")
-    with pytest.raises(ValueError, match="regret=False"):
-        cb.sweep(coin, {"a": policies.fixed(0)}, 100, [1], stop="skip", out=tmp_path / "a")
-    assert not (tmp_path / "a").exists()
-    assert np.isnan(jax.jit(lambda env: cb.fluid_value(env, 100, [1], stop="skip"))(coin))
     with pytest.raises(ValueError, match="periods times resources, got 999"):
         cb.hindsight_value(coin, 999, [1], periods=999, carry_over=True)
     assert cb.fluid_value(coin, 999, [1], periods=999, carry_over=True) == pytest.approx(2, 1e-4)

@@ -12,9 +12,10 @@ import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax._periods import period_of
 from cbwk_jax.engine.job import bytes_per_trial, checked_job
-from cbwk_jax.sweeps.fingerprint import describe
+from cbwk_jax.identity.fingerprint import describe
+from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from cbwk_jax.types import Decision, Policy
-from tests.helpers import linear_table, one_run
+from tests.helpers import TEXTBOOK, linear_table, one_run
 from tests.worlds import T, World, X, replay
 
 BUDGETS = [[8, 12], [25, 25]]
@@ -47,7 +48,7 @@ def play(world, policy, n=4, **options):
 @pytest.mark.parametrize(("name", "engine"), [*((n, "auto") for n in WORLDS), ("all", "scan")])
 def test_aupd_agrees_with_float64(name, engine):
     world, memory = WORLDS[name], 20 if name == "all" else None
-    trials = play(world, policies.aupd(oracles.ridge(memory=memory)), engine=engine)
+    trials = play(world, policies.aupd(oracles.ridge(memory=memory, **TEXTBOOK)), engine=engine)
     assert "queue_recursion" in cb.invariants.check(trials)
     assert trials.rounds.min() > 5 and trials.rounds[0].max() < T
     for budget, trial in np.ndindex(2, 4):
@@ -96,11 +97,12 @@ def test_a_users_policy_hears_once_both_parts_arrive_and_sees_estimates_held(nam
         for trial in range(4):
             trace, (_, reward_due, cost_due) = one_run(trials, 1, trial), world.luck(trial)
             t, paid = np.arange(T)[:, None], trace.action >= 0
-            news = (1 + t.T) * (trace.reward_seen + trace.cost_seen[:, 0])
+            news = (1 + t.T) * (trace.reward_seen + trace.cost_seen[:, 0]) * paid
             heard = (news * (np.maximum(reward_due, cost_due) < t)).sum(axis=1)
             np.testing.assert_allclose(trace.reward_estimate[paid], heard[paid], atol=1e-3)
-            counted = (t > t.T) & paid & (carries | (world.period == world.period[t]))
-            known = (counted * np.where(cost_due < t, trace.cost_seen[:, 1], 0.25)).sum(axis=1)
+            counted = (t > t.T) & (carries | (world.period == world.period[t]))
+            held = np.where((cost_due < t) | ~paid, trace.cost_seen[:, 1], 0.25)
+            known = (counted * held).sum(axis=1)
             left = 25 / 7 * (world.period + 1) ** carries - known
             np.testing.assert_allclose(trace.probability[paid], left[paid], atol=1e-4)
 
@@ -265,7 +267,7 @@ def test_stored_descriptions_hold():
     parts = {"env": env, "auto": policies.auto(memory=20), "ridge": oracles.ridge(memory=20)}
     parts["forecast"] = policies.resolving(oracles.exact(), forecast=linear_table())
     pinned = json.loads((Path(__file__).parent / "samples" / "worlds.json").read_text())
-    assert dict(describe("", parts)) == pinned
+    assert dict(describe("", with_first_defaults(parts))) == pinned
 
 
 def table(x=3, a=2, **options):

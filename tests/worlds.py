@@ -102,7 +102,7 @@ def replay(world, budgets, trace, trial, memory=None):
         counted = (np.arange(T) < t) & (carries or world.period == period)
         limit = np.asarray(budgets) / periods * (period + 1 if carries else 1)
         if t in world.edges:
-            is_open = True
+            is_open, debt = True, np.zeros(K)
         if stop == "paper" and (true[counted, 1:].sum(axis=0) >= limit).any():
             is_open = False
 
@@ -124,15 +124,19 @@ def replay(world, budgets, trace, trial, memory=None):
         arm = scores.argmax()
         if trace.action[t] >= 0 and scores[trace.action[t]] > scores[arm] - 1e-4:
             arm = trace.action[t]
-        known = np.where((cost_due < t)[:, None], seen[:, 1:], held)
+        known = np.where(((cost_due < t) | ~paid)[:, None], seen[:, 1:], held)
         rows["remaining"].append(limit - known[counted].sum(axis=0))
 
         mean = world.means[world.phase[t], context, arm] if arm < A else np.zeros(1 + K)
         outcome = mean + noise[t] * (arm < A)
-        is_over = (seen[counted, 1:].sum(axis=0) + outcome[1:] > limit).any()
-        if is_open and np.isfinite(scores[arm]):
-            is_open = not (is_over and stop == "strict")
-            paid[t] = not (is_over and stop in ("strict", "skip"))
+        left = limit - seen[counted, 1:].sum(axis=0)
+        if stop == "skip" and np.isfinite(scores[arm]) and (mean[1:] <= left + 1e-9).all():
+            owed = np.where(left > 1e-9, outcome[1:], mean[1:]) + debt
+            paid[t] = ((owed <= left) | (left <= 1e-9)).all()
+            outcome[1:] = seen[t, 1:] = np.minimum(owed, left)
+            debt = owed - outcome[1:]
+        elif stop != "skip" and is_open and np.isfinite(scores[arm]):
+            is_open = paid[t] = stop != "strict" or (outcome[1:] <= left).all()
         if paid[t]:
             seen[t], true[t], held[t] = outcome, mean, lower[arm]
             played[t] = x[arm] if arm < A else 0

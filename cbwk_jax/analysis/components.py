@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from cbwk_jax import _checks, envs, oracles, policies
+from cbwk_jax._changing import check_world
 from cbwk_jax.analysis._contracts import Breach, contracts, watched
+from cbwk_jax.analysis._laws import check_laws
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.choice import choose_player
 from cbwk_jax.engine.devices import choose_devices
-from cbwk_jax.engine.job import Rules, check_policy, checked_job
+from cbwk_jax.engine.job import Rules, checked_job
 from cbwk_jax.engine.round import Setting, begin, play_round
 from cbwk_jax.policies._unpaced import Unpaced
 from cbwk_jax.types import Environment, Oracle, Policy, span
@@ -66,7 +68,8 @@ def _play(env: Environment, policy: Policy, budgets: Any, n_rounds: int) -> None
 def check_component(part: Any, *, env: Environment | None = None, rounds: int = 8) -> str:
     """Run your own part eagerly for a few rounds, then trace it, and try it on the kernel.
 
-    Eager rounds are plain Python, so `print` and a debugger work in them.
+    Eager rounds are plain Python, so `print` and a debugger work in them. An environment's draws
+    must also keep to its ranges, average to its means, and agree with its support.
 
     Args:
         part: A `Policy`, `Oracle`, `Pacing`, `Selection`, `FunctionClass` or `Environment`.
@@ -79,7 +82,7 @@ def check_component(part: Any, *, env: Environment | None = None, rounds: int = 
 
     Raises:
         ValueError: Naming the round and the method, with the shape expected and the shape got, the
-            first NaN, or what the method raised.
+            first NaN, or what the method raised; or the statistic on which an environment differs.
     """
     env = envs.linear(n_arms=5, n_features=4, n_resources=2, null_arm=True) if env is None else env
     env = part if isinstance(part, Environment) else env
@@ -93,11 +96,15 @@ def check_component(part: Any, *, env: Environment | None = None, rounds: int = 
         del promises["support"]
 
     budgets = _RULES.horizon / 4 * span(spec.ranges)[1:]
-    job, policy = checked_job(env, _RULES.horizon, budgets[None], 1, 0, 0), _cast(part, env)[1]
-    check_policy("part", policy, job)
+    policy = _cast(part, env)[1]
+    check_world(env, _RULES.horizon)
+    policy.check(_RULES.problem(env, budgets))
     world, player = jax.tree.map(jnp.asarray, _cast(watched(part, promises), env))
     _play(world, player, budgets, rounds)
     jax.eval_shape(partial(_play, n_rounds=1), world, player, budgets)
+    job = checked_job(env, _RULES.horizon, budgets[None], 1, 0, 0)
+    if isinstance(part, Environment):
+        check_laws(part, _RULES.horizon)
     passed = f"{type(part).__name__} passed {rounds} rounds"
     try:
         choose_player("kernel", job, policy, _RULES, choose_devices(None, 1))

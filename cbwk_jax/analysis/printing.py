@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
 
 _WITH_INTERVALS = ("reward", "regret", "difference", "slope")
 _MOST_DIGITS = 6
+_ROOTS = {"√": "", "∛": "[3]", "∜": "[4]"}
+_ROOT = re.compile(r"([√∛∜])\s*(?:\(([^()]*)\)|([^\W_]+(?:\.\d+)?))?")
 
 
 def plus_minus(mean: float, half: float) -> str:
@@ -29,14 +32,25 @@ def with_half_widths(table: pd.DataFrame) -> pd.DataFrame:
     return shown
 
 
-def as_latex(table: pd.DataFrame) -> str:
+def _latex_text(text: str) -> str:
+    """A root sign takes the word or the brackets after it, which the library leaves outside."""
     from pylatexenc.latexencode import unicode_to_latex
 
+    if not (root := _ROOT.search(text)):
+        return unicode_to_latex(text, unknown_char_warning=False)
+    inside, degree = root[2] or root[3] or "", _ROOTS[root[1]]
+    if not re.fullmatch("[A-Za-z0-9.]*", inside):
+        inside = rf"\mbox{{{_latex_text(inside)}}}"
+    sign = rf"\sqrt{degree}{{{inside}}}" if inside else r"\surd"
+    return f"{_latex_text(text[: root.start()])}${sign}${_latex_text(text[root.end() :])}"
+
+
+def as_latex(table: pd.DataFrame) -> str:
     def cell(column: str, value: Any) -> str:
         if column in _WITH_INTERVALS and value != "nan":
             return "$" + value.replace("±", r"\pm") + "$"
         if isinstance(value, str):  # in braces, since `\\` would take a leading [ or * as its own
-            text = unicode_to_latex(" ".join(value.split()), unknown_char_warning=False)
+            text = _latex_text(" ".join(value.split()))
             return "{" + text + "}" if text.startswith(("[", "*")) else text
         return "" if math.isnan(value) else f"{value:.5g}" if abs(value) < 1e5 else f"{value:.0f}"
 

@@ -33,7 +33,7 @@ def fluid_value(
 
     With the arguments of `run_trials` it meets the same instances, so regret is
     `fluid_value(...) - trials.reward`. It follows a world's order, demand, phases and available
-    arms, and raises ValueError where no fluid value would bound every policy.
+    arms, and raises ValueError where it would be no bound, or would spend income before it comes.
 
     Args:
         env: As in `run_trials`, like all the arguments but `allow_stop`.
@@ -52,7 +52,7 @@ def fluid_value(
     if job.periods and not allow_stop:
         raise ValueError("allow_stop=False is the paper's benchmark, which has no periods")
     question = Question.of("fluid" if allow_stop else "paper", job, stop)
-    return jnp.asarray(solve(job, question, devices, engine))
+    return jnp.asarray(solve(job, question, devices, engine).value)
 
 
 def hindsight_value(
@@ -81,7 +81,7 @@ def hindsight_value(
         [4.0, 5.0]
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
-    return jnp.asarray(solve(job, Question.of("hindsight", job, stop), devices, engine))
+    return jnp.asarray(solve(job, Question.of("hindsight", job, stop), devices, engine).value)
 
 
 def slater_margin(
@@ -101,4 +101,4 @@ def slater_margin(
     negative where the paper's program is infeasible. The arguments are those of `run_trials`.
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial)
-    return jnp.asarray(solve(job, Question("margin", job.horizon), devices, engine))
+    return jnp.asarray(solve(job, Question("margin", job.horizon), devices, engine).value)

@@ -2,12 +2,14 @@
 
 There the benchmark picks a stopping round in each period, and may mix plans that stop at different
 ones. For one period, its value is the least over λ ≥ 0 of λ·B + max_τ Σ_{t<τ} E max_a (r − λ·c).
+That holds budgets at the ends of periods alone, so `Solution` also says whether the plan keeps to
+them on the way, which it may not where costs are negative.
 """
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,8 @@ from cbwk_jax._arrays import total
 from cbwk_jax._changing import Demand
 from cbwk_jax._float64 import in_float64
 from cbwk_jax.benchmarks import solver
+
+_GAP, _OVERDRAFT = 1e-5, 1e-4
 
 
 def with_stand_ins(means: Array, available: Array | None) -> Array:
@@ -54,13 +58,10 @@ def mean_weights(pieces: list[Demand]) -> Array:
     return jnp.concatenate([piece.visits(0, horizon) for piece in pieces]) / horizon
 
 
-def _steps(pieces: list[Demand], starts: np.ndarray, may_pass: bool) -> tuple[Array, np.ndarray]:
-    """Runs of rounds that a stop would not split: their expected visits `[S, X]`, and their starts.
-
-    A benchmark that may pass has no need to stop.
-    """
+def _steps(pieces: list[Demand], starts: np.ndarray) -> tuple[Array, np.ndarray]:
+    """Runs of rounds that are alike: their expected visits `[S, X]`, and their starts."""
     cuts: list[Any] = [starts]
-    for piece in [] if may_pass else pieces:
+    for piece in pieces:
         cuts.append([piece.start] if is_steady([piece]) else np.arange(piece.start, piece.end))
     edges = np.unique(np.concatenate(cuts))
 
@@ -82,7 +83,7 @@ def _by_period(step_starts: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray,
 
 
 def period_plan(means: Array, visits: Array, worth: Array, may_stop: bool) -> Array:
-    """The reward and costs of the best arms by worth·means, up to the best stopping round.
+    """Each step's reward and costs `[1 + K, S]`: the best arms by worth·means, up to the best stop.
 
     `visits` are `[S, X]`; or `[X]`, if each context is one step.
     """
@@ -91,57 +92,104 @@ def period_plan(means: Array, visits: Array, worth: Array, may_stop: bool) -> Ar
     if may_stop:
         gains = jnp.pad((worth @ steps).cumsum(), (1, 0))
         steps = jnp.where(jnp.arange(steps.shape[1]) < gains.argmax(), steps, 0.0)
-    return steps.sum(axis=1)
+    return steps
+
+
+def _best_mix(plan_at: Callable[[Array], Array], caps: Array) -> Array:
+    """The value, whether it overdraws on the way, and then each step's reward, in one vector.
+
+    `plan_at` gives `[P, 1 + K, S]` for prices like `caps` `[P, K]`, which hold the first i periods.
+    """
+
+    def respond(prices: Array) -> Array:
+        plans = plan_at(prices.reshape(caps.shape) / caps).sum(axis=2)
+        uses = (plans[:, 1:].cumsum(axis=0) / caps).ravel()
+        return jnp.concatenate([plans[:, 0].sum()[None], uses, jnp.ones(1), prices])
+
+    def add_rule(steps: Array, rule: tuple[Array, Array]) -> tuple[Array, None]:
+        return steps + rule[0] * plan_at(rule[1].reshape(caps.shape) / caps), None
+
+    k = caps.size
+    bounds, mix, _ = solver.search(respond, jnp.zeros(2 * k + 2), k, _GAP)
+    rules, like = mix.plans[mix.basis, 1 + k :], jax.eval_shape(plan_at, caps)
+    steps = lax.scan(add_rule, jnp.zeros(like.shape), (mix.weights * rules[:, 0], rules[:, 1:]))[0]
+    costs = steps[:, 1:]
+    spent = costs.cumsum(axis=2) + (costs.sum(axis=2).cumsum(axis=0) - costs.sum(axis=2))[..., None]
+    overdraws = (spent > (1 + _OVERDRAFT) * caps[..., None]).any() & (costs < 0).any()
+    return jnp.concatenate([jnp.stack([bounds.value, overdraws]), steps[:, 0].ravel()])
 
 
 def _apart(means: Array, visits: Array, budgets: Array, may_stop: bool) -> Array:
     """One period, with its own budgets."""
-    unit = jnp.append(1.0, budgets)
 
-    def respond(prices: Array) -> Array:
-        return period_plan(means, visits, jnp.append(1.0, -prices) / unit, may_stop) / unit
+    def plan_at(prices: Array) -> Array:
+        return period_plan(means, visits, jnp.append(1.0, -prices[0]), may_stop)[None]
 
-    return solver.certified(respond, len(budgets))
+    return _best_mix(plan_at, budgets[None])
 
 
 def _carried(means: Array, visits: Array, budgets: Array, may_stop: bool) -> Array:
     """All periods, of which the first i may spend i times a period's budgets."""
-    caps = jnp.arange(1, len(visits) + 1)[:, None] * budgets
-    plan = jax.vmap(partial(period_plan, may_stop=may_stop), (0 if means.ndim == 4 else None, 0, 0))
+    plan = jax.vmap(period_plan, (0 if means.ndim == 4 else None, 0, 0, None))
 
-    def respond(prices: Array) -> Array:
+    def plan_at(prices: Array) -> Array:
         # A unit spent in one period counts against that period's cap and all later ones.
-        charged = lax.cumsum(prices.reshape(caps.shape) / caps, reverse=True)
-        plans = plan(means, visits, jnp.pad(-charged, ((0, 0), (1, 0)), constant_values=1.0))
-        return jnp.append(plans[:, 0].sum(), plans[:, 1:].cumsum(axis=0) / caps)
+        charged = lax.cumsum(prices, reverse=True)
+        worth = jnp.pad(-charged, ((0, 0), (1, 0)), constant_values=1.0)
+        return plan(means, visits, worth, may_stop)
 
-    return solver.certified(respond, caps.size)
+    return _best_mix(plan_at, jnp.arange(1, len(visits) + 1)[:, None] * budgets)
 
 
-def changing_value(
-    pieces: list[Demand], budgets: Array, starts: np.ndarray, carry_over: bool, may_pass: bool
-) -> Array:
+class Solution(NamedTuple):
+    """The `value`, and the reward that its plan has earned by each of some rounds."""
+
+    value: Array
+    overdraws: Array
+    path: Array | None
+
+
+def changing_solution(
+    pieces: list[Demand],
+    budgets: Array,
+    starts: np.ndarray,
+    carry_over: bool,
+    may_pass: bool,
+    points: np.ndarray,
+) -> Solution:
     """The most that can be expected over the periods that begin at `starts`."""
     means = action_means(pieces, may_pass)
     if all(piece.weights is None for piece in pieces):
-        rounds, is_real = _by_period(np.arange(starts[-1]), starts)
-        means, visits = jnp.moveaxis(means[..., rounds], 2, 0), jnp.asarray(is_real, float)
+        step_starts = np.arange(starts[-1])
+        steps, is_real = _by_period(step_starts, starts)
+        means, visits = jnp.moveaxis(means[..., steps], 2, 0), jnp.asarray(is_real, float)
     else:
-        visits, step_starts = _steps(pieces, starts, may_pass)
+        visits, step_starts = _steps(pieces, starts)
         steps, is_real = _by_period(step_starts, starts)
         visits = visits[steps] * is_real[..., None]
+    edges = np.append(step_starts, starts[-1])
+    whole = np.minimum(edges.searchsorted(points, "right") - 1, len(step_starts) - 1)
+    part = (points - edges[whole]) / np.diff(edges)[whole]
 
     def solve(means: Array, visits: Array, budgets: Array) -> Array:
         each = budgets.astype(jnp.float64) / len(visits)
-        if carry_over:
-            return _carried(means, visits, each, not may_pass)
 
         def one(i: Array) -> Array:
             return _apart(means[i] if means.ndim == 4 else means, visits[i], each, not may_pass)
 
-        return lax.map(one, jnp.arange(len(visits), dtype=jnp.int32)).sum()
+        if carry_over:
+            found = _carried(means, visits, each, not may_pass)[None]
+        else:
+            found = lax.map(one, jnp.arange(len(visits), dtype=jnp.int32))
+        value, overdrafts = found[:, :2].sum(axis=0)
+        rewards = found[:, 2:].ravel()[np.flatnonzero(is_real)]
+        path = rewards.cumsum()[whole] - (1 - part) * rewards[whole]
+        # The value bounds the plan from above, by the solver's gap.
+        path += (value - rewards.sum()) * points / starts[-1]
+        return jnp.concatenate([jnp.stack([value, overdrafts]), path])
 
-    return in_float64(solve, means, visits, budgets)
+    found = in_float64(solve, means, visits, budgets)
+    return Solution(found[0], found[1] > 0, found[2:])
 
 
 def steady_value(

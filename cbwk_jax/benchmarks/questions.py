@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,13 +12,14 @@ from cbwk_jax import _checks
 from cbwk_jax._changing import Demand, as_drawn, demand
 from cbwk_jax._periods import period_starts
 from cbwk_jax.benchmarks import programs, solver
+from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.types import Environment
 
 MOST_CARRIED = 64  # periods times resources, each of which is a constraint of one program
-_PROBES = 1024
 
 
 class NoBenchmarkError(ValueError):
@@ -32,21 +31,6 @@ class NoBenchmarkError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.remedy}, or sweep with regret=False"
-
-
-@partial(jax.jit, static_argnums=1)
-def has_noisy_costs(env: Environment, horizon: int) -> Array:
-    """Whether any arm's observed cost is not its mean, in many trials and rounds."""
-
-    def differs(trial: Array) -> Array:
-        draws = Draws.for_trial(0, trial)
-        instance = env.instance(draws)
-        draws = draws.at(draws.integers("probe", horizon))
-        means, arms = env.means(instance, env.context(instance, draws)), jnp.arange(env.spec.n_arms)
-        seen = jax.vmap(env.observe, (1, 0, None), 1)(means, arms, env.noise(draws))
-        return (abs(seen - means) > 1e-6 * abs(means))[1:].any()
-
-    return jax.lax.map(differs, jnp.arange(_PROBES, dtype=jnp.uint32)).any()
 
 
 @dataclass(frozen=True)
@@ -61,8 +45,8 @@ class Question:
 
     @staticmethod
     def of(kind: str, job: Job, stop: str) -> Question:
-        """Only skipping changes the program, so the other rules share one."""
-        stop = "skip" if _checks.choice("stop", stop, STOPS) == "skip" else "strict"
+        """Equation 8 has the strict rule's program."""
+        stop = "strict" if _checks.choice("stop", stop, STOPS) == "paper" else stop
         return Question(kind, job.horizon, stop, job.periods, job.carry_over)
 
     def _may_pass(self, env: Environment) -> bool:
@@ -94,14 +78,24 @@ class Question:
         pieces = self.demand(env, draws)
         return programs.action_means(pieces, self._may_pass(env)), *(x.weights for x in pieces)
 
-    def answer(self, env: Environment, draws: Draws, budgets: Array) -> Array:
+    def answer(self, env: Environment, draws: Draws, budgets: Array) -> Solution:
+        """A steady world has no `path`, since its plan earns evenly."""
         pieces, may_pass = self.demand(env, draws), self._may_pass(env)
-        starts, carry_over = period_starts(self.horizon, self.periods), bool(self.carry_over)
-        if self.kind in ("fluid", "hindsight") and not programs.is_steady(pieces):
-            return programs.changing_value(pieces, budgets, starts, carry_over, may_pass)
+        if self.kind not in ("fluid", "hindsight") or programs.is_steady(pieces):
+            return Solution(self._steady_value(pieces, budgets, may_pass), jnp.bool_(False), None)
+        starts, points = period_starts(self.horizon, self.periods), curve_rounds(self.horizon)
+        value, overdraws, path = programs.changing_solution(
+            pieces, budgets, starts, bool(self.carry_over), may_pass, points
+        )
+        overdraws &= self.stop != "never"
+        path = path if self.kind == "fluid" else None
+        return Solution(jnp.where(overdraws, jnp.nan, value), overdraws, path)
+
+    def _steady_value(self, pieces: list[Demand], budgets: Array, may_pass: bool) -> Array:
         means, weights = programs.action_means(pieces, may_pass), programs.mean_weights(pieces)
         if self.kind == "margin":
             return solver.slater_margin(means, weights, budgets / self.horizon)
         if self.kind == "paper":
             return self.horizon * solver.fluid_rate(means, weights, budgets / self.horizon, False)
-        return programs.steady_value(means, weights, budgets, starts, carry_over)
+        starts = period_starts(self.horizon, self.periods)
+        return programs.steady_value(means, weights, budgets, starts, bool(self.carry_over))

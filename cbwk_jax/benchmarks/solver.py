@@ -91,11 +91,6 @@ def search(
     return lax.while_loop(is_open, step, start)[:3]
 
 
-def certified(respond: Callable[[Array], Array], k: int) -> Array:
-    """The value of the best mix, where playing nothing is allowed."""
-    return maximise(respond, jnp.zeros(1 + k), k, _GAP).value
-
-
 def best_plan(
     means: Array, weights: Array, rate: Array, prices: Array, greed: float = 1.0
 ) -> Array:

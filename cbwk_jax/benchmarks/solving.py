@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,17 +14,19 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax import _checks
-from cbwk_jax._arrays import n_bytes
+from cbwk_jax._arrays import abstract, n_bytes
 from cbwk_jax._dependence import sources
-from cbwk_jax.benchmarks.programs import action_means, mean_weights
-from cbwk_jax.benchmarks.questions import NoBenchmarkError, Question, has_noisy_costs
+from cbwk_jax.benchmarks import programs
+from cbwk_jax.benchmarks.programs import Solution, action_means, mean_weights
+from cbwk_jax.benchmarks.questions import NoBenchmarkError, Question
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.choice import try_kernel
 from cbwk_jax.engine.columns import Column, job_columns
 from cbwk_jax.engine.devices import choose_devices, on_cpu, spread
 from cbwk_jax.engine.host import Work, across_processes
 from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, in_blocks, threads_for
+from cbwk_jax.engine.results import curve_rounds
+from cbwk_jax.engine.stages import Stage, cached_like_jit, in_blocks, stacked, threads_for
 from cbwk_jax.engine.threads import in_threads
 from cbwk_jax.kernel import Unsupported
 from cbwk_jax.types import Environment
@@ -33,7 +36,7 @@ _BLOCK_BYTES = 2**23  # of means, that a thread solves for before it looks for C
 
 def _value(
     _: Any, env: Environment, budgets: Array, seed: Array, trial: Array, question: Question
-) -> Array:
+) -> Solution:
     return question.answer(env, Draws.for_trial(seed, trial), budgets)
 
 
@@ -43,13 +46,18 @@ def _stage(shapes: Any, question: Question) -> Stage:
 
 
 @cached_like_jit
-def _table_size(env: Environment, question: Question) -> tuple[int, bool]:
-    """The bytes of what a trial's program is solved from, and whether all trials share that."""
+def _table_size(env: Environment, question: Question) -> tuple[int, bool, bool]:
+    """The bytes of what a trial's program is solved from, whether all trials share that, and
+    whether its solution has a path."""
+    is_steady = []
 
     def table(trial: Array, env: Environment) -> Any:
+        pieces = question.demand(env, Draws.for_trial(trial, trial))
+        is_steady.append(programs.is_steady(pieces))
         return question.table(env, Draws.for_trial(trial, trial))
 
-    return n_bytes(jax.eval_shape(table, np.uint32(0), env)), not sources(table, env)
+    size = n_bytes(jax.eval_shape(table, np.uint32(0), env))
+    return size, not sources(table, env), question.kind == "fluid" and not is_steady[0]
 
 
 @partial(jax.jit, static_argnums=1)
@@ -68,41 +76,35 @@ def mean_outcomes(env: Environment, horizon: int) -> np.ndarray | None:
 
 
 def check_solvable(job: Job, question: Question) -> None:
-    """Raise ValueError where no value would be a bound, or its program is too large."""
+    """Raise ValueError where the program cannot be stated, or is too large."""
     size = _table_size(abstract(job.env), question)[0]
     _checks.fits_in_memory("the benchmark", "shorten the horizon", on_host=4 * size)
-    if question.stop == "skip" and not _checks.traced(job.env):
-        with jax.ensure_compile_time_eval():
-            if has_noisy_costs(job.env, job.horizon):
-                raise NoBenchmarkError(
-                    'under stop="skip" a policy can keep only the cheap draws of a noisy cost, so '
-                    "no value on the means bounds it",
-                    "Use costs without noise, or another stopping rule",
-                )
 
 
-def solve(job: Job, question: Question, devices: Sequence[Any] | None, engine: str) -> Any:
-    """As `[budget, trial]`."""
+def solve(job: Job, question: Question, devices: Sequence[Any] | None, engine: str) -> Solution:
+    """Each part leads with `[budget, trial]`. Under a trace, NaN stands for a refusal."""
     check_solvable(job, question)
     where = choose_devices(devices, job.n_trials)
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
-    size, is_shared = _table_size(env, question)
+    size, is_shared, has_path = _table_size(env, question)
     n = 1 if is_shared else job.n_trials
-    value = jax.ShapeDtypeStruct((), budgets.dtype)
+    path = np.zeros(len(curve_rounds(job.horizon))) if has_path else None
+    value = abstract(Solution(0.0, np.False_, path))  # type: ignore[arg-type]
 
-    def by_xla(job: Job) -> Array:
+    def by_xla(job: Job) -> Solution:
         block = max((2**20 if on_cpu(where) else 2**28) // size, 1)
-        return spread(_solve_share, job, (question, block), n, where)[0, :, :n]
+        found = spread(_solve_share, job, (question, block), n, where)
+        return jax.tree.map(lambda x: x[0, :, :n], found)
 
-    def by_kernel(stage: Stage, job: Job, batch: tuple[int, ...]) -> np.ndarray:
-        def solve_trials(first: int, n: int) -> np.ndarray:
+    def by_kernel(stage: Stage, job: Job, batch: tuple[int, ...]) -> Solution:
+        def solve_trials(first: int, n: int) -> Solution:
             grid, n_threads = (*batch, job.budgets.shape[-2], n), threads_for(size)
             runs = np.arange(math.prod(grid))
-            values = Column.empty(len(runs), runs, value)
+            values = jax.tree.map(partial(Column.empty, len(runs), runs), value)
             columns = values, job_columns(job, grid, first)
             blocks = in_blocks(runs, _BLOCK_BYTES // size, n_threads)
             in_threads(lambda _: stage.bind(columns), blocks, n_threads)
-            return values.array.reshape(grid)
+            return jax.tree.map(lambda c: c.array.reshape(grid + c.array.shape[1:]), values)
 
         return across_processes(solve_trials, n, where, axis=1)
 
@@ -110,19 +112,22 @@ def solve(job: Job, question: Question, devices: Sequence[Any] | None, engine: s
         if not on_cpu(where):
             raise Unsupported("the kernel solves fluid programs on a CPU only")
         stage = _stage((value, env, budgets, word, word), question)
-        results = jax.ShapeDtypeStruct((len(job.budgets), n), value.dtype)
-        return Work(partial(by_kernel, stage), by_xla, results)
+        return Work(partial(by_kernel, stage), by_xla, stacked((len(job.budgets), n), value))
 
-    values = (try_kernel(engine, where, job, make) or by_xla)(job)
-    if question.stop == "skip" and _checks.traced(job.env):
-        values = jnp.where(has_noisy_costs(job.env, job.horizon), jnp.nan, values)
-    return values.repeat(job.n_trials // n, axis=1)
+    found = (try_kernel(engine, where, job, make) or by_xla)(job)
+    if not _checks.traced(found) and found.overdraws.any():
+        raise NoBenchmarkError(
+            "the benchmark would spend what negative costs bring in before it has come, which the "
+            "stopping rule lets no policy do",
+            'Use a budget that covers the wait, or stop="never"',
+        )
+    return jax.tree.map(lambda x: x.repeat(job.n_trials // n, axis=1), found)
 
 
-def _solve_share(job: Job, positions: Array, options: tuple[Question, int]) -> Array:
+def _solve_share(job: Job, positions: Array, options: tuple[Question, int]) -> Solution:
     question, block = options[0], min(options[1], len(positions))
 
-    def solve_trial(position: Array) -> Array:
+    def solve_trial(position: Array) -> Solution:
         trial = job.first_trial + position.astype(jnp.uint32)
         return lax.map(
             lambda budgets: _value(None, job.env, budgets, job.seed, trial, question),
@@ -130,4 +135,17 @@ def _solve_share(job: Job, positions: Array, options: tuple[Question, int]) -> A
         )
 
     padded = jnp.pad(positions, (0, -len(positions) % block), mode="edge")
-    return lax.map(solve_trial, padded, batch_size=block)[: len(positions)].T[None]
+    found = lax.map(solve_trial, padded, batch_size=block)
+    return jax.tree.map(lambda x: x[: len(positions)].swapaxes(0, 1)[None], found)
+
+
+def has_path(job: Job, stop: str) -> bool:
+    """Whether the world changes, so that the fluid value need not be earned evenly."""
+    return _table_size(abstract(job.env), Question.of("fluid", job, stop))[2]
+
+
+def check_benchmark(job: Job, stop: str) -> None:
+    """Before a sweep plays. Only negative costs can make the solving itself refuse."""
+    check_solvable(job, question := Question.of("fluid", job, stop))
+    if (job.env.spec.ranges[1:] < 0).any() and has_path(job, stop):
+        solve(replace(job, n_trials=1), question, None, "auto")

@@ -16,6 +16,7 @@ POLICIES = (
 )  # fmt: skip
 WITH_BETA = ("ridge", "logistic", "neural", "regression_bounds")
 ORACLES = (*WITH_BETA, "boosted_trees", "arm_mean", "exact", "bayes")
+WITHOUT_UNITS = ("paced", "greedy", "uniform", "resolving", "pid", "exact", "bayes")
 Add = Callable[..., Any]
 
 
@@ -47,14 +48,19 @@ def add_oracle(add: Add) -> None:
     add(
         "--prior",
         choices=("optimistic", "zero"),
-        help="where ridge starts; None is optimistic: the highest reward and the lowest costs",
+        help="where the oracle starts; None is optimistic: the highest reward and the lowest costs",
     )
     add("--memory", type=float, help="in rounds, for auto, ridge and bayes to forget")
+    add_units(add, "ranges")
+
+
+def add_units(add: Add, default: str) -> None:
     add(
         "--units",
-        choices=("unit", "raw"),
-        default="unit",
-        help="what policies see: each value divided by its range, or raw values",
+        type=lambda name: "ranges" if name == "unit" else name,
+        choices=("ranges", "raw"),
+        default=default,
+        help="of the defaults: each value over its scale, or raw values",
     )
 
 
@@ -70,10 +76,14 @@ def add_csv(parser: argparse.ArgumentParser) -> None:
     add("--encoding", help="of the text; None follows its byte-order mark, or else is UTF-8")
 
 
+def _in_units(name: str, units: str) -> dict[str, Any]:
+    return {} if name in WITHOUT_UNITS else {"units": units}
+
+
 def _oracle(options: argparse.Namespace, k: int) -> Oracle:
     if options.beta is not None and options.oracle not in WITH_BETA:
         raise ValueError(f"--beta {options.beta} does not apply to --oracle {options.oracle}")
-    if options.prior is not None and options.oracle != "ridge":
+    if options.prior is not None and options.oracle == "exact":
         raise ValueError(f"--prior {options.prior} does not apply to --oracle {options.oracle}")
     settings: dict[str, Any] = {} if options.beta is None else {"beta": options.beta}
     if options.memory is not None:
@@ -81,10 +91,11 @@ def _oracle(options: argparse.Namespace, k: int) -> Oracle:
             settings["memory"] = options.memory
         elif options.policies != ["auto"]:
             raise ValueError(f"--memory does not apply to --oracle {options.oracle}")
-    # From zero, a policy can stay on the file's first arm and never try a better one.
-    if options.oracle == "ridge" and options.prior != "zero":
+    if options.prior == "zero":
+        settings["prior"] = 0
+    elif options.oracle == "ridge":  # a table's features always hold a constant
         settings["prior"] = [1] + [0] * k
-    return getattr(oracles, options.oracle)(**settings)
+    return getattr(oracles, options.oracle)(**settings, **_in_units(options.oracle, options.units))
 
 
 def budgets(options: argparse.Namespace, k: int) -> Any:
@@ -102,7 +113,6 @@ def named_policies(options: argparse.Namespace, names: Sequence[str], k: int) ->
     def make(name: str) -> Policy:
         if name == "auto":
             return policies.auto(memory=options.memory)
-        policy = getattr(policies, name)(oracle)
-        return policies.in_unit_ranges(policy) if options.units == "unit" else policy
+        return getattr(policies, name)(oracle, **_in_units(name, options.units))
 
     return {name: make(name) for name in names}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 from cbwk_jax import _checks, data, envs, oracles, plots, policies
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
+from cbwk_jax.cli.options import add_units
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.sweeps.sweep import sweep
@@ -35,12 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("where the paper is silent").add_argument
     add("--seed", type=int, default=0, help="of all draws")
     add("--stop", choices=STOPS, default="paper", help="the stopping rule")
-    add(
-        "--units",
-        choices=("raw", "unit"),
-        default="raw",
-        help="what policies see: raw values, or each divided by the top of its range",
-    )
+    add_units(add, "raw")
     add("--noise", type=float, default=0.05, help="standard deviation of observations")
     add(
         "--reward-bonus",
@@ -74,15 +71,17 @@ def paper_policies(options: argparse.Namespace) -> dict[str, Policy]:
         bonus=_checks.number("--reward-bonus", options.reward_bonus, at_least=0).item(),
         first_refit=options.first_refit,
         growth=options.refit_growth,
+        prior=0,
     )
     width = _checks.number("--cost-width", options.cost_width, at_least=0).item()
-    means = oracles.arm_mean(width=width)
+    means = oracles.arm_mean(width=width, prior=0)
     gamma = table_2_gamma(_checks.count("--horizon", options.horizon, at_least=2))
+    shared: Any = {"cost_oracle": means, "units": "raw"}
     chosen = {
-        "aupd": policies.aupd(trees, v_scale=options.v_scale, cost_oracle=means),
-        "pgd_adaptive": policies.pgd_adaptive(trees, cost_oracle=means),
+        "aupd": policies.aupd(trees, v_scale=options.v_scale, **shared),
+        "pgd_adaptive": policies.pgd_adaptive(trees, **shared),
         "square_cbwk": policies.square_cbwk(
-            trees, gamma=gamma, z=options.square_z, step=options.square_step, cost_oracle=means
+            trees, gamma=gamma, z=options.square_z, step=options.square_step, **shared
         ),
     }
     if options.units == "raw":

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from cbwk_jax import envs, policies
-from cbwk_jax.benchmarks.questions import NoBenchmarkError, Question
-from cbwk_jax.benchmarks.solving import check_solvable
+from cbwk_jax.benchmarks.questions import NoBenchmarkError
+from cbwk_jax.benchmarks.solving import check_benchmark
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output, report
 from cbwk_jax.cli.options import POLICIES
@@ -23,6 +23,7 @@ from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.envs._layouts import BLANKS, spelled_out, usual_outcomes
 from cbwk_jax.envs._timetable import ORDERS, Timetable
 from cbwk_jax.sweeps import manifest
+from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Policy
 
@@ -170,7 +171,7 @@ def _horizon(options: argparse.Namespace, env: Environment) -> int:
 def _has_benchmark(env: Environment, stop: str, job: dict[str, Any]) -> bool:
     checked = checked_job(env, first_trial=0, **job)
     try:
-        check_solvable(checked, Question.of("fluid", checked, stop))
+        check_benchmark(checked, stop)
     except NoBenchmarkError as refusal:
         warnings.warn(f"regret is left out: {refusal.cause}", stacklevel=1)
         return False
@@ -180,7 +181,12 @@ def _has_benchmark(env: Environment, stop: str, job: dict[str, Any]) -> bool:
 def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[str, Policy]:
     own = stored["labels"]["families"] if stored else []
     names = options.policies or (own if own and {*own} <= {*POLICIES} else DEFAULT_POLICIES)
-    return shared.named_policies(options, names, len(_costs(options)))
+    if options.units == "raw" or "InUnitRanges" not in stored.get("experiment", {}).values():
+        return shared.named_policies(options, names, len(_costs(options)))
+    # The folder is from when the command scaled its policies with a wrapper, and it keeps them.
+    raw = argparse.Namespace(**vars(options) | {"units": "raw"})
+    first = with_first_defaults(shared.named_policies(raw, names, len(_costs(options))))
+    return {n: first[n] if n == "auto" else policies.in_unit_ranges(first[n]) for n in names}
 
 
 def main(options: argparse.Namespace) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cbwk_jax.data._header import key, positions
 
@@ -15,24 +16,54 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50
+_HEADER_WITHIN, _HEADER_LINES = 50, 200
 _COMMA_NUMBER = r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 
 
-def _header(
-    path: Path, text: str, wanted: Sequence[str], separators: str
-) -> tuple[int, str, list[list[str]]]:
-    """The row and separator under which most wanted names appear, and the first rows from there."""
-    head, candidates = io.StringIO(text[: 2**16], newline="").readlines(), []
+class _Start(NamedTuple):
+    """How many rows and lines come before the header."""
+
+    separator: str
+    row: int
+    line: int
+
+
+def _header(path: Path, lines: list[str], wanted: Sequence[str], separators: str) -> _Start:
+    """The row and separator under which most wanted names appear."""
+    keys, candidates = set(map(key, wanted)), []
     for separator in separators:
-        reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
-        rows = list(itertools.islice(reader, 2 * _HEADER_WITHIN))
-        candidates += [(i, separator, rows[i:]) for i in range(len(rows[:_HEADER_WITHIN]))]
+        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+        for i, row in enumerate(itertools.islice(reader, _HEADER_WITHIN)):
+            merit = len(keys & set(map(key, row))), len(row), -i
+            candidates.append((merit, _Start(separator, i, line)))
+            line = reader.line_num
     if not candidates:
         raise ValueError(f"{path} is empty")
-    keys = set(map(key, wanted))
-    return max(candidates, key=lambda c: (len(keys & set(map(key, c[2][0]))), len(c[2][0]), -c[0]))
+    return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, int, list[str]]]:
+    """From the header on, those that are not blank: each one's number, first line and cells."""
+    separator, line, width = start.separator, start.line, 0
+    reader = csv.reader(lines[line:], delimiter=separator, skipinitialspace=True, strict=True)
+    advice = "A cell that starts with a quote must end with one, and double any inside it"
+    try:
+        for number, row in enumerate(reader, start.row + 1):
+            end, width = start.line + reader.line_num, width or len(row)
+            # Two stray quotes can make one valid cell of all the rows between them.
+            own = (text for text in lines[line:end] if text.strip())
+            if (
+                end > line + 1
+                and width > 2
+                and {x.count(separator) for x in own} <= {width - 1, width}
+            ):
+                raise csv.Error(f"it runs to line {end}, over lines that look like whole rows")
+            if "".join(row).strip():
+                yield number, line + 1, row
+            line = end
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line + 1} has a stray quote ({error}). {advice}") from None
 
 
 def _decimal_mark(path: Path, cells: pd.Series, separator: str) -> str:
@@ -77,29 +108,26 @@ def columns(
     """The wanted columns as text, with rows numbered as in a spreadsheet; and the separator."""
     import pandas as pd
 
+    lines = io.StringIO(text, newline="").readlines()
+    limit = csv.field_size_limit(2**31 - 1)  # a cell may hold a long prompt
     try:
-        above, separator, (header, *rows) = _header(path, text, wanted, separator or _SEPARATORS)
-        places = positions(path, header, wanted, optional)
-        # Some programs end each row but the header with a separator. The first row shows it.
-        first = next((row for row in rows if any(row)), header)
-        frame = pd.read_csv(
-            io.StringIO(text, newline=""),
-            sep=separator,
-            skiprows=above,
-            names=range(max(len(header), len(first))),
-            dtype=str,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except (pd.errors.ParserError, csv.Error) as error:
-        raise ValueError(f"{path} has a row that does not fit its header: {error}") from None
-    frame = frame.set_axis(frame.index + above + 1).iloc[1:].fillna("")
-    for row in frame.index[(frame.iloc[:, len(header) :] != "").any(axis=1)]:
-        raise ValueError(f"{path}, line {row} has more cells than its header's {len(header)}")
-    frame = frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
-    frame = frame.apply(lambda column: column.str.strip())
-    frame = frame[(frame != "").any(axis=1)]
-    if frame.empty:
+        start = _header(path, lines[:_HEADER_LINES], wanted, separator or _SEPARATORS)
+        rows = list(_rows(path, lines, start))
+    finally:
+        csv.field_size_limit(limit)
+    header = rows.pop(0)[2] if rows else []
+    places = positions(path, header, wanted, optional)
+    if not rows:
         raise ValueError(f"{path} has a header and no rows")
-    return frame, separator
+    # Some programs end the header, or every other row, with a separator.
+    n_named = max(i for i, name in enumerate(header, 1) if name.strip())
+    usual = statistics.mode(len(row) for *_, row in rows)
+    for _, line, row in rows:
+        if any(row[len(header) :]):
+            raise ValueError(f"{path}, line {line} has more cells than its header's {len(header)}")
+    for _, line, row in rows:
+        if len(row) < (n := max(n_named, usual)):
+            raise ValueError(f"{path}, line {line} has only {len(row)} of {n} cells")
+    cells = {name: [row[i].strip() for *_, row in rows] for name, i in places.items()}
+    frame = pd.DataFrame(cells, [number for number, *_ in rows], dtype=str)
+    return frame[(frame != "").any(axis=1)], start.separator

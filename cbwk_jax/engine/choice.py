@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from cbwk_jax import _checks
+from cbwk_jax._arrays import abstract
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine import legs, scan
-from cbwk_jax.engine.columns import Column, job_columns
+from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.fused import Run, Stages
 from cbwk_jax.engine.gpu_kernel import KernelBlock, raise_if_disputed, stretch_kernel
 from cbwk_jax.engine.gpu_scan import GpuBlock
 from cbwk_jax.engine.host import Work, across_processes, is_tracing
 from cbwk_jax.engine.job import Job, Rules, bytes_per_trial
+from cbwk_jax.engine.rehearsal import rehearse
 from cbwk_jax.engine.results import Outcome
-from cbwk_jax.engine.stages import abstract, stacked, threads_for
-from cbwk_jax.kernel import Unsupported
+from cbwk_jax.engine.stages import stacked, threads_for
+from cbwk_jax.kernel import KernelFault, Unsupported
 from cbwk_jax.types import Policy
 
 ENGINES = ("auto", "kernel", "scan")
@@ -50,6 +55,8 @@ def try_kernel(
     except Unsupported as error:
         if engine == "kernel":
             raise ValueError(f'{error}. engine="scan" takes any JAX code') from None
+        if isinstance(error, KernelFault):
+            warnings.warn(f"{error}, so the scan plays instead; please report this", stacklevel=4)
         return None
 
 
@@ -78,21 +85,25 @@ class Player:
     def play(self, job: Job, n_wanted: int) -> Outcome:
         """The job's first `n_wanted` trials, as `[variant, budget, trial, ...]`."""
 
-        def by_scan(inputs: tuple[Job, Policy]) -> Outcome:
-            return self._simulate(*inputs, n_wanted)[0]
-
         if self.stages is None:
-            return by_scan((job, self.policy))
+            return self._simulate(job, self.policy, n_wanted)[0]
         # XLA may wait for ever if another thread calls it while it is calling us.
         is_alone = self.stages.calls_xla and is_tracing(job, self.policy)
         n_threads = 0 if is_alone else threads_for(self.bytes_per_trial)
 
+        shape = self.n_variants, len(job.budgets), n_wanted
+
+        def by_scan(inputs: tuple[Job, Policy]) -> Outcome:
+            return replace(self._simulate(*inputs, n_wanted)[0], by_scan=jnp.ones(shape, bool))
+
         def by_kernel(inputs: tuple[Job, Policy], batch: tuple[int, ...]) -> Outcome:
             play_trials = partial(self._play_in_lanes, *inputs, batch, n_threads)
-            return across_processes(play_trials, n_wanted, self.devices, axis=2)
+            outcome = across_processes(play_trials, n_wanted, self.devices, axis=2)
+            return replace(outcome, by_scan=np.zeros(outcome.finite.shape, bool))
 
-        shape = self.n_variants, len(job.budgets), n_wanted
-        return Work(by_kernel, by_scan, stacked(shape, self.stages.outcome()))((job, self.policy))
+        one = self.stages.outcome()
+        results = stacked(shape, replace(one, by_scan=one.finite))
+        return Work(by_kernel, by_scan, results)((job, self.policy))
 
     def play_condensed(
         self, job: Job, n_wanted: int, condense: scan.Condense, given: Any
@@ -112,9 +123,7 @@ class Player:
         self, job: Job, policy: Policy, batch: tuple[int, ...], n_threads: int, first: int, n: int
     ) -> Outcome:
         grid = (*batch, self.n_variants, job.budgets.shape[-2], n)
-        env, *numbers = job_columns(job, grid, first)
-        own = tuple(range(len(batch) + self.rules.stacked, len(grid)))
-        runs = Run(env, jax.tree.map(lambda x: Column.over(grid, x, own), policy), *numbers)
+        runs = legs.run_columns(job, policy, grid, first, self.rules.stacked)
         return legs.play(self.stages, runs, grid, self.bytes_per_trial, n_threads)  # type: ignore[arg-type]
 
 
@@ -128,13 +137,15 @@ def choose_player(
     engine: str, job: Job, policy: Policy, rules: Rules, devices: tuple[Any, ...]
 ) -> Player:
     one = abstract(policy, axes_dropped=rules.stacked)
+    notice_policy_edits(one, rules.problem(job.env, abstract(job.budgets, 1)))
     n_bytes, on_cpu = bytes_per_trial(job, one), placing.on_cpu(devices)
     block = placing.largest_block(n_bytes, devices)
     way = scan.Way(scan.Block, block)
     if not on_cpu:
         way = scan.Way(GpuBlock, block, placing.card_room(devices))
     player = Player(policy, rules, devices, n_bytes, way)
-    runs_per_device = player.n_variants * len(job.budgets) * job.n_trials / len(devices)
+    n_runs = player.n_variants * len(job.budgets) * job.n_trials
+    runs_per_device = n_runs / len(devices)
     _checks.fits_in_memory(
         f"the policy's state at horizon={job.horizon} with {job.env.spec.n_features} features",
         "shorten the horizon, or choose an oracle that keeps less",
@@ -150,7 +161,9 @@ def choose_player(
             kernel.check(devices[0])
             return replace(player, way=way._replace(kind=KernelBlock, kernel=kernel))
         stages = Stages.of(run, rules)
-        pays = _pays(stages, runs_per_device, is_tracing(job, policy))
-        return replace(player, stages=stages) if pays or engine == "kernel" else None
+        if engine == "auto" and not _pays(stages, runs_per_device, is_tracing(job, policy)):
+            return None
+        rehearse(stages, job, policy, legs.lanes_for(stages, n_runs, threads_for(n_bytes)))
+        return replace(player, stages=stages)
 
     return try_kernel(engine, devices, (job, policy), make) or player

@@ -26,8 +26,18 @@ def compiler_options(device: Any) -> dict[str, Any] | None:
         return _FOR_THE_SAME_BITS
     if device.platform != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
         return None
+    return _if_known(_FOR_TINY_PRODUCTS)
+
+
+@functools.cache
+def quick_options() -> dict[str, Any] | None:
+    """For a program that is run only a few times."""
+    return _if_known({"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False})
+
+
+def _if_known(options: dict[str, Any]) -> dict[str, Any] | None:
     try:
-        jax.jit(lambda: 0).lower().compile(_FOR_TINY_PRODUCTS)
+        jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:  # XLA renames options; that may cost speed, not the run
         return None
-    return _FOR_TINY_PRODUCTS
+    return options

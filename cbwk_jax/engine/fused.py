@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cbwk_jax._arrays import abstract
 from cbwk_jax._stepwise import stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
 from cbwk_jax.engine.round import Progress, Setting, begin, play_round
-from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, stacked
+from cbwk_jax.engine.stages import Stage, cached_like_jit, stacked
 from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals, with_settled_types
 from cbwk_jax.types import Environment, Policy, Problem, State, component
 
@@ -90,6 +91,7 @@ class Stages:
     refit: Stage | None
     schedule: Schedule
     rules: Rules
+    rehearsed: set[int] = field(default_factory=set)  # the numbers of lanes
 
     @staticmethod
     @cached_like_jit

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._arrays import Sum
+from cbwk_jax._arrays import Sum, abstract
 from cbwk_jax._checks import traced
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.fused import Run, opening
@@ -23,7 +23,7 @@ from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Trace
 from cbwk_jax.engine.round import Setting, play_round
 from cbwk_jax.engine.scan import Carry
-from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit, stacked
+from cbwk_jax.engine.stages import Stage, cached_like_jit, stacked
 from cbwk_jax.engine.stretches import with_settled_types
 from cbwk_jax.kernel import GpuKernel
 from cbwk_jax.types import Environment, Policy

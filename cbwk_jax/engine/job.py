@@ -15,6 +15,8 @@ from cbwk_jax._arrays import n_bytes
 from cbwk_jax._changing import check_world
 from cbwk_jax._periods import MOST_PERIODS
 from cbwk_jax.draws import Draws
+from cbwk_jax.engine.edits import notice_env_edits
+from cbwk_jax.engine.measuring import measured
 from cbwk_jax.engine.post import open_post
 from cbwk_jax.types import Environment, Policy, Problem, component, static
 
@@ -79,6 +81,7 @@ def checked_job(
     carry_over: Any = False,
 ) -> Job:
     _checks.kind("env", env, Environment, "envs.linear()")
+    notice_env_edits(env)
     amounts = checked_budgets(budgets, env.spec.n_resources)
     n_trials = _checks.count("n_trials", n_trials)
     first_trial = _checks.word("first_trial", first_trial)
@@ -88,6 +91,7 @@ def checked_job(
         )
     horizon = _checks.count("horizon", horizon)
     check_world(env, horizon)
+    env = measured(env, horizon)
     job = Job(env, amounts, _checks.word("seed", seed), first_trial, horizon, n_trials)
     if (periods := checked_periods(periods, horizon)) == 1:
         return job

@@ -16,17 +16,22 @@ STOPS = ("strict", "paper", "never", "skip")
 
 @component
 class Ledger:
-    """`sums` holds mean reward, then observed costs, then (equation 8 only) mean costs."""
+    """`sums` holds mean reward, then observed costs, then (equation 8 only) mean costs.
+
+    Only a run that skips has a `debt`: what a noisy cost came to beyond the budget.
+    """
 
     sums: Sum
     rounds: Array
     live: Array
     finite: Array
+    debt: Array | None = None
 
     @staticmethod
     def open(n_resources: int, stop: str, live: Array) -> Ledger:
         zeros = jnp.zeros(1 + n_resources * (2 if stop == "paper" else 1))
-        return Ledger(Sum(zeros, zeros), jnp.int32(0), live, jnp.bool_(True))
+        debt = zeros[1:] if stop == "skip" else None
+        return Ledger(Sum(zeros, zeros), jnp.int32(0), live, jnp.bool_(True), debt)
 
     @property
     def reward(self) -> Array:
@@ -46,6 +51,41 @@ def exhausted(mean_spent: Array, budgets: Array) -> Array:
     return any_of(mean_spent >= budgets)
 
 
+def _stopping(
+    ledger: Ledger, mean: Array, seen: Array, budgets: Array, stop: str
+) -> tuple[Ledger, Array]:
+    k = len(budgets)
+    entries = [mean[:1], seen[1:], *([mean[1:]] if stop == "paper" else [])]
+    sums = ledger.sums.plus(jnp.concatenate(entries))
+    paid = ~overdraws(sums.value[1:], budgets) if stop == "strict" else jnp.bool_(True)
+    live = ~exhausted(sums.value[1 + k :], budgets) if stop == "paper" else paid
+    after = Ledger(select(paid, sums, ledger.sums), ledger.rounds + paid, live, ledger.finite)
+    return after, jnp.where(paid, seen[1:], 0.0)
+
+
+def _skipping(ledger: Ledger, mean: Array, seen: Array, budgets: Array) -> tuple[Ledger, Array]:
+    """An arm is skipped if its mean cost does not fit, so no policy can keep only cheap draws.
+
+    If the mean fits and the draw does not, the round earns nothing and takes what is left. The rest
+    is a debt that later income repays first. A resource that is gone charges the mean, which is
+    then at most 0, so that free arms go on.
+    """
+    assert ledger.debt is not None
+    spent = ledger.sums.value[1:]
+    fits = ~overdraws(ledger.sums.plus(mean).value[1:], budgets)
+    is_gone = spent >= budgets
+    owed = jnp.where(is_gone, mean[1:], seen[1:]) + ledger.debt
+    is_short = ledger.sums.plus(jnp.append(0.0, owed)).value[1:] > budgets
+    paid = fits & ~any_of(is_short & ~is_gone)
+    taken = jnp.where(is_short, budgets - spent, owed)
+    sums = ledger.sums.plus(jnp.append(jnp.where(paid, mean[0], 0.0), taken))
+    whole = Sum(jnp.append(0.0, budgets), jnp.zeros_like(sums.error))
+    sums, debt = select(jnp.append(False, is_short), whole, sums), owed - taken
+    sums, debt = select(fits, (sums, debt), (ledger.sums, ledger.debt))
+    after = replace(ledger, sums=sums, rounds=ledger.rounds + paid, debt=debt)
+    return after, jnp.where(fits, taken, 0.0)
+
+
 def settle(
     ledger: Ledger,
     mean: Array,
@@ -54,27 +94,30 @@ def settle(
     budgets: Array,
     stop: str,
     idle: Array | None = None,
-) -> Ledger:
-    """Book one round, if the trial is live, its numbers are `sound` and the rule lets it pay.
+) -> tuple[Ledger, Array]:
+    """Book one round, if the trial is live and its numbers are `sound`. Also what it cost, `[K]`.
 
     An `idle` round changes nothing.
     """
-    k = len(budgets)
-    entries = [mean[:1], seen[1:], *([mean[1:]] if stop == "paper" else [])]
-    sums = ledger.sums.plus(jnp.concatenate(entries))
-    sound = sound & ~any_of(~jnp.isfinite(sums.value))
-    paid = live = ledger.live & sound
-    if stop in ("strict", "skip"):
-        paid &= ~overdraws(sums.value[1:], budgets)
-    if stop != "skip":
-        live = paid & ~exhausted(sums.value[1 + k :], budgets) if stop == "paper" else paid
-    settled = Ledger(
-        select(paid, sums, ledger.sums),
-        ledger.rounds + paid,
-        live,
-        ledger.finite & (sound | ~ledger.live),
-    )
-    return settled if idle is None else select(idle, ledger, settled)
+    if stop == "skip":
+        booked, cost = _skipping(ledger, mean, seen, budgets)
+    else:
+        booked, cost = _stopping(ledger, mean, seen, budgets, stop)
+    sound = sound & ~any_of(~jnp.isfinite(booked.sums.value)) & ~any_of(~jnp.isfinite(mean + seen))
+    flagged = replace(ledger, live=jnp.bool_(False), finite=ledger.finite & ~ledger.live)
+    after = select(ledger.live & sound, (booked, cost), (flagged, jnp.zeros_like(cost)))
+    return after if idle is None else select(idle, (ledger, jnp.zeros_like(cost)), after)
+
+
+def add_to_totals(
+    ledger: Ledger, before: Ledger, after: Ledger, mean: Array, cost: Array
+) -> Ledger:
+    """The trial's ledger, once a round has taken its period's from `before` to `after`."""
+    paid = after.rounds > before.rounds
+    sums = ledger.sums.plus(jnp.append(jnp.where(paid, mean[0], 0.0), cost))
+    sound = after.finite & ~any_of(~jnp.isfinite(sums.value))
+    live, finite = ledger.live & sound, ledger.finite & (sound | ~ledger.live)
+    return Ledger(select(live, sums, ledger.sums), ledger.rounds + (paid & live), live, finite)
 
 
 def allowance(problem: Problem, t: Array) -> Array:
@@ -94,6 +137,8 @@ def cleared(spent: Sum, problem: Problem, begins: Array) -> Sum:
 def reopened(period: Ledger, problem: Problem, t: Array, begins: Array, stop: str) -> Ledger:
     """The ledger of round t's period. Under equation 8, a debt can use all of a new one."""
     sums, k = cleared(period.sums, problem, begins), len(problem.budgets)
+    if period.debt is not None:
+        period = replace(period, debt=jnp.where(begins, 0.0, period.debt))
     if stop == "paper":
         begins &= ~exhausted(sums.value[1 + k :], allowance(problem, t))
     return replace(period, sums=sums, live=period.live | begins)

@@ -16,12 +16,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbwk_jax.engine.columns import Column
-from cbwk_jax.engine.fused import Stages
+from cbwk_jax.engine.columns import Column, job_columns
+from cbwk_jax.engine.fused import Run, Stages
+from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome
 from cbwk_jax.engine.stages import FEW, in_blocks
 from cbwk_jax.engine.threads import in_threads
 from cbwk_jax.kernel import native
+from cbwk_jax.types import Policy
 
 _LEG_SECONDS = 0.1
 _SHORTEST_LEG = 32  # rounds, over which moving state into and out of the lanes costs little
@@ -29,7 +31,7 @@ _BLOCK_BYTES, _BLOCK_RUNS = 2**27, 512  # the most that a thread works on at onc
 _LARGE_ROUND = 40_000  # multiply-adds, from which idle cores cost more than another kernel
 
 
-def _lanes(stages: Stages, n_runs: int, n_threads: int) -> int:
+def lanes_for(stages: Stages, n_runs: int, n_threads: int) -> int:
     """Narrower vectors spread a few large runs over more cores. They change no result."""
     lanes = native.host().vectors.lanes
     while stages.products >= _LARGE_ROUND and lanes > 4 and 2 * n_runs <= lanes * n_threads:
@@ -37,13 +39,24 @@ def _lanes(stages: Stages, n_runs: int, n_threads: int) -> int:
     return lanes
 
 
+def run_columns(job: Job, policy: Policy, grid: tuple[int, ...], first: int, stacked: bool) -> Run:
+    """Over a grid that ends in (variant, budget, trial), after the axes of a caller's `vmap`."""
+    env, *numbers = job_columns(job, grid, first)
+    own = tuple(range(len(grid) - 3 + stacked, len(grid)))
+    return Run(env, jax.tree.map(lambda x: Column.over(grid, x, own), policy), *numbers)
+
+
+def empty_outcome(stages: Stages, runs: np.ndarray) -> Outcome:
+    return jax.tree.map(partial(Column.empty, len(runs), runs), stages.outcome())
+
+
 def play(stages: Stages, runs: Any, grid: tuple[int, ...], n_bytes: int, n_threads: int) -> Outcome:
     """`runs` is a `Run` of columns over the grid, and each of its runs touches `n_bytes`."""
     numbers = np.arange(math.prod(grid))
-    outcome = jax.tree.map(partial(Column.empty, len(numbers), numbers), stages.outcome())
+    outcome = empty_outcome(stages, numbers)
     # Every block gets its part of each budget, so that blocks take about as long.
     by_trial = numbers.reshape(-1, grid[-1]).T.ravel()
-    lanes = _lanes(stages, len(numbers), n_threads)
+    lanes = lanes_for(stages, len(numbers), n_threads)
     blocks = in_blocks(by_trial, min(_BLOCK_BYTES // n_bytes, _BLOCK_RUNS), n_threads, lanes)
     seats = np.empty_like(numbers)
     seats[by_trial] = np.concatenate([np.arange(len(block)) for block in blocks])
@@ -74,7 +87,8 @@ class Worker:
         self.leg, self.rounds = np.zeros(3, np.int32), np.zeros((), np.int32)
         self.start = stages.start.bind(progress, instance, outcome.queue_law, runs)
         carry = progress, outcome.curve, outcome.trace
-        self.advance = stages.advance.bind(carry, runs, instance, Column(self.leg), lanes=lanes)
+        self.arguments = carry, runs, instance, Column(self.leg)
+        self.advance = stages.advance.bind(*self.arguments, lanes=lanes)
         self.refit = stages.refit and stages.refit.bind(progress.state, runs, Column(self.rounds))
         self.longest_leg = 1  # that takes `_LEG_SECONDS`
 
@@ -94,12 +108,18 @@ class Worker:
         for curve in self.curves:
             curve[block[~self.finite[block]]] = np.nan
 
+    def set_leg(self, t: int, end: int) -> None:
+        self.leg[:] = t, end, self.schedule.ends.searchsorted(t, "right")
+
+    def play_rounds(self, runs: np.ndarray, t: int, end: int) -> None:
+        self.set_leg(t, end)
+        self.advance(runs)
+
     def _play_leg(self, runs: np.ndarray, t: int, pause: int) -> int:
         """A run that stops holds its lane to the leg's end, which is at most a quarter later."""
         end = min(pause, t + min(max(t // 4, _SHORTEST_LEG), self.longest_leg))
-        self.leg[:] = t, end, self.schedule.ends.searchsorted(t, "right")
         began = time.perf_counter()
-        self.advance(runs)
+        self.play_rounds(runs, t, end)
         self.longest_leg = 1 + int((end - t) * _LEG_SECONDS / (time.perf_counter() - began))
         return end
 

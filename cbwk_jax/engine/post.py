@@ -111,7 +111,7 @@ def _delays(delays: Delays, draws: Draws, horizon: int) -> dict[str, Any]:
     }
 
 
-def _blank_observation(policy: Policy, problem: Problem) -> Observation:
+def blank_observation(policy: Policy, problem: Problem) -> Observation:
     spec = problem.spec
     return Observation(
         jnp.zeros((spec.n_arms, spec.n_features)),
@@ -130,7 +130,7 @@ def open_post(policy: Policy, problem: Problem, state: State, draws: Draws) -> P
     n, each = min(delays.longest, problem.horizon) + 1, _delays(delays, draws, problem.horizon)
 
     def letter() -> Any:
-        like, known = _blank_observation(policy, problem), Feedback(zeros[0], zeros[1:])
+        like, known = blank_observation(policy, problem), Feedback(zeros[0], zeros[1:])
         decision, played = policy.decide(problem, state, like, draws), jnp.bool_(True)
         return steps.advance(problem, state, like, decision, known, played)[1], zeros, played
 

@@ -44,6 +44,8 @@ class Curve:
 class Trace:
     """Every round, as `[budget, trial, round, ...]`. Amounts are 0 in unpaid rounds.
 
+    The exception is `cost_seen` under `stop="skip"`, where an overdraft takes what is left.
+
     Attributes:
         context: The row of the table, or -1 where there is none. Drawn in unpaid rounds too.
         action: The arm, or -1 in an unpaid round. The null arm is the last.
@@ -83,6 +85,7 @@ class Outcome:
     """What either engine gives for each run, as in `Trials`.
 
     `disputed` is the share of the GPU kernel's checked rounds in which the scan differed.
+    `by_scan` says that the scan stood in for the CPU's kernel, as in an exported function.
     """
 
     curve: Totals
@@ -92,6 +95,7 @@ class Outcome:
     queue_law: QueueLaw | None
     trace: Trace | None
     disputed: Array | None = None
+    by_scan: Array | None = None
 
     @property
     def reward(self) -> Array:
@@ -118,6 +122,8 @@ class Trials:
         budgets: `[budget, K]`.
         queue_law: What the policy promises of its queue at each budget, if anything.
         engine: `"kernel"` or `"scan"`: the one that ran.
+        scales: `[1 + K]`, the units of reward and of each cost that defaults are stated in.
+        feature_scales: `[d]`, what oracles divide the features by; for blocks, one block's.
         periods: As given to `run_trials`, like `carry_over`; None with one period.
     """
 
@@ -133,9 +139,18 @@ class Trials:
     queue_law: QueueLaw | None
     horizon: int = static()
     stop: str = static()
+    scales: Array | None = field(default=None, kw_only=True)
+    feature_scales: Array | None = field(default=None, kw_only=True)
     engine: str | None = static(default=None, kw_only=True)
+    _scan_stood_in: Array | None = field(default=None, kw_only=True)
     periods: int | None = static(default=None, kw_only=True)
     carry_over: bool | None = static(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        """Only running a jitted function shows whether it was exported or differentiated."""
+        flag = self._scan_stood_in if self.engine == "kernel" else None
+        if isinstance(flag, Array) and not traced(flag) and np.asarray(flag).any():
+            object.__setattr__(self, "engine", "scan")
 
     def __repr__(self) -> str:
         if traced(self) or getattr(self.reward, "ndim", None) != 2:

@@ -14,7 +14,7 @@ from cbwk_jax._periods import period_of
 from cbwk_jax._stepwise import News, stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
-from cbwk_jax.engine.ledger import Ledger, allowance, cleared, reopened, settle
+from cbwk_jax.engine.ledger import Ledger, add_to_totals, allowance, cleared, reopened, settle
 from cbwk_jax.engine.post import Post, deliver, open_post
 from cbwk_jax.engine.results import Trace
 from cbwk_jax.types import (
@@ -132,8 +132,8 @@ def book(
     mean: Array,
     seen: Array,
     stop: str,
-) -> tuple[Ledger, Ledger | None]:
-    """The trial's ledger after this round, and the period's."""
+) -> tuple[Ledger, Ledger | None, Array]:
+    """The trial's ledger after this round, the period's, and what the round cost."""
     arm, n_actions = jnp.asarray(decision.arm, jnp.int32), problem.spec.n_actions
     # One sum stands for several checks: it is finite only if every term is.
     probe = seen[0] + decision.reward_estimate + decision.cost_estimate + progress.prices
@@ -141,11 +141,11 @@ def book(
     if (available := observation.available) is not None:
         sound, idle = sound & take(available, jnp.clip(arm, 0, n_actions - 1)), ~available.any()
     limit = allowance(problem, observation.round)
+    own, cost = settle(progress.period or progress.ledger, mean, seen, sound, limit, stop, idle)
     if progress.period is None:
-        return settle(progress.ledger, mean, seen, sound, limit, stop, idle), None
-    period = settle(progress.period, mean, seen, sound, limit, stop, idle)
-    unpaid = period.finite & (period.rounds == progress.period.rounds)
-    return settle(progress.ledger, mean, seen, period.finite, limit, "never", unpaid), period
+        return own, None, cost
+    ledger = add_to_totals(progress.ledger, progress.period, own, mean, cost)
+    return ledger, own, jnp.where(ledger.live, cost, 0.0)
 
 
 def tell(
@@ -185,20 +185,28 @@ def absorb(
     seen: Array,
     draws: Draws,
     stop: str,
-) -> tuple[Progress, Array]:
-    """The second half: book the round and learn from it. Also says whether it was paid for."""
-    ledger, period = book(problem, progress, observation, decision, mean, seen, stop)
+) -> tuple[Progress, Array, Array]:
+    """The second half: book the round and learn from it. Also whether it was paid, and its cost."""
+    ledger, period, cost = book(problem, progress, observation, decision, mean, seen, stop)
     paid, arm = ledger.rounds > progress.ledger.rounds, jnp.asarray(decision.arm, jnp.int32)
+    seen = jnp.append(seen[0], cost) if stop == "skip" else seen
     state, post = tell(policy, problem, progress, observation, decision, seen, paid, draws, stop)
-    return Progress(
-        state,
-        ledger,
-        progress.pulls + (jnp.arange(problem.spec.n_actions) == jnp.where(paid, arm, -1)),
-        jnp.where(paid, policy.queue(problem, state), progress.queue),
-        jnp.where(paid, policy.prices(problem, state), progress.prices),
-        period,
-        post,
-    ), paid
+    if post and post.pending and stop == "skip":  # what an overdraft took is known at once
+        spent = post.pending.spent.plus(jnp.where(paid, 0.0, cost))
+        post = replace(post, pending=replace(post.pending, spent=spent))
+    return (
+        Progress(
+            state,
+            ledger,
+            progress.pulls + (jnp.arange(problem.spec.n_actions) == jnp.where(paid, arm, -1)),
+            jnp.where(paid, policy.queue(problem, state), progress.queue),
+            jnp.where(paid, policy.prices(problem, state), progress.prices),
+            period,
+            post,
+        ),
+        paid,
+        cost,
+    )
 
 
 def play_round(
@@ -211,7 +219,7 @@ def play_round(
     decision = act(policy, problem, progress, observation, draws)
     arm = jnp.asarray(decision.arm, jnp.int32)
     mean, seen = respond(env, instance, context, noise, arm)
-    progress, paid = absorb(
+    progress, paid, cost = absorb(
         policy, problem, progress, observation, decision, mean, seen, draws, rules.stop
     )
 
@@ -222,7 +230,7 @@ def play_round(
         context=env.row(context),
         action=jnp.where(paid, arm, -1),
         reward_seen=if_paid(seen[0]),
-        cost_seen=if_paid(seen[1:]),
+        cost_seen=jnp.asarray(cost, float),
         reward_mean=if_paid(mean[0]),
         cost_mean=if_paid(mean[1:]),
         reward_estimate=if_paid(decision.reward_estimate),

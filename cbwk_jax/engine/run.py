@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cbwk_jax import _checks
 from cbwk_jax.engine.choice import choose_player
+from cbwk_jax.engine.derivatives import without_derivative
 from cbwk_jax.engine.devices import choose_devices
 from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job
 from cbwk_jax.engine.ledger import STOPS
@@ -49,7 +52,8 @@ def run_trials(
         stop: `"strict"`: the first round whose observed cost would overdraw a resource is
             neither paid nor rewarded, and ends the trial. `"paper"`: equation 8; mean costs
             are counted, and so is the crossing round. `"never"`: play on, and overspend.
-            `"skip"`: refuse a round that would overdraw, and play on.
+            `"skip"`: refuse a round whose mean cost does not fit, and play on. If the mean fits
+            and the observed cost does not, the round earns nothing and takes what is left.
         trace: Whether to record every round.
         devices: Where to spread the trials. By default, all of `jax.devices()`.
         engine: `"kernel"`: one native loop, on all the CPU's cores or on GPUs; it raises
@@ -68,6 +72,8 @@ def run_trials(
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
     check_policy("policy", policy, job)
+    policy, amounts = without_derivative((policy, job.budgets))
+    job = replace(job, budgets=amounts)
     where = choose_devices(devices, job.n_trials)
     rules = job.rules(_checks.choice("stop", stop, STOPS), bool(trace))
     _check_results_fit(job, rules, where)
@@ -87,7 +93,10 @@ def run_trials(
         jax.tree.map(lambda x: x[:, 0], outcome.queue_law),
         job.horizon,
         rules.stop,
+        scales=job.env.spec.scales,
+        feature_scales=getattr(job.env.spec.scaling, "sizes", None),
         engine=player.engine,
+        _scan_stood_in=np.False_ if outcome.by_scan is None else outcome.by_scan.any(),  # type: ignore[arg-type]
         periods=job.periods,
         carry_over=job.carry_over,
     )

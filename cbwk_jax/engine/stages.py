@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -18,7 +20,7 @@ from jax.extend.core import jaxpr_as_fun
 from cbwk_jax._checks import traced
 from cbwk_jax._machine import free_memory, usable_cores
 from cbwk_jax.engine.compiling import compiler_options
-from cbwk_jax.kernel import Call, Program, Unsupported, native
+from cbwk_jax.kernel import Call, KernelFault, Program, Unsupported, native
 
 FEW = 16  # runs that go to XLA in one call
 _T = TypeVar("_T")
@@ -43,13 +45,6 @@ def in_blocks(
     return blocks
 
 
-def abstract(tree: Any, axes_dropped: int = 0) -> Any:
-    """Shapes and dtypes, with plain numbers in the working precision."""
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[axes_dropped:], jnp.result_type(x)), tree
-    )
-
-
 def stacked(lead: tuple[int, ...], shapes: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype), shapes)
 
@@ -67,9 +62,9 @@ def cached_like_jit(make: Callable[[Any, Any], _T]) -> Callable[[Any, Any], _T]:
                 with jax.default_matmul_precision("highest"):
                     made[key] = make(shapes, options)
             except Unsupported as error:
-                made[key] = str(error)
-        if isinstance(made[key], str):
-            raise Unsupported(made[key])
+                made[key] = copy.copy(error)  # without its traceback, which holds the key
+        if isinstance(made[key], Unsupported):
+            raise copy.copy(made[key])
         return made[key]
 
     return cached
@@ -83,15 +78,23 @@ class Stage:
         if traced(self.jaxpr.consts):
             raise Unsupported("the kernel cannot take a function that closes over a traced value")
         self._x64, self._lock = jax.enable_x64.value, threading.Lock()
-        self.program, self.refusal = None, ""
-        try:
+        self.program: Program | None = None
+        self.refusal: Unsupported | None = None
+        with self._or_refused():
             self.program = Program(self.jaxpr)
+
+    @contextlib.contextmanager
+    def _or_refused(self) -> Iterator[None]:
+        try:
+            yield
         except Unsupported as error:
-            self.refusal = str(error)
+            self.refusal = Unsupported(str(error))
+        except Exception as error:
+            self.refusal = KernelFault(f"the kernel's compiler failed with {error!r}")
 
     def as_kernel(self) -> Stage:
         if self.refusal:
-            raise Unsupported(self.refusal)
+            raise copy.copy(self.refusal)
         return self
 
     def bind(self, *columns: Any, lanes: int | None = None) -> Callable[[np.ndarray], None]:
@@ -99,9 +102,13 @@ class Stage:
         leaves = jax.tree.leaves(columns)
         arrays, rows = [c.array for c in leaves], [c.rows for c in leaves]
         with self._lock:
-            if self.program is None:
+            if self.program and not self.refusal:
+                with self._or_refused():
+                    kernel = self.program.kernel([r is None for r in rows], lanes=lanes)
+                    _ = kernel.function  # this compiles and links it
+            if self.refusal:
                 return functools.partial(self._run_by_xla, self._by_xla, arrays, rows)
-            return Call(self.program.kernel([r is None for r in rows], lanes=lanes), arrays, rows)
+            return Call(kernel, arrays, rows)
 
     @functools.cached_property
     def _by_xla(self) -> Any:

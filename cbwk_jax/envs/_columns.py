@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,18 @@ if TYPE_CHECKING:
 
 _DURATION = r"-?\d+ days? \+?\d\d:\d\d:\d\d(?:\.\d+)?"  # as pandas writes one
 _TIME = r"(?:,?[T ]+\d{1,2}:\d\d.*)?"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_YEAR_LAST = rf"(\d{{1,2}})[-/.](\d{{1,2}})[-/.](?:\d\d){{1,2}}{_TIME}"
+_MONTH = (
+    "jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?"
+)
+_WEEKDAY = "(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?"
+_YEAR_LAST = rf"(?:{_WEEKDAY}\W+)?(\d{{1,2}})[-/.](\d{{1,2}})[-/.](?:\d\d){{1,2}}{_TIME}"
+# These only tell dates from categories. pandas reads them.
 _DATES = (
-    rf"\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}",
+    rf"(?:{_WEEKDAY}\W+)?\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}",
     r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])",
-    rf"(?:[a-z]+, )?(?:\d{{1,2}}[ -])?{_MONTH}[ -](?:\d{{1,2}},? )?\d{{4}}{_TIME}",
+    rf"(?=.*\d)(?=.*(?<![a-z])(?:{_MONTH})(?![a-z]))"
+    rf"(?:[\W\d]|(?:{_MONTH}|{_WEEKDAY}|st|nd|rd|th|at|of|[ap]m|z|utc|[a-z]{{0,3}}t)(?![a-z]))+",
     _YEAR_LAST,
 )
 _FIRST_NUMBER = r"\s*(?:np\.\w+\()?[+-]?\.?\d"
@@ -48,11 +55,34 @@ def flattened(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
 
 def holding(what: str, frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
     """The frame `flattened`, if it then has each of these columns once."""
-    frame = flattened(frame, wanted)
+    frame, asked = flattened(frame, wanted), {spelling(name): name for name in wanted}
+    if not set(wanted) <= set(frame.columns):
+        frame = frame.rename(columns=lambda name: asked.get(spelling(name), name))
     for name in wanted:
         if (n := list(frame.columns).count(name)) != 1:
             raise ValueError(f"{what} has {n} columns named {name!r}; it has {list(frame.columns)}")
     return frame
+
+
+def spelling(name: Any) -> str:
+    """The same for names that only a program has respelled: accents composed, and 1.0 as 1."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", str(name)))
+
+
+def labels(column: pd.Series) -> pd.Series:
+    """The cells as names. One that is spelled in two such ways gets one of them."""
+    texts, found = filled(column).astype(str), dict[str, str]()
+    names = sorted(texts.unique(), key=len)
+    return texts.map({name: found.setdefault(spelling(name), name) for name in names})
+
+
+def arm_names(column: pd.Series) -> pd.Series:
+    """Its `labels`. 1.1 and 1.10 could be one price or two versions, so they are refused."""
+    names = labels(column)
+    twins = {re.sub(r"^(-?\d+\.\d+?)0+$", r"\1", name): name for name in names.unique()}
+    fault = "{} is also written with other zeros; if those are two arms, rename one"
+    refuse(column, ~names.isin(twins.values()), fault)
+    return names
 
 
 def is_blank(column: pd.Series) -> np.ndarray:
@@ -104,7 +134,7 @@ def outcomes(column: pd.Series) -> np.ndarray:
 
 
 def _is_day_first(column: pd.Series, texts: pd.Series) -> bool:
-    parts = texts.str.extract(f"^{_YEAR_LAST}$").astype(float)
+    parts = texts.str.extract(f"^{_YEAR_LAST}$", re.IGNORECASE).astype(float)
     day_first, month_first = ((parts[i] > 12).any() for i in range(2))
     if day_first == month_first:
         fault = "{} could have its day or its month first; write dates like 2026-03-02"
@@ -119,6 +149,8 @@ def as_dates(column: pd.Series) -> pd.Series | None:
     if not is_mostly(column, "|".join(_DATES)):
         return None
     texts = filled(column).astype(str).str.strip()
+    is_partial = texts.str.fullmatch(r"\D*\d{1,2}\D*")
+    refuse(column, is_partial, "{} could hold a day or a year; write dates like 2026-03-02")
     order = {"format": "mixed", "dayfirst": _is_day_first(column, texts)}
     dates = pd.to_datetime(texts, errors="coerce", utc=True, **order)
     refuse(column, dates.isna(), "{} is not a date, as most of the column is")

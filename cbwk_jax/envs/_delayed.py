@@ -8,59 +8,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from cbwk_jax import _checks
-from cbwk_jax._changing import Changing, Demand, available_arms, check_world, demand
+from cbwk_jax._changing import WithSpec
 from cbwk_jax._delays import Delay, Delays
-from cbwk_jax.draws import Draws
-from cbwk_jax.types import Environment, Spec, State, component
+from cbwk_jax.types import Environment, component
 
 LONGEST_DELAY = 1_000_000
 
 
 @component
-class Delayed(Changing):
-    """It differs from `env` only in its spec, from which the engine takes the delays."""
-
-    spec: Spec
-    env: Environment
-
-    def check(self, horizon: int) -> None:
-        check_world(self.env, horizon)
-
-    def instance(self, draws: Draws) -> State:
-        return self.env.instance(draws)
-
-    def context(self, instance: State, draws: Draws) -> State:
-        return self.env.context(instance, draws)
-
-    def features(self, instance: State, context: State) -> Array:
-        return self.env.features(instance, context)
-
-    def available(self, instance: State, context: State) -> Array | None:
-        return available_arms(self.env, instance, context)
-
-    def mean(self, instance: State, context: State, arm: Array) -> Array:
-        return self.env.mean(instance, context, arm)
-
-    def means(self, instance: State, context: State) -> Array:
-        return self.env.means(instance, context)
-
-    def noise(self, draws: Draws) -> State:
-        return self.env.noise(draws)
-
-    def observe(self, mean: Array, arm: Array, noise: State) -> Array:
-        return self.env.observe(mean, arm, noise)
-
-    def row(self, context: State) -> Array:
-        return self.env.row(context)
-
-    def support(self, instance: State) -> tuple[State, Array]:
-        return self.env.support(instance)
-
-    def demand(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
-        return demand(self.env, instance, draws, start, end)
+class Delayed(WithSpec):
+    """The engine takes the delays from its spec."""
 
 
 def _delay(name: str, given: Any) -> Delay:

@@ -18,11 +18,14 @@ from cbwk_jax.envs._pool import into_blocks
 
 
 def arranged(columns: np.ndarray, form: str, norm: float | None = None) -> tuple[np.ndarray, float]:
-    """Encoded columns `[X, A, d]` in their `form`, over a `norm` that is by default the largest."""
+    """Encoded columns `[X, A, d]` in their `form`, over a `norm` that is by default the largest.
+
+    For that, an outlier counts as the centre of its column.
+    """
     x, a = columns.shape[:2]
     marks = np.tile(np.eye(a), (x, 1, 1)) if form == "indicators" else np.ones((x, a, 1))
     rows = np.concatenate([marks, columns], axis=2)
-    norm = norm or float(np.linalg.norm(rows, axis=2).max())
+    norm = norm or float(np.linalg.norm(rows * (abs(rows) <= 1), axis=2).max())
     if form == "indicators":
         return rows / norm, norm
     blocks = into_blocks(rows / norm, a)
@@ -56,7 +59,7 @@ class Coding:
         """A row of a frame of numbers has 3.0 for the category 3."""
         numbers = {_as_number(level): i for i, level in enumerate(self.levels)}
         numbers.pop(None, None)
-        return numbers | {level: i for i, level in enumerate(self.levels)}
+        return numbers | {_columns.spelling(level): i for i, level in enumerate(self.levels)}
 
     def _time(self, name: str, value: Any) -> float | None:
         import pandas as pd
@@ -72,7 +75,7 @@ class Coding:
 
     def apply(self, name: str, value: Any) -> np.ndarray:
         if self.levels and value is not None and value == value:
-            place = self._places.get(str(value), self._places.get(_as_number(value)))
+            place = self._places.get(_columns.spelling(value), self._places.get(_as_number(value)))
             if place is None:
                 warnings.warn(f"{name!r} has a new category, so no indicator is set", stacklevel=4)
             return np.arange(len(self.levels)) == place

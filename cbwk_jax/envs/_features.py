@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cbwk_jax._outliers import fence, is_in_bulk
 from cbwk_jax.envs import _columns
 from cbwk_jax.envs._encoder import Coding
 
@@ -39,14 +40,19 @@ class Feature:
         return len(self.coding.levels) or self.values.shape[1]
 
     def encoded(self, cells: np.ndarray) -> tuple[np.ndarray, Coding]:
-        """For these cells: an indicator for each category, or each number centred into [-1, 1]."""
+        """For these cells: an indicator for each category, or each number centred into [-1, 1].
+
+        Outliers set neither the centre nor the scale, and so land outside.
+        """
         if self.coding.levels:
             return self.values[cells] == np.arange(self.width), self.coding
         used, order = np.unique(cells, return_inverse=True)
         series = np.ascontiguousarray(self.values[used].T)
-        centre = series.mean(axis=1)
+        inside = is_in_bulk(series.T).T
+        centre = series.mean(axis=1, where=inside)
         centred = series - centre[:, None]
-        reach = np.where(np.ptp(series, axis=1), np.abs(centred).max(axis=1), np.inf)
+        reach = np.abs(centred).max(axis=1, where=inside, initial=0)
+        reach = np.where(np.ptp(series, axis=1), reach, np.inf)
         coding = replace(self.coding, centre=centre, gain=1 / reach)
         return (centred.T / reach)[order.reshape(cells.shape)], coding
 
@@ -54,9 +60,12 @@ class Feature:
         """The first principal components. Those that are only rounding are 0."""
         if n >= self.width:
             return self
-        origin = self.values.mean(axis=0)
+        lengths = np.linalg.norm(self.values - np.median(self.values, axis=0), axis=1)[:, None]
+        inside = (lengths <= fence(lengths))[:, 0]
+        origin = self.values[inside].mean(axis=0)
         centred = self.values - origin
-        _, sizes, axes = np.linalg.svd(np.linalg.qr(centred, mode="r"), full_matrices=False)
+        triangle = np.linalg.qr(centred[inside], mode="r")
+        _, sizes, axes = np.linalg.svd(triangle, full_matrices=False)
         axes = axes[:n] * (sizes[:n] > 1e-6 * sizes[0])[:, None]
         signs = np.sign(axes[range(len(axes)), np.abs(axes).argmax(axis=1)])  # LAPACK's are its own
         axes = axes.T * signs
@@ -71,7 +80,7 @@ def without_rounding(values: np.ndarray, n_bytes: int) -> np.ndarray:
 
 def warn_of_twins(column: pd.Series, what: str) -> None:
     """`Code` and `code.` may be one category typed twice, or two; only the user knows."""
-    names = column.astype(str).drop_duplicates()
+    names = _columns.labels(column).drop_duplicates()
     plain = names.str.normalize("NFKC").str.casefold().str.strip(" .")
     if plain.duplicated().any():
         twins = names[(plain == plain[plain.duplicated()].iloc[0]).to_numpy()]
@@ -84,7 +93,7 @@ def warn_of_twins(column: pd.Series, what: str) -> None:
 
 
 def categories(column: pd.Series) -> Feature:
-    texts = _columns.filled(column).astype(str).to_numpy()
+    texts = _columns.labels(column).to_numpy()
     levels, codes = np.unique(texts, return_inverse=True)
     warn_of_twins(column, "categories")
     return Feature(codes[:, None], Coding("category", levels=levels.tolist()))

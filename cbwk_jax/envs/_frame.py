@@ -106,6 +106,8 @@ def from_frame(
     else:
         layout = _layouts.long(frame, contexts, arm, allows_blanks)
     outcomes = np.dstack([layout.outcomes(target, allows_blanks) for target in targets])
+    if names:
+        _layouts.refuse_summary_row(layout, outcomes)
     available = ~(np.isnan(outcomes).any(axis=2) | layout.is_absent)
     if not available.all():
         given = options.get("available")

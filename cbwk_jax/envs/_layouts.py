@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ARM = "{arm}"
 Prices = Mapping[str, float]
+_FEWEST_SUMMARISED, _SHOWN_DIGITS = 4, 0.005  # a spreadsheet may round what it saves
 BLANKS = ("refused", "unavailable")
 _OR_UNAVAILABLE = '. If the arm is not available there, pass blanks="unavailable" (--blanks)'
 
@@ -92,9 +93,10 @@ class Layout:
     def outcomes(self, source: str | Prices, allows_blanks: bool) -> np.ndarray:
         """`[X, A]`, with NaN for blanks."""
         if isinstance(source, Mapping):
-            prices = {str(arm): price for arm, price in source.items()}
+            given = {_columns.spelling(arm): price for arm, price in source.items()}
+            prices = {a: given[key] for a in self.arms if (key := _columns.spelling(a)) in given}
             for arm in (arm for arm in self.arms if arm not in prices):
-                raise ValueError(f"the price list lacks the arm {arm!r}; it has {list(prices)}")
+                raise ValueError(f"the price list lacks the arm {arm!r}; it has {list(given)}")
             for arm in self.arms:
                 _checks.number(f"the price of {arm!r}", prices[arm])
             return np.broadcast_to([float(prices[arm]) for arm in self.arms], self.rows.shape)
@@ -110,7 +112,7 @@ def _context_codes(frame: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
 
     codes = np.zeros(len(frame), np.int64)
     for name in names:
-        codes = pd.factorize(codes * len(frame) + _columns.filled(frame[name]).factorize()[0])[0]
+        codes = pd.factorize(codes * len(frame) + _columns.labels(frame[name]).factorize()[0])[0]
     return codes
 
 
@@ -127,6 +129,24 @@ def _refuse_repeats(
         )
 
 
+def refuse_summary_row(layout: Layout, outcomes: np.ndarray) -> None:
+    """A spreadsheet's last row may total or average the others, whatever it is labelled."""
+    *others, last = outcomes.reshape(len(outcomes), -1)
+    if len(others) < _FEWEST_SUMMARISED:
+        return
+    rows = np.ma.masked_invalid(others)
+    varies = np.ma.filled(rows.ptp(axis=0) > 0, False) & ~np.isnan(last)
+    # Among many rows that barely differ, one may lie at their mean by chance.
+    is_spread = (rows.std(axis=0) > 20 * _SHOWN_DIGITS * abs(last)).filled(False).sum() > 3
+    summaries = {"total": rows.sum(axis=0)} | ({"mean": rows.mean(axis=0)} if is_spread else {})
+    for name, summary in summaries.items():
+        if varies.any() and np.allclose(last[varies], summary[varies], _SHOWN_DIGITS, 0):
+            raise ValueError(
+                f"row {layout.frame.index[-1]} holds the {name} of the rows above it; delete it, "
+                "or if it is a context, move it up"
+            )
+
+
 def wide(frame: pd.DataFrame, contexts: Sequence[str], arms: list[str]) -> Layout:
     if contexts:
         advice = "name more columns as the context, or none to take each row as one"
@@ -136,7 +156,7 @@ def wide(frame: pd.DataFrame, contexts: Sequence[str], arms: list[str]) -> Layou
 
 def long(frame: pd.DataFrame, contexts: Sequence[str], arm: str, allows_blanks: bool) -> Layout:
     """With no `contexts`, each arm's nth row belongs to the nth context."""
-    a, names = _columns.filled(frame[arm]).factorize()
+    a, names = _columns.arm_names(frame[arm]).factorize()
     x = _context_codes(frame, contexts) if contexts else frame.groupby(a).cumcount().to_numpy()
     pairs = x.astype(np.int64) * len(names) + a
     _refuse_repeats(

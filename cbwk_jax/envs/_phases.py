@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from cbwk_jax import _checks
 from cbwk_jax._changing import Changing, Demand, available_arms, check_world, demand
+from cbwk_jax._outliers import with_ranges
 from cbwk_jax.draws import Draws
 from cbwk_jax.envs._pool import Pool
 from cbwk_jax.types import Environment, Spec, State, component, static
@@ -125,6 +126,12 @@ def _checked_starts(starts: Any, n: int) -> tuple[int, ...]:
     return tuple(rounds)
 
 
+def _holding(ranges: list[Array]) -> Array:
+    xp = jnp if _checks.traced(ranges) else np
+    low, high = xp.stack(ranges).T
+    return xp.stack([low.min(axis=1), high.max(axis=1)], axis=1)
+
+
 def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
     """Each world in turn, from its start until the next one's. Policies are not told of a change.
 
@@ -146,12 +153,9 @@ def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
                     f"phases must agree in {name}, but envs[{i}] has {reprlib.repr(value)} and an "
                     f"earlier one {reprlib.repr(shared[name])}"
                 )
-    ranges = [env.spec.ranges for env in worlds]
-    xp = jnp if _checks.traced(ranges) else np
-    low, high = xp.stack(ranges).T
+    ranges = _holding([env.spec.ranges for env in worlds])
     spec = replace(
-        worlds[0].spec,
-        ranges=xp.stack([low.min(axis=1), high.max(axis=1)], axis=1),
+        with_ranges(worlds[0].spec, ranges, _holding([env.spec.usual_ranges for env in worlds])),
         arm_names=shared.get("arm_names"),
         resource_names=shared.get("resource_names"),
         restricts_arms=any(env.spec.restricts_arms for env in worlds) or None,

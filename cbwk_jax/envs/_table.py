@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax import _checks
+from cbwk_jax._outliers import bulk_shares
 from cbwk_jax.envs._noise import check_probabilities, read_noise
 from cbwk_jax.envs._pool import Table, pool_fields
 from cbwk_jax.envs._timetable import ORDERS, Timetable
@@ -54,6 +56,15 @@ def checked_ranges(
             _ranges("cost_range", cost_range, "costs", costs, bernoulli[1:]),
         ]
     )
+
+
+def table_bulk(given: tuple[Any, Any], means: Any, noise: Any = 0.0, weights: Any = None) -> Any:
+    """`Spec.bulk`. The ranges that were `given`, and a Bernoulli target's, stand whole."""
+    n_targets = means.shape[2]
+    is_given = [given[0] is not None] + [given[1] is not None] * (n_targets - 1)
+    is_whole = np.logical_or(is_given, read_noise(noise, n_targets)[1] or False)[:, None]
+    weights = weights if weights is None or weights.ndim == 1 else weights.mean(axis=0)
+    return _checks.array("bulk", is_whole + ~is_whole * bulk_shares(means, weights))
 
 
 def _names(name: str, given: Any, n: int) -> tuple[str, ...] | None:
@@ -129,7 +140,8 @@ def table(
             of a number makes the outcome 0 or 1, as in `["bernoulli", 0.1]`.
         null_arm: Append a last arm, known to give exactly 0 reward and 0 cost.
         reward_range: `(low, high)`. By default, the least interval holding the means and 0,
-            which for a Bernoulli target is (0, 1).
+            which for a Bernoulli target is (0, 1). Policies take its length as the reward's scale,
+            and leave outliers out of it unless you give it.
         cost_range: Likewise; one pair, or `[K, 2]`.
         weights: `[X]`, proportional to the contexts' probabilities, or `[T, X]` for demand that
             changes by round. By default, uniform.
@@ -179,6 +191,8 @@ def table(
         warnings.warn(f'{STOPPING_PAYS}; or compare under stop="never"', stacklevel=2)
     xp = jnp if _checks.traced(rewards, costs) else np
     outcomes = xp.concatenate([rewards[..., None], costs], axis=2)
+    bulk = table_bulk((reward_range, cost_range), outcomes, noise, fields["weights"])
+    fields["spec"] = replace(fields["spec"], bulk=bulk)
     fields["outcomes"] = jnp.asarray(outcomes.reshape(x * a, -1))
     is_by_round = weights is not None and fields["weights"].ndim == 2
     if order == "random" and mask is None and not is_by_round:

@@ -29,6 +29,10 @@ class Unsupported(ValueError):
     """The compiler does not take this program. The message says why."""
 
 
+class KernelFault(Unsupported):
+    """The compiler should have taken this program, and went wrong."""
+
+
 @dataclass(eq=False)
 class Body:
     """The program, or one pass of a loop: `ends[i]` replaces `starts[i]`."""

@@ -108,9 +108,14 @@ def machine_code(work: str, target: Target) -> bytes:
 
 
 def cached_machine_code(work: str, target: Target) -> bytes:
-    """An entry starts with a hash of its key and its code, so a damaged one is compiled again."""
-    recipe = repr((_RECIPE, llvm_binding().llvm_version_info, target, _ENTRY, work))
-    key = hashlib.sha256(recipe.encode()).digest()
+    return cached((target, _ENTRY, work), lambda: machine_code(work, target))
+
+
+def cached(recipe: tuple[Any, ...], make: Callable[[], bytes]) -> bytes:
+    """An entry starts with a hash of its key and its bytes, so a damaged one is made again."""
+    key = hashlib.sha256(
+        repr((_RECIPE, llvm_binding().llvm_version_info, *recipe)).encode()
+    ).digest()
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     path = Path(caches, "cbwk-jax", "kernels", key.hex()[:32])
 
@@ -122,7 +127,7 @@ def cached_machine_code(work: str, target: Target) -> bytes:
         only_ours = status.st_uid == os.getuid() and not status.st_mode & 0o022
         if only_ours and stamp == seal(code):
             return code
-    code = machine_code(work, target)
+    code = make()
     with contextlib.suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.unlink(missing_ok=True)

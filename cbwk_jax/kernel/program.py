@@ -57,7 +57,7 @@ class Call:
     """
 
     def __init__(self, kernel: Kernel, arrays: Sequence[np.ndarray], rows: Sequence[Any]) -> None:
-        self._function, self._lanes = kernel.function, kernel.lanes
+        self._function, self._lanes, self.source = kernel.function, kernel.lanes, kernel.source
         self._scratch = np.empty(kernel.scratch_bytes + _ALIGNMENT, np.uint8)
         used = [_checked(x, kernel.shared, arrays, rows) for x in kernel.inputs]
         self._keep_alive = used

@@ -21,7 +21,7 @@ from cbwk_jax.live.past import checked_past, recall, with_head_start
 from cbwk_jax.live.rounds import Rounds
 from cbwk_jax.live.seat import Seat
 from cbwk_jax.live.terms import Terms, checked_budgets, checked_greatest, checked_terms
-from cbwk_jax.types import Policy, Spec
+from cbwk_jax.types import Policy, Scaling, Spec
 
 _NOTHING = Choice(None, None, 1.0)
 
@@ -85,7 +85,11 @@ class Agent:
         greatest = checked_greatest(greatest_cost, spec)
         samples = None if past is None else checked_past(past, spec)
         terms = replace(terms, n_past=0 if samples is None else len(samples.arm))
-        seat = self._set_up(policy, terms, log)
+        if samples is not None and terms.n_past and spec.scaling is None:
+            terms = replace(
+                terms, spec=replace(spec, scaling=Scaling.of(samples.features[:, None]))
+            )
+        seat, self._has_first_defaults = self._set_up(policy, terms, log), False
         middles = np.mean(spec.ranges[1:], axis=1).tolist()
         each = zip(terms.share, greatest, middles, strict=True)
         books = Books([Account.of(*resource, n_arms=spec.n_arms) for resource in each])
@@ -203,7 +207,7 @@ class Agent:
         """Write all that it knows, open choices included, whole or not at all."""
         with self._saving:
             with self._lock:
-                contents = storage.contents(self._rounds)
+                contents = storage.contents(self._rounds, self._has_first_defaults)
             storage.write(Path(path), self._policy, self._rounds.seat, contents)
 
     @classmethod
@@ -217,5 +221,6 @@ class Agent:
         """Carry on from `save`. It raises ValueError for another policy than the saved one."""
         stored, agent = storage.Stored(Path(path), policy), cls.__new__(cls)
         terms = stored.terms()
-        agent._rounds = stored.rounds(terms, agent._set_up(policy, terms, log))
+        agent._rounds = stored.rounds(terms, agent._set_up(stored.policy, terms, log))
+        agent._has_first_defaults = stored.has_first_defaults
         return agent

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cbwk_jax._arrays import abstract
 from cbwk_jax._dependence import sources
 from cbwk_jax._summaries import half_width
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.ledger import overdraws
-from cbwk_jax.engine.stages import abstract, cached_like_jit
+from cbwk_jax.engine.stages import cached_like_jit
 from cbwk_jax.live.estimates import UNSOUND, Answer, Contexts, UnanswerableError, weights_fault
 from cbwk_jax.live.in_place import bound, on_host
 from cbwk_jax.live.logs import Log

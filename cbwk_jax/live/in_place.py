@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbwk_jax._arrays import abstract
 from cbwk_jax.engine.columns import Column
-from cbwk_jax.engine.stages import Stage, abstract, cached_like_jit
+from cbwk_jax.engine.stages import Stage, cached_like_jit
 from cbwk_jax.kernel import Call
 
 _ONLY_RUN = np.zeros(1, int)

@@ -23,7 +23,7 @@ from cbwk_jax.envs._encoder import Encoder
 from cbwk_jax.envs._encoding import encode
 from cbwk_jax.envs._layouts import listed, spelled_out
 from cbwk_jax.envs._pool import block_scaling
-from cbwk_jax.envs._table import STOPPING_PAYS, checked_ranges
+from cbwk_jax.envs._table import STOPPING_PAYS, checked_ranges, table_bulk
 from cbwk_jax.live.journal import columns_of
 from cbwk_jax.types import Spec
 
@@ -64,7 +64,9 @@ def _arms(column: pd.Series, given: Any) -> tuple[list[str], np.ndarray]:
     """Their names and each row's index. Labels that are all numbers sort as numbers."""
     import pandas as pd
 
-    codes, labels = _columns.filled(column).astype(str).factorize()
+    codes, labels = (_columns.labels if given is not None else _columns.arm_names)(
+        column
+    ).factorize()
     names = sorted(set(labels) - {NULL_ARM}) if given is None else list(map(str, listed(given)))
     if not 0 < len(set(names) - {NULL_ARM}) == len(names) <= MOST_ARMS:
         raise ValueError(
@@ -76,7 +78,8 @@ def _arms(column: pd.Series, given: Any) -> tuple[list[str], np.ndarray]:
         and (numbers := pd.to_numeric(pd.Series(names), errors="coerce")).notna().all()
     ):
         names = [names[i] for i in np.argsort(numbers.to_numpy(), kind="stable")]
-    places = pd.Index([*names, NULL_ARM]).get_indexer(labels)[codes]
+    known = {_columns.spelling(name): i for i, name in enumerate([*names, NULL_ARM])}
+    places = np.array([known.get(_columns.spelling(label), -1) for label in labels])[codes]
     _columns.refuse(column, places < 0, "{} is not one of the arms that were listed")
     _features.warn_of_twins(column, "arms")
     return names, places.astype(np.int32)
@@ -210,6 +213,7 @@ def read_log(
         encoded, values = _checks.array("features", encoded), outcomes[:, None]
         ranges = checked_ranges(reward_range, cost_range, values[..., 0], values[..., 1:])
         spec = _spec(encoded, encoder.form, ranges, resources, len(names))
+        spec = replace(spec, bulk=table_bulk((reward_range, cost_range), values))
     else:
         encoded, encoder = _as_logged(layout, seen[0], spec), None
     mask = None if offered.all() else offered

@@ -14,12 +14,12 @@ from cbwk_jax import _checks
 from cbwk_jax._labels import arm_labels
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
+from cbwk_jax.identity.fingerprint import describe
 from cbwk_jax.live.books import Books
 from cbwk_jax.live.in_place import bound, on_host
 from cbwk_jax.live.logs import Log
 from cbwk_jax.live.seat import Seat
 from cbwk_jax.live.steps import Desk, features_shape
-from cbwk_jax.sweeps.fingerprint import describe
 from cbwk_jax.types import (
     Estimate,
     Observation,

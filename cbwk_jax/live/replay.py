@@ -16,11 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._arrays import take
+from cbwk_jax._arrays import abstract, take
 from cbwk_jax._summaries import half_width
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.round import Progress, absorb, act, begin, remaining
-from cbwk_jax.engine.stages import abstract
 from cbwk_jax.engine.stretches import flag_nan_state, schedule, with_settled_types
 from cbwk_jax.live.estimates import UNSOUND, Answer, Contexts, UnanswerableError, weights_fault
 from cbwk_jax.live.in_place import blank, bound, on_host
@@ -100,7 +99,7 @@ def _round(run: Run, place: Place) -> Place:
     )
     values = (decision.arm < n_arms) * take(rows.outcomes, take(rows.order, cursor - 1))
     seen = seen_at(cursor - 1), decision, values, values
-    after, _ = absorb(policy, problem, progress, *seen, draws, "strict")
+    after, *_ = absorb(policy, problem, progress, *seen, draws, "strict")
     return Place(cursor + ~found, place.round + 1, asked, after)
 
 

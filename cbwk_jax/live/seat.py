@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbwk_jax.engine.stages import abstract
+from cbwk_jax._arrays import abstract
 from cbwk_jax.engine.stretches import schedule
+from cbwk_jax.identity.traces import program_hash
 from cbwk_jax.live import steps
 from cbwk_jax.live.in_place import Slate, blank, bound, on_host, stage_of
 from cbwk_jax.live.steps import Desk, Moment, Report, Request
-from cbwk_jax.sweeps.programs import program_hash
 from cbwk_jax.types import Decision, Policy, Problem
 
 

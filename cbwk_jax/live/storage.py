@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,28 @@ import numpy as np
 from cbwk_jax._files import written_whole
 from cbwk_jax._scaling import Scaling
 from cbwk_jax.envs._encoder import Encoder
+from cbwk_jax.identity.code import comparable, describe_code
+from cbwk_jax.identity.fingerprint import describe
 from cbwk_jax.live.books import Account, Books
 from cbwk_jax.live.choices import Open
 from cbwk_jax.live.clock import Clock
 from cbwk_jax.live.rounds import Rounds
 from cbwk_jax.live.seat import Seat
 from cbwk_jax.live.terms import Terms
-from cbwk_jax.sweeps.code import comparable, describe_code
-from cbwk_jax.sweeps.fingerprint import describe
+from cbwk_jax.oracles._forgetting import checked_memory
+from cbwk_jax.policies._auto import Auto
+from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from cbwk_jax.sweeps.identity import changes
 from cbwk_jax.types import Policy, Spec
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "cbwk_agent"
 _SHAPES = ("n_arms", "n_features", "null_arm", "arm_names", "resource_names", "shared_context")
 _SPEC = "desk.problem.spec."
 Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 
-def contents(rounds: Rounds) -> Contents:
+def contents(rounds: Rounds, has_first_defaults: bool) -> Contents:
     """A copy, so that the agent can go on while it is written."""
     terms, spec = rounds.terms, rounds.terms.spec
     settings = asdict(replace(terms, spec=None, encoder=None))  # type: ignore[arg-type]
@@ -43,6 +46,7 @@ def contents(rounds: Rounds) -> Contents:
         "books": asdict(rounds.books),
         "clock": asdict(rounds.clock),
         "open": [[id, *choice.fields()] for id, choice in rounds.open.items()],
+        "has_first_defaults": has_first_defaults,
         "latest": rounds.latest and rounds.clock.round - 1,
     }
     return header, {name: array.copy() for name, array in rounds.seat.changing().items()}
@@ -72,7 +76,7 @@ def write(path: Path, policy: Policy, seat: Seat, made: Contents) -> None:
 
 
 class Stored:
-    """A file that was saved with this policy's settings."""
+    """A file that was saved with this call's policy. It carries on with the `policy` of its day."""
 
     def __init__(self, path: Path, policy: Policy) -> None:
         if not _is_an_agent(path):
@@ -85,9 +89,18 @@ class Stored:
             raise ValueError(f"{path} is damaged: {error}") from None
         if (version := self.header["format"]) > FORMAT:
             raise ValueError(f"{path} has format {version}, from a later release; upgrade cbwk-jax")
-        self.path, self.given = path, _described(policy)
+        self.has_first_defaults = self.header.get("has_first_defaults", True)
+        self.path, self.policy = path, self._migrated(policy) if self.has_first_defaults else policy
+        self.given = _described(self.policy)
         stored, given = self.header["policy"], self.given["policy"]
         self._refuse(changes(stored, given, {**stored, **given}))
+
+    def _migrated(self, policy: Policy) -> Policy:
+        """`auto` once took a memory for its prices alone, where its oracle could not forget."""
+        memory = self.header["policy"].get("policy.memory")
+        if isinstance(policy, Auto) and policy.memory is None and memory:
+            policy = replace(policy, memory=checked_memory(float(memory)))
+        return with_first_defaults(policy)
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
@@ -96,10 +109,12 @@ class Stored:
     def terms(self) -> Terms:
         header, scaling = self.header, None
         if header["in_blocks"] is not None:
-            centre, gain = (self.arrays[f"{_SPEC}scaling.{name}"] for name in ("centre", "gain"))
-            scaling = Scaling(centre, gain, header["in_blocks"])
+            names = (field.name for field in fields(Scaling) if field.name != "in_blocks")
+            held: Any = {name: self.arrays.get(f"{_SPEC}scaling.{name}") for name in names}
+            scaling = Scaling(**held, in_blocks=header["in_blocks"])
         shapes: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in header["spec"].items()}
-        spec = Spec(self.arrays[f"{_SPEC}ranges"], scaling=scaling, **shapes)
+        ranges, bulk = self.arrays[f"{_SPEC}ranges"], self.arrays.get(f"{_SPEC}bulk")
+        spec = Spec(ranges, scaling=scaling, bulk=bulk, **shapes)
         encoder = (text := header["terms"]["encoder"]) and Encoder.from_json(text)
         return Terms(**(header["terms"] | {"spec": spec, "encoder": encoder}))
 
@@ -115,7 +130,7 @@ class Stored:
         self._refuse(changes(stored, given, {**stored, **given}))
         for name, array in own.items():
             array[...] = self.arrays[name]
-        choices = {id: Open.of(*fields) for id, *fields in header["open"]}
-        accounts = [Account(**fields) for fields in header["books"]["accounts"]]
+        choices = {id: Open.of(*own) for id, *own in header["open"]}
+        accounts = [Account(**own) for own in header["books"]["accounts"]]
         books, clock = Books(accounts, header["books"]["opening"]), Clock(**header["clock"])
         return Rounds(terms, seat, books, clock, choices, choices.get(header["latest"]))

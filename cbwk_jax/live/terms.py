@@ -14,6 +14,7 @@ import numpy as np
 
 from cbwk_jax import _checks
 from cbwk_jax._labels import arm_labels
+from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import checked_periods
 from cbwk_jax.envs._encoder import Encoder
 from cbwk_jax.live.books import UNITS
@@ -31,6 +32,7 @@ def checked_learner(name: str, policy: Any, problem: Problem) -> Policy:
     if policy.sees_means:
         raise ValueError(f"{name} sees true means, which only a simulation has; drop oracles.exact")
     policy.check(problem)
+    notice_policy_edits(policy, problem)
     return policy
 
 

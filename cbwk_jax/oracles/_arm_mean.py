@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
+from cbwk_jax.oracles._prior import count_pull, with_prior
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
-
-def count_pull(counts: Array, sample: Sample) -> Array:
-    """Each arm's number of observations, with this one."""
-    return counts + ((jnp.arange(len(counts)) == sample.arm) & (sample.weight > 0))
+WIDTH = 0.1
 
 
 def shrinking_width(width: Array, counts: Array) -> Array:
@@ -25,14 +25,15 @@ def shrinking_width(width: Array, counts: Array) -> Array:
 class ArmMean(Separable):
     with_shared_context = "whole"
 
-    width: Array
+    width: Array | None
 
     def init(self, task: Task, draws: Draws) -> tuple[Array, Array]:
         return jnp.zeros(task.n_arms, jnp.int32), jnp.zeros((task.n_targets, task.n_arms))
 
     def predict(self, task: Task, state: tuple[Array, Array], observation: Observation) -> Estimate:
         counts, means = state
-        width = jnp.where(counts > 0, shrinking_width(self.width, counts), jnp.inf)
+        width = WIDTH * task.scales[:, None] if self.width is None else self.width
+        width = jnp.where(counts > 0, shrinking_width(width, counts), jnp.inf)
         return Estimate.around(means, width, task.ranges)
 
     def update(self, task: Task, state: tuple[Array, Array], sample: Sample) -> tuple[Array, Array]:
@@ -42,12 +43,18 @@ class ArmMean(Separable):
         return counts, means + step * (sample.values[:, None] - means)
 
 
-def arm_mean(*, width: float = 0.1) -> Oracle:
+def arm_mean(*, width: float | None = None, prior: Any = None, units: str = "ranges") -> Oracle:
     """Each arm's mean of n observations ± width/√n, clipped to the range.
 
-    An arm not yet played gets the whole range, and a mean of 0.
+    An arm not yet played gets the whole range.
 
     Args:
-        width: In the target's own units. One near the noise works well.
+        width: In the target's own units; one near the noise works well. By default 0.1 in `units`.
+        prior: Where an untried arm's mean lies in each range, from 0 (low) to 1 (high): one number,
+            or one per target. By default it has the most reward and the least costs. In a reward
+            the point keeps the weight of one outcome. A plain 0 is the textbook's: no such point.
+        units: `"ranges"` takes the default width as a share of each target's scale, and `"raw"`
+            in the target's own units.
     """
-    return ArmMean(_checks.number("width", width, at_least=0))
+    width = WIDTH if not _checks.is_scaled(units) and width is None else width
+    return with_prior(ArmMean(_checks.optional_number("width", width, at_least=0)), prior)

@@ -18,6 +18,8 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
 from cbwk_jax.oracles._kalman import Kalman
 from cbwk_jax.oracles._noise import LEAST_NOISE, Noise
+from cbwk_jax.oracles._prior import with_prior
+from cbwk_jax.oracles._units import influence
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 _NINETY_PERCENT = 1.645
@@ -133,7 +135,7 @@ def _slopes(task: Task) -> CommonSlopes | OwnSlopes:
 
 
 def _low(task: Task) -> Array:
-    return (task.ranges[:, 0] / task.span)[:, None]
+    return (task.usual_ranges[:, 0] / task.scales)[:, None]
 
 
 def _weighed(task: Task, belief: Belief) -> tuple[Array, Array, Array, Array]:
@@ -144,18 +146,21 @@ def _weighed(task: Task, belief: Belief) -> tuple[Array, Array, Array, Array]:
     return noise, trusts, level, rest * belief.offset_variance
 
 
+def _drawn_in(
+    belief: Belief, arm: Array, share: Array | float, features: Array, values: Array
+) -> tuple[Array, Array]:
+    """A far outlier, moved towards its arm's averages. A linear truth still holds of it."""
+    usual_features = take(belief.features, arm)
+    usual_values = jnp.where(take(belief.counts, arm) > 0, take(belief.values.T, arm), values)
+    return (
+        share * features + (1 - share) * usual_features,
+        share * values + (1 - share) * usual_values,
+    )
+
+
 @component
 class Bayes(Fading):
     with_shared_context = "whole"
-
-    def check(self, task: Task) -> None:
-        if (scaling := task.scaling) is not None:
-            width = len(scaling.centre) * (task.n_arms if scaling.in_blocks else 1)
-            if width != task.n_features:
-                raise ValueError(
-                    f"the env's spec has {task.n_features} features and a scaling for {width}; "
-                    "an env that changes another's features should set scaling=None"
-                )
 
     def init(self, task: Task, draws: Draws) -> Belief:
         slopes, m, a = _slopes(task), task.n_targets, task.n_arms
@@ -165,19 +170,23 @@ class Bayes(Fading):
         return Belief(slopes.prior(task, d), *averages, offsets, Noise.unknown(task))
 
     def predict(self, task: Task, state: Belief, observation: Observation) -> Estimate:
-        slopes, unit = _slopes(task), task.span[:, None]
+        slopes, unit = _slopes(task), task.scales[:, None]
         noise, trusts, level, doubt = _weighed(task, state)
         x = slopes.features(task, observation.features) - trusts[..., None] * state.features
         mean, variance = slopes.project(state, x)
         doubt = jnp.where(state.counts > 0, doubt, jnp.maximum(doubt, slopes.offset**2))
+        # An outlier teaches little, so it is no more worth trying than a usual context.
+        variance *= influence(task, observation.features) ** 2
         deviation = unit * jnp.sqrt(variance + doubt)
         bounds = Estimate.around(unit * (level + mean), _NINETY_PERCENT * deviation, task.ranges)
         return replace(bounds, deviation=deviation, noise=unit * jnp.sqrt(noise))
 
     def update(self, task: Task, state: Belief, sample: Sample) -> Belief:
-        slopes, arm, values = _slopes(task), sample.arm, sample.values / task.span
+        slopes, arm, values = _slopes(task), sample.arm, sample.values / task.scales
         played = ((jnp.arange(task.n_arms) == arm) & (sample.weight > 0)).astype(float)
         features = slopes.features(task, sample.features)
+        pull = influence(task, sample.features)
+        features, values = _drawn_in(state, arm, pull, features, values)
         trusts = _weighed(task, state)[1]  # as in `predict`, so they cost nothing
         state = replace(state, noise=state.noise.having_seen(task, sample, played))
 
@@ -213,15 +222,16 @@ class Bayes(Fading):
         return replace(state, fits=each(state.fits), counts=kept * state.counts)
 
 
-def bayes(*, memory: float | None = None) -> Oracle:
+def bayes(*, memory: float | None = None, prior: Any = None) -> Oracle:
     """A linear model that learns each target's noise and scale. Its bounds are 90% intervals.
 
     It has an intercept and an offset for each arm, so it is unsure of an arm until it has tried
-    it, and it needs no features. Arms may differ in scale by many orders. On the built-in tables
-    the features' units do not matter; in your own environment, keep their norm near 1. Its
+    it, and it needs no features. Arms may differ in scale by many orders, and no units matter. Its
     estimates carry a `deviation` and a `noise`.
 
     Args:
         memory: In rounds: an outcome so old counts 1/e as much as a new one. The prior stays.
+        prior: As in `arm_mean`, but only until an arm's first outcome. With a plain 0, an untried
+            arm has the model's own mean.
     """
-    return with_memory(Bayes(), checked_memory(memory))
+    return with_prior(with_memory(Bayes(), checked_memory(memory)), prior)

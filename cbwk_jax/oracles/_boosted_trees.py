@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ from cbwk_jax import _checks
 from cbwk_jax._arrays import take
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
-from cbwk_jax.oracles._arm_mean import count_pull, shrinking_width
+from cbwk_jax.oracles._arm_mean import shrinking_width
 from cbwk_jax.oracles._forest import Boosting, Forest, bin_numbers, quantile_edges
 from cbwk_jax.oracles._history import History, checked_schedule, geometric_rounds, map_rows
 from cbwk_jax.oracles._least_squares import need_features
+from cbwk_jax.oracles._prior import count_pull, is_textbook, with_prior
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
 
 
@@ -37,6 +39,7 @@ class BoostedTrees(Separable):
     n_bins: int = static()
     first_refit: int = static()
     growth: float = static()
+    takes_turns: bool | None = static(default=None)
 
     def check(self, task: Task) -> None:
         need_features("boosted_trees", task)
@@ -50,7 +53,10 @@ class BoostedTrees(Separable):
         return Trees(
             History.empty(task, self.refit_rounds(task.horizon)),
             Forest(
-                task.ranges.mean(axis=1), jnp.zeros(splits, jnp.int32), jnp.zeros(splits), leaves
+                task.usual_ranges.mean(axis=1),
+                jnp.zeros(splits, jnp.int32),
+                jnp.zeros(splits),
+                leaves,
             ),
             jnp.bool_(False),
             jnp.zeros(task.n_arms, jnp.int32),
@@ -58,7 +64,10 @@ class BoostedTrees(Separable):
 
     def predict(self, task: Task, state: Trees, observation: Observation) -> Estimate:
         means = jax.vmap(Forest.predict, (0, None))(state.forests, observation.features)
-        width = jnp.where(state.fitted, shrinking_width(self.bonus, state.pulls), jnp.inf)
+        # Bounds that all stood at the range's ends would tie, and one arm would get every round.
+        shrinking = shrinking_width(task.scales[:, None] / 2, state.pulls)
+        unfitted = shrinking if self.takes_turns else jnp.inf
+        width = jnp.where(state.fitted, shrinking_width(self.bonus, state.pulls), unfitted)
         return Estimate.around(means, width, task.ranges)
 
     def update(self, task: Task, state: Trees, sample: Sample) -> Trees:
@@ -91,10 +100,13 @@ def boosted_trees(
     bonus: float = 0.0,
     first_refit: int = 32,
     growth: float = 2.0,
+    prior: Any = None,
+    units: str = "ranges",
 ) -> Oracle:
     """Gradient-boosted oblivious trees, one forest per target, fitted inside the scan.
 
-    Until the first fit, every arm gets the whole range.
+    Until the first fit, an arm played n times gets the middle of the range ± half of it over √n.
+    With `prior=0` it gets the whole range.
 
     Args:
         n_trees: Per forest.
@@ -107,7 +119,10 @@ def boosted_trees(
         bonus: Bounds are the prediction ± bonus/√n for an arm played n times.
         first_refit: The number of rounds before the first fit.
         growth: Refit from scratch whenever the rounds have grown by this factor.
+        prior: As in `arm_mean`.
+        units: Either value gives the same trees, which see only the order of each feature.
     """
+    _checks.is_scaled(units)
     boosting = Boosting(
         _checks.number("learning_rate", learning_rate, above=0, at_most=1),
         _checks.number("l2", l2, above=0),
@@ -115,9 +130,11 @@ def boosted_trees(
         _checks.count("depth", depth, at_most=10),
         _checks.count("n_candidates", n_candidates, at_least=2),
     )
-    return BoostedTrees(
+    oracle = BoostedTrees(
         boosting,
         _checks.number("bonus", bonus, at_least=0),
         _checks.count("n_bins", n_bins, at_least=2, at_most=256),
         *checked_schedule(first_refit, growth),
+        takes_turns=not is_textbook(prior) or None,
     )
+    return with_prior(oracle, prior)

@@ -16,7 +16,8 @@ from jax import Array
 from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
-from cbwk_jax.types import Estimate, Observation, Sample, State, Task, component
+from cbwk_jax.oracles._wrapper import Wrapper
+from cbwk_jax.types import Sample, State, Task, component
 
 _T = TypeVar("_T")
 
@@ -33,15 +34,11 @@ class Fading(Separable):
 
 
 @component
-class Forgetful(Separable):
+class Forgetful(Wrapper):
     forgets = True
 
     oracle: Fading
     memory: Array
-
-    @property
-    def with_shared_context(self) -> str:  # type: ignore[override]
-        return self.oracle.with_shared_context
 
     def check(self, task: Task) -> None:
         self.oracle.check(task)
@@ -54,9 +51,6 @@ class Forgetful(Separable):
     def init(self, task: Task, draws: Draws) -> State:
         """Fading by nothing turns whole counts into weights."""
         return self.oracle.faded(task, self.oracle.init(task, draws), jnp.ones(()), jnp.int32(0))
-
-    def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
-        return self.oracle.predict(task, state, observation)
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
         state = self.oracle.faded(task, state, 1 - 1 / self.memory, sample.round)

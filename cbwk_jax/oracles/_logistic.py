@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
+from cbwk_jax.oracles._prior import with_prior
+from cbwk_jax.oracles._units import rescaled
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
 
 
@@ -29,7 +32,7 @@ def maximise_likelihood(
             p = jax.nn.sigmoid(x @ theta)
             return sums[0] + (weight * (p - y)) @ x, sums[1] + (x.T * (weight * p * (1 - p))) @ x
 
-        rows = (history.features, shares, history.weights)
+        rows = (history.features, shares, history.weights**2)
         slope, curvature = fold_chunks(add, (reg * theta, reg * jnp.eye(len(theta))), rows, n_rows)
         step = jnp.linalg.solve(curvature, slope)
         # With no logit moving by more than `reach`, this damping always descends.
@@ -73,9 +76,9 @@ class Logistic(Separable):
         )
 
     def predict(self, task: Task, state: Fitted, observation: Observation) -> Estimate:
-        x, span = observation.features, task.span[:, None]
+        x, span = observation.features, task.scales[:, None]
         beta = self.beta * (1 + self.widening * jnp.log(observation.round + 1.0))
-        means = task.ranges[:, :1] + span * jax.nn.sigmoid(state.theta @ x.T)
+        means = task.usual_ranges[:, :1] + span * jax.nn.sigmoid(state.theta @ x.T)
         return Estimate.around(means, beta * span * state.design.norms(x), task.ranges)
 
     def update(self, task: Task, state: Fitted, sample: Sample) -> Fitted:
@@ -83,7 +86,7 @@ class Logistic(Separable):
         return Fitted(state.history.add(sample), state.theta, design)
 
     def refit(self, task: Task, state: Fitted, rounds: Array) -> Fitted:
-        shares = ((state.history.values - task.ranges[:, 0]) / task.span).T
+        shares = ((state.history.values - task.usual_ranges[:, 0]) / task.scales).T
         theta = lax.map(
             lambda one: maximise_likelihood(one[0], one[1], state.history, rounds, self.reg),
             (state.theta, shares),
@@ -98,6 +101,8 @@ def logistic(
     widening: float = 0.0,
     first_refit: int = 16,
     growth: float = 1.1,
+    prior: Any = None,
+    units: str = "ranges",
 ) -> Oracle:
     """sigmoid(θ̂·x), stretched over the range, ± the same width as `ridge`.
 
@@ -109,10 +114,13 @@ def logistic(
         widening: In round t the width is multiplied by 1 + widening · ln t.
         first_refit: The number of rounds before the first fit.
         growth: Refit whenever the rounds have grown by this factor.
+        prior: As in `arm_mean`.
+        units: As in `ridge`.
     """
-    return Logistic(
+    oracle = Logistic(
         _checks.number("beta", beta, at_least=0),
         _checks.number("reg", reg, above=0),
         _checks.number("widening", widening, at_least=0),
         *checked_schedule(first_refit, growth),
     )
+    return with_prior(rescaled(oracle, units), prior)

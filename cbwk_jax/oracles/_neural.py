@@ -17,6 +17,8 @@ from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
+from cbwk_jax.oracles._prior import with_prior
+from cbwk_jax.oracles._units import rescaled
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ def embed(layers: Layers, x: Array) -> Array:
 
 def squared_error(layers: Layers, x: Array, y: Array, weights: Array) -> Array:
     errors = last_hidden(layers, x) @ layers[-1][0] + layers[-1][1] - y
-    return (weights[:, None] * errors**2).mean()
+    return ((weights[:, None] * errors) ** 2).mean()
 
 
 @component
@@ -91,16 +93,16 @@ class Neural(Separable):
 
     def predict(self, task: Task, state: Network, observation: Observation) -> Estimate:
         features = embed(state.layers, observation.features)
-        return state.head.estimate(features, self.beta * task.span, task.ranges)
+        return state.head.estimate(features, self.beta * task.scales, task.ranges)
 
     def update(self, task: Task, state: Network, sample: Sample) -> Network:
         features = sample.weight * embed(state.layers, sample.features[None])[0]
-        head = state.head.absorb(features, sample.values)
+        head = state.head.absorb(features, sample.weight * sample.values)
         return replace(state, history=state.history.add(sample), head=head)
 
     def refit(self, task: Task, state: Network, rounds: Array) -> Network:
         history = state.history
-        shares = (history.values - task.ranges[:, 0]) / task.span
+        shares = (history.values - task.usual_ranges[:, 0]) / task.scales
         places = state.draws.at(rounds).uniform("minibatches", (self.steps, self.batch_size))
 
         def descend(carry: tuple[Layers, Any], rows: Array) -> tuple[tuple[Layers, Any], None]:
@@ -115,7 +117,7 @@ class Neural(Separable):
 
         def add(sums: tuple[Array, Array], chunk: History) -> tuple[Array, Array]:
             x = chunk.weights[:, None] * embed(layers, chunk.features)
-            return sums[0] + x.T @ x, sums[1] + chunk.values.T @ x
+            return sums[0] + x.T @ x, sums[1] + (chunk.weights * chunk.values.T) @ x
 
         empty = (self.reg * jnp.eye(self.hidden[-1] + 1), jnp.zeros_like(state.head.coefficients))
         head = LeastSquares.from_moments(*fold_chunks(add, empty, history, rounds))
@@ -133,11 +135,12 @@ def neural(
     batch_size: int = 32,
     first_refit: int = 32,
     growth: float = 1.5,
+    prior: Any = None,
+    units: str = "ranges",
 ) -> Oracle:
     """A network learns features; `ridge` on its last hidden layer gives the means and the widths.
 
     The ridge head learns in every round. The network trains at each refit, from where it was.
-    Give it features of about unit size.
 
     Args:
         hidden: The size of each hidden layer.
@@ -148,12 +151,14 @@ def neural(
         batch_size: Examples per step.
         first_refit: The number of rounds before the first training.
         growth: Train again whenever the rounds have grown by this factor.
+        prior: As in `arm_mean`.
+        units: As in `ridge`.
     """
     if not isinstance(hidden, Sequence) or not hidden:
         raise ValueError(f"hidden must list the layers' sizes, like (32, 32), got {hidden!r}")
     if optimiser is not None and not hasattr(optimiser, "update"):
         raise TypeError(f"optimiser must be like optax.adam(0.01), got {optimiser!r}")
-    return Neural(
+    oracle = Neural(
         _checks.number("beta", beta, at_least=0),
         _checks.number("reg", reg, above=0),
         _checks.number("learning_rate", learning_rate, above=0),
@@ -163,3 +168,4 @@ def neural(
         _checks.count("batch_size", batch_size),
         *checked_schedule(first_refit, growth),
     )
+    return with_prior(rescaled(oracle, units), prior)

@@ -73,7 +73,7 @@ class Noise:
         (low, high), values, is_idle = task.ranges.T, sample.values, sample.weight == 0
         return replace(
             self,
-            largest=jnp.maximum(self.largest, played * abs(values / task.span)[:, None]),
+            largest=jnp.maximum(self.largest, played * abs(values / task.scales)[:, None]),
             is_binary=self.is_binary & (is_idle | (values == low) | (values == high)),
             is_bounded=self.is_bounded & (is_idle | ((low <= values) & (values <= high))),
         )

@@ -14,6 +14,8 @@ from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
+from cbwk_jax.oracles._prior import with_prior
+from cbwk_jax.oracles._units import rescaled
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component, static
 
 _LOG_WEIGHTS = (-25.0, 25.0)
@@ -86,7 +88,7 @@ class LinearClass(FunctionClass):
         return LeastSquares.prior(n_features, 1, self.reg)
 
     def add(self, state: LeastSquares, x: Array, y: Array, weight: Array) -> LeastSquares:
-        return state.absorb(weight * x, y[None])
+        return state.absorb(weight * x, weight * y[None])
 
     def fit_with(
         self, state: LeastSquares, x: Array, y: Array, weight: Array
@@ -139,8 +141,9 @@ class RegressionBounds(Separable):
         return jax.vmap(lambda _: self.functions.init(task.n_features))(task.ranges)
 
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
-        def one(state: State, limits: Array, span: Array, x: Array) -> Estimate:
-            allowance = (self.beta * span) ** 2
+        def one(state: State, limits: Array, scale: Array, x: Array) -> Estimate:
+            allowance = (self.beta * scale) ** 2
+            span = jnp.maximum(limits[1] - limits[0], scale)
             mean = self.functions.fit_with(state, x, limits[0], jnp.zeros(()))[0]
             lower = self.functions.furthest(state, x, limits[0] - span, allowance)
             upper = self.functions.furthest(state, x, limits[1] + span, allowance)
@@ -148,7 +151,7 @@ class RegressionBounds(Separable):
 
         every_arm = jax.vmap(one, (None, None, None, 0))
         return jax.vmap(every_arm, (0, 0, 0, None))(
-            state, task.ranges, task.span, observation.features
+            state, task.ranges, task.scales, observation.features
         )
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
@@ -179,15 +182,25 @@ def finite_class(model: Callable[[Any, Array], Array], candidates: Any) -> Funct
     return FiniteClass(stacked, model)
 
 
-def regression_bounds(functions: FunctionClass | None = None, *, beta: float = 0.3) -> Oracle:
-    """The extreme predictions among models with squared loss within (beta · range)² of the best.
+def regression_bounds(
+    functions: FunctionClass | None = None,
+    *,
+    beta: float = 0.3,
+    prior: Any = None,
+    units: str = "ranges",
+) -> Oracle:
+    """The extreme predictions among models with squared loss within (beta · scale)² of the best.
 
-    This follows Foster et al. 2018. For `linear_class` it equals `ridge` with the same beta.
+    This follows Foster et al. 2018. For `linear_class` its textbook form equals `ridge`'s.
 
     Args:
         functions: `linear_class()` by default, `finite_class(...)`, or your own `FunctionClass`.
-        beta: The root of the allowed rise in loss, as a share of each target's range.
+        beta: The root of the allowed rise in loss, as a share of each target's scale.
+        prior: As in `arm_mean`.
+        units: As in `ridge`, for `linear_class`. A model of your own gets the features as given.
     """
     functions = linear_class() if functions is None else functions
     _checks.kind("functions", functions, FunctionClass, "oracles.linear_class()")
-    return RegressionBounds(functions, _checks.number("beta", beta, at_least=0))
+    oracle = RegressionBounds(functions, _checks.number("beta", beta, at_least=0))
+    scaled = rescaled(oracle, units)
+    return with_prior(scaled if isinstance(functions, LinearClass) else oracle, prior)

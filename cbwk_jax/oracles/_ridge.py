@@ -11,49 +11,59 @@ from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import Sum
+from cbwk_jax._outliers import with_ranges
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
-from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component
-
-
-def check_per_target(name: str, value: Array, task: Task) -> None:
-    if value.shape not in ((), (task.n_targets,)):
-        raise ValueError(
-            f"{name} must be one number or one for each of the oracle's "
-            f"{task.n_targets} target(s), got shape {list(value.shape)}"
-        )
-
-
-def _own(value: Array, rows: slice) -> Array:
-    """Of one number, or of one for each target."""
-    return value[rows] if value.ndim else value
+from cbwk_jax.oracles._prior import (
+    check_per_target,
+    checked_prior,
+    is_textbook,
+    of_targets,
+    starting_point,
+)
+from cbwk_jax.oracles._units import feature_sizes, influence, starting_coefficients
+from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component, static
 
 
 @component
 class Ridge(Fading):
+    """The penalty is reg ‖sizes · (θ − θ₀)‖², so neither the sizes nor θ₀ cost a round anything."""
+
     with_shared_context = "split"
 
     beta: Array
     reg: Array
+    is_scaled: bool | None = static(default=None)
+    is_optimistic: bool | None = static(default=None)
+
+    def _penalties(self, task: Task) -> Array:
+        """Their square roots."""
+        return jnp.sqrt(self.reg) * (feature_sizes(task) if self.is_scaled else 1.0)
+
+    def _start(self, task: Task) -> Array:
+        if not self.is_optimistic:
+            return jnp.zeros((task.n_targets, task.n_features))
+        return jnp.outer(starting_point(task, None), starting_coefficients(task))
 
     def check(self, task: Task) -> None:
         need_features("ridge", task)
 
     def init(self, task: Task, draws: Draws) -> LeastSquares:
-        return LeastSquares.prior(task.n_features, task.n_targets, self.reg)
+        return LeastSquares(jnp.eye(task.n_features) / self._penalties(task), self._start(task))
 
     def predict(self, task: Task, state: LeastSquares, observation: Observation) -> Estimate:
-        return state.estimate(observation.features, self.beta * task.span, task.ranges)
+        return state.estimate(observation.features, self.beta * task.scales, task.ranges)
 
     def update(self, task: Task, state: LeastSquares, sample: Sample) -> LeastSquares:
-        return state.absorb(sample.weight * sample.features, sample.values)
+        share = influence(task, sample.features) if self.is_scaled else 1.0
+        return state.absorb(share * sample.weight * sample.features, share * sample.values)
 
     def faded(self, task: Task, state: LeastSquares, kept: Array, turn: Array) -> LeastSquares:
-        penalty = jnp.sqrt(self.reg) * restored(task.n_features, kept, turn)
+        penalty = self._penalties(task) * restored(task.n_features, kept, turn)
         weaker = replace(state, root=state.root / jnp.sqrt(kept))
-        return weaker.absorb(penalty, jnp.zeros(task.n_targets))
+        return weaker.absorb(penalty, self._start(task) @ penalty)
 
 
 @component
@@ -87,7 +97,7 @@ class SelfNormalisedRidge(Separable):
 
     def for_targets(self, rows: slice, n_targets: int) -> Separable:
         delta = self.bound.delta * len(range(n_targets)[rows]) / n_targets
-        noise, norm = _own(self.bound.noise, rows), _own(self.bound.norm, rows)
+        noise, norm = of_targets(self.bound.noise, rows), of_targets(self.bound.norm, rows)
         return replace(self, bound=SelfNormalised(delta, noise, norm))
 
     def init(self, task: Task, draws: Draws) -> Fit:
@@ -118,13 +128,14 @@ class AroundPrior(Separable):
         return self.ridge.forgets
 
     def for_targets(self, rows: slice, n_targets: int) -> Separable:
-        return AroundPrior(self.ridge.for_targets(rows, n_targets), _own(self.prior, rows))
+        return AroundPrior(self.ridge.for_targets(rows, n_targets), of_targets(self.prior, rows))
 
     def _origin(self, task: Task) -> Array:
-        return task.ranges[:, 0] + self.prior * (task.ranges[:, 1] - task.ranges[:, 0])
+        return starting_point(task, self.prior)
 
     def _shifted(self, task: Task) -> Task:
-        return replace(task, ranges=task.ranges - self._origin(task)[:, None])
+        origin = self._origin(task)[:, None]
+        return with_ranges(task, task.ranges - origin, task.usual_ranges - origin)
 
     def check(self, task: Task) -> None:
         check_per_target("prior", self.prior, task)
@@ -167,31 +178,37 @@ def ridge(
     radius: SelfNormalised | None = None,
     prior: Any = None,
     memory: float | None = None,
+    units: str = "ranges",
 ) -> Oracle:
-    """θ̂·x ± beta · range · √(xᵀ(reg·I + Σxxᵀ)⁻¹x), clipped to the range.
+    """θ̂·x ± beta · scale · √(xᵀ(reg·I + Σxxᵀ)⁻¹x), clipped to the range.
 
-    Features are taken as given, with no intercept or scaling. All targets share one matrix.
+    There is no intercept. All targets share one matrix. `ridge(units="raw", prior=0)` is the
+    textbook estimator.
 
     Args:
-        beta: The width, as a share of each target's range. 0 is valid.
-        reg: The penalty on ‖θ‖².
-        radius: From `self_normalised`, to stand in place of beta · range.
-        prior: Where in its range each target starts, from 0 (low) to 1 (high): one number, or one
-            per target. By default all start at zero, so an arm with features of its own may never
-            be tried. `[1, 0]` is optimistic about a reward and one cost. The model becomes that
-            point + θ·x, so the features should be able to express a constant.
+        beta: The width, as a share of each target's scale. 0 is valid.
+        reg: The penalty on ‖θ‖², for features in these `units`.
+        radius: From `self_normalised`, to stand in place of beta · scale. Its theorem is about the
+            textbook estimator, so features are then as given, and θ by default starts at zero.
+        prior: By default θ starts where it predicts the most reward and the least costs, so that
+            every arm is tried; or at half of that, in features that all arms draw on. Or give a
+            point of each range, from 0 (low) to 1 (high), as one number or one per target. The
+            model then becomes that point + θ·x, which suits features that can express a constant.
+            In raw units a plain 0 is the textbook's start at zero, whatever the range.
         memory: In rounds: an example so old counts 1/e as much as a new one. The penalty stays.
+        units: `"ranges"` brings the features to one size and a norm of at most 1, and bounds the
+            pull of a far outlier. `"raw"` takes them as given.
     """
-    penalty = _checks.number("reg", reg, above=0)
+    penalty, is_scaled = _checks.number("reg", reg, above=0), _checks.is_scaled(units)
     oracle: Separable
     if radius is None:
-        oracle = Ridge(_checks.number("beta", beta, at_least=0), penalty)
+        width = _checks.number("beta", beta, at_least=0)
+        oracle = Ridge(width, penalty, is_scaled, prior is None or None)
         oracle = with_memory(oracle, checked_memory(memory))
     elif memory is not None:
         raise ValueError("memory cannot go with radius, whose bound is for means that stay fixed")
     else:
         bound = _checks.kind("radius", radius, SelfNormalised, "self_normalised(noise=0.1, norm=1)")
         oracle = SelfNormalisedRidge(bound, penalty)
-    if prior is None:
-        return oracle
-    return AroundPrior(oracle, _checks.array("prior", prior, at_least=0, at_most=1))
+    point = None if is_textbook(prior) and not is_scaled else checked_prior(prior)
+    return oracle if point is None else AroundPrior(oracle, point)

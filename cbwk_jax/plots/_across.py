@@ -91,6 +91,11 @@ def _fixed_arms(data: xr.Dataset, ax: Axes) -> tuple[list[Any], list[str]]:
     return [mark for (mark,) in marks], [f"always {name}" for name in data.arm.values[real]]
 
 
+def _keeps_to_one_arm(own: xr.Dataset) -> bool:
+    """A line from one arm to the next would show what only a mix of them earns."""
+    return own.policy.item() == "best_arm" or bool(((own.pulls > 0).sum("arm") <= 1).all())
+
+
 def frontier(
     results: xr.Dataset,
     *,
@@ -102,14 +107,16 @@ def frontier(
     """Mean reward against what was spent of one resource, with a point for each budget.
 
     Where the results hold them, it adds the fluid value at each budget, and each arm played in
-    every round. Both need `regret=True`, and the arms need means that all trials share.
+    every round. Both need `regret=True`, and the arms need means that all trials share. A policy
+    that keeps to one arm is drawn in steps.
     """
     data = picked(results, env=env, horizon=horizon, resource=resource)
     data = data.sortby("amount") if "budget" in data.dims else data.expand_dims("budget")
     ax, lines, names = opened(ax, title(data)), [], list(data.policy.values)
     spent, (means, lows, highs) = _means(data.spent, "budget")[0], _means(data.reward, "budget")
     for i, (x, mean, low, high) in enumerate(zip(spent, means, lows, highs, strict=True)):
-        lines += ax.plot(x, mean, **style(i))
+        drawstyle = "steps-post" if _keeps_to_one_arm(data.isel(policy=i)) else "default"
+        lines += ax.plot(x, mean, drawstyle=drawstyle, **style(i))
         ax.vlines(x, low, high, style(i)["color"], lw=0.8)
     if "fluid_value" in data:
         lines += ax.plot(data.amount, data.fluid_value.mean("trial"), "k_-", lw=0.8, ms=9)

@@ -77,13 +77,15 @@ def regret(
 ) -> Axes:
     """u·Tν less the cumulative reward, for u the larger of t/T and the share of a budget spent.
 
-    In a world that does not change, no policy can expect more than u·Tν by then, so spending ahead
-    does not look like a lead. At the horizon it is the regret, in any world. `results.curve_regret`
-    has t·ν less the reward.
+    No policy can expect more than u·Tν by then, so spending ahead does not look like a lead. At the
+    horizon it is the regret. A world that changes has no such bound, so there it shows
+    `results.curve_regret`: what the benchmark has earned by each round, less the reward.
     """
     if "curve_regret" not in results:
         raise ValueError("results hold no regret; sweep with regret=True")
     data = picked(results, env=env, horizon=horizon, budget=budget)
+    if data.get("changing") == 1:
+        return _curves(data, "curve_regret", "regret against the benchmark's path", ax)
     value = data.fluid_value.where(data.finite).mean("trial")
     ahead = share_used(data) - data["round"] / data["round"][-1]
     data = data.assign(curve_regret=data.curve_regret + ahead * value)
@@ -108,6 +110,8 @@ def spending(
 
 def _price_units(data: xr.Dataset) -> list[float]:
     """What a price is multiplied by when it is reported as a queue, raw or `in_unit_ranges`."""
+    if "cost_scale" in data:
+        return [1.0, *np.ravel(data.cost_scale / data.reward_scale)]
     described = json.loads(data.attrs.get("experiment", "{}"))
     if "env" in data.coords and data.env.size == 1:
         described = described.get(data.env.item(), described)

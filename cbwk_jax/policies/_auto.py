@@ -12,12 +12,14 @@ from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
 from cbwk_jax.draws import Draws
 from cbwk_jax.oracles._bayes import bayes
 from cbwk_jax.oracles._forgetting import checked_memory, with_memory
+from cbwk_jax.oracles._prior import without_default_prior
 from cbwk_jax.policies import _reserve
 from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import lagrangian
 from cbwk_jax.policies._learner import Example, Learner, checked_learner
 from cbwk_jax.policies._optimism import View, hopeful, plays_left
 from cbwk_jax.policies._paced import (
+    HIGHEST_PRICE,
     adagrad_step,
     bill_over_reward,
     early_end_target,
@@ -35,7 +37,6 @@ from cbwk_jax.types import (
     Sample,
     State,
     component,
-    span,
 )
 
 FIRST_WORTH = 0.17  # the reward a round that all the budgets are first thought to be worth
@@ -103,7 +104,7 @@ class Course:
 def _left(problem: Problem, observation: Observation) -> tuple[Array, Array]:
     """R, and the rounds that it has to last."""
     rounds = jnp.maximum(problem.rounds_left(observation.round), 1).astype(float)
-    return observation.remaining / span(problem.spec.ranges)[1:], rounds
+    return observation.remaining / problem.spec.scales[1:], rounds
 
 
 def _left_in_all(problem: Problem, observation: Observation) -> tuple[Array, Array]:
@@ -134,7 +135,7 @@ class Auto(Stepwise):
             self.learner.init(problem, draws),
             draws.uniform("ranks", (n,)),
             jnp.zeros(n),
-            FIRST_WORTH / (len(rate) * rate),
+            jnp.minimum(FIRST_WORTH / (len(rate) * rate), HIGHEST_PRICE),
             jnp.maximum(rate**2, 1e-30),
             jnp.ones_like(rate),
             mean,
@@ -147,13 +148,13 @@ class Auto(Stepwise):
         self, problem: Problem, state: Course, observation: Observation
     ) -> tuple[View, Array, Array]:
         """The beliefs, each arm's score, and the costs c̃ that went into it."""
-        spec, unit = problem.spec, span(problem.spec.ranges)[:, None]
+        spec, unit = problem.spec, problem.spec.scales[:, None]
         estimate = self.learner.predict(problem, state.learned, observation)
         variance = (estimate.uncertainty / unit) ** 2
         noise = variance if estimate.noise is None else (estimate.noise / unit) ** 2
         if state.awaited is not None:
             variance = state.awaited.once_heard(variance, noise)
-        view = View(estimate.mean / unit, variance, noise, spec.ranges / unit, state.plays)
+        view = View(estimate.mean / unit, variance, noise, spec.usual_ranges / unit, state.plays)
         d = spec.n_features if spec.scaling is None else len(spec.scaling.centre)
         n = plays_left(view, *_left_in_all(problem, observation))
         reward, cost = hopeful(view, state.charged, n, max(d, 1))
@@ -175,7 +176,7 @@ class Auto(Stepwise):
             cost = jnp.where(state.awaited.is_unheard(state.plays), view.mean[1:], cost)
             remaining = jnp.maximum(remaining, 0.0)
         arm = best_by_rank(affordable(scores, cost, remaining, available), state.ranks)
-        chosen = take(view.mean.T, jnp.maximum(arm, 0)) * span(problem.spec.ranges)
+        chosen = take(view.mean.T, jnp.maximum(arm, 0)) * problem.spec.scales
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
 
     def hears_apart(self, problem: Problem) -> bool:
@@ -197,7 +198,7 @@ class Auto(Stepwise):
         target = even = remaining / rounds
         if state.usual is not None and state.fallback is not None and state.mainstay is not None:
             chosen = jnp.append(decision.reward_estimate, decision.cost_estimate)
-            usual = running_mean(state.usual, chosen / span(problem.spec.ranges), t)
+            usual = running_mean(state.usual, chosen / problem.spec.scales, t)
             cheapest = _reserve.cheapest(view, rate, observation.available)
             fallback, mainstay = (
                 running_mean(mean, _reserve.fallback_round(view, arm, rounds), t)
@@ -241,7 +242,7 @@ class Auto(Stepwise):
         return replace(state, learned=learned, plays=plays)
 
     def prices(self, problem: Problem, state: Course) -> Array:
-        unit = span(problem.spec.ranges)
+        unit = problem.spec.scales
         return state.charged * (unit[0] / unit[1:])
 
     def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
@@ -265,8 +266,15 @@ def auto(
         oracle: In place of `oracles.bayes()`, for which its constants were fitted.
         cost_oracle: Models costs apart.
         memory: In rounds, for a world that changes: an outcome so old counts 1/e as much as a new
-            one. It also applies to a `bayes` or `ridge` that you give without a memory of its own.
+            one. Only `bayes` and `ridge` can forget. One with a memory of its own keeps that.
     """
-    learner = checked_learner(bayes() if oracle is None else oracle, cost_oracle)
-    rounds = checked_memory(memory)
-    return Auto(with_memory(learner, rounds), rounds)
+    given, rounds = (bayes() if oracle is None else oracle, cost_oracle), checked_memory(memory)
+    # It tries every arm by its own rule, which needs the model's means.
+    learner = with_memory(checked_learner(*map(without_default_prior, given)), rounds)
+    for name, own in vars(learner).items() if memory is not None else ():
+        if own is not None and not own.sees_means and not getattr(own, "forgets", False):
+            raise ValueError(
+                f"memory cannot go with this {name}, which does not forget; "
+                "use oracles.bayes() or oracles.ridge(), or leave memory out"
+            )
+    return Auto(learner, rounds)

@@ -20,7 +20,6 @@ from cbwk_jax.types import (
     Feedback,
     Observation,
     Oracle,
-    Policy,
     Problem,
     QueueLaw,
     Sample,
@@ -262,7 +261,7 @@ def hide_means(observation: Observation) -> Observation:
     return replace(observation, means=None)
 
 
-def compose(
+def composed(
     oracle: Oracle,
     pacing: Pacing,
     *,
@@ -270,18 +269,7 @@ def compose(
     cost_oracle: Oracle | None = None,
     warmup: int | None = None,
     sample: float | None = None,
-) -> Policy:
-    """Build a policy from parts: each round it scores arms by reward − prices · cost.
-
-    Args:
-        oracle: Models reward, and costs too unless `cost_oracle` is given.
-        pacing: Sets the prices.
-        selection: Turns scores into an arm. By default the best, with ties to the lowest.
-        cost_oracle: Models costs.
-        warmup: Play this many rounds uniformly first, with the prices frozen.
-        sample: Score a draw from the oracle's posterior, at this multiple of its deviation, in
-            place of its means and bounds. A `Selection` can also call `estimate.sample` itself.
-    """
+) -> Composed:
     return Composed(
         checked_learner(oracle, cost_oracle),
         _checks.kind("pacing", pacing, Pacing, "a subclass of policies.Pacing"),

@@ -12,6 +12,7 @@ from cbwk_jax.draws import Draws
 from cbwk_jax.policies._compose import Composed, Prompt, plain
 from cbwk_jax.policies._paced import unit_rate
 from cbwk_jax.policies._queues import advance_queue, check_per_resource
+from cbwk_jax.policies._scales import price_step
 from cbwk_jax.types import (
     Decision,
     Estimate,
@@ -20,7 +21,6 @@ from cbwk_jax.types import (
     Problem,
     State,
     component,
-    span,
     static,
 )
 
@@ -32,6 +32,7 @@ class DualDescent(Prompt):
     step: Array | None
     start: Array | None
     observed: bool = static()
+    is_scaled: bool | None = static(default=None)
 
     def check(self, problem: Problem) -> None:
         check_per_resource("start", self.start, problem)
@@ -55,7 +56,7 @@ class DualDescent(Prompt):
         decision: Decision,
         feedback: Feedback,
     ) -> Array:
-        step = problem.horizon**-0.5 if self.step is None else self.step
+        step = price_step(problem, self.step, self.is_scaled)
         cost = feedback.cost if self.observed else decision.cost_estimate
         return advance_queue(state, step * cost, step * problem.rate)
 
@@ -93,7 +94,7 @@ class Controller(Prompt):
         return Errors(*[jnp.zeros_like(problem.budgets)] * 3)
 
     def prices(self, problem: Problem, state: Errors) -> Array:
-        rate, unit = unit_rate(problem), span(problem.spec.ranges)
+        rate, unit = unit_rate(problem), problem.spec.scales
         kp = (rate * problem.horizon) ** -0.5 if self.kp is None else self.kp
         ki = kp**2 * rate / 4 if self.ki is None else self.ki
         signal = kp * state.now + ki * state.summed + self.kd * state.change
@@ -107,7 +108,7 @@ class Controller(Prompt):
         decision: Decision,
         feedback: Feedback,
     ) -> Errors:
-        change = (feedback.cost - problem.rate) / span(problem.spec.ranges)[1:]
+        change = (feedback.cost - problem.rate) / problem.spec.scales[1:]
         now = state.now + change
         # A price cannot fall below 0, so neither does the sum: that stops it from winding up.
         return Errors(now, jnp.maximum(state.summed + now, 0.0), change)

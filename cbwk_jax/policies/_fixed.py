@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from unicodedata import normalize
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,8 +47,8 @@ class Fixed(Unchanging):
     def _arm(self, problem: Problem) -> Any:
         if self.name is None:
             return self.index
-        names = action_labels(problem.spec)
-        return names.index(_checks.choice("arm", self.name, names))
+        name, *names = (normalize("NFC", x) for x in (self.name, *action_labels(problem.spec)))
+        return names.index(_checks.choice("arm", name, names))
 
     def check(self, problem: Problem) -> None:
         if not _checks.traced(arm := self._arm(problem)):

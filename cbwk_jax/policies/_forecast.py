@@ -24,7 +24,6 @@ from cbwk_jax.types import (
     Problem,
     State,
     component,
-    span,
     static,
 )
 
@@ -85,7 +84,7 @@ class Forecasting(Planner):
                 f"the forecast has (arms, null arm, features, resources) = {own}, "
                 f"and the run's env has {run}"
             )
-        ranges = [spec.ranges for spec in specs]
+        ranges = [spec.usual_ranges for spec in specs]
         is_compared = self.is_scaled and self.sees_means and not _checks.traced(ranges)
         if is_compared and not np.allclose(ranges[0], ranges[1]):
             raise ValueError("in_unit_ranges needs a forecast with the ranges of the run's env")
@@ -102,7 +101,7 @@ class Forecasting(Planner):
         spec = piece.env.spec
         if piece.weights is not None and type(piece.env).row is Environment.row:
             raise ValueError(f"a forecast needs rows, and {type(piece.env).__name__} has no row()")
-        unit = span(self.forecast.spec.ranges)[:, None] if self.is_scaled else 1.0
+        unit = self.forecast.spec.scales[:, None] if self.is_scaled else 1.0
         return (
             jax.vmap(piece.env.features, (None, 0))(piece.instance, piece.contexts),
             piece.means() / unit if self.sees_means else None,

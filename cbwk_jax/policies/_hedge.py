@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.policies._compose import Prompt, optimistic, plain
+from cbwk_jax.policies._scales import units
 from cbwk_jax.types import (
     Decision,
     Estimate,
@@ -16,7 +17,6 @@ from cbwk_jax.types import (
     Observation,
     Problem,
     component,
-    span,
     static,
 )
 
@@ -38,13 +38,15 @@ class Hedge(Prompt):
     step: Array | None
     z: Array | None
     use_bounds: bool = static()
+    is_scaled: bool | None = static(default=None)
 
     def radius(self, problem: Problem) -> Array:
-        return 1 / problem.rate.min() if self.z is None else self.z
+        reward, costs = units(problem, self.is_scaled)
+        return reward / (problem.rate / costs).min() / costs if self.z is None else self.z
 
-    def step_size(self, problem: Problem) -> Array | float:
+    def step_size(self, problem: Problem) -> Array:
         default = 2 * math.log(problem.spec.n_resources + 1) / math.sqrt(problem.horizon)
-        return default if self.step is None else self.step
+        return default / units(problem, self.is_scaled)[1] if self.step is None else self.step
 
     def init(self, problem: Problem) -> Array:
         return jnp.zeros_like(problem.budgets)
@@ -76,10 +78,10 @@ class LagrangeHedge(Hedge):
     """
 
     def radius(self, problem: Problem) -> Array:
-        return 1 / problem.rate
+        return units(problem, self.is_scaled)[0] / problem.rate
 
     def step_size(self, problem: Problem) -> Array:
         default = math.sqrt(8 * math.log(problem.spec.n_resources + 1) / problem.horizon)
-        ranges = span(problem.spec.ranges[1:])
+        ranges = problem.spec.scales[1:]
         shares = problem.rate / ranges
         return (default if self.step is None else self.step) / ranges * (shares.min() / shares)

@@ -86,14 +86,22 @@ class Learner:
         spec = problem.spec
         task = Task(spec.ranges, spec.n_arms, spec.n_features, problem.horizon)
         task = replace(task, shared_context=spec.shared_context, scaling=spec.scaling)
-        return [
-            (per_arm(oracle, task), rows, replace(task, ranges=spec.ranges[rows]))
-            for oracle, rows in self._apart(problem)._parts()
-        ]
+
+        def of(rows: slice) -> Task:
+            bulk = None if spec.bulk is None else spec.bulk[rows]
+            return replace(task, ranges=spec.ranges[rows], bulk=bulk, has_reward=not rows.start)
+
+        parts = self._apart(problem)._parts()
+        return [(per_arm(oracle, task), rows, of(rows)) for oracle, rows in parts]
 
     def check(self, problem: Problem) -> None:
-        at_once = replace(problem, spec=replace(problem.spec, delays=None))
-        for oracle, _, task in self._tasks(at_once):
+        spec = problem.spec
+        if spec.scaling and (width := spec.scaling.width(spec.n_arms)) != spec.n_features:
+            raise ValueError(
+                f"the spec has {spec.n_features} features and a scaling for {width}; "
+                "one that changes another's features should set scaling=None"
+            )
+        for oracle, _, task in self._tasks(replace(problem, spec=replace(spec, delays=None))):
             oracle.check(task)
 
     def init(self, problem: Problem, draws: Draws) -> list[State]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 from cbwk_jax import _checks
-from cbwk_jax.policies._compose import Composed, Pacing, compose
+from cbwk_jax.policies._compose import Pacing, composed
 from cbwk_jax.policies._controllers import Controller, DualDescent, PassesWhenShort
 from cbwk_jax.policies._hedge import Hedge, LagrangeHedge
 from cbwk_jax.policies._queues import (
@@ -32,11 +32,18 @@ def _gamma(gamma: Any) -> Any:
     return _checks.optional_number("gamma", gamma, at_least=0)
 
 
-def _hedge(step: Any, z: Any, use_bounds: bool) -> Hedge:
-    return Hedge(_step(step), _checks.optional_number("z", z, at_least=0), use_bounds)
+def _hedge(step: Any, z: Any, use_bounds: bool, units: str) -> Hedge:
+    radius = _checks.optional_number("z", z, at_least=0)
+    return Hedge(_step(step), radius, use_bounds, _checks.is_scaled(units))
 
 
-def aupd(oracle: Oracle, *, v_scale: float = 1.0, cost_oracle: Oracle | None = None) -> Policy:
+def aupd(
+    oracle: Oracle,
+    *,
+    v_scale: float = 1.0,
+    cost_oracle: Oracle | None = None,
+    units: str = "ranges",
+) -> Policy:
     """AUPD's Algorithm 1: play argmax V r̂ − Σ Q č, then Q ← [Q + č − b]⁺.
 
     With unequal budgets, resource k's estimates are multiplied by B/B_k, and its queue is
@@ -46,9 +53,12 @@ def aupd(oracle: Oracle, *, v_scale: float = 1.0, cost_oracle: Oracle | None = N
         oracle: Models reward, and costs too unless `cost_oracle` is given.
         v_scale: V = v_scale · b√T. It is 1 in the theorem and 0.1 in the paper's experiment.
         cost_oracle: Models costs.
+        units: The paper has rewards and costs from 0 to 1. `"ranges"` divides each by its scale to
+            apply the rule and its defaults, and `"raw"` applies them to the values as they are.
+            Either way, arguments that you give and the queue are in your units.
     """
-    pacing = VirtualQueue(_checks.number("v_scale", v_scale, above=0))
-    return compose(oracle, pacing, cost_oracle=cost_oracle)
+    pacing = VirtualQueue(_checks.number("v_scale", v_scale, above=0), _checks.is_scaled(units))
+    return composed(oracle, pacing, cost_oracle=cost_oracle)
 
 
 def pgd(
@@ -58,10 +68,11 @@ def pgd(
     margin: Any = None,
     warmup: int | None = None,
     cost_oracle: Oracle | None = None,
+    units: str = "ranges",
 ) -> Policy:
     """Chzhen et al. 2023: play argmax r̂ − λ·č, then λ ← [λ + step (č − b + margin)]⁺.
 
-    It works in raw units. Its queue is λ/step.
+    Its queue is λ/step.
 
     Args:
         oracle: As in `aupd`.
@@ -69,9 +80,10 @@ def pgd(
         margin: One number or one per resource; by default 1/√T.
         warmup: Play this many rounds uniformly first, with λ frozen.
         cost_oracle: As in `aupd`.
+        units: As in `aupd`.
     """
-    pacing = ProjectedGradient(_step(step), _margin(margin))
-    return compose(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
+    pacing = ProjectedGradient(_step(step), _margin(margin), _checks.is_scaled(units))
+    return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
 
 
 def pgd_adaptive(
@@ -83,6 +95,7 @@ def pgd_adaptive(
     carry_prices: bool = False,
     warmup: int | None = None,
     cost_oracle: Oracle | None = None,
+    units: str = "ranges",
 ) -> Policy:
     """`pgd` whose step doubles when ‖[Σ (observed cost − b + margin)]⁺‖ passes a threshold.
 
@@ -94,10 +107,13 @@ def pgd_adaptive(
         carry_prices: Keep λ from one regime to the next, and not restart it at 0.
         warmup: As in `pgd`.
         cost_oracle: As in `aupd`.
+        units: As in `aupd`.
     """
     limit = _checks.optional_number("threshold", threshold, above=0)
-    pacing = DoublingGradient(_step(step), _margin(margin), limit, bool(carry_prices))
-    return compose(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
+    pacing = DoublingGradient(
+        _step(step), _margin(margin), limit, bool(carry_prices), _checks.is_scaled(units)
+    )
+    return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
 
 
 def square_cbwk(
@@ -109,6 +125,7 @@ def square_cbwk(
     two_stage: int | None = None,
     two_stage_error: float | None = None,
     cost_oracle: Oracle | None = None,
+    units: str = "ranges",
 ) -> Policy:
     """Han et al. 2023: inverse gap weighting on plain predictions, with prices Z·w from Hedge.
 
@@ -119,18 +136,20 @@ def square_cbwk(
         z: The most that prices can sum to; by default T/B.
         two_stage: T₀, to estimate Z instead: pull each arm T₀ times, then solve the estimated
             program on T₀ more contexts. That alone costs more than a small budget.
-        two_stage_error: The error M that this allows for, as a share of each range; by default
+        two_stage_error: The error M that this allows for, as a share of each scale; by default
             √(ln T/T₀).
         cost_oracle: As in `aupd`.
+        units: As in `aupd`.
     """
-    pacing, selection = _hedge(step, z, use_bounds=False), InverseGap(_gamma(gamma))
-    policy = compose(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
+    pacing = _hedge(step, z, use_bounds=False, units=units)
+    selection = InverseGap(_gamma(gamma), pacing.is_scaled)
+    policy = composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
     if two_stage is None and two_stage_error is None:
         return policy
     if z is not None:
         raise ValueError(f"z={z} cannot go with two_stage={two_stage}, which estimates Z")
     error = _checks.optional_number("two_stage_error", two_stage_error, at_least=0)
-    return TwoStage(cast(Composed, policy), error, _checks.count("two_stage", two_stage))
+    return TwoStage(policy, error, _checks.count("two_stage", two_stage))
 
 
 def lin_cbwk(
@@ -139,9 +158,10 @@ def lin_cbwk(
     step: float | None = None,
     z: float | None = None,
     cost_oracle: Oracle | None = None,
+    units: str = "ranges",
 ) -> Policy:
     """Agrawal and Devanur 2016: play argmax r̂ − λ·č, with `square_cbwk`'s prices and options."""
-    return compose(oracle, _hedge(step, z, use_bounds=True), cost_oracle=cost_oracle)
+    return composed(oracle, _hedge(step, z, use_bounds=True, units=units), cost_oracle=cost_oracle)
 
 
 def lagrange_cbwlc(
@@ -150,6 +170,7 @@ def lagrange_cbwlc(
     gamma: float | None = None,
     step: float | None = None,
     cost_oracle: Oracle | None = None,
+    units: str = "ranges",
 ) -> Policy:
     """After Slivkins et al. 2023: log-barrier sampling on r + Σ w_k (1 − c_k/b_k), w from Hedge.
 
@@ -159,9 +180,11 @@ def lagrange_cbwlc(
         step: Hedge's, for payoffs c_k/b_k − 1 divided by their widest range; by default
             √(8 ln(K + 1)/T).
         cost_oracle: As in `aupd`.
+        units: As in `aupd`.
     """
-    pacing, selection = LagrangeHedge(_step(step), None, False), LogBarrier(_gamma(gamma))
-    return compose(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
+    pacing = LagrangeHedge(_step(step), None, False, _checks.is_scaled(units))
+    selection = LogBarrier(_gamma(gamma), pacing.is_scaled)
+    return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
 
 
 def mirror_descent(
@@ -171,6 +194,7 @@ def mirror_descent(
     cost_oracle: Oracle | None = None,
     as_published: bool = False,
     start: Any = None,
+    units: str = "ranges",
 ) -> Policy:
     """After Balseiro, Lu and Mirrokni: `pgd` with no margin, on means, among affordable arms.
 
@@ -184,13 +208,17 @@ def mirror_descent(
             its cost. If it cannot, play the null arm in its place, where there is one.
         start: The first prices: one number or one per resource; by default 0. With them it keeps
             no queue.
+        units: As in `aupd`.
     """
-    pacing: Pacing = MirrorDescent(_step(step), _margin(0))
+    is_scaled = _checks.is_scaled(units)
+    pacing: Pacing = MirrorDescent(_step(step), _margin(0), is_scaled)
     if start is not None:
-        pacing = DualDescent(_step(step), _checks.array("start", start, at_least=0), False)
+        pacing = DualDescent(
+            _step(step), _checks.array("start", start, at_least=0), False, is_scaled
+        )
     if as_published:
-        return PassesWhenShort(**vars(compose(oracle, pacing, cost_oracle=cost_oracle)))
-    return compose(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
+        return PassesWhenShort(**vars(composed(oracle, pacing, cost_oracle=cost_oracle)))
+    return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
 
 
 def thompson(
@@ -199,20 +227,25 @@ def thompson(
     scale: float = 1.0,
     step: float | None = None,
     cost_oracle: Oracle | None = None,
+    units: str = "ranges",
 ) -> Policy:
     """Play the best affordable arm for a posterior draw, then λ ← [λ + step (cost − b)]⁺.
 
-    Each arm's reward and costs are drawn apart. It works in raw units, and charges observed costs.
+    Each arm's reward and costs are drawn apart. It charges observed costs.
 
     Args:
         oracle: Best `oracles.bayes()`. Of another, the width stands for one standard deviation.
         scale: Multiplies that deviation.
         step: By default 1/√T.
         cost_oracle: As in `aupd`.
+        units: As in `aupd`.
     """
     _checks.number("scale", scale, at_least=0)
-    pacing, selection = DualDescent(_step(step), None, True), BestAffordable()
-    return compose(oracle, pacing, selection=selection, cost_oracle=cost_oracle, sample=scale)
+    pacing, selection = (
+        DualDescent(_step(step), None, True, _checks.is_scaled(units)),
+        BestAffordable(),
+    )
+    return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, sample=scale)
 
 
 def pid(
@@ -225,7 +258,7 @@ def pid(
 ) -> Policy:
     """Play the best affordable r̂ − λ·č, with λ = [kp e + ki Σe + kd Δe]⁺, as in ad pacing.
 
-    e is what has been spent beyond the even pace. Rewards and costs are divided by their ranges.
+    e is what has been spent beyond the even pace. Rewards and costs are divided by their scales.
 
     Args:
         oracle: As in `aupd`.
@@ -239,14 +272,14 @@ def pid(
         _checks.optional_number("ki", ki, at_least=0),
         _checks.number("kd", kd, at_least=0),
     )
-    return compose(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
+    return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
 
 
 def greedy(oracle: Oracle, *, cost_oracle: Oracle | None = None) -> Policy:
     """Play the highest upper bound on reward, whatever it costs."""
-    return compose(oracle, Unpaced(), cost_oracle=cost_oracle)
+    return composed(oracle, Unpaced(), cost_oracle=cost_oracle)
 
 
 def uniform(oracle: Oracle, *, cost_oracle: Oracle | None = None) -> Policy:
     """Play every arm, the null arm too, with equal probability. The oracle only watches."""
-    return compose(oracle, Unpaced(), selection=Uniform(), cost_oracle=cost_oracle)
+    return composed(oracle, Unpaced(), selection=Uniform(), cost_oracle=cost_oracle)

@@ -9,7 +9,7 @@ from jax import Array
 
 from cbwk_jax import _checks
 from cbwk_jax._arrays import total
-from cbwk_jax.policies._compose import Prompt, compose
+from cbwk_jax.policies._compose import Prompt, composed
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.types import (
     Decision,
@@ -20,8 +20,9 @@ from cbwk_jax.types import (
     Policy,
     Problem,
     component,
-    span,
 )
+
+HIGHEST_PRICE = 1e15  # its square still fits float32
 
 
 def narrowed(estimate: Estimate, reward_share: Array, cost_share: Array) -> tuple[Array, Array]:
@@ -39,8 +40,8 @@ def price_scale(prices: Array, rate: Array) -> Array:
 
 
 def adagrad_step(prices: Array, step: Array, excess: Array, squares: Array) -> Array:
-    """p ← [p + step · g/√Σg²]⁺."""
-    return jnp.maximum(prices + step * excess / jnp.sqrt(squares), 0.0)
+    """p ← [p + step · g/√Σg²]⁺. Steps grow with p, so a debt that lasts needs the cap."""
+    return jnp.clip(prices + step * excess / jnp.sqrt(squares), 0.0, HIGHEST_PRICE)
 
 
 def loosened(squares: Array, change: Array) -> Array:
@@ -50,7 +51,7 @@ def loosened(squares: Array, change: Array) -> Array:
 
 def unit_rate(problem: Problem) -> Array:
     """b, as a share of each cost's range."""
-    return problem.rate / span(problem.spec.ranges)[1:]
+    return problem.rate / problem.spec.scales[1:]
 
 
 def bill_over_reward(prices: Array, usual: Array) -> Array:
@@ -123,7 +124,7 @@ class Paced(Prompt):
         return replace(state, squares=loosened(state.squares, change))
 
     def prices(self, problem: Problem, state: Pace) -> Array:
-        unit = span(problem.spec.ranges)
+        unit = problem.spec.scales
         prices = state.prices * state.pressure
         if state.usual is not None:
             prices /= jnp.maximum(bill_over_reward(prices, state.usual), 1.0)
@@ -143,7 +144,7 @@ class Paced(Prompt):
         decision: Decision,
         feedback: Feedback,
     ) -> Pace:
-        unit, usual = span(problem.spec.ranges), state.usual
+        unit, usual = problem.spec.scales, state.usual
         target = even = self.target(problem, observation)
         if usual is not None:
             chosen = jnp.append(decision.reward_estimate, decision.cost_estimate) / unit
@@ -183,4 +184,4 @@ def paced(
         _checks.number("reward_width", reward_width, at_least=0),
         _checks.number("cost_width", cost_width, at_least=0, at_most=1),
     )
-    return compose(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
+    return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)

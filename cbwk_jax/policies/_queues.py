@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.policies._compose import Prompt, plain
+from cbwk_jax.policies._scales import price_step, step_unit, units
 from cbwk_jax.types import (
     Decision,
     Estimate,
@@ -25,19 +26,20 @@ def advance_queue(queue: Array, cost_estimate: Array, budget_rate: Array) -> Arr
     return jnp.maximum(queue + cost_estimate - budget_rate, 0.0)
 
 
-def trade_off(problem: Problem, v_scale: Array) -> Array:
+def trade_off(budgets: Array, horizon: int, v_scale: Array) -> Array:
     """V = v_scale · b√T, for the smallest budget (AUPD, Algorithm 1)."""
-    return v_scale * problem.rate.min() * math.sqrt(problem.horizon)
+    return v_scale * (budgets / horizon).min() * math.sqrt(horizon)
 
 
-def equalising_gain(problem: Problem) -> Array:
+def equalising_gain(budgets: Array) -> Array:
     """B/B_k, which turns each resource's budget into the smallest (AUPD, footnote 1)."""
-    return problem.budgets.min() / problem.budgets
+    return budgets.min() / budgets
 
 
-def target_with_margin(problem: Problem, margin: Array | None) -> Array:
+def target_with_margin(problem: Problem, margin: Array | None, is_scaled: bool | None) -> Array:
     """b' = b − margin, by default 1/√T (Chzhen et al.; AUPD, Table 2)."""
-    return problem.rate - (problem.horizon**-0.5 if margin is None else margin)
+    default = problem.horizon**-0.5 * units(problem, is_scaled)[1]
+    return problem.rate - (default if margin is None else margin)
 
 
 def regime_threshold(horizon: int) -> float:
@@ -78,12 +80,16 @@ class Queued(Prompt):
 @component
 class VirtualQueue(Queued):
     v_scale: Array
+    is_scaled: bool | None = static(default=None)
 
     def queue_law(self, problem: Problem) -> QueueLaw:
-        return QueueLaw(equalising_gain(problem), problem.rate, jnp.zeros(()))
+        budgets = problem.budgets / units(problem, self.is_scaled)[1]
+        return QueueLaw(equalising_gain(budgets), problem.rate, jnp.zeros(()))
 
     def prices(self, problem: Problem, state: Array) -> Array:
-        return state * (equalising_gain(problem) / trade_off(problem, self.v_scale))
+        budgets = problem.budgets / units(problem, self.is_scaled)[1]
+        step = equalising_gain(budgets) / trade_off(budgets, problem.horizon, self.v_scale)
+        return state * (step * step_unit(problem, self.is_scaled))
 
 
 @component
@@ -92,16 +98,17 @@ class ProjectedGradient(Queued):
 
     step: Array | None
     margin: Array | None
+    is_scaled: bool | None = static(default=None)
 
     def check(self, problem: Problem) -> None:
         check_per_resource("margin", self.margin, problem)
 
     def queue_law(self, problem: Problem) -> QueueLaw:
-        target = target_with_margin(problem, self.margin)
+        target = target_with_margin(problem, self.margin, self.is_scaled)
         return QueueLaw(jnp.ones_like(target), target, jnp.zeros(()))
 
     def prices(self, problem: Problem, state: Array) -> Array:
-        return state * (problem.horizon**-0.5 if self.step is None else self.step)
+        return state * price_step(problem, self.step, self.is_scaled)
 
 
 @component
@@ -129,6 +136,7 @@ class DoublingGradient(Prompt):
     margin: Array | None
     threshold: Array | None
     carry_prices: bool = static()
+    is_scaled: bool | None = static(default=None)
 
     def check(self, problem: Problem) -> None:
         check_per_resource("margin", self.margin, problem)
@@ -149,11 +157,13 @@ class DoublingGradient(Prompt):
         decision: Decision,
         feedback: Feedback,
     ) -> Regime:
-        target, step = target_with_margin(problem, self.margin), state.step
-        prices = advance_queue(state.prices, step * decision.cost_estimate, step * target)
+        target, step = target_with_margin(problem, self.margin, self.is_scaled), state.step
+        steps = step * step_unit(problem, self.is_scaled and self.step is None)
+        prices = advance_queue(state.prices, steps * decision.cost_estimate, steps * target)
         overspend = state.overspend + feedback.cost - target
         threshold = regime_threshold(problem.horizon) if self.threshold is None else self.threshold
-        ends = jnp.linalg.norm(jnp.maximum(overspend, 0.0)) > threshold
+        unit = units(problem, self.is_scaled and self.threshold is None)[1]
+        ends = jnp.linalg.norm(jnp.maximum(overspend / unit, 0.0)) > threshold
         return Regime(
             prices if self.carry_prices else jnp.where(ends, 0.0, prices),
             # An unreachable target would double the step until it overflowed.

@@ -10,7 +10,8 @@ from jax import Array
 
 from cbwk_jax._arrays import any_of, first_largest, take
 from cbwk_jax.draws import Draws
-from cbwk_jax.types import Estimate, Observation, Problem, component
+from cbwk_jax.policies._scales import units
+from cbwk_jax.types import Estimate, Observation, Problem, component, static
 
 Choice = tuple[Array, Array]
 
@@ -143,6 +144,7 @@ class Uniform(Selection):
 @component
 class InverseGap(Selection):
     gamma: Array | None
+    is_scaled: bool | None = static(default=None)
 
     def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
         return inverse_gap_weights(scores, gamma, available)
@@ -155,7 +157,8 @@ class InverseGap(Selection):
         estimate: Estimate,
         draws: Draws,
     ) -> Choice:
-        gamma = default_gamma(problem) if self.gamma is None else self.gamma
+        reward_unit = units(problem, self.is_scaled)[0]
+        gamma = default_gamma(problem) / reward_unit if self.gamma is None else self.gamma
         available = observation.available
         return sample(self.weights(scores, gamma, available), draws, available)
 

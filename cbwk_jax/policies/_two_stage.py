@@ -15,6 +15,7 @@ from cbwk_jax.benchmarks.solver import fluid_rate
 from cbwk_jax.draws import Draws
 from cbwk_jax.policies._compose import Composed
 from cbwk_jax.policies._learner import refit_if_due
+from cbwk_jax.policies._scales import units
 from cbwk_jax.policies._selection import among
 from cbwk_jax.types import (
     Decision,
@@ -24,18 +25,20 @@ from cbwk_jax.types import (
     Sample,
     State,
     component,
-    span,
     static,
 )
 
 
-def estimated_z(problem: Problem, means: Array, error: Array | float) -> Array:
-    """Z = (T/B)(ν̂ + M), where ν̂ solves the estimated program with budget b + 2M."""
-    errors, n = error * span(problem.spec.ranges), len(means)
+def estimated_z(problem: Problem, means: Array, error: Array | float, unit: Array) -> Array:
+    """Z = (T/B)(ν̂ + M), where ν̂ solves the estimated program with budget b + 2M.
+
+    Each cost is counted in its `unit`.
+    """
+    errors, n = error * problem.spec.scales, len(means)
     value = fluid_rate(
         means.transpose(2, 1, 0), jnp.full(n, 1 / n), problem.rate + 2 * errors[1:], True
     )
-    return (value + errors[0]) / problem.rate.min()
+    return (value + errors[0]) / (problem.rate / unit).min()
 
 
 @component
@@ -60,8 +63,12 @@ class TwoStage(Stepwise):
     def _length(self, problem: Problem) -> int:
         return (problem.spec.n_arms + 1) * self.pulls
 
+    def _cost_units(self, problem: Problem) -> Array:
+        return units(problem, self.inner.pacing.is_scaled)[1]  # type: ignore[attr-defined]
+
     def _second_stage(self, problem: Problem, state: Staged) -> Composed:
-        pacing = replace(self.inner.pacing, z=state.z)  # type: ignore[type-var]
+        z = state.z / self._cost_units(problem)
+        pacing = replace(self.inner.pacing, z=z)  # type: ignore[type-var]
         return replace(self.inner, pacing=pacing, warmup=jnp.asarray(self._length(problem)))
 
     def check(self, problem: Problem) -> None:
@@ -131,7 +138,7 @@ class TwoStage(Stepwise):
             math.sqrt(math.log(problem.horizon) / self.pulls) if self.error is None else self.error
         )
         z = refit_if_due(
-            lambda _: estimated_z(problem, state.gathered[1:-1], error),
+            lambda _: estimated_z(problem, state.gathered[1:-1], error, self._cost_units(problem)),
             state.z,
             rounds,
             [self._length(problem)],

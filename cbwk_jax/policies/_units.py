@@ -21,28 +21,27 @@ from cbwk_jax.types import (
     Sample,
     State,
     component,
-    span,
 )
 
 
-def _scaled(problem: Problem) -> Problem:
-    unit, standing = span(problem.spec.ranges), problem.standing
+def scaled_problem(problem: Problem) -> Problem:
+    unit, standing = problem.spec.scales, problem.standing
     spec = replace(problem.spec, ranges=problem.spec.ranges / unit[:, None])
     standing = standing and replace(standing, remaining=standing.remaining / unit[1:])
     return replace(problem, spec=spec, budgets=problem.budgets / unit[1:], standing=standing)
 
 
-def _seen(observation: Observation, unit: Array) -> Observation:
+def scaled_observation(observation: Observation, unit: Array) -> Observation:
     means = None if observation.means is None else observation.means / unit[:, None]
     return replace(observation, remaining=observation.remaining / unit[1:], means=means)
 
 
-def _times(decision: Decision, unit: Array) -> Decision:
+def decision_times(decision: Decision, unit: Array) -> Decision:
     reward, cost = decision.reward_estimate * unit[0], decision.cost_estimate * unit[1:]
     return replace(decision, reward_estimate=reward, cost_estimate=cost)
 
 
-def _heard(feedback: Feedback, unit: Array) -> Feedback:
+def scaled_feedback(feedback: Feedback, unit: Array) -> Feedback:
     return Feedback(feedback.reward / unit[0], feedback.cost / unit[1:])
 
 
@@ -62,14 +61,17 @@ class InUnitRanges(Stepwise):
         self.inner.check(problem)
 
     def init(self, problem: Problem, draws: Draws) -> State:
-        return self.inner.init(_scaled(problem), draws)
+        return self.inner.init(scaled_problem(problem), draws)
 
     def decide(
         self, problem: Problem, state: State, observation: Observation, draws: Draws
     ) -> Decision:
-        unit = span(problem.spec.ranges)
-        return _times(
-            self.inner.decide(_scaled(problem), state, _seen(observation, unit), draws), unit
+        unit = problem.spec.scales
+        return decision_times(
+            self.inner.decide(
+                scaled_problem(problem), state, scaled_observation(observation, unit), draws
+            ),
+            unit,
         )
 
     def hears_apart(self, problem: Problem) -> bool:
@@ -84,44 +86,49 @@ class InUnitRanges(Stepwise):
         known: Feedback,
         played: Played,
     ) -> tuple[State, Note]:
-        unit = span(problem.spec.ranges)
-        round = _seen(observation, unit), _times(decision, 1 / unit), _heard(known, unit)
-        return stepwise(self.inner).advance(_scaled(problem), state, *round, played)
+        unit = problem.spec.scales
+        round = (
+            scaled_observation(observation, unit),
+            decision_times(decision, 1 / unit),
+            scaled_feedback(known, unit),
+        )
+        return stepwise(self.inner).advance(scaled_problem(problem), state, *round, played)
 
     def learn(self, problem: Problem, state: State, news: News) -> State:
-        news = replace(news, feedback=_heard(news.feedback, span(problem.spec.ranges)))
-        return stepwise(self.inner).learn(_scaled(problem), state, news)
+        news = replace(news, feedback=scaled_feedback(news.feedback, problem.spec.scales))
+        return stepwise(self.inner).learn(scaled_problem(problem), state, news)
 
     def recall(self, problem: Problem, state: State, sample: Sample) -> State:
-        sample = replace(sample, values=sample.values / span(problem.spec.ranges))
-        return stepwise(self.inner).recall(_scaled(problem), state, sample)
+        sample = replace(sample, values=sample.values / problem.spec.scales)
+        return stepwise(self.inner).recall(scaled_problem(problem), state, sample)
 
     def replan(self, problem: Problem, state: State, rounds: Array, change: Array) -> State:
-        return stepwise(self.inner).replan(_scaled(problem), state, rounds, change)
+        return stepwise(self.inner).replan(scaled_problem(problem), state, rounds, change)
 
     def prices(self, problem: Problem, state: State) -> Array:
-        unit = span(problem.spec.ranges)
-        return self.inner.prices(_scaled(problem), state) * unit[0] / unit[1:]
+        unit = problem.spec.scales
+        return self.inner.prices(scaled_problem(problem), state) * unit[0] / unit[1:]
 
     def queue(self, problem: Problem, state: State) -> Array:
-        return self.inner.queue(_scaled(problem), state)
+        return self.inner.queue(scaled_problem(problem), state)
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law, unit = stepwise(self.inner).queue_law(_scaled(problem)), span(problem.spec.ranges)[1:]
+        law, unit = stepwise(self.inner).queue_law(scaled_problem(problem)), problem.spec.scales[1:]
         return law and QueueLaw(law.gain / unit, law.target * unit, law.start)
 
     def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
         return self.inner.refit_rounds(problem)
 
     def refit(self, problem: Problem, state: State, rounds: Array) -> State:
-        return self.inner.refit(_scaled(problem), state, rounds)
+        return self.inner.refit(scaled_problem(problem), state, rounds)
 
 
 def in_unit_ranges(policy: Policy) -> Policy:
-    """Show a policy rewards, costs and budgets divided by the lengths of their ranges.
+    """Show a policy of your own rewards, costs and budgets divided by their scales.
 
-    Published defaults assume values in [0, 1]; this lets them apply to dollars or seconds.
-    Results stay in your units, while the policy's parameters and queue are in the scaled ones.
+    A rule written for values in [0, 1] then applies to dollars or seconds. Results stay in your
+    units, while the policy's parameters and queue are in the scaled ones. The built-in policies
+    need no such wrapper.
     """
     if isinstance(policy, BestMix):  # it holds means in your units, and depends on none
         return policy

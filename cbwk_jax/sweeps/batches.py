@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib.metadata
 import itertools
 import json
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from cbwk_jax._version import VERSION
+from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.benchmarks.questions import Question
 from cbwk_jax.benchmarks.solving import mean_outcomes, solve
 from cbwk_jax.engine import devices as placing
@@ -46,7 +49,7 @@ class Entry:
     players: list[Player]
     is_tuned: bool = False
 
-    def play(self, job: Job, n: int, fluid: np.ndarray | None) -> Batch:
+    def play(self, job: Job, n: int, fluid: Solution | None) -> Batch:
         if not self.is_tuned:
             return play_reduced(self.players[0], job, n, fluid)
         parts = [
@@ -54,7 +57,7 @@ class Entry:
                 player,
                 replace(job, budgets=job.budgets[i : i + 1]),
                 n,
-                None if fluid is None else fluid[i : i + 1],
+                jax.tree.map(operator.itemgetter(slice(i, i + 1)), fluid),
             )
             for i, player in enumerate(self.players)
         ]
@@ -129,15 +132,15 @@ def made_by(devices: tuple[Any, ...], corrections: list[str]) -> str:
     return json.dumps({"versions": listed, "device": device, "corrections": corrections})
 
 
-def fluid_values(
+def fluid_solutions(
     job: Job, start: int, stop: int, devices: tuple[Any, ...], engine: str, rule: str = "strict"
-) -> np.ndarray:
+) -> Solution:
     """By the kernel where it can, unless the sweep keeps to the scan."""
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     values = solve(
         job, Question.of("fluid", job, rule), devices, "scan" if engine == "scan" else "auto"
     )
-    return np.array(values[:, : stop - start])
+    return jax.tree.map(lambda x: np.array(x[:, : stop - start]), values)
 
 
 def play_batch(job: Job, entries: list[Entry], start: int, stop: int, regret: bool) -> Batch:
@@ -145,10 +148,15 @@ def play_batch(job: Job, entries: list[Entry], start: int, stop: int, regret: bo
     players = [entry.players[0] for entry in entries]
     engine = "scan" if all(player.engine == "scan" for player in players) else "kernel"
     devices, rule = players[0].devices, players[0].rules.stop
-    fluid = fluid_values(job, start, stop, devices, engine, rule) if regret else None
+    fluid = fluid_solutions(job, start, stop, devices, engine, rule) if regret else None
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     batch = _joined([entry.play(job, stop - start, fluid) for entry in entries], axis=0)
-    known = {"trials": np.array([start, stop]), "fluid_value": fluid}
+    known: dict[str, Any] = {
+        "trials": np.array([start, stop]),
+        "fluid_value": fluid and fluid.value,
+    }
+    if fluid and fluid.path is not None:
+        known["changing"] = np.array(True)
     if regret and start == 0:
         known["arm_means"] = mean_outcomes(job.env, job.horizon)
     return batch | {name: value for name, value in known.items() if value is not None}

@@ -15,8 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from cbwk_jax import _checks
-from cbwk_jax.benchmarks.questions import Question
-from cbwk_jax.benchmarks.solving import check_solvable
+from cbwk_jax.benchmarks.solving import check_benchmark
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.job import Job, check_policy
@@ -54,17 +53,20 @@ class Course:
         for variant in candidates(variants):
             check_policy(f"policies[{variant.name!r}]", variant.policy, job)
         if options.regret:
-            check_solvable(job, Question.of("fluid", job, options.stop))
+            check_benchmark(job, options.stop)
         self.job, self.variants, self.folder, self.options = job, variants, folder, options
         self.devices = placing.choose_devices(options.devices, job.n_trials)
         experiment = identity.Experiment(job, variants, options.stop, bool(options.regret))
+        self.earlier = manifest.earlier(folder) if folder else {}
+        first = corrections.under_first_defaults(experiment, self.earlier)
+        self._has_first_defaults, experiment = bool(first), first or experiment
+        self.variants = experiment.variants
         self.wanted: Manifest = {
             "format": manifest.FORMAT,
             "n_trials": job.n_trials,
             "labels": dataset.labels(job.env.spec, variants, budgets, job.horizon, options.note),
             "experiment": experiment.described(),
         }
-        self.earlier = manifest.earlier(folder) if folder else {}
         self.stored: list[Batch] = []
         if folder:
             self.wanted |= experiment.computation()
@@ -130,8 +132,10 @@ class Course:
         identity.check_engines(folder, earlier, wanted)
         is_oldest = earlier["format"] == 1
         fault = (
-            (is_oldest and corrections.wrong_fluid_value(stored, job, self.devices, engine))
+            (self._has_first_defaults and corrections.FIRST_DEFAULTS)
+            or (is_oldest and corrections.wrong_fluid_value(stored, job, self.devices, engine))
             or corrections.wrong_lagrange_step(stored, job, self.variants)
+            or corrections.wrong_by_default(stored, job, self.variants, self.options.stop)
             or identity.replayed_difference(earlier, wanted, edits, stored, self._play, padded)
         )
         # With no code of the user's in it, a release made the change, and the folder still opens.

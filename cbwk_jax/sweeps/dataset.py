@@ -29,6 +29,7 @@ _AVERAGED = {
 }
 _OWN_NAMES = {*PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family", "budget"}
 _OWN_NAMES |= {"trial", "round", "resource", "arm", "amount", "arm_reward", "arm_cost"}
+_OWN_NAMES |= {"reward_scale", "cost_scale", "changing"}
 
 
 def refuse_parameters(names: set[str], variants: list[Variant]) -> None:
@@ -56,6 +57,8 @@ def labels(
         "horizon": horizon,
         "rounds": curve_rounds(horizon).tolist(),
         "note": note,
+        "scales": np.asarray(spec.scales, float).tolist(),
+        "feature_scales": np.asarray(spec.scaling.sizes if spec.scaling else [], float).tolist(),
     }
 
 
@@ -153,6 +156,10 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
     if "fluid_value" in batches[0]:
         data["fluid_value"] = (("budget", "trial"), joined("fluid_value", axis=1))
         data["regret"] = ((*runs, "trial"), data["fluid_value"][1] - data["reward"][1])
+    if "changing" in batches[0]:
+        data["changing"] = ((), 1.0)
+    if scales := manifest["labels"].get("scales"):
+        data |= {"reward_scale": ((), scales[0]), "cost_scale": ("resource", scales[1:])}
     if (means := batches[0].get("arm_means")) is not None:
         data |= {
             "arm_reward": ("arm", means[:, 0]),
@@ -199,6 +206,8 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         "device": "; ".join(dict.fromkeys(each["device"] for each in made_by)),
         "experiment": json.dumps(experiment),
     }
+    if "feature_scales" in named:
+        attrs["feature_scales"] = json.dumps(named["feature_scales"])
     if "periods" in experiment:
         attrs |= {
             "periods": int(experiment["periods"]),

@@ -9,25 +9,18 @@ from typing import Any
 
 import jax
 
+from cbwk_jax._arrays import abstract
 from cbwk_jax.draws import STREAM_VERSION
 from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.stages import abstract
+from cbwk_jax.engine.measuring import as_given
+from cbwk_jax.identity.code import IN_THIS_PYTHON, comparable, describe_code
+from cbwk_jax.identity.edits import recompile_if_changed
+from cbwk_jax.identity.fingerprint import SOURCE, are_equal, describe
 from cbwk_jax.sweeps import replay
-from cbwk_jax.sweeps.code import IN_THIS_PYTHON, comparable, describe_code
 from cbwk_jax.sweeps.dataset import Batch
-from cbwk_jax.sweeps.fingerprint import SOURCE, are_equal, describe
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
 from cbwk_jax.sweeps.manifest import Manifest
 from cbwk_jax.sweeps.programs import means_program, policy_program
-
-_LAST_SEEN: dict[Any, dict[str, str]] = {}
-
-
-def _recompile_if_changed(key: Any, now: dict[str, str]) -> None:
-    """JAX would go on running what it compiled before a class or a helper was changed."""
-    if _LAST_SEEN.setdefault(key, now) != now:
-        jax.clear_caches()
-        _LAST_SEEN[key] = now
 
 
 def _another_experiment(changes: list[str]) -> str:
@@ -64,24 +57,36 @@ class Experiment:
             "random_stream": STREAM_VERSION,
             "precision": job.budgets.dtype.name,
             "policy names": ", ".join(variant.name for variant in self.variants),
-            "env": job.env,
+            "env": as_given(job.env),
             "tuning trials": {v.name: v.tuning.n_trials for v in self.variants if v.tuning},
             "policies": {variant.name: variant.policy for variant in candidates(self.variants)},
         }
         return dict(describe("", contents, with_code=with_code))
 
+    def has_settings(self, earlier: Manifest) -> bool:
+        return not self._other_settings(earlier["experiment"], self.described())[0]
+
+    def _other_settings(self, stored: Any, now: dict[str, str]) -> tuple[list[str], list[str]]:
+        """What differs in the settings, and in the sources that formats 1 and 2 hold among them."""
+        keys = {**stored, **now}
+        if keys != now:
+            now = self.described(with_code=True) | now
+        sources = [key for key in keys if key.endswith(SOURCE)]
+        settings = (key for key in keys if key not in sources)
+        return changes(stored, now, settings), changes(stored, now, sources)
+
     def computation(self) -> Manifest:
         """The manifest's entries `code` and `programs`."""
         variants = candidates(self.variants)
         firsts = {members[0].name: members[0].policy for members, _ in stack_alike(variants)}
-        parts = {"env": self.job.env} | {f"policies.{v.name}": v.policy for v in variants}
+        parts = {"env": as_given(self.job.env)} | {f"policies.{v.name}": v.policy for v in variants}
         code, (leaves, structure) = describe_code(parts), jax.tree.flatten(parts)
-        _recompile_if_changed(structure, code)
+        recompile_if_changed(structure, code)
         programs = {repr(n): policy_program(self.job, p, self.stop) for n, p in firsts.items()}
         if self.regret:
             programs["the env"] = means_program(self.job)
         shapes = str(abstract(leaves)), self.job.rules(self.stop), self.regret
-        _recompile_if_changed((structure, shapes), programs)
+        recompile_if_changed((structure, shapes), programs)
         return {"programs": programs, "code": code}
 
     def edited_sources(self, folder: Path, earlier: Manifest, wanted: Manifest) -> list[str]:
@@ -89,12 +94,8 @@ class Experiment:
 
         Formats 1 and 2 cannot tell such an edit from a reworded comment, so theirs are returned.
         """
-        stored, now = earlier["experiment"], wanted["experiment"]
-        keys = {**stored, **now}
-        if keys != now:  # formats 1 and 2 describe code among the settings
-            now = self.described(with_code=True) | now
-        sources = [key for key in keys if key.endswith(SOURCE)]
-        if found := changes(stored, now, (key for key in keys if key not in sources)):
+        found, sources = self._other_settings(earlier["experiment"], wanted["experiment"])
+        if found:
             raise ValueError(f"{folder} {_another_experiment(found)}")
         programs, code = earlier["programs"], earlier["code"]
         other = [name for name in programs if programs[name] != wanted["programs"].get(name)]
@@ -102,7 +103,7 @@ class Experiment:
         if other and edits:
             found = [f"{other[0]} computes something else", *edits]
             raise ValueError(f"{folder} {_another_experiment(found)}")
-        return [] if programs else changes(stored, now, sources)
+        return [] if programs else sources
 
 
 def replayed_difference(

@@ -11,7 +11,7 @@ import numpy as np
 
 from cbwk_jax._files import written_whole
 from cbwk_jax.engine.results import curve_rounds
-from cbwk_jax.sweeps.fingerprint import are_equal, describe
+from cbwk_jax.identity.fingerprint import are_equal, describe
 from cbwk_jax.sweeps.grids import variant_name
 
 FORMAT = 3

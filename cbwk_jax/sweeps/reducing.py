@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Player
 from cbwk_jax.engine.job import Job
@@ -18,12 +20,12 @@ from cbwk_jax.engine.results import Outcome, curve_rounds
 from cbwk_jax.sweeps.dataset import PER_TRIAL, WITNESSES, Batch, witness_points
 
 
-def _averaged(outcome: Outcome, fluid: Any, horizon: int) -> dict[str, Any]:
+def _averaged(outcome: Outcome, fluid: Solution | None, horizon: int) -> dict[str, Any]:
     series = {f"curve_{name}": values for name, values in vars(outcome.curve).items()}
     series["pulls"] = outcome.pulls
     if fluid is not None:
-        even_share = fluid[..., None] * (curve_rounds(horizon) / horizon)
-        series["curve_regret"] = even_share - series["curve_reward"]
+        even = fluid.value[..., None] * (curve_rounds(horizon) / horizon)
+        series["curve_regret"] = (even if fluid.path is None else fluid.path) - outcome.curve.reward
     return series
 
 
@@ -33,7 +35,7 @@ def _witness(outcome: Outcome, trials: Any, horizon: int) -> list[Any]:
     return [values[:, :, trials][:, :, :, witness_points(horizon)] for values in series]
 
 
-def _on_host(outcome: Outcome, fluid: np.ndarray | None, horizon: int) -> Batch:
+def _on_host(outcome: Outcome, fluid: Solution | None, horizon: int) -> Batch:
     # Copies, or each would keep the whole of the device's output alive.
     batch = {name: getattr(outcome, name).copy() for name in PER_TRIAL}
     batch["witness"] = np.concatenate(_witness(outcome, slice(WITNESSES), horizon), axis=4)
@@ -55,10 +57,10 @@ def _centred_sums(values: Array, counted: Array) -> tuple[Array, ...]:
 
 
 def on_one_device(
-    outcome: Outcome, trials: Array, is_wanted: Array, fluid: Array | None, horizon: int
+    outcome: Outcome, trials: Array, is_wanted: Array, fluid: Solution | None, horizon: int
 ) -> tuple[Any, Any]:
     """What to keep of each trial, and what this device adds to the rest."""
-    series = _averaged(outcome, None if fluid is None else fluid[:, trials], horizon)
+    series = _averaged(outcome, jax.tree.map(lambda x: x[:, trials], fluid), horizon)
     sums = {name: _centred_sums(x, outcome.finite & is_wanted) for name, x in series.items()}
     slots = jnp.clip(jnp.arange(WITNESSES) - trials[0], 0, len(trials) - 1)
     is_here = is_wanted[slots] & (trials[slots] == jnp.arange(WITNESSES))
@@ -67,10 +69,10 @@ def on_one_device(
     return {name: getattr(outcome, name) for name in PER_TRIAL}, (sums, witness)
 
 
-def play_reduced(player: Player, job: Job, n: int, fluid: np.ndarray | None) -> Batch:
+def play_reduced(player: Player, job: Job, n: int, fluid: Solution | None) -> Batch:
     if placing.on_cpu(player.devices):
         return _on_host(player.play(job, n), fluid, job.horizon)
-    padded = None if fluid is None else np.pad(fluid, ((0, 0), (0, job.n_trials - n)))
+    padded = jax.tree.map(lambda x: x.take(range(job.n_trials), axis=1, mode="clip"), fluid)
     batch, (sums, witness) = player.play_condensed(job, n, on_one_device, padded)
     batch["witness"] = witness.sum(axis=2)[:, :, :n]
     for name, parts in sums.items():

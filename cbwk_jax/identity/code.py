@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbwk_jax.sweeps.fingerprint import describe, digest, is_users
+from cbwk_jax.identity.fingerprint import describe, digest, is_users
 
 # Bytecode has no comments, and needs no file. It compares within one version of Python only.
 IN_THIS_PYTHON = f" (Python {sys.version_info.major}.{sys.version_info.minor})"
@@ -61,7 +61,7 @@ class Walk:
 
     def visit(self, name: str, value: Any, is_part: bool = False) -> None:
         if value is None or isinstance(value, _VALUES):
-            if not is_part:
+            if not is_part and not isinstance(value, jax.core.Tracer):
                 self.found |= dict(describe(name, value)) or {name: "None"}
         elif id(value) not in self._seen:
             self._seen[id(value)] = value

@@ -1,0 +1,60 @@
+"""Telling a few outlying rows from the bulk of a table, so that they set no scale."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from cbwk_jax._checks import traced
+
+# An outlier is so many times as far out as the furthest of the bulk. A feature's scale sets only a
+# prior, so it matters less than an outcome's.
+_OUTCOME_GAP, _FEATURE_GAP = 2.0, 3.0
+_MOST_OUTLIERS = 0.05  # as a share of the rows
+
+
+def fence(distances: Any, weights: Any = None, gap: float = _FEATURE_GAP) -> Any:
+    """For each column of `[rows, n]`, the distance past which a row is an outlier.
+
+    Only a gap makes one, so a long tail does not. Rows at distance 0 do not count, or every rare
+    event would be an outlier.
+    """
+    xp = jnp if traced(distances, weights) else np
+    order = distances.argsort(axis=0)
+    ranked = xp.take_along_axis(distances, order, axis=0)
+    running = ((ranked > 0) * (1.0 if weights is None else xp.asarray(weights)[order])).cumsum(0)
+    is_far_enough = running[:-1] >= (1 - _MOST_OUTLIERS) * running[-1]
+    is_edge = is_far_enough & (ranked[:-1] > 0) & (ranked[1:] / gap > ranked[:-1])
+    edge = xp.where(is_edge, ranked[:-1], ranked[-1]).min(axis=0, initial=np.inf)
+    with np.errstate(over="ignore"):
+        return xp.where(edge > 0, gap * edge, np.inf)
+
+
+def is_in_bulk(values: np.ndarray) -> np.ndarray:
+    """Whether each cell of `[rows, n]` is within its column's fence around the median."""
+    distances = abs(values - np.median(values, axis=0))
+    return distances <= fence(distances)
+
+
+def bulk_shares(means: Any, weights: Any = None) -> Any:
+    """`Spec.bulk` for means `[X, A, M]`, whose ranges are the least that hold them and 0."""
+    xp = jnp if traced(means, weights) else np
+    bulk = xp.where(abs(means) <= fence(abs(means).max(axis=1), weights, _OUTCOME_GAP), means, 0)
+
+    def ends(x: Any) -> Any:
+        return xp.stack([x.min((0, 1), initial=0), x.max((0, 1), initial=0)], axis=1)
+
+    return _shares(ends(bulk), ends(means))
+
+
+def _shares(usual: Any, ranges: Any) -> Any:
+    xp = jnp if traced(usual, ranges) or isinstance(ranges, jnp.ndarray) else np
+    return xp.where(ranges == 0, 1, usual / xp.where(ranges == 0, 1, ranges))
+
+
+def with_ranges(spec: Any, ranges: Any, usual: Any) -> Any:
+    """A `Spec` or a `Task` with these `ranges` and `usual_ranges`."""
+    return replace(spec, ranges=ranges, bulk=_shares(usual, ranges))

@@ -1,0 +1,99 @@
+"""Where an oracle starts. By default that is the best end of each range, so every arm is tried."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax import _checks
+from cbwk_jax._stepwise import Separable
+from cbwk_jax.draws import Draws
+from cbwk_jax.oracles._wrapper import Wrapper
+from cbwk_jax.types import Estimate, Observation, Sample, State, Task, component
+
+
+def check_per_target(name: str, value: Array, task: Task) -> None:
+    if value.shape not in ((), (task.n_targets,)):
+        raise ValueError(
+            f"{name} must be one number or one for each of the oracle's "
+            f"{task.n_targets} target(s), got shape {list(value.shape)}"
+        )
+
+
+def of_targets(value: Array, rows: slice) -> Array:
+    """Of one number, or of one for each target."""
+    return value[rows] if value.ndim else value
+
+
+def is_textbook(prior: Any) -> bool:
+    return isinstance(prior, int | float) and prior == 0
+
+
+def checked_prior(prior: Any) -> Array | None:
+    return None if prior is None else _checks.array("prior", prior, at_least=0, at_most=1)
+
+
+def is_reward(task: Task) -> Array:
+    return jnp.arange(task.n_targets) < int(task.has_reward)
+
+
+def starting_point(task: Task, prior: Array | None) -> Array:
+    """That share of the way up each range; by default the most reward and the least costs."""
+    low, high = task.usual_ranges.T
+    return jnp.where(is_reward(task), high, low) if prior is None else low + prior * (high - low)
+
+
+def count_pull(counts: Array, sample: Sample) -> Array:
+    """Each arm's number of observations, with this one."""
+    return counts + ((jnp.arange(len(counts)) == sample.arm) & (sample.weight > 0))
+
+
+@component
+class WithPrior(Wrapper):
+    """An untried arm's estimates are the starting point. Its state also counts each arm's plays.
+
+    In a reward the point keeps the weight of one outcome, so that one poor draw does not end an
+    arm's chances. A posterior has no need of that, and in a cost it would overspend.
+    """
+
+    prior: Array | None
+
+    def for_targets(self, rows: slice, n_targets: int) -> Separable:
+        return replace(self, prior=None if self.prior is None else of_targets(self.prior, rows))
+
+    def check(self, task: Task) -> None:
+        if self.prior is not None:
+            check_per_target("prior", self.prior, task)
+        self.oracle.check(task)
+
+    def init(self, task: Task, draws: Draws) -> State:
+        return self.oracle.init(task, draws), jnp.zeros(task.n_arms, jnp.int32)
+
+    def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
+        own, counts = self.oracle.predict(task, state[0], observation), state[1]
+        lasts = is_reward(task)[:, None] & (own.deviation is None)
+        weight = jnp.where(lasts, 1 / (counts + 1), counts == 0)
+
+        def moved(values: Array) -> Array:
+            return (1 - weight) * values + weight * starting_point(task, self.prior)[:, None]
+
+        lower = jnp.minimum(own.lower, moved(own.lower))
+        upper = jnp.maximum(own.upper, moved(own.upper))
+        return replace(own, mean=moved(own.mean), lower=lower, upper=upper)
+
+    def update(self, task: Task, state: State, sample: Sample) -> State:
+        return self.oracle.update(task, state[0], sample), count_pull(state[1], sample)
+
+    def refit(self, task: Task, state: State, rounds: Array) -> State:
+        return self.oracle.refit(task, state[0], rounds), state[1]
+
+
+def with_prior(oracle: Separable, prior: Any) -> Separable:
+    return oracle if is_textbook(prior) else WithPrior(oracle, checked_prior(prior))
+
+
+def without_default_prior(oracle: Any) -> Any:
+    return oracle.oracle if isinstance(oracle, WithPrior) and oracle.prior is None else oracle

@@ -1,0 +1,25 @@
+"""The units of the published rules' defaults, which assume that every range has length 1."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.types import Problem
+
+
+def units(problem: Problem, is_scaled: bool | None) -> tuple[Array, Array]:
+    """Of reward, and of each cost `[K]`: their scales, or 1 in raw units."""
+    scales = problem.spec.scales if is_scaled else jnp.ones(1 + problem.spec.n_resources)
+    return scales[0], scales[1:]
+
+
+def step_unit(problem: Problem, is_scaled: bool | None) -> Array:
+    """Of a step, which turns a cost into a price."""
+    reward, costs = units(problem, is_scaled)
+    return reward / costs / costs
+
+
+def price_step(problem: Problem, step: Array | None, is_scaled: bool | None) -> Array:
+    """The one that was given, or 1/√T."""
+    return problem.horizon**-0.5 * step_unit(problem, is_scaled) if step is None else step
