@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +11,21 @@ import numpy as np
 
 from cbwk_jax._checks import traced
 
-# An outlier is so many times as far out as the furthest of the bulk. A feature's scale sets only a
-# prior, so it matters less than an outcome's.
-_OUTCOME_GAP, _FEATURE_GAP = 2.0, 3.0
 _MOST_OUTLIERS = 0.05  # as a share of the rows
+_FEATURE_GAP = 3.0  # times as far out as the furthest of the bulk
+_LEAST_OUTCOME_GAP = 1.05
 
 
-def fence(distances: Any, weights: Any = None, gap: float = _FEATURE_GAP) -> Any:
+def _far_feature(edge: Any, quartile: Any) -> Any:
+    return _FEATURE_GAP * edge
+
+
+def _far_outcome(edge: Any, quartile: Any) -> Any:
+    """Past the bulk by the width of its top quarter. Prices hang on this scale, so it is strict."""
+    return (2 * edge - quartile).clip(_LEAST_OUTCOME_GAP * edge)
+
+
+def fence(distances: Any, weights: Any = None, far: Callable[..., Any] = _far_feature) -> Any:
     """For each column of `[rows, n]`, the distance past which a row is an outlier.
 
     Only a gap makes one, so a long tail does not. Rows at distance 0 do not count, or every rare
@@ -26,11 +35,12 @@ def fence(distances: Any, weights: Any = None, gap: float = _FEATURE_GAP) -> Any
     order = distances.argsort(axis=0)
     ranked = xp.take_along_axis(distances, order, axis=0)
     running = ((ranked > 0) * (1.0 if weights is None else xp.asarray(weights)[order])).cumsum(0)
-    is_far_enough = running[:-1] >= (1 - _MOST_OUTLIERS) * running[-1]
-    is_edge = is_far_enough & (ranked[:-1] > 0) & (ranked[1:] / gap > ranked[:-1])
-    edge = xp.where(is_edge, ranked[:-1], ranked[-1]).min(axis=0, initial=np.inf)
+    quartile = xp.where(running >= 0.75 * running[-1], ranked, np.inf).min(axis=0)
     with np.errstate(over="ignore"):
-        return xp.where(edge > 0, gap * edge, np.inf)
+        fences = far(ranked, quartile)
+    is_edge = (running >= (1 - _MOST_OUTLIERS) * running[-1]) & (ranked > 0)
+    is_edge &= xp.concatenate([ranked[1:], xp.full_like(ranked[:1], np.inf)]) > fences
+    return xp.where(is_edge, fences, np.inf).min(axis=0)
 
 
 def is_in_bulk(values: np.ndarray) -> np.ndarray:
@@ -42,7 +52,7 @@ def is_in_bulk(values: np.ndarray) -> np.ndarray:
 def bulk_shares(means: Any, weights: Any = None) -> Any:
     """`Spec.bulk` for means `[X, A, M]`, whose ranges are the least that hold them and 0."""
     xp = jnp if traced(means, weights) else np
-    bulk = xp.where(abs(means) <= fence(abs(means).max(axis=1), weights, _OUTCOME_GAP), means, 0)
+    bulk = xp.where(abs(means) <= fence(abs(means).max(axis=1), weights, _far_outcome), means, 0)
 
     def ends(x: Any) -> Any:
         return xp.stack([x.min((0, 1), initial=0), x.max((0, 1), initial=0)], axis=1)

@@ -46,7 +46,7 @@ class Scaling:
         start: Coefficients that predict about 1 for an arm with features of its own, and ½ where
             all arms draw on the same ones. `ridge` starts from a multiple.
         limits: How far from the `centre` an example counts in full.
-        has_outliers: Whether the table had any in that feature.
+        has_outliers: Whether the table had any in that feature; None, which is faster, if in none.
     """
 
     centre: Array
@@ -89,7 +89,8 @@ class Scaling:
         centre, gain, sizes, start, limits = (
             x.clip(-1e38, 1e38).astype(features.dtype) for x in found
         )
-        return Scaling(centre, gain, in_blocks, sizes, start, limits, has_outliers)
+        marks = has_outliers if traced(has_outliers) or has_outliers.any() else None
+        return Scaling(centre, gain, in_blocks, sizes, start, limits, marks)
 
     def width(self, n_arms: int) -> int:
         """The number of features that it describes."""
@@ -110,7 +111,9 @@ class Scaling:
         Where the table had outliers, their pull fades with distance. Elsewhere a far value may be
         drift, so its pull is only bounded.
         """
-        if self.limits is None or self.has_outliers is None:
+        if self.limits is None:
             return 1.0
-        excess = abs(self._own_block(features) - self.centre) / self.limits
-        return 1 / jnp.where(self.has_outliers, excess**2, excess).max(axis=-1, initial=1.0)
+        excess = abs(self._own_block(features) - self.centre) * (1 / self.limits)
+        if self.has_outliers is not None:
+            excess = jnp.where(self.has_outliers, excess**2, excess)
+        return 1 / excess.max(axis=-1, initial=1.0)

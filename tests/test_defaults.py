@@ -87,7 +87,7 @@ def test_no_unit_and_no_single_cell_moves_the_share_of_the_fluid_value(name):
     each = mixed(features=np.array([1e-6, 1, 1e6, 3]))
     assert share(each, policy) == pytest.approx(plain, abs=0.005)
     rare = share(mixed(weights=SELDOM), policy)
-    for cell in [("costs", 3), ("costs", 100), ("rewards", 100), ("features", 1e7)]:
+    for cell in [("costs", 1.3), ("costs", 100), ("rewards", 100), ("features", 1e7)]:
         assert share(mixed(cell=cell, weights=SELDOM), policy) > 0.97 * rare
     assert share(mixed(cell=("features", 1e4)), policy) > 0.97 * plain
 
@@ -112,9 +112,9 @@ def test_only_a_few_rows_beyond_a_gap_are_outliers():
 
     usual = np.linspace(0, 2, 99)
     assert scale([*usual, 200]) == pytest.approx(2) == scale([*usual, -200])
-    assert scale([*usual, 3.9]) == pytest.approx(3.9)
+    assert scale([*usual, 2.4]) == pytest.approx(2.4)
     assert scale([*usual, 200], cost_range=(0, 300)) == 300
-    assert scale(1.5 ** np.arange(20.0)) == pytest.approx(1.5**19)  # a long tail
+    assert scale(1.5 ** np.arange(40.0)) == pytest.approx(1.5**39)  # a long tail
     assert scale([0] * 99 + [5]) == 5  # a rare event
     assert scale([[0.01] * 99 + [25]] * 100) == 25  # an arm that is always expensive
     assert scale([1, 200], weights=[1, 1e-3]) == pytest.approx(1)

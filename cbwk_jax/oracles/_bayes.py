@@ -19,7 +19,7 @@ from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_
 from cbwk_jax.oracles._kalman import Kalman
 from cbwk_jax.oracles._noise import LEAST_NOISE, Noise
 from cbwk_jax.oracles._prior import with_prior
-from cbwk_jax.oracles._units import influence
+from cbwk_jax.oracles._units import influence, narrowing
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 _NINETY_PERCENT = 1.645
@@ -175,8 +175,7 @@ class Bayes(Fading):
         x = slopes.features(task, observation.features) - trusts[..., None] * state.features
         mean, variance = slopes.project(state, x)
         doubt = jnp.where(state.counts > 0, doubt, jnp.maximum(doubt, slopes.offset**2))
-        # An outlier teaches little, so it is no more worth trying than a usual context.
-        variance *= influence(task, observation.features) ** 2
+        variance *= narrowing(task, observation.features) ** 2
         deviation = unit * jnp.sqrt(variance + doubt)
         bounds = Estimate.around(unit * (level + mean), _NINETY_PERCENT * deviation, task.ranges)
         return replace(bounds, deviation=deviation, noise=unit * jnp.sqrt(noise))

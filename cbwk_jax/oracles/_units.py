@@ -32,17 +32,23 @@ def influence(task: Task, features: Array) -> Array | float:
     return 1.0 if task.scaling is None else task.scaling.influence(features)
 
 
+def narrowing(task: Task, features: Array) -> Array | float:
+    """The factor on each arm's width `[A]`: trying an outlier teaches little, so gains little."""
+    if task.scaling is None or task.scaling.has_outliers is None:
+        return 1.0
+    return jnp.where(task.scaling.has_outliers.any(), task.scaling.influence(features), 1.0)
+
+
 @component
 class Rescaled(Wrapper):
     """An oracle that is shown features of norm 1 at most, but for outliers.
 
-    Those come with a weight below 1, which multiplies their row of a regression. Their bounds
-    narrow likewise, since trying what teaches little gains little.
+    Those come with a weight below 1, which multiplies their row of a regression.
     """
 
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
         seen = replace(observation, features=observation.features / feature_sizes(task))
-        own, share = self.oracle.predict(task, state, seen), influence(task, observation.features)
+        own, share = self.oracle.predict(task, state, seen), narrowing(task, observation.features)
         return jax.tree.map(lambda values: share * values + (1 - share) * own.mean, own)
 
     def update(self, task: Task, state: State, sample: Sample) -> State:

@@ -76,7 +76,7 @@ def wrong_by_default(batches: list[Batch], job: Job, variants: list[Variant], st
         return ""
     spec, policies = job.env.spec, [variant.policy for variant in variants]
     has_bayes = _has_part(policies, Bayes)
-    has_far_features = spec.scaling is not None and np.any(spec.scaling.has_outliers)
+    has_far_features = getattr(spec.scaling, "has_outliers", None) is not None
     if stop == "skip" and _has_noisy_costs(job.env, job.horizon):
         fault = 'stop="skip" let a policy keep only the cheap draws of a noisy cost'
     elif "fluid_value" in batches[0] and has_path(job, stop):
