@@ -5,6 +5,7 @@ nav:
   - Concepts and notation: concepts.md
   - Running trials: simulator.md
   - Which policy and oracle: choosing.md
+  - Units and outliers: units.md
   - Worlds that change: worlds.md
   - Sweeps: sweeps.md
   - Studies and tuning: studies.md

@@ -80,6 +80,11 @@ def test_a_last_row_that_sums_or_averages_the_others_is_named():
         cb.envs.from_frame(pd.concat([frame, frame.mean().to_frame(12).T]), arms=ARMS)
 
 
+def test_a_last_row_that_matches_the_sums_by_chance_is_a_context():
+    frame = pd.DataFrame({"a": [1, 0, 0, 0, 1], "b": [0, 1, 0, 0, 1]})
+    assert len(cb.envs.from_frame(frame, arms=["a", "b"], costs={"a": 1, "b": 2}).pool) == 5
+
+
 def test_numbers_that_may_or_may_not_be_one_arm_are_refused(tmp_path):
     with pytest.raises(ValueError, match="also written with other zeros"):
         log_of(tmp_path / "log.csv", LOG.replace("small", "1.1").replace("large", "1.10"))

@@ -70,6 +70,12 @@ def test_skipping_lets_no_policy_keep_only_the_cheap_draws():
             assert value(env, 2000, [45], stop="skip") == pytest.approx(135, 1e-4)
 
 
+def test_periods_that_each_spend_all_they_have_add_up_to_no_more_than_the_budget():
+    env, budgets = arms([1.0], [0.01], noise=1), np.linspace(1, 2, 50, dtype=np.float32)
+    spent = cb.run_trials(env, policies.fixed(0), 700, budgets, 16, stop="skip", periods=7).spent
+    assert (spent.max(axis=(1, 2)) <= budgets).all() and (budgets == spent[..., 0].T).any()
+
+
 @cb.component
 class Gambler(cb.types.Policy):
     """It takes arm 2 when that fits, and else the arm that it is given."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +21,9 @@ def _env_calls(env: Environment, draws: Draws) -> Any:
     instance = env.instance(draws)
     context, arm = env.context(instance, draws), jnp.int32(0)
     seen = env.observe(env.mean(instance, context, arm), arm, env.noise(draws))
-    support = env.support(instance) if type(env).support is not Environment.support else None
+    support = None
+    with contextlib.suppress(ValueError):  # it has none
+        support = env.support(instance)
     shown = env.features(instance, context), env.means(instance, context), env.row(context)
     return env.spec, seen, support, shown
 

@@ -120,6 +120,12 @@ def add_to_totals(
     return Ledger(select(live, sums, ledger.sums), ledger.rounds + (paid & live), live, finite)
 
 
+def held_to(ledger: Ledger, budgets: Array) -> Ledger:
+    """Periods that each end exactly on their share may add up to a rounding more than the whole."""
+    value = jnp.minimum(ledger.sums.value, jnp.append(jnp.inf, budgets))
+    return replace(ledger, sums=replace(ledger.sums, value=value))
+
+
 def allowance(problem: Problem, t: Array) -> Array:
     """The budgets that this round's ledger is held to: B/P, or with carry-over (i + 1)B/P."""
     if problem.periods is None:

@@ -53,7 +53,8 @@ class _Reference:
     def __init__(self, stages: Stages) -> None:
         jaxpr: Any = stages.advance.jaxpr
         self._form: Any = jax.tree.structure(stages.advance.results[0])
-        progress = jax.jit(lambda *args: jaxpr_as_fun(jaxpr)(*args)[: self._form.num_leaves])
+        n = len(jax.tree.leaves(stages.advance.results[0]))
+        progress = jax.jit(lambda *args: jaxpr_as_fun(jaxpr)(*args)[:n])
         self._compiled = progress.lower(*jaxpr.in_avals).compile(quick_options())
         self._random = np.random.default_rng(0)
 

@@ -14,7 +14,15 @@ from cbwk_jax._periods import period_of
 from cbwk_jax._stepwise import News, stepwise
 from cbwk_jax.draws import Draws
 from cbwk_jax.engine.job import Rules
-from cbwk_jax.engine.ledger import Ledger, add_to_totals, allowance, cleared, reopened, settle
+from cbwk_jax.engine.ledger import (
+    Ledger,
+    add_to_totals,
+    allowance,
+    cleared,
+    held_to,
+    reopened,
+    settle,
+)
 from cbwk_jax.engine.post import Post, deliver, open_post
 from cbwk_jax.engine.results import Trace
 from cbwk_jax.types import (
@@ -145,6 +153,7 @@ def book(
     if progress.period is None:
         return own, None, cost
     ledger = add_to_totals(progress.ledger, progress.period, own, mean, cost)
+    ledger = held_to(ledger, problem.budgets) if stop == "skip" else ledger
     return ledger, own, jnp.where(ledger.live, cost, 0.0)
 
 

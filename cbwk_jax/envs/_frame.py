@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,7 +107,8 @@ def from_frame(
         layout = _layouts.long(frame, contexts, arm, allows_blanks)
     outcomes = np.dstack([layout.outcomes(target, allows_blanks) for target in targets])
     if names:
-        _layouts.refuse_summary_row(layout, outcomes)
+        in_frame = outcomes[..., [not isinstance(target, Mapping) for target in targets]]
+        _layouts.refuse_summary_row(layout, in_frame.reshape(len(outcomes), -1))
     available = ~(np.isnan(outcomes).any(axis=2) | layout.is_absent)
     if not available.all():
         given = options.get("available")

@@ -129,18 +129,19 @@ def _refuse_repeats(
         )
 
 
-def refuse_summary_row(layout: Layout, outcomes: np.ndarray) -> None:
+def refuse_summary_row(layout: Layout, columns: np.ndarray) -> None:
     """A spreadsheet's last row may total or average the others, whatever it is labelled."""
-    *others, last = outcomes.reshape(len(outcomes), -1)
-    if len(others) < _FEWEST_SUMMARISED:
+    rows, last = np.ma.masked_invalid(columns[:-1]), np.ma.masked_invalid(columns[-1])
+    if len(rows) < _FEWEST_SUMMARISED:
         return
-    rows = np.ma.masked_invalid(others)
-    varies = np.ma.filled(rows.ptp(axis=0) > 0, False) & ~np.isnan(last)
-    # Among many rows that barely differ, one may lie at their mean by chance.
-    is_spread = (rows.std(axis=0) > 20 * _SHOWN_DIGITS * abs(last)).filled(False).sum() > 3
-    summaries = {"total": rows.sum(axis=0)} | ({"mean": rows.mean(axis=0)} if is_spread else {})
-    for name, summary in summaries.items():
-        if varies.any() and np.allclose(last[varies], summary[varies], _SHOWN_DIGITS, 0):
+    # A row may by chance equal the sum of one other, or the mean of many that barely differ.
+    has_terms = ((rows != 0).sum(axis=0) > 1) & ~np.isnan(columns[-1])
+    is_spread = rows.std(axis=0) > 20 * _SHOWN_DIGITS * abs(last)
+    for name, summary, is_telling in [
+        ("total", rows.sum(axis=0), has_terms.filled(False).any()),
+        ("mean", rows.mean(axis=0), is_spread.filled(False).sum() > 3),
+    ]:
+        if is_telling and np.ma.allclose(last, summary, rtol=_SHOWN_DIGITS, atol=0):
             raise ValueError(
                 f"row {layout.frame.index[-1]} holds the {name} of the rows above it; delete it, "
                 "or if it is a context, move it up"
