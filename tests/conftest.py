@@ -10,15 +10,15 @@ import pytest
 from hypothesis import settings
 
 import cbwk_jax as cb
-from cbwk_jax.engine import devices
+from cbwk_jax.engine import devices, rehearsal
 from cbwk_jax.kernel import program
 from tests import gpu, lanes
 
 # Three devices, so that most numbers of trials need padding.
 jax.config.update("jax_num_cpu_devices", 3)
-# XLA's older code generator compiles in two thirds of the time. `users_xla` keeps the default one,
-# as do all tests if XLA_FLAGS is set. Later versions may refuse the flag.
-QUICK_XLA = "--xla_cpu_use_fusion_emitters=false"
+# XLA's older code generator, unoptimised, compiles in half the time. `users_xla` keeps the default
+# one, as do all tests if XLA_FLAGS is set. Later versions may refuse the flags.
+QUICK_XLA = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
 gc.set_threshold(50_000)  # tracing makes many objects, and little garbage
@@ -78,6 +78,17 @@ def as_gpu(monkeypatch):
 def _everything_as_gpu(request):
     if request.config.getoption("--as-gpu") and "on_cpu" not in request.fixturenames:
         request.getfixturevalue("as_gpu")
+
+
+@pytest.fixture
+def compared_with_jax():
+    """For tests of that check. The others spare its compiling, unless they are thorough."""
+
+
+@pytest.fixture(autouse=True)
+def _not_compared_with_jax(request, monkeypatch):
+    if "compared_with_jax" not in request.fixturenames and not request.config.option.thorough:
+        monkeypatch.setattr(rehearsal, "has_users_code", lambda *parts: False)
 
 
 @pytest.fixture

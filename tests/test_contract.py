@@ -59,11 +59,11 @@ def assert_replays_in_float64(env, policy, trials):
     assert trials.rounds[1, 2] > 20 and all(error <= 1 for error in errors.values()), errors
 
 
-# These differ from another case in a default step or a world alone.
-ALIKE = {"pgd", "lin_cbwk", "greedy", "uniform", "pid", "resolving", "prior", "logistic", "table"}
+# Each has a default that has changed. Other tests compile the rest in today's form.
+CHANGED = {"aupd", "pgd_adaptive", "square_cbwk", "lagrange_cbwlc", "thompson", "arm_mean"}
 
 
-@pytest.mark.thorough(name=ALIKE)
+@pytest.mark.thorough(name=set(PLAYERS) - CHANGED - {"auto", "fixed", "best_mix"})
 @pytest.mark.parametrize("name", NAMES)
 def test_the_textbook_forms_give_the_releases_numbers(name):
     trials = run(*released_case(name), engine="kernel")

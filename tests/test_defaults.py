@@ -46,6 +46,7 @@ def share(env, policy, budget=100):
 
 
 @pytest.mark.thorough(oracle=["neural", "exact"])
+@pytest.mark.thorough(name=["aupd"], oracle=set(ORACLES) - {"ridge"})
 @pytest.mark.parametrize("name", ["aupd", "paced"])
 @pytest.mark.parametrize("oracle", ORACLES)
 def test_every_oracle_leads_a_policy_to_the_best_arm_in_either_order(oracle, name):
@@ -72,10 +73,10 @@ def test_that_costs_ridge_under_2_percent_on_a_linear_world(name):
     assert (ours.mean(axis=1) > 0.98 * textbook.mean(axis=1)).all()
 
 
-@pytest.mark.thorough(
-    name={"greedy", "uniform", "exact", "bayes", "neural", "boosted_trees", "two_stage", "pgd"}
-    | {"resolving", "lin_cbwk", "regression_bounds"}
-)
+UNLIKE = {"auto", "in_unit_ranges", "pgd_adaptive", "square_cbwk", "lagrange_cbwlc", "logistic"}
+
+
+@pytest.mark.thorough(name=set(PLAYERS) - UNLIKE - {"aupd", "thompson"})
 @pytest.mark.parametrize("name", PLAYERS)
 def test_no_unit_and_no_single_cell_moves_the_share_of_the_fluid_value(name):
     policy = PLAYERS[name]

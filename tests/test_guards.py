@@ -46,7 +46,7 @@ def first_prices(policy, **options):
     return trials.engine, trials.curve.prices[0, 0, 0].tolist()
 
 
-def test_a_loop_under_vmap_in_a_pacing_rule():
+def test_a_loop_under_vmap_in_a_pacing_rule(compared_with_jax):
     assert first_prices(pacing(counted)) == ("kernel", [1, 5, 0])
 
 
@@ -72,7 +72,7 @@ def test_a_loop_in_an_oracle_that_the_engine_maps_over_the_arms():
     assert trials.engine == "kernel" and trials.pulls[0, 0].tolist() == [6, 4, 4, 4, 4]
 
 
-def test_a_miscompiled_round_is_caught_once_and_the_verdict_kept(monkeypatch):
+def test_a_miscompiled_round_is_caught_once_and_the_verdict_kept(monkeypatch, compared_with_jax):
     checks, check = [], rehearsal._disputed_share
     monkeypatch.setattr(rehearsal, "_disputed_share", lambda *x: checks.append(1) or check(*x))
     monkeypatch.setitem(rules.RULES, "sin", rules.RULES["cos"])

@@ -17,10 +17,10 @@ import cbwk_jax as cb
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.policies import _queues
 from cbwk_jax.sweeps.replay import difference
-from tests.helpers import linear_table
+from tests.helpers import TEXTBOOK, linear_table
 from tests.test_sweep import contents, sample, sample_sweep
 
-AUPD = cb.policies.aupd(cb.oracles.ridge())
+AUPD = cb.policies.aupd(cb.oracles.ridge(**TEXTBOOK))
 MINE = """
 import jax, jax.numpy as jnp, cbwk_jax as cb
 import mine as settings
@@ -150,7 +150,7 @@ def release(advance):
         def update(self, problem, state, observation, decision, feedback):
             return advance(state, decision.cost_estimate, problem.rate)
 
-    return cb.policies.compose(cb.oracles.ridge(), VirtualQueue(np.float32(1), True))
+    return cb.policies.compose(cb.oracles.ridge(**TEXTBOOK), VirtualQueue(np.float32(1), True))
 
 
 def test_a_release_is_judged_by_what_it_plays(tmp_path):

@@ -213,6 +213,7 @@ def test_inside_a_users_shard_map():
     assert_identical(mapped(np.arange(n)), np.vstack([total([seed]) for seed in range(n)]))
 
 
+@pytest.mark.thorough
 def test_derivatives_export_and_closures_fall_back_to_the_scan():
     def play(reward, engine="auto"):
         env = cb.envs.table([[[1.0]]], reward[None, None], [[[1.0]]])
@@ -247,6 +248,7 @@ def test_auto_scans_a_few_runs_of_large_products():
     assert [engine(1), engine(16)] == ["scan", "kernel"]
 
 
+@pytest.mark.thorough
 def test_clearing_jaxs_caches_compiles_a_changed_part_again():
     @cb.component
     class Fixed(cb.types.Policy):

@@ -336,7 +336,7 @@ def test_other_processors_compile(target, machine, lanes):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.thorough(seed=range(30, 60))
+@pytest.mark.thorough(seed=range(20, 60))
 def test_random_programs_agree(seed):
     random_programs.check(seed, length=2 if seed < 50 else 8)
 

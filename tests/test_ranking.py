@@ -194,6 +194,7 @@ def test_the_cache_serves_only_the_same_bytes_and_options(tmp_path, monkeypatch)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+@pytest.mark.thorough(kind=["index", "line"])
 @pytest.mark.parametrize("kind", ["index", "table", "line"])
 def test_input_past_a_limit_is_refused_under_a_2_gb_cap(tmp_path, kind):
     path = tmp_path / "rows.gz"

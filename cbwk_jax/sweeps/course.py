@@ -168,6 +168,8 @@ class Course:
         if placing.spans_processes(self.devices):
             multihost_utils.sync_global_devices("sweep written")
         wanted["format"] = manifest.FORMAT if adds else self.earlier["format"]
+        if not adds and "scales" not in self.earlier["labels"]:  # the folder's trials had none
+            del wanted["labels"]["scales"], wanted["labels"]["feature_scales"]
         return wanted, sorted(done, key=lambda batch: batch["trials"][0])
 
 
