@@ -152,7 +152,8 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
     yield from _budget_findings(trials, trace, paid, is_open, eps)
 
     spent = costs.cumsum(axis=2)
-    rounding = eps * np.abs(costs).cumsum(axis=2)
+    # XLA may round mean + noise in two ways, which shows where they nearly cancel.
+    rounding = eps * np.maximum(abs(costs), abs(trace.cost_mean)).cumsum(axis=2)
     points = np.asarray(trials.curve.round, int) - 1
     off = np.zeros(spent.shape, bool)
     off[:, :, points] = _above(
