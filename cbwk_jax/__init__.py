@@ -1,17 +1,17 @@
 """Contextual bandits with knapsacks, simulated in JAX."""
 
 from cbwk_jax import data, envs, invariants, oracles, plots, policies, types
+from cbwk_jax.agent.agent import Agent
 from cbwk_jax.analysis.components import check_component
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.benchmarks.fluid import fluid_value, hindsight_value, slater_margin
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.data.logs import read_log
 from cbwk_jax.engine.devices import use_all_cores
 from cbwk_jax.engine.results import Trials
 from cbwk_jax.engine.run import run_trials
-from cbwk_jax.live.agent import Agent
-from cbwk_jax.live.evaluation import evaluate
-from cbwk_jax.live.logs import read_log
+from cbwk_jax.offline.evaluation import evaluate
 from cbwk_jax.sweeps.grids import grid
 from cbwk_jax.sweeps.study import study
 from cbwk_jax.sweeps.sweep import load, sweep

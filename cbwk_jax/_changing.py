@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._dependence import RANDOM, ROUND, sources
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.dependence import RANDOM, ROUND, sources
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Environment, Spec, State, component
 
 

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import select
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import select
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import (
     Decision,
     Feedback,

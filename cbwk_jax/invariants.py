@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbwk_jax._periods import period_starts
+from cbwk_jax.core.periods import period_starts
 from cbwk_jax.engine.results import Trace, Trials
 
 __all__ = ["InvariantError", "check"]

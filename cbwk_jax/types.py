@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._component import component as component
-from cbwk_jax._component import derived
-from cbwk_jax._component import static as static
-from cbwk_jax._delays import Delays
-from cbwk_jax._periods import period_of
-from cbwk_jax._scaling import Scaling as Scaling
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.component import component as component
+from cbwk_jax.core.component import derived
+from cbwk_jax.core.component import static as static
+from cbwk_jax.core.delays import Delays
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.periods import period_of
+from cbwk_jax.core.scaling import Scaling as Scaling
 
 State = Any
 

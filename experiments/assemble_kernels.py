@@ -14,10 +14,10 @@ import numpy as np
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax._arrays import abstract
-from cbwk_jax.doctor.reference import reference_job
+from cbwk_jax.cli.doctor.reference import reference_job
+from cbwk_jax.core.arrays import abstract
 from cbwk_jax.engine.fused import Run
-from cbwk_jax.engine.gpu_kernel import stretch_kernel
+from cbwk_jax.engine.gpu_kernel import segment_kernel
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.kernel import GpuKernel
 from tests.cases import NAMES, case
@@ -35,7 +35,7 @@ class Usage(NamedTuple):
 
 def kernel_of(env: Any, policy: Any, horizon: int = 2000, trace: bool = False) -> GpuKernel:
     run = Run(env, policy, np.ones(env.spec.n_resources), np.uint32(0), np.uint32(0))
-    return stretch_kernel(abstract(run), Rules(horizon, "strict", trace))
+    return segment_kernel(abstract(run), Rules(horizon, "strict", trace))
 
 
 def assembled(kernel: GpuKernel, card: str) -> Usage:

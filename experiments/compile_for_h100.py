@@ -21,9 +21,9 @@ from jax.experimental import topologies
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax.doctor import reference
+from cbwk_jax.cli.doctor import reference
 from cbwk_jax.engine import scan
-from cbwk_jax.engine.choice import choose_player
+from cbwk_jax.engine.choice import choose_runner
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.job import Job, Rules, checked_job
 from cbwk_jax.sweeps.reducing import on_one_device
@@ -46,12 +46,12 @@ def compiled(job: Job, policy: Any, stop: str, engine: str, card: Any) -> Any:
     pool = (int(0.75 * MEMORY),) * 2  # what JAX takes by default
     with (
         mock.patch("cbwk_jax.engine.devices.device_memory", return_value=pool),
-        mock.patch("cbwk_jax._checks.device_memory", return_value=pool),
+        mock.patch("cbwk_jax.core.checks.device_memory", return_value=pool),
     ):
-        player = choose_player(engine, job, policy, Rules(job.horizon, stop), (card,))
+        runner = choose_runner(engine, job, policy, Rules(job.horizon, stop), (card,))
 
     def batch(job: Job, policy: Any, fluid: jax.Array) -> Any:
-        how = player.rules, player.way, player.devices, on_one_device
+        how = runner.rules, runner.config, runner.devices, on_one_device
         return scan.simulate(job, policy, job.n_trials, *how, fluid)
 
     there = jax.sharding.SingleDeviceSharding(card)

@@ -16,8 +16,8 @@ from leaderboard_rivals import entrants
 from tqdm import tqdm
 
 import cbwk_jax as cb
-from cbwk_jax._summaries import as_frame, interval
 from cbwk_jax.cli import output
+from cbwk_jax.core.summaries import as_frame, interval
 
 
 def score(instance: Instance, options: argparse.Namespace) -> pd.DataFrame:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import cbwk_jax as cb
-from cbwk_jax.engine import devices, rehearsal
+from cbwk_jax.engine import devices, verification
 from cbwk_jax.kernel import program
 from tests import gpu, lanes
 
@@ -88,7 +88,7 @@ def compared_with_jax():
 @pytest.fixture(autouse=True)
 def _not_compared_with_jax(request, monkeypatch):
     if "compared_with_jax" not in request.fixturenames and not request.config.option.thorough:
-        monkeypatch.setattr(rehearsal, "has_users_code", lambda *parts: False)
+        monkeypatch.setattr(verification, "has_users_code", lambda *parts: False)
 
 
 @pytest.fixture

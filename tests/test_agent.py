@@ -15,7 +15,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax.identity.fingerprint import digest
+from cbwk_jax.storage.identity import digest
 from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from cbwk_jax.types import Decision, Policy, Scaling
 from tests.cases import PLAYERS

@@ -9,7 +9,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.doctor import replay
+from cbwk_jax.cli.doctor import replay
 from tests.cases import NAMES, PLAYERS, case, run
 from tests.helpers import linear_table, one_run
 from tests.test_release import assert_pinned_totals, released_case

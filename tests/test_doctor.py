@@ -14,7 +14,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax.cli import dispatch
-from cbwk_jax.doctor import replay, steps, visit
+from cbwk_jax.cli.doctor import replay, runner, steps
 from experiments import common
 from tests.cases import case, run
 
@@ -38,10 +38,10 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
         "error": "raise ValueError('no card')",
         "sound": "print('noise'); print('{\"rate\": 7}')",
     }
-    listed = [visit.Step(name, ["-c", script]) for name, script in scripts.items()]
-    monkeypatch.setattr(visit, "_own", lambda *_: listed[0])
-    monkeypatch.setattr(visit, "steps", lambda *_: listed[1:])
-    monkeypatch.setattr(visit, "_LONGEST_STEP", 0.002)
+    listed = [runner.Step(name, ["-c", script]) for name, script in scripts.items()]
+    monkeypatch.setattr(runner, "_own", lambda *_: listed[0])
+    monkeypatch.setattr(runner, "steps", lambda *_: listed[1:])
+    monkeypatch.setattr(runner, "_LONGEST_STEP", 0.002)
     monkeypatch.chdir(tmp_path)
     assert dispatch(["doctor", "--full", "--minutes", "20"]) == 2
     assert "3 of 4 steps failed: crash; hang; error" in capsys.readouterr().err
@@ -50,7 +50,7 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
     assert "stopped after 2 s" in hang["error"] and "no card" in error["error"]
     assert sound["passed"] and sound["findings"] == {"rate": 7}
     assert dispatch(["doctor", "--full"]) == 2 and "--overwrite" in capsys.readouterr().err
-    assert visit.attempt(listed[3], seconds=0)["error"] == "no time was left"
+    assert runner.attempt(listed[3], seconds=0)["error"] == "no time was left"
 
 
 def test_a_resume_that_gives_other_bits_fails(tmp_path, monkeypatch):
@@ -72,8 +72,8 @@ def test_it_runs_from_a_checkout_that_is_not_installed(tmp_path):
     )
     script = """
 from cbwk_jax import cli
-from cbwk_jax.doctor import visit
-visit.steps = lambda *_: []
+from cbwk_jax.cli.doctor import runner
+runner.steps = lambda *_: []
 raise SystemExit(cli.main())
 """
     done = subprocess.run(
@@ -91,12 +91,12 @@ raise SystemExit(cli.main())
 
 def test_the_steps_for_a_card_time_each_size(as_gpu, monkeypatch):
     timed = []
-    monkeypatch.setattr(steps, "play_reduced", lambda player, *_: timed.append(player.way))
+    monkeypatch.setattr(steps, "play_reduced", lambda player, *_: timed.append(player.config))
     monkeypatch.setattr(steps, "run_trials", lambda *args, engine: timed.append(args[4]))
     monkeypatch.setattr(steps, "sweep", lambda *args, **options: timed.append(args[4]))
     assert steps.setup()["engines"] == ["scan", "kernel"] and len(steps.blocks("kernel")) == 6
-    assert [way.block for way in timed[::4]] == [4096, 32768, 65280, 32768, 32768]
-    assert [way.kernel.near_bytes // 1024 for way in timed[8::4]] == [95, 55, 26]
+    assert [config.block for config in timed[::4]] == [4096, 32768, 65280, 32768, 32768]
+    assert [config.kernel.near_bytes // 1024 for config in timed[8::4]] == [95, 55, 26]
     assert len(steps.speed("kernel")) == 2 and timed[-1] == 2**16 * jax.device_count()
 
 

@@ -7,7 +7,7 @@ from jax.extend.random import threefry_2x32
 from scipy import special, stats
 
 import cbwk_jax as cb
-from cbwk_jax.draws import threefry
+from cbwk_jax.core.draws import threefry
 from tests.helpers import linear_table, one_context
 from tests.lanes import LANES, in_lanes
 

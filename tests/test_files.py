@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax._files import written_whole
+from cbwk_jax.core.files import written_whole
 from tests.test_table_forms import ARMS, FILES, read
 
 LOG = (FILES / "log.csv").read_text()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import cbwk_jax as cb
-from cbwk_jax.benchmarks import solver
+from cbwk_jax.lp import solver
 from tests.helpers import exact_fluid_rate, highs, linear_arrays, one_context
 
 

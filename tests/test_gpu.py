@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import cbwk_jax as cb
-from cbwk_jax.doctor.reference import reference_job
+from cbwk_jax.cli.doctor.reference import reference_job
 from cbwk_jax.engine import choice, devices
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.gpu_scan import with_few_lengths
@@ -60,7 +60,7 @@ def test_its_kernels_trace_is_the_releases_and_float64s(as_gpu):
 
 
 @given(st.integers(1, 10**6), st.lists(st.floats(0, 1), max_size=30))
-def test_stretches_are_cut_into_few_lengths_and_keep_their_ends(horizon, shares):
+def test_segments_are_cut_into_few_lengths_and_keep_their_ends(horizon, shares):
     points = curve_rounds(horizon)
     ends = np.union1d(points, [1 + int(share * (horizon - 1)) for share in shares])
     cut = with_few_lengths(ends, points)

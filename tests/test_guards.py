@@ -10,7 +10,7 @@ from jax import lax
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.engine import rehearsal
+from cbwk_jax.engine import verification
 from cbwk_jax.kernel import native, rules
 from cbwk_jax.types import Environment, Estimate, Oracle, Spec
 from tests.helpers import arms
@@ -73,8 +73,8 @@ def test_a_loop_in_an_oracle_that_the_engine_maps_over_the_arms():
 
 
 def test_a_miscompiled_round_is_caught_once_and_the_verdict_kept(monkeypatch, compared_with_jax):
-    checks, check = [], rehearsal._disputed_share
-    monkeypatch.setattr(rehearsal, "_disputed_share", lambda *x: checks.append(1) or check(*x))
+    checks, check = [], verification._disputed_share
+    monkeypatch.setattr(verification, "_disputed_share", lambda *x: checks.append(1) or check(*x))
     monkeypatch.setitem(rules.RULES, "sin", rules.RULES["cos"])
     with pytest.warns(UserWarning, match="differs from JAX in 100%"):
         assert first_prices(pacing(jnp.sin)) == ("scan", [0, 0, 0])

@@ -15,7 +15,7 @@ import pytest
 from jax import lax
 
 import cbwk_jax as cb
-from cbwk_jax.engine import legs, stages
+from cbwk_jax.engine import chunks, stages
 from cbwk_jax.kernel import Program, Unsupported, native
 from cbwk_jax.types import Decision, Estimate
 from tests.helpers import linear_table, one_context
@@ -142,7 +142,7 @@ def test_xla_starts_and_refits_where_the_kernel_cannot():
     assert jax.eval_shape(lambda: play(0, "auto")).engine == "scan"
 
 
-def test_results_depend_on_no_thread_lane_width_or_leg(monkeypatch):
+def test_results_depend_on_no_thread_lane_width_or_chunk(monkeypatch):
     env, policy = linear_table(), cb.policies.paced(cb.oracles.logistic(growth=2))
 
     def play(n, first=0):
@@ -150,10 +150,10 @@ def test_results_depend_on_no_thread_lane_width_or_leg(monkeypatch):
 
     whole = play(45)
     assert whole.engine == "kernel" and len(np.unique(whole.rounds)) > 3
-    monkeypatch.setattr(legs, "_LARGE_ROUND", 0)  # so that many threads take narrow vectors
+    monkeypatch.setattr(chunks, "_LARGE_ROUND", 0)  # so that many threads take narrow vectors
     for threads, seconds in [(1, 0.1), (5, 0), (40, 0.1)]:
         monkeypatch.setattr(stages, "usable_cores", lambda n=threads: n)
-        monkeypatch.setattr(legs, "_LEG_SECONDS", seconds)
+        monkeypatch.setattr(chunks, "_CHUNK_SECONDS", seconds)
         assert_identical(play(45), whole)
     few = play(3, first=37)
     assert_identical(
@@ -162,14 +162,14 @@ def test_results_depend_on_no_thread_lane_width_or_leg(monkeypatch):
 
 
 def test_stopped_runs_give_up_their_lanes(monkeypatch):
-    played, play_leg = [], legs.Worker._play_leg
+    played, play_chunk = [], chunks.Worker._play_chunk
 
     def counted(self, runs, t, pause):
-        end = play_leg(self, runs, t, pause)
+        end = play_chunk(self, runs, t, pause)
         played.append(len(runs) * (end - t))
         return end
 
-    monkeypatch.setattr(legs.Worker, "_play_leg", counted)
+    monkeypatch.setattr(chunks.Worker, "_play_chunk", counted)
     trials = cb.run_trials(one_context([1.0], [1.0]), composed(Free()), 9000, [50, 700, 9000], 40)
     assert 40 * 9750 == trials.rounds.sum() <= sum(played) < 40 * (9000 + 1.25 * 700 + 50 + 34)
 
@@ -273,7 +273,7 @@ def test_ctrl_c_ends_a_run_that_would_take_days():
     script = """
 import signal
 import cbwk_jax as cb
-from cbwk_jax.engine.legs import Worker
+from cbwk_jax.engine.chunks import Worker
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 drop = Worker._drop_stopped
 Worker._drop_stopped = lambda self, runs, t: (t > 1000 and print(flush=True)) or drop(self, runs, t)

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from scipy import special
 
-from cbwk_jax._float64 import in_float64
+from cbwk_jax.core.float64 import in_float64
 from cbwk_jax.kernel import Unsupported, native, rules
 from tests import random_programs
 from tests.lanes import (

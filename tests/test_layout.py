@@ -11,39 +11,24 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A module may import those of earlier lines. `plots` and `invariants` keep their released paths.
 LAYERS = [
-    "_component _dependence _files _float64 _machine _summaries _version",
-    "_checks _periods",
-    "_outliers",
-    "_arrays _scaling draws",
-    "_delays",
-    "types",
-    "_changing _labels _stepwise identity",
+    "core types _changing _stepwise",
+    "lp",
+    "data",
     "envs oracles policies",
     "kernel",
     "engine",
     "benchmarks",
+    "storage identity",
     "sweeps",
+    "agent",
+    "offline",
     "analysis",
     "plots invariants",
-    "data",
-    "live",
-    "doctor",
     "cli",
     "__main__",
 ]
 LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
-ALLOWED = {
-    ("policies._two_stage", "benchmarks.solver"),
-    ("policies._auto", "oracles._bayes"),
-    ("policies._two_stage", "benchmarks.programs"),
-    ("policies._planner", "benchmarks.programs"),
-    ("policies._forecast", "benchmarks.allocations"),
-    ("policies._auto", "oracles._forgetting"),
-    ("policies._auto", "oracles._prior"),
-    ("policies._fixed", "benchmarks.allocations"),
-    ("policies._resolving", "benchmarks.allocations"),
-    ("envs._ranking", "data"),  # a type hint
-}
+ALLOWED = {("policies._auto", f"oracles._{name}") for name in ("bayes", "forgetting", "prior")}
 
 
 def imports():

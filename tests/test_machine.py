@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax import _checks, _machine
+from cbwk_jax.core import checks
+from cbwk_jax.core import machine as _machine
 
 QUOTA, PERIOD = "cpu.cfs_quota_us", "cpu.cfs_period_us"
 GB = 10**9
@@ -79,7 +80,7 @@ def device(stats, process=0):
 
 def test_each_card_needs_room_for_its_own_share_and_cpus_share_the_host(groups):
     def check(devices, on_each):
-        _checks.fits_in_memory("it", "do less", on_each=on_each * GB, devices=devices)
+        checks.fits_in_memory("it", "do less", on_each=on_each * GB, devices=devices)
 
     cards = [device({"bytes_limit": 20 * GB, "bytes_in_use": used * GB}) for used in (0, 5)]
     check([*cards, device({"bytes_limit": 0}, process=1)], on_each=15)

@@ -13,7 +13,7 @@ import pytest
 
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.cli.options import ORACLES, POLICIES, WITHOUT_UNITS
-from cbwk_jax.identity.fingerprint import describe
+from cbwk_jax.storage.identity import describe
 from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from tests.cases import NAMES, case, run
 

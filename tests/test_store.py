@@ -25,7 +25,7 @@ def no_flock(request, monkeypatch):
         raise OSError(request.param, os.strerror(request.param))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr("cbwk_jax.sweeps.lock.LEASE_SECONDS", 0.6)
+    monkeypatch.setattr("cbwk_jax.storage.lock.LEASE_SECONDS", 0.6)
 
 
 def test_without_flock_a_live_writer_is_respected_and_a_dead_one_is_not(

@@ -150,7 +150,7 @@ def test_another_experiment_is_refused_and_changes_nothing(tmp_path, change, mes
 
 
 def test_optimisers_and_users_code_are_compared_by_content():
-    from cbwk_jax.identity.fingerprint import describe
+    from cbwk_jax.storage.identity import describe
 
     def neural(rate):
         return dict(describe("", cb.oracles.neural(optimiser=optax.adam(rate))))

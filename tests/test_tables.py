@@ -9,7 +9,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax.benchmarks.questions import Question
+from cbwk_jax.benchmarks.specs import BenchmarkSpec
 
 CLEAN = """\
 context,arm,reward,cost,kind,size
@@ -44,7 +44,7 @@ def test_from_frame_by_hand():
     assert env.spec.arm_names == ("big", "small") and env.spec.resource_names == ("cost",)
     means = [[[0.9, 1], [0.25, 1.5]], [[0.5, 0.125], [4e-6, 0.001]], [[0, 0], [0, 0]]]
     np.testing.assert_allclose(
-        Question("fluid", 1).table(env, cb.Draws.for_trial(0, 0))[0], means, rtol=1e-6
+        BenchmarkSpec("fluid", 1).table(env, cb.Draws.for_trial(0, 0))[0], means, rtol=1e-6
     )
     np.testing.assert_allclose(
         3**0.5 * env.features(None, 0), np.kron(np.eye(2), [1, 1, 0, -1]), rtol=1e-6

@@ -10,9 +10,9 @@ from scipy import stats
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax._periods import period_of
+from cbwk_jax.core.periods import period_of
 from cbwk_jax.engine.job import bytes_per_trial, checked_job
-from cbwk_jax.identity.fingerprint import describe
+from cbwk_jax.storage.identity import describe
 from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from cbwk_jax.types import Decision, Policy
 from tests.helpers import TEXTBOOK, linear_table, one_run

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax import _checks
+from cbwk_jax.core import checks
 from cbwk_jax.oracles import FunctionClass
 from cbwk_jax.policies import Pacing, Selection
 from cbwk_jax.types import Decision, Environment, Estimate, Oracle, Policy, Spec, component
@@ -17,7 +17,7 @@ from cbwk_jax.types import Decision, Environment, Estimate, Oracle, Policy, Spec
 Contract = Callable[[Any, tuple[Any, ...]], None]  # of a result, and the method's arguments
 
 
-class Breach(ValueError):
+class ContractError(ValueError):
     """A method's fault, in words that begin with its name once `where` is set."""
 
     where = ""
@@ -25,21 +25,23 @@ class Breach(ValueError):
 
 def _shaped(value: Any, expected: dict[str, int], what: str = "its result") -> None:
     if value is None or isinstance(value, list | tuple) or not jax.tree_util.all_leaves([value]):
-        raise Breach(f"{what} must be an array, got {type(value).__name__}")
+        raise ContractError(f"{what} must be an array, got {type(value).__name__}")
     if (got := list(jnp.shape(value))) != (wanted := list(expected.values())):
         meaning = f"[{', '.join(expected)}]" if expected else "one number"
-        raise Breach(f"{what} must have shape {wanted}, which is {meaning}; got {got}")
+        raise ContractError(f"{what} must have shape {wanted}, which is {meaning}; got {got}")
 
 
 def _typed(value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
-        raise Breach(f"its result must be of type {kind.__name__}, got {type(value).__name__}")
+        raise ContractError(
+            f"its result must be of type {kind.__name__}, got {type(value).__name__}"
+        )
     return value
 
 
 def _pair(value: Any) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise Breach(f"its result must be a pair, got {type(value).__name__}")
+        raise ContractError(f"its result must be a pair, got {type(value).__name__}")
     return value[0], value[1]
 
 
@@ -51,24 +53,26 @@ def _like_state(position: int) -> Contract:
     def check(new: Any, args: tuple[Any, ...]) -> None:
         before: Any = jax.tree.structure(args[position])
         if before != (after := jax.tree.structure(new)):
-            raise Breach(f"its result must be a state like {before}, got {after}")
+            raise ContractError(f"its result must be a state like {before}, got {after}")
         pairs = zip(jax.tree.leaves_with_path(args[position]), jax.tree.leaves(new), strict=True)
         for (path, old), leaf in pairs:
             name = f"state{jax.tree_util.keystr(path)}"
             if jnp.shape(old) != jnp.shape(leaf):
                 shapes = list(jnp.shape(old)), list(jnp.shape(leaf))
-                raise Breach(f"{name} must keep its shape {shapes[0]}; got {shapes[1]}")
+                raise ContractError(f"{name} must keep its shape {shapes[0]}; got {shapes[1]}")
             was, now = jax.typeof(old), jax.typeof(leaf)
             if was.dtype != now.dtype and not (was.weak_type or now.weak_type):
-                raise Breach(f"{name} must keep its dtype {was.dtype}; got {now.dtype}")
+                raise ContractError(f"{name} must keep its dtype {was.dtype}; got {now.dtype}")
 
     return check
 
 
 def _arm(arm: Any, spec: Spec) -> None:
     _shaped(arm, {}, "its arm")
-    if not _checks.traced(arm) and np.asarray(arm).item() not in range(spec.n_actions):
-        raise Breach(f"its arm must be a whole number from 0 to {spec.n_actions - 1}, got {arm}")
+    if not checks.traced(arm) and np.asarray(arm).item() not in range(spec.n_actions):
+        raise ContractError(
+            f"its arm must be a whole number from 0 to {spec.n_actions - 1}, got {arm}"
+        )
 
 
 def contracts(spec: Spec) -> dict[type, dict[str, Contract]]:
@@ -110,10 +114,10 @@ def contracts(spec: Spec) -> dict[type, dict[str, Contract]]:
         for leaf in jax.tree.leaves(contexts):
             _shaped(weights, {"contexts": len(leaf)}, "its probabilities")
         if (
-            not _checks.traced(weights)
+            not checks.traced(weights)
             and abs((total := np.sum(np.asarray(weights, float))) - 1) > 1e-3
         ):
-            raise Breach(f"its probabilities must sum to 1, got {total:g}")
+            raise ContractError(f"its probabilities must sum to 1, got {total:g}")
 
     learning = {"init": _anything, "update": _like_state(1)}
     priced = learning | {"prices": array(resources), "queue": array(resources)}
@@ -131,9 +135,9 @@ def contracts(spec: Spec) -> dict[type, dict[str, Contract]]:
 
 def _refuse_nan(result: Any) -> None:
     for path, leaf in jax.tree.leaves_with_path(result):
-        if not _checks.traced(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+        if not checks.traced(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             for index in np.argwhere(np.isnan(leaf)).tolist():
-                raise Breach(f"its result{jax.tree_util.keystr(path)}{index or ''} is NaN")
+                raise ContractError(f"its result{jax.tree_util.keystr(path)}{index or ''} is NaN")
 
 
 def _watching(owner: type, name: str, contract: Contract) -> Callable[..., Any]:
@@ -144,22 +148,24 @@ def _watching(owner: type, name: str, contract: Contract) -> Callable[..., Any]:
                 contract(result, args)
             _refuse_nan(result)
         except Exception as error:
-            if isinstance(error, Breach) and error.where:
+            if isinstance(error, ContractError) and error.where:
                 raise
             said = str(error).strip().partition("\n")[0]
             said = (
-                said if isinstance(error, Breach) else f"it raised {type(error).__name__}: {said}"
+                said
+                if isinstance(error, ContractError)
+                else f"it raised {type(error).__name__}: {said}"
             )
-            breach = Breach(f"{owner.__name__}.{name}: {said}")
-            breach.where = name
-            raise breach from (None if isinstance(error, Breach) else error)
+            fault = ContractError(f"{owner.__name__}.{name}: {said}")
+            fault.where = name
+            raise fault from (None if isinstance(error, ContractError) else error)
         return result
 
     return method
 
 
 def watched(part: Any, promises: dict[str, Contract]) -> Any:
-    """The same part, whose methods raise `Breach`."""
+    """The same part, whose methods raise `ContractError`."""
     owner = type(part)
     methods = {name: _watching(owner, name, contract) for name, contract in promises.items()}
     watcher: Any = component(type(owner.__name__, (owner,), methods))

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax._changing import demand
-from cbwk_jax._labels import resource_labels
 from cbwk_jax.benchmarks.programs import is_steady
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.labels import resource_labels
 from cbwk_jax.types import Environment
 
 _INSTANCES, _DRAWS, _MOST_NUMBERS = 4, 20_000, 2**22

@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cbwk_jax import _checks, envs, oracles, policies
+from cbwk_jax import envs, oracles, policies
 from cbwk_jax._changing import check_world
-from cbwk_jax.analysis._contracts import Breach, contracts, watched
+from cbwk_jax.analysis._contracts import ContractError, contracts, watched
 from cbwk_jax.analysis._laws import check_laws
-from cbwk_jax.draws import Draws
-from cbwk_jax.engine.choice import choose_player
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.engine.choice import choose_runner
 from cbwk_jax.engine.devices import choose_devices
 from cbwk_jax.engine.job import Rules, checked_job
-from cbwk_jax.engine.round import Setting, begin, play_round
+from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.policies._unpaced import Unpaced
 from cbwk_jax.types import Environment, Oracle, Policy, span
 
@@ -44,25 +45,25 @@ def _cast(part: Any, env: Environment) -> tuple[Environment, Policy]:
 def _during(when: str, is_traced: bool) -> Iterator[None]:
     try:
         yield
-    except Breach as breach:
+    except ContractError as fault:
         when = "Traced, as the engines run it" if is_traced else when
-        raise ValueError(f"{when}, {breach}") from breach.__cause__
+        raise ValueError(f"{when}, {fault}") from fault.__cause__
 
 
 def _play(env: Environment, policy: Policy, budgets: Any, n_rounds: int) -> None:
     problem, draws = _RULES.problem(env, budgets), Draws.for_trial(0, 0)
-    is_traced = _checks.traced(budgets)
+    is_traced = checks.traced(budgets)
     with _during("At the start", is_traced):
-        setting = Setting(budgets, draws, env.instance(draws))
-        progress = begin(policy, problem, draws, _RULES.stop, jnp.bool_(True))
+        inputs = TrialInputs(budgets, draws, env.instance(draws))
+        trial = begin(policy, problem, draws, _RULES.stop, jnp.bool_(True))
         if type(env).support is not Environment.support:
-            env.support(setting.instance)
+            env.support(inputs.instance)
     for t in range(n_rounds):
         with _during(f"In round {t}", is_traced):
-            progress, _ = play_round(env, policy, setting, progress, jnp.int32(t), _RULES)
+            trial, _ = play_round(env, policy, inputs, trial, jnp.int32(t), _RULES)
     for due in policy.refit_rounds(problem)[:1]:
         with _during("In a refit", is_traced):
-            policy.refit(problem, progress.state, jnp.int32(due))
+            policy.refit(problem, trial.state, jnp.int32(due))
 
 
 def check_component(part: Any, *, env: Environment | None = None, rounds: int = 8) -> str:
@@ -86,11 +87,11 @@ def check_component(part: Any, *, env: Environment | None = None, rounds: int = 
     """
     env = envs.linear(n_arms=5, n_features=4, n_resources=2, null_arm=True) if env is None else env
     env = part if isinstance(part, Environment) else env
-    spec = _checks.kind("env", env, Environment, "envs.linear()").spec
-    rounds = _checks.count("rounds", rounds, at_most=_RULES.horizon)
+    spec = checks.kind("env", env, Environment, "envs.linear()").spec
+    rounds = checks.count("rounds", rounds, at_most=_RULES.horizon)
     known = contracts(spec)
     protocol = next((protocol for protocol in known if isinstance(part, protocol)), Policy)
-    _checks.kind("part", part, protocol, "an instance of your own Policy, Oracle or other part")
+    checks.kind("part", part, protocol, "an instance of your own Policy, Oracle or other part")
     promises = known[protocol]
     if getattr(type(part), "support", None) is Environment.support:
         del promises["support"]
@@ -107,7 +108,7 @@ def check_component(part: Any, *, env: Environment | None = None, rounds: int = 
         check_laws(part, _RULES.horizon)
     passed = f"{type(part).__name__} passed {rounds} rounds"
     try:
-        choose_player("kernel", job, policy, _RULES, choose_devices(None, 1))
+        choose_runner("kernel", job, policy, _RULES, choose_devices(None, 1))
     except ValueError as refusal:
         return f"{passed}, and will run on the slower scan: {refusal}"
     return f"{passed}, and the kernel takes it"

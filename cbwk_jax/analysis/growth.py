@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cbwk_jax._summaries import as_frame, interval, with_parameters
+from cbwk_jax.core.summaries import as_frame, interval, with_parameters
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, overload
 
-from cbwk_jax._checks import choice
-from cbwk_jax._summaries import as_frame, interval, totals_table, with_parameters
 from cbwk_jax.analysis.printing import as_latex
+from cbwk_jax.core.checks import choice
+from cbwk_jax.core.summaries import as_frame, interval, totals_table, with_parameters
 from cbwk_jax.engine.results import Trials, labelled
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.benchmarks.questions import Question
 from cbwk_jax.benchmarks.solving import solve
+from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.types import Environment
 
@@ -51,8 +51,8 @@ def fluid_value(
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
     if job.periods and not allow_stop:
         raise ValueError("allow_stop=False is the paper's benchmark, which has no periods")
-    question = Question.of("fluid" if allow_stop else "paper", job, stop)
-    return jnp.asarray(solve(job, question, devices, engine).value)
+    benchmark = BenchmarkSpec.of("fluid" if allow_stop else "paper", job, stop)
+    return jnp.asarray(solve(job, benchmark, devices, engine).value)
 
 
 def hindsight_value(
@@ -81,7 +81,7 @@ def hindsight_value(
         [4.0, 5.0]
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
-    return jnp.asarray(solve(job, Question.of("hindsight", job, stop), devices, engine).value)
+    return jnp.asarray(solve(job, BenchmarkSpec.of("hindsight", job, stop), devices, engine).value)
 
 
 def slater_margin(
@@ -101,4 +101,4 @@ def slater_margin(
     negative where the paper's program is infeasible. The arguments are those of `run_trials`.
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial)
-    return jnp.asarray(solve(job, Question("margin", job.horizon), devices, engine).value)
+    return jnp.asarray(solve(job, BenchmarkSpec("margin", job.horizon), devices, engine).value)

@@ -16,20 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._arrays import total
 from cbwk_jax._changing import Demand
-from cbwk_jax._float64 import in_float64
-from cbwk_jax.benchmarks import solver
+from cbwk_jax.core.arrays import total
+from cbwk_jax.core.float64 import in_float64
+from cbwk_jax.lp import solver
+from cbwk_jax.lp.solver import with_stand_ins
 
 _GAP, _OVERDRAFT = 1e-5, 1e-4
-
-
-def with_stand_ins(means: Array, available: Array | None) -> Array:
-    """`[1 + K, A]`, where an available action stands in for those that are not; 0 if none is."""
-    if available is None:
-        return means
-    is_first = available & (jnp.arange(len(available)) == available.argmax())
-    return jnp.where(available, means, jnp.where(is_first, means, 0.0).sum(axis=1, keepdims=True))
 
 
 def action_means(pieces: list[Demand], may_pass: bool) -> Array:

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import abstract, n_bytes
-from cbwk_jax._dependence import sources
 from cbwk_jax.benchmarks import programs
 from cbwk_jax.benchmarks.programs import Solution, action_means, mean_weights
-from cbwk_jax.benchmarks.questions import NoBenchmarkError, Question
-from cbwk_jax.draws import Draws
+from cbwk_jax.benchmarks.specs import BenchmarkSpec, NoBenchmarkError
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import abstract, n_bytes
+from cbwk_jax.core.dependence import sources
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.choice import try_kernel
 from cbwk_jax.engine.columns import Column, job_columns
 from cbwk_jax.engine.devices import choose_devices, on_cpu, spread
@@ -35,65 +35,67 @@ _BLOCK_BYTES = 2**23  # of means, that a thread solves for before it looks for C
 
 
 def _value(
-    _: Any, env: Environment, budgets: Array, seed: Array, trial: Array, question: Question
+    _: Any, env: Environment, budgets: Array, seed: Array, trial: Array, benchmark: BenchmarkSpec
 ) -> Solution:
-    return question.answer(env, Draws.for_trial(seed, trial), budgets)
+    return benchmark.answer(env, Draws.for_trial(seed, trial), budgets)
 
 
 @cached_like_jit
-def _stage(shapes: Any, question: Question) -> Stage:
-    return Stage(partial(_value, question=question), *shapes).as_kernel()
+def _stage(shapes: Any, benchmark: BenchmarkSpec) -> Stage:
+    return Stage(partial(_value, benchmark=benchmark), *shapes).as_kernel()
 
 
 @cached_like_jit
-def _table_size(env: Environment, question: Question) -> tuple[int, bool, bool]:
+def _table_size(env: Environment, benchmark: BenchmarkSpec) -> tuple[int, bool, bool]:
     """The bytes of what a trial's program is solved from, whether all trials share that, and
     whether its solution has a path."""
     is_steady = []
 
     def table(trial: Array, env: Environment) -> Any:
-        pieces = question.demand(env, Draws.for_trial(trial, trial))
+        pieces = benchmark.demand(env, Draws.for_trial(trial, trial))
         is_steady.append(programs.is_steady(pieces))
-        return question.table(env, Draws.for_trial(trial, trial))
+        return benchmark.table(env, Draws.for_trial(trial, trial))
 
     size = n_bytes(jax.eval_shape(table, np.uint32(0), env))
-    return size, not sources(table, env), question.kind == "fluid" and not is_steady[0]
+    return size, not sources(table, env), benchmark.kind == "fluid" and not is_steady[0]
 
 
 @partial(jax.jit, static_argnums=1)
-def _shared_means(env: Environment, question: Question) -> tuple[Array, Array]:
-    pieces = question.demand(env, Draws.for_trial(0, 0))
+def _shared_means(env: Environment, benchmark: BenchmarkSpec) -> tuple[Array, Array]:
+    pieces = benchmark.demand(env, Draws.for_trial(0, 0))
     return action_means(pieces, env.spec.null_arm), mean_weights(pieces)
 
 
 def mean_outcomes(env: Environment, horizon: int) -> np.ndarray | None:
     """`[action, 1 + K]` over all contexts; None if that differs by trial, or some arm is absent."""
-    question = Question("fluid", horizon)
-    if env.spec.restricts_arms or not _table_size(abstract(env), question)[1]:
+    benchmark = BenchmarkSpec("fluid", horizon)
+    if env.spec.restricts_arms or not _table_size(abstract(env), benchmark)[1]:
         return None
-    means, weights = map(np.asarray, _shared_means(env, question))
+    means, weights = map(np.asarray, _shared_means(env, benchmark))
     return np.einsum("amx,x->am", means, weights, dtype=float)
 
 
-def check_solvable(job: Job, question: Question) -> None:
+def check_solvable(job: Job, benchmark: BenchmarkSpec) -> None:
     """Raise ValueError where the program cannot be stated, or is too large."""
-    size = _table_size(abstract(job.env), question)[0]
-    _checks.fits_in_memory("the benchmark", "shorten the horizon", on_host=4 * size)
+    size = _table_size(abstract(job.env), benchmark)[0]
+    checks.fits_in_memory("the benchmark", "shorten the horizon", on_host=4 * size)
 
 
-def solve(job: Job, question: Question, devices: Sequence[Any] | None, engine: str) -> Solution:
+def solve(
+    job: Job, benchmark: BenchmarkSpec, devices: Sequence[Any] | None, engine: str
+) -> Solution:
     """Each part leads with `[budget, trial]`. Under a trace, NaN stands for a refusal."""
-    check_solvable(job, question)
+    check_solvable(job, benchmark)
     where = choose_devices(devices, job.n_trials)
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
-    size, is_shared, has_path = _table_size(env, question)
+    size, is_shared, has_path = _table_size(env, benchmark)
     n = 1 if is_shared else job.n_trials
     path = np.zeros(len(curve_rounds(job.horizon))) if has_path else None
     value = abstract(Solution(0.0, np.False_, path))  # type: ignore[arg-type]
 
     def by_xla(job: Job) -> Solution:
         block = max((2**20 if on_cpu(where) else 2**28) // size, 1)
-        found = spread(_solve_share, job, (question, block), n, where)
+        found = spread(_solve_share, job, (benchmark, block), n, where)
         return jax.tree.map(lambda x: x[0, :, :n], found)
 
     def by_kernel(stage: Stage, job: Job, batch: tuple[int, ...]) -> Solution:
@@ -111,11 +113,11 @@ def solve(job: Job, question: Question, devices: Sequence[Any] | None, engine: s
     def make() -> Work:
         if not on_cpu(where):
             raise Unsupported("the kernel solves fluid programs on a CPU only")
-        stage = _stage((value, env, budgets, word, word), question)
+        stage = _stage((value, env, budgets, word, word), benchmark)
         return Work(partial(by_kernel, stage), by_xla, stacked((len(job.budgets), n), value))
 
     found = (try_kernel(engine, where, job, make) or by_xla)(job)
-    if not _checks.traced(found) and found.overdraws.any():
+    if not checks.traced(found) and found.overdraws.any():
         raise NoBenchmarkError(
             "the benchmark would spend what negative costs bring in before it has come, which the "
             "stopping rule lets no policy do",
@@ -124,13 +126,13 @@ def solve(job: Job, question: Question, devices: Sequence[Any] | None, engine: s
     return jax.tree.map(lambda x: x.repeat(job.n_trials // n, axis=1), found)
 
 
-def _solve_share(job: Job, positions: Array, options: tuple[Question, int]) -> Solution:
-    question, block = options[0], min(options[1], len(positions))
+def _solve_share(job: Job, positions: Array, options: tuple[BenchmarkSpec, int]) -> Solution:
+    benchmark, block = options[0], min(options[1], len(positions))
 
     def solve_trial(position: Array) -> Solution:
         trial = job.first_trial + position.astype(jnp.uint32)
         return lax.map(
-            lambda budgets: _value(None, job.env, budgets, job.seed, trial, question),
+            lambda budgets: _value(None, job.env, budgets, job.seed, trial, benchmark),
             job.budgets,
         )
 
@@ -141,11 +143,11 @@ def _solve_share(job: Job, positions: Array, options: tuple[Question, int]) -> S
 
 def has_path(job: Job, stop: str) -> bool:
     """Whether the world changes, so that the fluid value need not be earned evenly."""
-    return _table_size(abstract(job.env), Question.of("fluid", job, stop))[2]
+    return _table_size(abstract(job.env), BenchmarkSpec.of("fluid", job, stop))[2]
 
 
 def check_benchmark(job: Job, stop: str) -> None:
     """Before a sweep plays. Only negative costs can make the solving itself refuse."""
-    check_solvable(job, question := Question.of("fluid", job, stop))
+    check_solvable(job, benchmark := BenchmarkSpec.of("fluid", job, stop))
     if (job.env.spec.ranges[1:] < 0).any() and has_path(job, stop):
-        solve(replace(job, n_trials=1), question, None, "auto")
+        solve(replace(job, n_trials=1), benchmark, None, "auto")

@@ -11,9 +11,10 @@ from typing import NoReturn
 
 import jax
 
-from cbwk_jax._machine import cache_folder
-from cbwk_jax._version import VERSION
-from cbwk_jax.cli import doctor, evaluate, paper, report, run
+from cbwk_jax.cli import evaluate, paper, report, run
+from cbwk_jax.cli.doctor import command as doctor
+from cbwk_jax.core.machine import cache_folder
+from cbwk_jax.core.version import VERSION
 from cbwk_jax.engine.devices import use_all_cores
 
 
@@ -26,9 +27,10 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="cbwk", description="Simulate contextual bandits with knapsacks.")
     top.add_argument("--version", action="version", version=VERSION)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
-    for module in (paper, run, report, evaluate, doctor):
+    modules = {"paper": paper, "run": run, "report": report, "evaluate": evaluate, "doctor": doctor}
+    for name, module in modules.items():
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            name,
             help=module.__doc__,
             description=module.__doc__,
             formatter_class=argparse.ArgumentDefaultsHelpFormatter,

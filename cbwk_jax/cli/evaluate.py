@@ -8,8 +8,8 @@ from pathlib import Path
 from cbwk_jax import policies
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output
-from cbwk_jax.live.evaluation import METHODS, evaluate
-from cbwk_jax.live.logs import read_log
+from cbwk_jax.data.logs import read_log
+from cbwk_jax.offline.evaluation import METHODS, evaluate
 
 _COLUMNS = (
     "arm", "probability", "reward", "costs", "features", "categories", "components",

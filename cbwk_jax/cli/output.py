@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cbwk_jax._files import written_whole
 from cbwk_jax.analysis.printing import with_half_widths
+from cbwk_jax.core.files import written_whole
 from cbwk_jax.plots._figures import AS_TEXT, panels, save, wrapped
 
 if TYPE_CHECKING:

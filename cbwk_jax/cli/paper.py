@@ -7,10 +7,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from cbwk_jax import _checks, data, envs, oracles, plots, policies
+from cbwk_jax import data, envs, oracles, plots, policies
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
 from cbwk_jax.cli.options import add_units
+from cbwk_jax.core import checks
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.sweeps.sweep import sweep
@@ -68,14 +69,14 @@ def paper_policies(options: argparse.Namespace) -> dict[str, Policy]:
         depth=options.depth,
         n_bins=options.bins,
         n_candidates=options.candidates,
-        bonus=_checks.number("--reward-bonus", options.reward_bonus, at_least=0).item(),
+        bonus=checks.number("--reward-bonus", options.reward_bonus, at_least=0).item(),
         first_refit=options.first_refit,
         growth=options.refit_growth,
         prior=0,
     )
-    width = _checks.number("--cost-width", options.cost_width, at_least=0).item()
+    width = checks.number("--cost-width", options.cost_width, at_least=0).item()
     means = oracles.arm_mean(width=width, prior=0)
-    gamma = table_2_gamma(_checks.count("--horizon", options.horizon, at_least=2))
+    gamma = table_2_gamma(checks.count("--horizon", options.horizon, at_least=2))
     shared: Any = {"cost_oracle": means, "units": "raw"}
     chosen = {
         "aupd": policies.aupd(trees, v_scale=options.v_scale, **shared),
@@ -91,11 +92,11 @@ def paper_policies(options: argparse.Namespace) -> dict[str, Policy]:
 
 def main(options: argparse.Namespace) -> None:
     chosen = paper_policies(options)
-    _checks.array("--budgets", options.budgets, above=0)
-    _checks.count("--trials", options.trials)
-    _checks.count("--arms", options.arms)
-    _checks.word("--seed", options.seed)
-    _checks.number("--noise", options.noise, at_least=0)
+    checks.array("--budgets", options.budgets, above=0)
+    checks.count("--trials", options.trials)
+    checks.count("--arms", options.arms)
+    checks.word("--seed", options.seed)
+    checks.number("--noise", options.noise, at_least=0)
     files = "summary.csv", f"figure1.{options.format}"
     output.claim(options.out, files, options.overwrite)
 

@@ -11,18 +11,18 @@ from typing import Any
 import jax
 
 from cbwk_jax import envs, policies
-from cbwk_jax.benchmarks.questions import NoBenchmarkError
 from cbwk_jax.benchmarks.solving import check_benchmark
+from cbwk_jax.benchmarks.specs import NoBenchmarkError
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output, report
 from cbwk_jax.cli.options import POLICIES
+from cbwk_jax.data._layouts import BLANKS, spelled_out, usual_outcomes
 from cbwk_jax.data.tables import read_columns
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.envs._layouts import BLANKS, spelled_out, usual_outcomes
 from cbwk_jax.envs._timetable import ORDERS, Timetable
-from cbwk_jax.sweeps import manifest
+from cbwk_jax.storage import manifest
 from cbwk_jax.sweeps.first_defaults import with_first_defaults
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Policy

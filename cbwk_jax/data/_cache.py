@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from cbwk_jax._files import written_whole
-from cbwk_jax._machine import cache_folder
+from cbwk_jax.core.files import written_whole
+from cbwk_jax.core.machine import cache_folder
 
 SMALLEST_CACHED = 2**24  # smaller files parse in about a second
 

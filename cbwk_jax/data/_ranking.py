@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax import _checks
-from cbwk_jax._checks import MAX_TABLE_SIZE
-from cbwk_jax._machine import usable_cores
+from cbwk_jax.core import checks
+from cbwk_jax.core.checks import MAX_TABLE_SIZE
+from cbwk_jax.core.machine import usable_cores
 from cbwk_jax.data import _cache, _sources
 from cbwk_jax.data._rows import MAX_FEATURE_INDEX, Rows
 
@@ -170,11 +170,11 @@ def read_ranking(
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"path {str(path)!r} is not a file")
-    n_arms = _checks.count("n_arms", n_arms)
+    n_arms = checks.count("n_arms", n_arms)
     if first_index is not None:
-        _checks.count("first_index", first_index, at_least=0, at_most=1)
+        checks.count("first_index", first_index, at_least=0, at_most=1)
     if n_features is not None:
-        _checks.count("n_features", n_features, at_most=MAX_FEATURE_INDEX + 1)
+        checks.count("n_features", n_features, at_most=MAX_FEATURE_INDEX + 1)
     side = _sources.side_file(file)
 
     def read() -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cbwk_jax import _checks
+from cbwk_jax.core import checks
 from cbwk_jax.data._ranking import RankingData
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ _LABEL_QUANTILES = (0.52, 0.84, 0.97, 0.99)
 
 def ranking_stand_in(*, n_queries: int = 200, n_arms: int = 20, seed: int = 0) -> RankingData:
     """Made-up queries with MSLR's 136 features and its shares of labels. They are not MSLR."""
-    shape = (_checks.count("n_queries", n_queries), _checks.count("n_arms", n_arms))
-    random = np.random.RandomState(_checks.word("seed", seed))
+    shape = (checks.count("n_queries", n_queries), checks.count("n_arms", n_arms))
+    random = np.random.RandomState(checks.word("seed", seed))
     signal = random.standard_normal((*shape, 136)).astype(np.float32)
     merit = signal[..., :4].sum(axis=2) / 2 + signal[..., 0] * (signal[..., 4] > 0)
     merit += 1.5 * random.standard_normal(shape)
@@ -35,8 +35,8 @@ def routing_stand_in(*, n_prompts: int = 1000, seed: int = 0) -> pd.DataFrame:
     import pandas as pd
 
     n, random = (
-        _checks.count("n_prompts", n_prompts),
-        np.random.RandomState(_checks.word("seed", seed)),
+        checks.count("n_prompts", n_prompts),
+        np.random.RandomState(checks.word("seed", seed)),
     )
     task, chars = random.randint(3, size=n), random.lognormal(5, 0.7, n).round()
     hardness = np.array([-1.0, 0.0, 1.5])[task] + random.normal(0, 0.7, n)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cbwk_jax.data import _csv
+from cbwk_jax.data._columns import flattened
 from cbwk_jax.data._header import positions
-from cbwk_jax.envs._columns import flattened
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,19 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import abstract
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import abstract
+from cbwk_jax.engine import chunks, scan
 from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine import legs, scan
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.fused import Run, Stages
-from cbwk_jax.engine.gpu_kernel import KernelBlock, raise_if_disputed, stretch_kernel
+from cbwk_jax.engine.gpu_kernel import KernelBlock, raise_if_disputed, segment_kernel
 from cbwk_jax.engine.gpu_scan import GpuBlock
 from cbwk_jax.engine.host import Work, across_processes, is_tracing
 from cbwk_jax.engine.job import Job, Rules, bytes_per_trial
-from cbwk_jax.engine.rehearsal import rehearse
 from cbwk_jax.engine.results import Outcome
 from cbwk_jax.engine.stages import stacked, threads_for
+from cbwk_jax.engine.verification import verify
 from cbwk_jax.kernel import KernelFault, Unsupported
 from cbwk_jax.types import Policy
 
@@ -38,7 +38,7 @@ def try_kernel(
     engine: str, devices: Sequence[Any], inputs: Any, make: Callable[[], _T]
 ) -> _T | None:
     """What `make` compiles, or None for the scan. `"kernel"` raises ValueError instead."""
-    if _checks.choice("engine", engine, ENGINES) == "scan":
+    if checks.choice("engine", engine, ENGINES) == "scan":
         return None
     debugging = jax.config.values["jax_disable_jit"] or jax.debug_nans.value or jax.debug_infs.value
     if debugging and engine == "auto":
@@ -61,22 +61,22 @@ def try_kernel(
 
 
 @dataclass(frozen=True)
-class Player:
+class Runner:
     """A policy, or a stack of its variants, on an engine.
 
-    `stages` are the kernel for a CPU. Without them XLA drives the devices, in this `way`.
+    `stages` are the kernel for a CPU. Without them XLA drives the devices, in this `config`.
     """
 
     policy: Policy
     rules: Rules
     devices: tuple[Any, ...]
     bytes_per_trial: int
-    way: scan.Way
+    config: scan.ScanConfig
     stages: Stages | None = None
 
     @property
     def engine(self) -> str:
-        return "kernel" if self.stages or self.way.kernel else "scan"
+        return "kernel" if self.stages or self.config.kernel else "scan"
 
     @property
     def n_variants(self) -> int:
@@ -113,7 +113,7 @@ class Player:
 
     def _simulate(self, job: Job, policy: Policy, n_wanted: int, *condensing: Any) -> Any:
         *kept, disputed = scan.simulate(
-            job, policy, n_wanted, self.rules, self.way, self.devices, *condensing
+            job, policy, n_wanted, self.rules, self.config, self.devices, *condensing
         )
         if disputed is not None:
             raise_if_disputed(disputed)
@@ -123,8 +123,8 @@ class Player:
         self, job: Job, policy: Policy, batch: tuple[int, ...], n_threads: int, first: int, n: int
     ) -> Outcome:
         grid = (*batch, self.n_variants, job.budgets.shape[-2], n)
-        runs = legs.run_columns(job, policy, grid, first, self.rules.stacked)
-        return legs.play(self.stages, runs, grid, self.bytes_per_trial, n_threads)  # type: ignore[arg-type]
+        runs = chunks.run_columns(job, policy, grid, first, self.rules.stacked)
+        return chunks.play(self.stages, runs, grid, self.bytes_per_trial, n_threads)  # type: ignore[arg-type]
 
 
 def _pays(stages: Stages, runs_per_device: float, is_traced: bool) -> bool:
@@ -133,37 +133,37 @@ def _pays(stages: Stages, runs_per_device: float, is_traced: bool) -> bool:
     return not (few_large_runs or (is_traced and stages.calls_xla))
 
 
-def choose_player(
+def choose_runner(
     engine: str, job: Job, policy: Policy, rules: Rules, devices: tuple[Any, ...]
-) -> Player:
+) -> Runner:
     one = abstract(policy, axes_dropped=rules.stacked)
     notice_policy_edits(one, rules.problem(job.env, abstract(job.budgets, 1)))
     n_bytes, on_cpu = bytes_per_trial(job, one), placing.on_cpu(devices)
     block = placing.largest_block(n_bytes, devices)
-    way = scan.Way(scan.Block, block)
+    config = scan.ScanConfig(scan.Block, block)
     if not on_cpu:
-        way = scan.Way(GpuBlock, block, placing.card_room(devices))
-    player = Player(policy, rules, devices, n_bytes, way)
-    n_runs = player.n_variants * len(job.budgets) * job.n_trials
+        config = scan.ScanConfig(GpuBlock, block, placing.card_room(devices))
+    runner = Runner(policy, rules, devices, n_bytes, config)
+    n_runs = runner.n_variants * len(job.budgets) * job.n_trials
     runs_per_device = n_runs / len(devices)
-    _checks.fits_in_memory(
+    checks.fits_in_memory(
         f"the policy's state at horizon={job.horizon} with {job.env.spec.n_features} features",
         "shorten the horizon, or choose an oracle that keeps less",
         on_each=2 * n_bytes * min(block, runs_per_device),
         devices=devices,
     )
 
-    def make() -> Player | None:
+    def make() -> Runner | None:
         env, word = abstract((job.env, job.seed))
         run = Run(env, one, abstract(job.budgets, 1), word, word)
         if not on_cpu:
-            kernel = stretch_kernel(run, rules)
+            kernel = segment_kernel(run, rules)
             kernel.check(devices[0])
-            return replace(player, way=way._replace(kind=KernelBlock, kernel=kernel))
+            return replace(runner, config=config._replace(kind=KernelBlock, kernel=kernel))
         stages = Stages.of(run, rules)
         if engine == "auto" and not _pays(stages, runs_per_device, is_tracing(job, policy)):
             return None
-        rehearse(stages, job, policy, legs.lanes_for(stages, n_runs, threads_for(n_bytes)))
-        return replace(player, stages=stages)
+        verify(stages, job, policy, chunks.lanes_for(stages, n_runs, threads_for(n_bytes)))
+        return replace(runner, stages=stages)
 
-    return try_kernel(engine, devices, (job, policy), make) or player
+    return try_kernel(engine, devices, (job, policy), make) or runner

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from cbwk_jax._checks import traced
+from cbwk_jax.core.checks import traced
 
 
 @jax.custom_jvp

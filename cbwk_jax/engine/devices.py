@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cbwk_jax._machine import device_memory, usable_cores
+from cbwk_jax.core.machine import device_memory, usable_cores
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.host import is_tracing
 

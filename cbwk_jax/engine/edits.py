@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.engine.delays import blank_observation
 from cbwk_jax.engine.derivatives import without_derivative
-from cbwk_jax.engine.post import blank_observation
 from cbwk_jax.identity.edits import notice_edits
 from cbwk_jax.types import Environment, Feedback, Policy, Problem
 

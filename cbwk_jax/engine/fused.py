@@ -1,4 +1,4 @@
-"""A run as three functions for the kernel: to start, to play a leg of rounds, and to refit."""
+"""A run as three functions for the kernel: to start, to play a chunk of rounds, and to refit."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._arrays import abstract
 from cbwk_jax._stepwise import stepwise
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
-from cbwk_jax.engine.round import Progress, Setting, begin, play_round
+from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round
+from cbwk_jax.engine.segments import Schedule, flag_nan_state, schedule, totals, with_settled_types
 from cbwk_jax.engine.stages import Stage, cached_like_jit, stacked
-from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals, with_settled_types
 from cbwk_jax.types import Environment, Policy, Problem, State, component
 
 
@@ -36,14 +36,14 @@ class Run:
         return rules.problem(self.env, self.budgets)
 
 
-Carry = tuple[Progress, Totals, Trace | None]
+Carry = tuple[TrialState, Totals, Trace | None]
 
 
 @partial(jax.jit, static_argnums=1)
 def opening(run: Run, rules: Rules) -> Any:
     draws, problem = Draws.for_trial(run.seed, run.trial), run.problem(rules)
-    progress = begin(run.policy, problem, draws, rules.stop, jnp.bool_(True))
-    return progress, run.env.instance(draws), stepwise(run.policy).queue_law(problem)
+    trial = begin(run.policy, problem, draws, rules.stop, jnp.bool_(True))
+    return trial, run.env.instance(draws), stepwise(run.policy).queue_law(problem)
 
 
 def _start(like: Any, run: Run, rules: Rules) -> Any:
@@ -51,30 +51,32 @@ def _start(like: Any, run: Run, rules: Rules) -> Any:
 
 
 @partial(jax.jit, static_argnums=4)
-def _round(run: Run, instance: State, progress: Progress, t: Array, rules: Rules) -> Any:
-    setting = Setting(run.budgets, Draws.for_trial(run.seed, run.trial), instance)
-    return play_round(run.env, run.policy, setting, progress, t, rules)
+def _round(run: Run, instance: State, trial: TrialState, t: Array, rules: Rules) -> Any:
+    inputs = TrialInputs(run.budgets, Draws.for_trial(run.seed, run.trial), instance)
+    return play_round(run.env, run.policy, inputs, trial, t, rules)
 
 
-def _advance(carry: Carry, run: Run, instance: State, leg: Array, rules: Rules) -> Carry:
-    """Play from round `leg[0]` up to `leg[1]`. The first of them is in stretch `leg[2]`."""
+def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules) -> Carry:
+    """Play from round `chunk[0]` up to `chunk[1]`. The first of them is in segment `chunk[2]`."""
     points, _, ends = schedule(run.policy, run.problem(rules))
     put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
     def step(t: Array, carry: Any) -> Any:
-        progress, row = _round(run, instance, carry[0], t, rules)
-        return progress, carry[1] and jax.tree.map(partial(put, index=t), carry[1], row)
+        trial, row = _round(run, instance, carry[0], t, rules)
+        return trial, carry[1] and jax.tree.map(partial(put, index=t), carry[1], row)
 
-    def stretch(place: Any) -> Any:
-        t, i, (progress, curve, trace) = place
+    def segment(place: Any) -> Any:
+        t, i, (trial, curve, trace) = place
         end, point = jnp.asarray(np.stack([ends, points.searchsorted(ends)], 1), jnp.int32)[i]
-        until = jnp.minimum(end, leg[1])
-        progress, trace = lax.fori_loop(t, until, step, (progress, trace))
-        progress = flag_nan_state(progress, due=until == end)
-        curve = jax.tree.map(partial(put, index=point), curve, totals(progress))
-        return until, i + 1, (progress, curve, trace)
+        until = jnp.minimum(end, chunk[1])
+        trial, trace = lax.fori_loop(t, until, step, (trial, trace))
+        trial = flag_nan_state(trial, due=until == end)
+        curve = jax.tree.map(partial(put, index=point), curve, totals(trial))
+        return until, i + 1, (trial, curve, trace)
 
-    return lax.while_loop(lambda place: place[0] < leg[1], stretch, (leg[0], leg[2], carry))[2]
+    return lax.while_loop(lambda place: place[0] < chunk[1], segment, (chunk[0], chunk[2], carry))[
+        2
+    ]
 
 
 def _refit(state: State, run: Run, rounds: Array, rules: Rules) -> State:
@@ -91,7 +93,7 @@ class Stages:
     refit: Stage | None
     schedule: Schedule
     rules: Rules
-    rehearsed: set[int] = field(default_factory=set)  # the numbers of lanes
+    verified: set[int] = field(default_factory=set)  # the numbers of lanes
 
     @staticmethod
     @cached_like_jit
@@ -100,17 +102,17 @@ class Stages:
         found: list[Schedule] = []
         jax.eval_shape(lambda run: found.append(schedule(run.policy, run.problem(rules))), run)
         (times,) = found
-        t, leg = abstract((np.int32(0), np.zeros(3, np.int32)))
-        progress, instance, law = opening.eval_shape(run, rules)
-        after, row = _round.eval_shape(run, instance, progress, t, rules)
-        progress = jax.eval_shape(with_settled_types, progress, after)
-        curve = stacked(times.points.shape, jax.eval_shape(totals, progress))
-        carry = progress, curve, stacked((rules.horizon,), row) if rules.trace else None
-        advance = Stage(partial(_advance, rules=rules), carry, run, instance, leg).as_kernel()
-        start = Stage(partial(_start, rules=rules), (progress, instance, law), run)
+        t, chunk = abstract((np.int32(0), np.zeros(3, np.int32)))
+        trial, instance, law = opening.eval_shape(run, rules)
+        after, row = _round.eval_shape(run, instance, trial, t, rules)
+        trial = jax.eval_shape(with_settled_types, trial, after)
+        curve = stacked(times.points.shape, jax.eval_shape(totals, trial))
+        carry = trial, curve, stacked((rules.horizon,), row) if rules.trace else None
+        advance = Stage(partial(_advance, rules=rules), carry, run, instance, chunk).as_kernel()
+        start = Stage(partial(_start, rules=rules), (trial, instance, law), run)
         refit = None
         if times.refits:
-            refit = Stage(partial(_refit, rules=rules), progress.state, run, t)
+            refit = Stage(partial(_refit, rules=rules), trial.state, run, t)
         return Stages(start, advance, refit, times, rules)
 
     @property
@@ -124,6 +126,6 @@ class Stages:
 
     def outcome(self) -> Outcome:
         """The shapes of one run's results."""
-        (progress, curve, trace), law = self.advance.results, self.start.results[2]
-        ledger = progress.ledger
-        return Outcome(curve, ledger.rounds, progress.pulls, ledger.finite, law, trace)
+        (trial, curve, trace), law = self.advance.results, self.start.results[2]
+        ledger = trial.ledger
+        return Outcome(curve, ledger.rounds, trial.pulls, ledger.finite, law, trace)

@@ -1,4 +1,4 @@
-"""The kernel on a GPU: the scan, with one launch in place of each stretch's rounds.
+"""The kernel on a GPU: the scan, with one launch in place of each segment's rounds.
 
 It has never run on a card, so each block first checks it against the scan's own round.
 """
@@ -14,17 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._arrays import Sum, abstract
-from cbwk_jax._checks import traced
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import Sum, abstract
+from cbwk_jax.core.checks import traced
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.fused import Run, opening
 from cbwk_jax.engine.gpu_scan import GpuBlock
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Trace
-from cbwk_jax.engine.round import Setting, play_round
+from cbwk_jax.engine.round import TrialInputs, play_round
 from cbwk_jax.engine.scan import Carry
+from cbwk_jax.engine.segments import with_settled_types
 from cbwk_jax.engine.stages import Stage, cached_like_jit, stacked
-from cbwk_jax.engine.stretches import with_settled_types
 from cbwk_jax.kernel import GpuKernel
 from cbwk_jax.types import Environment, Policy
 
@@ -32,33 +32,33 @@ _CHECKED_RUNS, _CHECKED_ROUNDS = 256, (16, 256)  # each round reads the whole st
 _MOST_DISPUTED = 0.01  # of checked rounds: rounding can tip a threshold, as it can a tie
 
 
-def _play_stretch(
-    carry: Carry, env: Environment, policy: Policy, setting: Setting, span: Array, rules: Rules
+def _play_segment(
+    carry: Carry, env: Environment, policy: Policy, inputs: TrialInputs, span: Array, rules: Rules
 ) -> Carry:
     """Without a trace there is room for one row, which keeps the last round's."""
 
     def step(t: Array, carry: Carry) -> Carry:
-        progress, row = play_round(env, policy, setting, carry[0], t, rules)
+        trial, row = play_round(env, policy, inputs, carry[0], t, rules)
         put = partial(lax.dynamic_update_index_in_dim, index=t, axis=0)
-        return progress, jax.tree.map(put, carry[1], row)
+        return trial, jax.tree.map(put, carry[1], row)
 
     is_wanted = carry[0].ledger.live | rules.trace
     return lax.fori_loop(span[0], jnp.where(is_wanted, span[1], span[0]), step, carry)
 
 
 @cached_like_jit
-def stretch_kernel(run: Run, rules: Rules) -> GpuKernel:
+def segment_kernel(run: Run, rules: Rules) -> GpuKernel:
     """For a run of shapes. It raises `Unsupported` unless the round can be a kernel."""
-    progress, instance, _ = opening.eval_shape(run, rules)
-    setting = Setting(run.budgets, Draws(run.seed, run.seed, run.seed), instance)
+    trial, instance, _ = opening.eval_shape(run, rules)
+    inputs = TrialInputs(run.budgets, Draws(run.seed, run.seed, run.seed), instance)
     t, span = abstract((np.int32(0), np.zeros(2, np.int32)))
     after, row = jax.eval_shape(
-        partial(play_round, rules=rules), run.env, run.policy, setting, progress, t
+        partial(play_round, rules=rules), run.env, run.policy, inputs, trial, t
     )
-    progress = jax.eval_shape(with_settled_types, progress, after)
-    carry = abstract(progress), stacked((rules.horizon if rules.trace else 1,), row)
-    arguments = carry, run.env, run.policy, setting, span
-    program = Stage(partial(_play_stretch, rules=rules), *arguments).as_kernel().program
+    trial = jax.eval_shape(with_settled_types, trial, after)
+    carry = abstract(trial), stacked((rules.horizon if rules.trace else 1,), row)
+    arguments = carry, run.env, run.policy, inputs, span
+    program = Stage(partial(_play_segment, rules=rules), *arguments).as_kernel().program
     sharing = zip(arguments, (False, True, not rules.stacked, False, True), strict=True)
     return GpuKernel(program, [flag for part, flag in sharing for _ in jax.tree.leaves(part)])  # type: ignore[arg-type]
 
@@ -90,20 +90,20 @@ class KernelBlock(GpuBlock):
 
     def launch(self, carry: Carry, start: Any, end: Any) -> Carry:
         def call(*arguments: Any) -> Carry:
-            results = self.way.kernel(jax.tree.leaves(arguments))
+            results = self.config.kernel(jax.tree.leaves(arguments))
             return jax.tree.unflatten(jax.tree.structure(carry), results)
 
         span = jnp.stack([start, end]).astype(jnp.int32)
-        inputs = carry, self.env, self.policy, self.settings, span
-        return jax.custom_batching.sequential_vmap(call)(*inputs)
+        arguments = carry, self.env, self.policy, self.inputs, span
+        return jax.custom_batching.sequential_vmap(call)(*arguments)
 
     def rounds(self, carry: Carry, start: Array, end: Array) -> Carry:
-        progress, trace = carry
-        progress, rows = self.launch((progress, trace or self.empty_trace(progress, 1)), start, end)
-        return progress, trace and rows
+        trial, trace = carry
+        trial, rows = self.launch((trial, trace or self.empty_trace(trial, 1)), start, end)
+        return trial, trace and rows
 
     def disputed_share(self, live: Array) -> Array:
-        """Of the first stretch's rounds. Both engines start each from the kernel's state, so that
+        """Of the first segment's rounds. Both engines start each from the kernel's state, so that
         a near tie parts no paths. One launch over them all must then end in the same place."""
         horizon, first = self.rules.horizon, self.opening(live)
         n = min(int(np.clip(self.schedule.ends[0], *_CHECKED_ROUNDS)), horizon)
@@ -130,7 +130,7 @@ class KernelBlock(GpuBlock):
     def play(self, live: Array) -> Outcome:
         few = partial(jax.tree.map, lambda x: x[:_CHECKED_RUNS])
         policy = few(self.policy) if self.rules.stacked else self.policy
-        share = replace(self, policy=policy, settings=few(self.settings)).disputed_share(few(live))
+        share = replace(self, policy=policy, inputs=few(self.inputs)).disputed_share(few(live))
         outcome = super().play(live & (share <= _MOST_DISPUTED))  # a failed check ends it early
         return replace(outcome, disputed=jnp.broadcast_to(share, live.shape))
 

@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax.engine.refits import Refit, refit_together
-from cbwk_jax.engine.round import Progress
+from cbwk_jax.engine.round import TrialState
 from cbwk_jax.engine.scan import Block, Carry
-from cbwk_jax.engine.stretches import with_settled_types
+from cbwk_jax.engine.segments import with_settled_types
 from cbwk_jax.types import State
 
 _MOST_LENGTHS, _BASE = 3, 8
 
 
 def with_few_lengths(ends: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """More ends, so that stretches have the lengths between `points`, or else a power of 8."""
+    """More ends, so that segments have the lengths between `points`, or else a power of 8."""
     lengths = np.diff(ends, prepend=0).tolist()
     if len(set(lengths)) <= _MOST_LENGTHS:
         return ends
@@ -33,13 +33,13 @@ def with_few_lengths(ends: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 class GpuBlock(Block):
-    """Each length of stretch is a loop of its own, and the host only picks which one is next."""
+    """Each length of segment is a loop of its own, and the host only picks which one is next."""
 
     round_axis = 1
 
-    def opening(self, live: Array) -> Progress:
-        progress = super().opening(live)
-        return with_settled_types(progress, jax.eval_shape(self.round, progress, np.int32(0))[0])
+    def opening(self, live: Array) -> TrialState:
+        trial = super().opening(live)
+        return with_settled_types(trial, jax.eval_shape(self.round, trial, np.int32(0))[0])
 
     def ends(self) -> np.ndarray:
         return with_few_lengths(self.schedule.ends, self.schedule.points)
@@ -54,4 +54,4 @@ class GpuBlock(Block):
         return lax.switch((lengths <= end - start).sum(), loops, carry)
 
     def refit_each(self, refit: Refit, fixed: Any, states: State, waiting: Array) -> State:
-        return refit_together(refit, fixed, states, waiting, self.way.refit_room)
+        return refit_together(refit, fixed, states, waiting, self.config.refit_room)

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from cbwk_jax._checks import traced
+from cbwk_jax.core.checks import traced
 
 
 def is_tracing(*values: Any) -> bool:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import n_bytes
 from cbwk_jax._changing import check_world
-from cbwk_jax._periods import MOST_PERIODS
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import n_bytes
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.periods import MOST_PERIODS
+from cbwk_jax.engine.delays import open_post
 from cbwk_jax.engine.edits import notice_env_edits
 from cbwk_jax.engine.measuring import measured
-from cbwk_jax.engine.post import open_post
 from cbwk_jax.types import Environment, Policy, Problem, component, static
 
 
@@ -56,7 +56,7 @@ class Rules:
 
 def checked_budgets(budgets: Any, k: int) -> Any:
     """`[n, K]`."""
-    amounts = _checks.array("budgets", budgets, above=0)
+    amounts = checks.array("budgets", budgets, above=0)
     if amounts.ndim not in (1, 2) or amounts.shape[1:] not in ((), (k,)) or not amounts.size:
         raise ValueError(
             f"budgets must have shape [n], or [n, {k}] for this environment's {k} resource(s), "
@@ -67,7 +67,7 @@ def checked_budgets(budgets: Any, k: int) -> Any:
 
 def checked_periods(periods: Any, horizon: int) -> int:
     most = min(horizon, MOST_PERIODS)
-    return 1 if periods is None else _checks.count("periods", periods, at_most=most)
+    return 1 if periods is None else checks.count("periods", periods, at_most=most)
 
 
 def checked_job(
@@ -80,26 +80,26 @@ def checked_job(
     periods: Any = None,
     carry_over: Any = False,
 ) -> Job:
-    _checks.kind("env", env, Environment, "envs.linear()")
+    checks.kind("env", env, Environment, "envs.linear()")
     notice_env_edits(env)
     amounts = checked_budgets(budgets, env.spec.n_resources)
-    n_trials = _checks.count("n_trials", n_trials)
-    first_trial = _checks.word("first_trial", first_trial)
-    if not _checks.traced(first_trial) and int(first_trial) + n_trials > 2**32:
+    n_trials = checks.count("n_trials", n_trials)
+    first_trial = checks.word("first_trial", first_trial)
+    if not checks.traced(first_trial) and int(first_trial) + n_trials > 2**32:
         raise ValueError(
             f"first_trial + n_trials must not pass 2**32, got {first_trial} + {n_trials}"
         )
-    horizon = _checks.count("horizon", horizon)
+    horizon = checks.count("horizon", horizon)
     check_world(env, horizon)
     env = measured(env, horizon)
-    job = Job(env, amounts, _checks.word("seed", seed), first_trial, horizon, n_trials)
+    job = Job(env, amounts, checks.word("seed", seed), first_trial, horizon, n_trials)
     if (periods := checked_periods(periods, horizon)) == 1:
         return job
     return replace(job, periods=periods, carry_over=bool(carry_over) or None)
 
 
 def check_policy(name: str, policy: Any, job: Job) -> None:
-    _checks.kind(name, policy, Policy, "policies.aupd(oracles.ridge())")
+    checks.kind(name, policy, Policy, "policies.aupd(oracles.ridge())")
     policy.check(job.rules("never").problem(job.env, np.ones(job.env.spec.n_resources)))  # type: ignore[arg-type]
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import Sum, any_of, select
-from cbwk_jax._periods import period_of, released
+from cbwk_jax.core.arrays import Sum, any_of, select
+from cbwk_jax.core.periods import period_of, released
 from cbwk_jax.types import Problem, component
 
 STOPS = ("strict", "paper", "never", "skip")
@@ -90,12 +90,12 @@ def settle(
     ledger: Ledger,
     mean: Array,
     seen: Array,
-    sound: Array,
+    is_valid: Array,
     budgets: Array,
     stop: str,
     idle: Array | None = None,
 ) -> tuple[Ledger, Array]:
-    """Book one round, if the trial is live and its numbers are `sound`. Also what it cost, `[K]`.
+    """Book one round, if the trial is live and the round `is_valid`. Also return its cost `[K]`.
 
     An `idle` round changes nothing.
     """
@@ -103,9 +103,11 @@ def settle(
         booked, cost = _skipping(ledger, mean, seen, budgets)
     else:
         booked, cost = _stopping(ledger, mean, seen, budgets, stop)
-    sound = sound & ~any_of(~jnp.isfinite(booked.sums.value)) & ~any_of(~jnp.isfinite(mean + seen))
+    is_valid = (
+        is_valid & ~any_of(~jnp.isfinite(booked.sums.value)) & ~any_of(~jnp.isfinite(mean + seen))
+    )
     flagged = replace(ledger, live=jnp.bool_(False), finite=ledger.finite & ~ledger.live)
-    after = select(ledger.live & sound, (booked, cost), (flagged, jnp.zeros_like(cost)))
+    after = select(ledger.live & is_valid, (booked, cost), (flagged, jnp.zeros_like(cost)))
     return after if idle is None else select(idle, (ledger, jnp.zeros_like(cost)), after)
 
 
@@ -115,8 +117,8 @@ def add_to_totals(
     """The trial's ledger, once a round has taken its period's from `before` to `after`."""
     paid = after.rounds > before.rounds
     sums = ledger.sums.plus(jnp.append(jnp.where(paid, mean[0], 0.0), cost))
-    sound = after.finite & ~any_of(~jnp.isfinite(sums.value))
-    live, finite = ledger.live & sound, ledger.finite & (sound | ~ledger.live)
+    is_valid = after.finite & ~any_of(~jnp.isfinite(sums.value))
+    live, finite = ledger.live & is_valid, ledger.finite & (is_valid | ~ledger.live)
     return Ledger(select(live, sums, ledger.sums), ledger.rounds + (paid & live), live, finite)
 
 

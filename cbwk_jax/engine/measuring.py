@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax import _checks
 from cbwk_jax._changing import WithSpec
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Environment, Scaling, component
 
 _TRIALS, _ROUNDS = 32, 32
@@ -36,7 +36,7 @@ def _sample(env: Environment, horizon: int) -> Array:
 
         def in_round(t: Array) -> Array:
             features = env.features(instance, env.context(instance, draws.at(t)))
-            _checks.shapes("features", features, shape)
+            checks.shapes("features", features, shape)
             return jnp.nan_to_num(jnp.asarray(features, float), posinf=0, neginf=0)
 
         return lax.map(in_round, rounds)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import subjaxprs
 
-from cbwk_jax._arrays import n_bytes, take
+from cbwk_jax.core.arrays import n_bytes, take
 from cbwk_jax.types import State
 
 # From what stays fixed through one trial, and its state, to its new state.

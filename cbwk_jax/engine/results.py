@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax import Array
 
-from cbwk_jax._checks import traced
-from cbwk_jax._summaries import budget_labels, totals_table
+from cbwk_jax.core.checks import traced
+from cbwk_jax.core.summaries import budget_labels, totals_table
 from cbwk_jax.types import QueueLaw, component, static
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax import _checks
-from cbwk_jax.engine.choice import choose_player
+from cbwk_jax.core import checks
+from cbwk_jax.engine.choice import choose_runner
 from cbwk_jax.engine.derivatives import without_derivative
 from cbwk_jax.engine.devices import choose_devices
 from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job
@@ -75,11 +75,11 @@ def run_trials(
     policy, amounts = without_derivative((policy, job.budgets))
     job = replace(job, budgets=amounts)
     where = choose_devices(devices, job.n_trials)
-    rules = job.rules(_checks.choice("stop", stop, STOPS), bool(trace))
+    rules = job.rules(checks.choice("stop", stop, STOPS), bool(trace))
     _check_results_fit(job, rules, where)
-    player = choose_player(engine, job, policy, rules, where)
+    runner = choose_runner(engine, job, policy, rules, where)
 
-    outcome = jax.tree.map(lambda x: x[0], player.play(job, job.n_trials))
+    outcome = jax.tree.map(lambda x: x[0], runner.play(job, job.n_trials))
     trials = Trials(
         outcome.reward,
         outcome.spent,
@@ -95,7 +95,7 @@ def run_trials(
         rules.stop,
         scales=job.env.spec.scales,
         feature_scales=getattr(job.env.spec.scaling, "sizes", None),
-        engine=player.engine,
+        engine=runner.engine,
         _scan_stood_in=np.False_ if outcome.by_scan is None else outcome.by_scan.any(),  # type: ignore[arg-type]
         periods=job.periods,
         carry_over=job.carry_over,
@@ -110,8 +110,8 @@ def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...]) -> None
         # Each device writes its share and rearranges it. The host hands the whole to the first.
         whole = runs * numbers_per_run * jnp.result_type(float).itemsize
         shares = 2 * whole / len(devices)
-        _checks.fits_in_memory(what, advice, on_host=whole, on_each=shares, devices=devices)
-        _checks.fits_in_memory(what, advice, on_each=whole, devices=jax.local_devices()[:1])
+        checks.fits_in_memory(what, advice, on_host=whole, on_each=shares, devices=devices)
+        checks.fits_in_memory(what, advice, on_each=whole, devices=jax.local_devices()[:1])
 
     if rules.trace:
         masks = job.env.spec.n_actions // 4 if job.env.spec.restricts_arms else 0

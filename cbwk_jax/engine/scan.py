@@ -1,6 +1,6 @@
-"""The scan: XLA plays blocks of trials, as a scan over stretches of rounds around a `vmap`.
+"""The scan: XLA plays blocks of trials, as a scan over segments of rounds around a `vmap`.
 
-The round number is never batched, so a refit runs only when it is due, and a stretch is skipped
+The round number is never batched, so a refit runs only when it is due, and a segment is skipped
 once the whole block has stopped.
 """
 
@@ -18,16 +18,16 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax._stepwise import stepwise
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.job import Job, Rules
 from cbwk_jax.engine.refits import Refit, refit_in_turn
 from cbwk_jax.engine.results import Outcome, Totals, Trace
-from cbwk_jax.engine.round import Progress, Setting, begin, play_round
-from cbwk_jax.engine.stretches import Schedule, flag_nan_state, schedule, totals
+from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round
+from cbwk_jax.engine.segments import Schedule, flag_nan_state, schedule, totals
 from cbwk_jax.types import Environment, Policy, State
 
-Carry = tuple[Progress, Trace | None]
+Carry = tuple[TrialState, Trace | None]
 
 
 # From a device's outcome, its trials' places, which are wanted, something given and the horizon,
@@ -35,7 +35,7 @@ Carry = tuple[Progress, Trace | None]
 Condense = Callable[[Outcome, Array, Array, Any, int], tuple[Any, Any]]
 
 
-class Way(NamedTuple):
+class ScanConfig(NamedTuple):
     """How a device plays: the kind of block, its most runs, and what a GPU's kinds need."""
 
     kind: type[Block]
@@ -50,47 +50,47 @@ class Block:
 
     env: Environment
     policy: Policy
-    settings: Setting
+    inputs: TrialInputs
     rules: Rules
-    way: Way
+    config: ScanConfig
 
     round_axis: ClassVar[int] = 0  # of a trace while it is written
 
     @property
     def schedule(self) -> Schedule:
-        return schedule(self.policy, self.rules.problem(self.env, self.settings.budgets[0]))
+        return schedule(self.policy, self.rules.problem(self.env, self.inputs.budgets[0]))
 
     def ends(self) -> np.ndarray:
         return self.schedule.ends
 
     def each(self, function: Any, *varying: Any) -> Any:
-        """`function(policy, setting, ...)` for each run."""
+        """`function(policy, inputs, ...)` for each run."""
         axes = (0 if self.rules.stacked else None, 0, *[0] * len(varying))
-        return jax.vmap(function, axes)(self.policy, self.settings, *varying)
+        return jax.vmap(function, axes)(self.policy, self.inputs, *varying)
 
-    def opening(self, live: Array) -> Progress:
-        def one(policy: Policy, setting: Setting, live: Array) -> Progress:
-            problem = self.rules.problem(self.env, setting.budgets)
-            return begin(policy, problem, setting.draws, self.rules.stop, live)
+    def opening(self, live: Array) -> TrialState:
+        def one(policy: Policy, inputs: TrialInputs, live: Array) -> TrialState:
+            problem = self.rules.problem(self.env, inputs.budgets)
+            return begin(policy, problem, inputs.draws, self.rules.stop, live)
 
         return self.each(one, live)
 
-    def round(self, progress: Progress, t: Any) -> tuple[Progress, Trace]:
-        return self.each(partial(play_round, self.env, t=t, rules=self.rules), progress)
+    def round(self, trial: TrialState, t: Any) -> tuple[TrialState, Trace]:
+        return self.each(partial(play_round, self.env, t=t, rules=self.rules), trial)
 
-    def empty_trace(self, progress: Progress, n: int) -> Trace:
-        _, row = jax.eval_shape(self.round, progress, jnp.int32(0))
+    def empty_trace(self, trial: TrialState, n: int) -> Trace:
+        _, row = jax.eval_shape(self.round, trial, jnp.int32(0))
         axis = self.round_axis
         return jax.tree.map(
             lambda x: jnp.zeros((*x.shape[:axis], n, *x.shape[axis:]), x.dtype), row
         )
 
     def step(self, t: Array, carry: Carry) -> Carry:
-        progress, row = self.round(carry[0], t)
+        trial, row = self.round(carry[0], t)
         if not self.rules.trace:
-            return progress, None
+            return trial, None
         write = partial(lax.dynamic_update_index_in_dim, index=t, axis=self.round_axis)
-        return progress, jax.tree.map(write, carry[1], row)
+        return trial, jax.tree.map(write, carry[1], row)
 
     def rounds(self, carry: Carry, start: Array, end: Array) -> Carry:
         return lax.fori_loop(start, end, self.step, carry)
@@ -98,38 +98,38 @@ class Block:
     def refit_each(self, refit: Refit, fixed: Any, states: State, waiting: Array) -> State:
         return refit_in_turn(refit, fixed, states, waiting)
 
-    def refit(self, progress: Progress, rounds: Array, due: Array) -> Progress:
+    def refit(self, trial: TrialState, rounds: Array, due: Array) -> TrialState:
         def one(fixed: tuple[Policy | None, Array], state: State) -> State:
             policy = fixed[0] if self.rules.stacked else self.policy
             return policy.refit(self.rules.problem(self.env, fixed[1]), state, rounds)  # type: ignore[union-attr]
 
-        fixed = self.policy if self.rules.stacked else None, self.settings.budgets
-        waiting = progress.ledger.live & due
-        return replace(progress, state=self.refit_each(one, fixed, progress.state, waiting))
+        fixed = self.policy if self.rules.stacked else None, self.inputs.budgets
+        waiting = trial.ledger.live & due
+        return replace(trial, state=self.refit_each(one, fixed, trial.state, waiting))
 
-    def stretch(self, carry: Carry, bounds: Any, refits: bool) -> tuple[Carry, Totals]:
+    def segment(self, carry: Carry, bounds: Any, refits: bool) -> tuple[Carry, Totals]:
         start, end, is_checked, is_refitted = bounds
         if not self.rules.trace:  # a trace records the contexts of unpaid rounds too
             end = jnp.where(any_across_vmaps(carry[0].ledger.live), end, start)
-        progress, trace = self.rounds(carry, start, end)
-        progress = jax.vmap(flag_nan_state, (0, None))(progress, is_checked)
+        trial, trace = self.rounds(carry, start, end)
+        trial = jax.vmap(flag_nan_state, (0, None))(trial, is_checked)
         if refits:
-            progress = self.refit(progress, end, is_refitted)
-        return (progress, trace), jax.vmap(totals)(progress)
+            trial = self.refit(trial, end, is_refitted)
+        return (trial, trace), jax.vmap(totals)(trial)
 
     def play(self, live: Array) -> Outcome:
-        rules, progress = self.rules, self.opening(live)
-        trace = self.empty_trace(progress, rules.horizon) if rules.trace else None
+        rules, trial = self.rules, self.opening(live)
+        trace = self.empty_trace(trial, rules.horizon) if rules.trace else None
         (points, refits, checked), ends = self.schedule, self.ends()
         starts = np.concatenate([np.zeros(1, np.int32), ends[:-1]])
-        (progress, trace), records = lax.scan(
-            partial(self.stretch, refits=bool(refits)),
-            (progress, trace),
+        (trial, trace), records = lax.scan(
+            partial(self.segment, refits=bool(refits)),
+            (trial, trace),
             (starts, ends, np.isin(ends, checked), np.isin(ends, refits)),
         )
-        ledger = progress.ledger
+        ledger = trial.ledger
 
-        def law(policy: Policy, own: Setting) -> Any:
+        def law(policy: Policy, own: TrialInputs) -> Any:
             return stepwise(policy).queue_law(rules.problem(self.env, own.budgets))
 
         def as_curve(rows: Array) -> Array:
@@ -139,7 +139,7 @@ class Block:
         return Outcome(
             jax.tree.map(as_curve, records),
             ledger.rounds,
-            progress.pulls,
+            trial.pulls,
             ledger.finite,
             self.each(law),
             jax.tree.map(lambda rows: jnp.moveaxis(rows, self.round_axis, 1), trace),
@@ -166,7 +166,7 @@ def simulate(
     policy: Policy,
     n_wanted: int,
     rules: Rules,
-    way: Way,
+    config: ScanConfig,
     devices: Sequence[Any],
     condense: Condense = _whole,
     given: Any = None,
@@ -180,22 +180,22 @@ def simulate(
     room, each = (-(-n // len(devices)) for n in (job.n_trials, n_wanted))
     inputs = job, policy, np.int32(n_wanted), np.int32(each), given
     by_trial, *rest = placing.spread(
-        _play_share, inputs, (rules, way, condense), job.n_trials, tuple(devices)
+        _play_share, inputs, (rules, config, condense), job.n_trials, tuple(devices)
     )
     device, place = np.divmod(np.arange(n_wanted), each)
     wanted = slice(n_wanted) if each == room else device * room + place
     return jax.tree.map(lambda x: x[:, :, wanted], by_trial), *rest
 
 
-def _play_share(inputs: Any, slots: Array, options: tuple[Rules, Way, Condense]) -> Any:
+def _play_share(inputs: Any, slots: Array, options: tuple[Rules, ScanConfig, Condense]) -> Any:
     """One device's trials, for every variant and budget, a block at a time."""
-    (job, policy, n_wanted, each, given), (rules, way, condense) = inputs, options
+    (job, policy, n_wanted, each, given), (rules, config, condense) = inputs, options
     trials = slots // len(slots) * each + slots % len(slots)
     is_wanted = (slots % len(slots) < each) & (trials < n_wanted)
     n_variants = len(jax.tree.leaves(policy)[0]) if rules.stacked else 1
     shape = (n_variants, len(job.budgets), len(trials))
     n_runs = math.prod(shape)
-    n_blocks = -(-n_runs // way.block)
+    n_blocks = -(-n_runs // config.block)
     block = max(-(-n_runs // n_blocks), 2)  # in a block of one, XLA copies histories every round
 
     def play(runs: Array) -> Outcome:
@@ -205,10 +205,10 @@ def _play_share(inputs: Any, slots: Array, options: tuple[Rules, Way, Condense])
         # If it sees equal numbers, XLA simplifies the cipher until it logs an error.
         numbers = lax.optimization_barrier(numbers)
         draws = jax.vmap(Draws.for_trial, (None, 0))(job.seed, numbers)
-        settings = Setting(job.budgets[budget], draws, jax.vmap(job.env.instance)(draws))
-        players = jax.tree.map(lambda x: x[variant], policy) if rules.stacked else policy
+        own = TrialInputs(job.budgets[budget], draws, jax.vmap(job.env.instance)(draws))
+        policies = jax.tree.map(lambda x: x[variant], policy) if rules.stacked else policy
         live = (runs < n_runs) & is_wanted[position]
-        return way.kind(job.env, players, settings, rules, way).play(live)
+        return config.kind(job.env, policies, own, rules, config).play(live)
 
     outcome = lax.map(play, jnp.arange(n_blocks * block, dtype=jnp.int32).reshape(n_blocks, block))
     outcome = jax.tree.map(

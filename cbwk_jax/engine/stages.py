@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from cbwk_jax._checks import traced
-from cbwk_jax._machine import free_memory, usable_cores
+from cbwk_jax.core.checks import traced
+from cbwk_jax.core.machine import free_memory, usable_cores
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.kernel import Call, KernelFault, Program, Unsupported, native
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.envs._linear import pool_generator
 from cbwk_jax.envs._pool import Table, block_per_arm, in_blocks
 from cbwk_jax.envs._table import table
@@ -38,8 +38,8 @@ def deferral(
         n_contexts: Cases in the pool.
         seed: Draws the pool and each topic's k.
     """
-    accuracy = _checks.number("expert_accuracy", expert_accuracy, at_least=0, at_most=1)
-    n_topics = _checks.count("n_topics", n_topics)
+    accuracy = checks.number("expert_accuracy", expert_accuracy, at_least=0, at_most=1)
+    n_topics = checks.count("n_topics", n_topics)
     random = pool_generator(n_contexts, 4 * (n_topics + 2), seed)
     topic, confidence = random.randint(n_topics, size=n_contexts), random.uniform(size=n_contexts)
     model = 0.3 + 0.7 * confidence ** random.uniform(0.5, 2, n_topics)[topic]

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax import _checks
 from cbwk_jax._changing import WithSpec
-from cbwk_jax._delays import Delay, Delays
+from cbwk_jax.core import checks
+from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.types import Environment, component
 
 LONGEST_DELAY = 1_000_000
@@ -28,13 +28,13 @@ def _delay(name: str, given: Any) -> Delay:
             f"{name}={given} could be a span or two delays; write range(low, high + 1), or a list"
         )
     if not isinstance(given, Sized) or getattr(given, "ndim", 1) == 0:
-        return Delay(_checks.count(name, given, at_least=0, at_most=LONGEST_DELAY))
+        return Delay(checks.count(name, given, at_least=0, at_most=LONGEST_DELAY))
     if not 0 < len(given) <= LONGEST_DELAY + 1:
         raise ValueError(
             f"{name} must list from 1 to {LONGEST_DELAY + 1} delays, got {reprlib.repr(given)}"
         )
-    choices = _checks.array(name, given, at_least=0, at_most=LONGEST_DELAY).ravel()
-    _checks.refuse_entries(name, choices, choices % 1 != 0, "a whole number of rounds")
+    choices = checks.array(name, given, at_least=0, at_most=LONGEST_DELAY).ravel()
+    checks.refuse_entries(name, choices, choices % 1 != 0, "a whole number of rounds")
     longest = int(choices.max())
     return Delay(longest, None if choices.min() == longest else choices.astype(np.int32))
 
@@ -51,7 +51,7 @@ def delayed(env: Environment, *, reward: Any = 0, cost: Any = 0) -> Environment:
             as `range(50, 151)` or delays that you have measured.
         cost: Likewise, drawn apart from the reward's. All resources' costs arrive together.
     """
-    if _checks.kind("env", env, Environment, "envs.linear()").spec.delays:
+    if checks.kind("env", env, Environment, "envs.linear()").spec.delays:
         raise ValueError("env already has delays; give both reward= and cost= in one call")
     delays = Delays(_delay("reward", reward), _delay("cost", cost))
     return Delayed(replace(env.spec, delays=delays), env) if delays.longest else env

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax import _checks
-from cbwk_jax.envs import _columns, _layouts
-from cbwk_jax.envs._encoder import Encoder
-from cbwk_jax.envs._encoding import encode
-from cbwk_jax.envs._layouts import Layout, Prices, listed
+from cbwk_jax.core import checks
+from cbwk_jax.data import _columns, _layouts
+from cbwk_jax.data._encoder import Encoder
+from cbwk_jax.data._encoding import encode
+from cbwk_jax.data._layouts import Layout, Prices, listed
 from cbwk_jax.envs._pool import in_blocks
 from cbwk_jax.envs._table import table
 from cbwk_jax.types import Environment
@@ -78,7 +78,7 @@ def from_frame(
         raise TypeError(f"frame must be a pandas DataFrame, got {type(frame).__name__}")
     if shared_context not in (None, True, False, "prefer"):
         raise ValueError(f"shared_context must be True, False or 'prefer', got {shared_context!r}")
-    components = None if components is None else _checks.count("components", components)
+    components = None if components is None else checks.count("components", components)
     names, contexts, kinds = list(map(str, listed(arms))), listed(context), listed(categories)
     if arms is not None and not 0 < len(set(names)) == len(names):
         raise ValueError(f"arms must be a list of different names, got {arms!r}")
@@ -93,7 +93,7 @@ def from_frame(
     if names and contexts == ["context"] and "context" not in frame.columns:
         contexts = []
 
-    allows_blanks = _checks.choice("blanks", blanks, _layouts.BLANKS) == "unavailable"
+    allows_blanks = checks.choice("blanks", blanks, _layouts.BLANKS) == "unavailable"
     weighing = [options["weights"]] if isinstance(options.get("weights"), str) else []
     keys = [*contexts, *([] if names else [arm])]
     wanted = _layouts.spelled_out([*keys, *targets, *seen, *weighing], names)
@@ -137,6 +137,6 @@ def encoder(env: Environment) -> Encoder:
         >>> (cb.envs.encoder(env)({"size": 25}) * 2**0.5).round(3).tolist()
         [1.0, 0.5]
     """
-    if "_encoder" not in vars(_checks.kind("env", env, Environment, "envs.from_frame(...)")):
+    if "_encoder" not in vars(checks.kind("env", env, Environment, "envs.from_frame(...)")):
         raise ValueError("env has no encoding; pass the very object that from_frame returned")
     return vars(env)["_encoder"]

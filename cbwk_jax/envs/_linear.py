@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.envs._pool import Pool, pool_fields
 from cbwk_jax.types import Environment, component
 
@@ -25,13 +25,13 @@ class Linear(Pool):
 
 def pool_generator(n_contexts: int, numbers_per_context: int, seed: int) -> Any:
     """A generator for a pool of this size. NumPy promises to keep `RandomState`'s stream."""
-    n_contexts = _checks.count("n_contexts", n_contexts)
-    _checks.fits_in_memory(
+    n_contexts = checks.count("n_contexts", n_contexts)
+    checks.fits_in_memory(
         f"n_contexts={n_contexts}",
         "use a smaller pool",
         on_host=24 * n_contexts * numbers_per_context,
     )
-    return np.random.RandomState(_checks.word("seed", seed))
+    return np.random.RandomState(checks.word("seed", seed))
 
 
 def linear(
@@ -60,9 +60,9 @@ def linear(
         null_arm: As in `table`.
         seed: Draws the pool. The coefficients come from the run's own seed.
     """
-    a, d = _checks.count("n_arms", n_arms), _checks.count("n_features", n_features)
-    k = _checks.count("n_resources", n_resources)
-    alpha = float(_checks.number("concentration", concentration, at_least=0.01))
+    a, d = checks.count("n_arms", n_arms), checks.count("n_features", n_features)
+    k = checks.count("n_resources", n_resources)
+    alpha = float(checks.number("concentration", concentration, at_least=0.01))
     features = pool_generator(n_contexts, a * d, seed).dirichlet([alpha] * d, (n_contexts, a))
-    features = _checks.array("features", features)
+    features = checks.array("features", features)
     return Linear(**pool_fields(features, [(0, 1)] * (1 + k), noise, null_arm))

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax import _checks
 from cbwk_jax._changing import Changing, Demand, available_arms, check_world, demand
-from cbwk_jax._outliers import with_ranges
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.envs._pool import Pool
 from cbwk_jax.types import Environment, Spec, State, component, static
 
@@ -118,7 +118,7 @@ def _traits(env: Environment) -> dict[str, Any]:
 
 
 def _checked_starts(starts: Any, n: int) -> tuple[int, ...]:
-    rounds = [_checks.count("each of starts", t, at_least=0) for t in np.atleast_1d(starts)]
+    rounds = [checks.count("each of starts", t, at_least=0) for t in np.atleast_1d(starts)]
     if len(rounds) != n or rounds[0] != 0 or rounds != sorted(set(rounds)):
         raise ValueError(
             f"starts must be {n} rising rounds, one per env and from 0; got {starts!r}"
@@ -127,7 +127,7 @@ def _checked_starts(starts: Any, n: int) -> tuple[int, ...]:
 
 
 def _holding(ranges: list[Array]) -> Array:
-    xp = jnp if _checks.traced(ranges) else np
+    xp = jnp if checks.traced(ranges) else np
     low, high = xp.stack(ranges).T
     return xp.stack([low.min(axis=1), high.max(axis=1)], axis=1)
 
@@ -144,7 +144,7 @@ def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
     """
     if not isinstance(envs, Sequence) or not envs:
         raise TypeError(f"envs must be a list like [before, after], got {reprlib.repr(envs)}")
-    worlds = tuple(_checks.kind("each of envs", env, Environment, "envs.linear()") for env in envs)
+    worlds = tuple(checks.kind("each of envs", env, Environment, "envs.linear()") for env in envs)
     rounds, shared = _checked_starts(starts, len(worlds)), dict[str, Any]()
     for i, traits in enumerate(map(_traits, worlds)):
         for name, value in traits.items():

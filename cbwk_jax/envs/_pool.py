@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
-from cbwk_jax._scaling import Scaling
-from cbwk_jax.draws import Draws
-from cbwk_jax.envs._noise import read_noise
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.scaling import Scaling
+from cbwk_jax.data._blocks import block_scaling, into_blocks
+from cbwk_jax.data._ranges import read_noise
 from cbwk_jax.types import Environment, Spec, State, component, static
 
 
@@ -84,19 +85,13 @@ def pool_fields(
     law = (None, None) if weights is None else _context_law(weights, n_contexts)
     spec = {"n_arms": n_rows, "n_features": n_features, "null_arm": bool(null_arm)} | spec
     return {
-        "spec": Spec(_checks.array("ranges", ranges), scaling=Scaling.of(features), **spec),
+        "spec": Spec(checks.array("ranges", ranges), scaling=Scaling.of(features), **spec),
         "pool": jnp.array(features.reshape(n_contexts, n_rows * n_features)),
         "noise_scale": scale,
         "weights": law[0],
         "cutoffs": law[1],
         "bernoulli": bernoulli,
     }
-
-
-def into_blocks(rows: np.ndarray, n_arms: int) -> np.ndarray:
-    """`[X, A, Ad]` from `[X, A, d]` or `[X, 1, d]`: each arm's row in a block of its own."""
-    blocks = np.eye(n_arms, dtype=np.float32)[..., None] * rows.astype(np.float32)[:, :, None]
-    return blocks.reshape(len(rows), n_arms, -1)
 
 
 def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
@@ -112,11 +107,6 @@ def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
     return into_blocks(rows / np.linalg.norm(rows, axis=2).max(), n_arms)
 
 
-def block_scaling(features: Any, a: int) -> Scaling:
-    blocks = np.asarray(features).reshape(len(features), a, a, -1)[:, range(a), range(a)]
-    return Scaling.of(blocks, in_blocks=True)
-
-
 def in_blocks(env: Any) -> Any:
     """The same table of `block_per_arm`'s features, saying so to oracles that can use that."""
     return replace(env, spec=replace(env.spec, scaling=block_scaling(env.pool, env.spec.n_arms)))
@@ -124,13 +114,13 @@ def in_blocks(env: Any) -> Any:
 
 def _context_law(weights: Any, n_contexts: int) -> tuple[Array, Array]:
     """Probabilities, and their running sum in 31 bits, which float32 would hold too coarsely."""
-    weights = _checks.array("weights", weights, at_least=0)
+    weights = checks.array("weights", weights, at_least=0)
     if weights.ndim not in (1, 2) or weights.shape[-1] != n_contexts or not weights.size:
         raise ValueError(
             f"weights must have shape [{n_contexts}], or [rounds, {n_contexts}], "
             f"got {list(weights.shape)}"
         )
-    if not _checks.traced(weights):
+    if not checks.traced(weights):
         weights = weights.astype(np.float64)
         for t in np.flatnonzero(~weights.any(axis=-1)):
             raise ValueError(f"weights{f'[{t}]' * (weights.ndim - 1)} must not all be 0")

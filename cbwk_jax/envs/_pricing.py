@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.envs._linear import pool_generator
 from cbwk_jax.envs._pool import Table, block_per_arm, in_blocks
 from cbwk_jax.envs._table import table
@@ -51,14 +51,14 @@ def pricing(
         null_arm: Allow making no offer.
         seed: Draws the pool and the traits' weights.
     """
-    offers = _checks.array("prices", prices, above=0)
+    offers = checks.array("prices", prices, above=0)
     if offers.ndim != 1 or not offers.size:
         raise ValueError(f"prices must be a list of numbers, got {prices!r}")
-    d = _checks.count("n_traits", n_traits)
+    d = checks.count("n_traits", n_traits)
     random = pool_generator(n_contexts, len(offers) ** 2 * (d + 1), seed)
     traits = random.uniform(size=(n_contexts, d))
     worth = traits @ random.dirichlet(np.ones(d))
-    gap = (worth[:, None] - offers / offers.max()) / _checks.number("spread", spread, above=0)
+    gap = (worth[:, None] - offers / offers.max()) / checks.number("spread", spread, above=0)
     chance = (1 + np.tanh(gap / 2)) / 2
     means = table(
         block_per_arm(2 * traits - 1, len(offers)),

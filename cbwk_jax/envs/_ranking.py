@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
-from cbwk_jax.draws import Draws
-from cbwk_jax.envs._noise import check_probabilities
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.data._ranges import check_probabilities
 from cbwk_jax.envs._pool import Pool, pool_fields
 from cbwk_jax.types import Environment, component
 
@@ -63,16 +63,16 @@ def ranking(
     """
     if not hasattr(data, "labels"):
         raise TypeError(f"data must come from data.read_ranking(), got {type(data).__name__}")
-    features = _checks.array("data.features", data.features)
-    labels = _checks.array("data.labels", data.labels)
+    features = checks.array("data.features", data.features)
+    labels = checks.array("data.labels", data.labels)
     if features.ndim != 3 or labels.shape != features.shape[:2] or not features.size:
         raise ValueError(
             "data.features must be [queries, arms, features] and data.labels [queries, arms], "
             f"got {list(features.shape)} and {list(labels.shape)}"
         )
-    cost_range = (0.0, _checks.number("max_cost", max_cost, above=0))
+    cost_range = (0.0, checks.number("max_cost", max_cost, above=0))
     ranges = [(min(labels.min(), 0), max(labels.max(), 0))]
-    ranges += [cost_range] * _checks.count("n_resources", n_resources)
+    ranges += [cost_range] * checks.count("n_resources", n_resources)
     fields = pool_fields(squash(features) if scale else features, ranges, noise, null_arm)
     if fields["bernoulli"]:
         least, greatest = fields["spec"].ranges.T

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Environment, Spec, State, component
 
 _THETA = (-1.0, 1.0, 1.0, 2.0, 2.0)
@@ -73,7 +73,7 @@ def rideshare() -> Environment:
 
     points = qmc.Sobol(3, scramble=False).random_base2(_LOG2_POINTS) + 0.5 ** (_LOG2_POINTS + 1)
     people = np.vstack([np.pad(points, ((0, 0), (0, 1)), constant_values=g) for g in (0, 1)])
-    ranges = _checks.array("ranges", [(0, 1)] * 3 + [(-1, 1)] * len(_GAPS))
+    ranges = checks.array("ranges", [(0, 1)] * 3 + [(-1, 1)] * len(_GAPS))
     spec = Spec(ranges, len(_ARMS), len(_THETA), False, _ARMS, _RESOURCES)
     costs = [[_costs(group, arm) for arm in _ARMS] for group in (0, 1)]
     return Rideshare(spec, jnp.asarray(costs, float), jnp.asarray(people, float))

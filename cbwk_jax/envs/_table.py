@@ -9,62 +9,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax import _checks
-from cbwk_jax._outliers import bulk_shares
-from cbwk_jax.envs._noise import check_probabilities, read_noise
+from cbwk_jax.core import checks
+from cbwk_jax.data._ranges import (
+    STOPPING_PAYS,
+    checked_ranges,
+    table_bulk,
+)
 from cbwk_jax.envs._pool import Table, pool_fields
 from cbwk_jax.envs._timetable import ORDERS, Timetable
 from cbwk_jax.types import Environment
-
-STOPPING_PAYS = (
-    "no reward is positive, and a run earns 0 once its budget is gone, so the policy that runs out "
-    "first will rank best. Add to every reward what an unanswered round should lose, so that they "
-    "are positive"
-)
-
-
-def _ranges(name: str, given: Any, means_name: str, means: Any, bernoulli: Any) -> Any:
-    """`[M, 2]` for means `[X, A, M]`: as given, or holding them, 0 and a Bernoulli target's 1."""
-    xp = jnp if _checks.traced(given, means) else np
-    least, greatest = means.min((0, 1)), means.max((0, 1))
-    check_probabilities(means_name, least, greatest, bernoulli)
-    if given is None:
-        return xp.stack([xp.minimum(least, 0), xp.maximum(greatest, np.array(bernoulli))], axis=1)
-    ranges = _checks.array(name, given)
-    if ranges.shape not in ((2,), (len(least), 2)):
-        raise ValueError(f"{name} must be (low, high), or one such pair per resource, got {given}")
-    ranges = xp.broadcast_to(ranges, (len(least), 2))
-    if xp is np:
-        slack = 1e-6 * abs(ranges).max(axis=1)
-        if ((least < ranges[:, 0] - slack) | (greatest > ranges[:, 1] + slack)).any():
-            raise ValueError(
-                f"{name}={given} must hold all {means_name}, which run from "
-                f"{least.squeeze()} to {greatest.squeeze()}"
-            )
-    return ranges
-
-
-def checked_ranges(
-    reward_range: Any, cost_range: Any, rewards: Any, costs: Any, noise: Any = 0.0
-) -> Any:
-    xp = jnp if _checks.traced(rewards, costs, reward_range, cost_range) else np
-    n_targets = 1 + costs.shape[2]
-    bernoulli = read_noise(noise, n_targets)[1] or (False,) * n_targets
-    return xp.concatenate(
-        [
-            _ranges("reward_range", reward_range, "rewards", rewards[..., None], bernoulli[:1]),
-            _ranges("cost_range", cost_range, "costs", costs, bernoulli[1:]),
-        ]
-    )
-
-
-def table_bulk(given: tuple[Any, Any], means: Any, noise: Any = 0.0, weights: Any = None) -> Any:
-    """`Spec.bulk`. The ranges that were `given`, and a Bernoulli target's, stand whole."""
-    n_targets = means.shape[2]
-    is_given = [given[0] is not None] + [given[1] is not None] * (n_targets - 1)
-    is_whole = np.logical_or(is_given, read_noise(noise, n_targets)[1] or False)[:, None]
-    weights = weights if weights is None or weights.ndim == 1 else weights.mean(axis=0)
-    return _checks.array("bulk", is_whole + ~is_whole * bulk_shares(means, weights))
 
 
 def _names(name: str, given: Any, n: int) -> tuple[str, ...] | None:
@@ -80,7 +33,7 @@ def _feature_rows(features: Any, rewards: Any) -> tuple[Any, bool]:
     """`[X, A, d]`, or `[X, 1, d]` and True if the arms share it. No features are a shared 1."""
     if features is None:
         features = np.ones((len(rewards) if rewards.ndim else 1, 1))
-    features = _checks.array("features", features)
+    features = checks.array("features", features)
     if features.ndim not in (2, 3) or 0 in features.shape[:-1]:
         raise ValueError(
             "features must have shape [contexts, arms, features] or [contexts, features], "
@@ -90,9 +43,9 @@ def _feature_rows(features: Any, rewards: Any) -> tuple[Any, bool]:
 
 
 def _mask(available: Any) -> Any:
-    mask = _checks.array("available", available)
-    if not _checks.traced(mask):
-        _checks.refuse_entries("available", mask, (mask != 0) & (mask != 1), "True or False")
+    mask = checks.array("available", available)
+    if not checks.traced(mask):
+        checks.refuse_entries("available", mask, (mask != 0) & (mask != 1), "True or False")
         if not mask.any():
             raise ValueError("available must allow some arm in some context")
     return mask != 0
@@ -102,10 +55,10 @@ def _filled_in(means: Any, mask: Any) -> Any:
     """An available arm's means stand where there are none, so that they move no range."""
     if mask is None:
         return means
-    xp = jnp if _checks.traced(means, mask) else np
+    xp = jnp if checks.traced(means, mask) else np
     try:
         given = xp.asarray(means)
-    except ValueError:  # `_checks.array` names the cause
+    except ValueError:  # `checks.array` names the cause
         return means
     if given.shape[:2] != mask.shape or given.dtype.kind not in "biuf":
         return means
@@ -152,11 +105,11 @@ def table(
         available: `[X, A]` booleans: the arms that each context allows. The others' means are not
             read, and may be NaN. The null arm is always allowed.
     """
-    if _checks.choice("order", order, ORDERS) != "random" and weights is not None:
+    if checks.choice("order", order, ORDERS) != "random" and weights is not None:
         raise ValueError(f"weights cannot go with order={order!r}, which plays no row twice")
     mask = None if available is None else _mask(available)
     rewards, costs = _filled_in(rewards, mask), _filled_in(costs, mask)
-    rewards, costs = _checks.array("rewards", rewards), _checks.array("costs", costs)
+    rewards, costs = checks.array("rewards", rewards), checks.array("costs", costs)
     features, is_shared = _feature_rows(features, rewards)
     x, a = features.shape[:2]
     if is_shared:
@@ -187,9 +140,9 @@ def table(
         arm_names=_names("arm_names", arm_names, a),
         resource_names=_names("resource_names", resource_names, costs.shape[2]),
     )
-    if not null_arm and not _checks.traced(rewards) and rewards.min() < 0 >= rewards.max():
+    if not null_arm and not checks.traced(rewards) and rewards.min() < 0 >= rewards.max():
         warnings.warn(f'{STOPPING_PAYS}; or compare under stop="never"', stacklevel=2)
-    xp = jnp if _checks.traced(rewards, costs) else np
+    xp = jnp if checks.traced(rewards, costs) else np
     outcomes = xp.concatenate([rewards[..., None], costs], axis=2)
     bulk = table_bulk((reward_range, cost_range), outcomes, noise, fields["weights"])
     fields["spec"] = replace(fields["spec"], bulk=bulk)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._arrays import take
 from cbwk_jax._changing import Changing, Demand, as_drawn
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.envs._pool import Table
 from cbwk_jax.types import State, component, static
 

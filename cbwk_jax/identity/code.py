@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbwk_jax.identity.fingerprint import describe, digest, is_users
+from cbwk_jax.storage.identity import describe, digest, is_users
 
 # Bytecode has no comments, and needs no file. It compares within one version of Python only.
 IN_THIS_PYTHON = f" (Python {sys.version_info.major}.{sys.version_info.minor})"

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from cbwk_jax._arrays import abstract
-from cbwk_jax._checks import traced
+from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.checks import traced
+from cbwk_jax.core.traces import program_hash
 from cbwk_jax.identity.code import describe_code
-from cbwk_jax.identity.traces import program_hash
 
 _LAST_SEEN: dict[Any, Any] = {}
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._prior import count_pull, with_prior
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
@@ -56,5 +56,5 @@ def arm_mean(*, width: float | None = None, prior: Any = None, units: str = "ran
         units: `"ranges"` takes the default width as a share of each target's scale, and `"raw"`
             in the target's own units.
     """
-    width = WIDTH if not _checks.is_scaled(units) and width is None else width
-    return with_prior(ArmMean(_checks.optional_number("width", width, at_least=0)), prior)
+    width = WIDTH if not checks.is_scaled(units) and width is None else width
+    return with_prior(ArmMean(checks.optional_number("width", width, at_least=0)), prior)

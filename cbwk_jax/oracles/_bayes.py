@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import take
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
 from cbwk_jax.oracles._kalman import Kalman
 from cbwk_jax.oracles._noise import LEAST_NOISE, Noise

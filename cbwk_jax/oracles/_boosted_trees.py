@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._arm_mean import shrinking_width
 from cbwk_jax.oracles._forest import Boosting, Forest, bin_numbers, quantile_edges
 from cbwk_jax.oracles._history import History, checked_schedule, geometric_rounds, map_rows
@@ -122,18 +122,18 @@ def boosted_trees(
         prior: As in `arm_mean`.
         units: Either value gives the same trees, which see only the order of each feature.
     """
-    _checks.is_scaled(units)
+    checks.is_scaled(units)
     boosting = Boosting(
-        _checks.number("learning_rate", learning_rate, above=0, at_most=1),
-        _checks.number("l2", l2, above=0),
-        _checks.count("n_trees", n_trees),
-        _checks.count("depth", depth, at_most=10),
-        _checks.count("n_candidates", n_candidates, at_least=2),
+        checks.number("learning_rate", learning_rate, above=0, at_most=1),
+        checks.number("l2", l2, above=0),
+        checks.count("n_trees", n_trees),
+        checks.count("depth", depth, at_most=10),
+        checks.count("n_candidates", n_candidates, at_least=2),
     )
     oracle = BoostedTrees(
         boosting,
-        _checks.number("bonus", bonus, at_least=0),
-        _checks.count("n_bins", n_bins, at_least=2, at_most=256),
+        checks.number("bonus", bonus, at_least=0),
+        checks.count("n_bins", n_bins, at_least=2, at_most=256),
         *checked_schedule(first_refit, growth),
         takes_turns=not is_textbook(prior) or None,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 

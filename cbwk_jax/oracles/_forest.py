@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._arrays import take, total
+from cbwk_jax.core.arrays import take, total
 from cbwk_jax.oracles._history import fold_chunks, map_rows
 from cbwk_jax.types import component, static
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._wrapper import Wrapper
 from cbwk_jax.types import Sample, State, Task, component
 
@@ -42,7 +42,7 @@ class Forgetful(Wrapper):
 
     def check(self, task: Task) -> None:
         self.oracle.check(task)
-        if not _checks.traced(self.memory) and 4 * self.memory < task.n_features:
+        if not checks.traced(self.memory) and 4 * self.memory < task.n_features:
             raise ValueError(
                 f"memory={self.memory:g} is too short for {task.n_features} features; "
                 f"it must be at least {task.n_features / 4:g} rounds"
@@ -58,7 +58,7 @@ class Forgetful(Wrapper):
 
 
 def checked_memory(memory: Any) -> Array | None:
-    return _checks.optional_number("memory", memory, at_least=2)
+    return checks.optional_number("memory", memory, at_least=2)
 
 
 def with_memory(parts: _T, memory: Array | None) -> _T:

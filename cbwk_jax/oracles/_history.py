@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
+from cbwk_jax.core import checks
 from cbwk_jax.types import Sample, Task, component
 
 CHUNK = 64
@@ -26,8 +26,8 @@ def geometric_rounds(first: int, growth: float, horizon: int) -> tuple[int, ...]
 
 
 def checked_schedule(first_refit: Any, growth: Any) -> tuple[int, float]:
-    _checks.number("growth", growth, above=1)
-    return _checks.count("first_refit", first_refit), float(growth)
+    checks.number("growth", growth, above=1)
+    return checks.count("first_refit", first_refit), float(growth)
 
 
 @component

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax._arrays import total
+from cbwk_jax.core.arrays import total
 from cbwk_jax.types import component
 
 _MOST_BLOCKS, _LEAST_WIDTH = 4, 4

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from cbwk_jax._arrays import inner_products
+from cbwk_jax.core.arrays import inner_products
 from cbwk_jax.types import Estimate, Task, component
 
 

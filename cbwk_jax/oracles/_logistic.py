@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import with_prior
@@ -118,9 +118,9 @@ def logistic(
         units: As in `ridge`.
     """
     oracle = Logistic(
-        _checks.number("beta", beta, at_least=0),
-        _checks.number("reg", reg, above=0),
-        _checks.number("widening", widening, at_least=0),
+        checks.number("beta", beta, at_least=0),
+        checks.number("reg", reg, above=0),
+        checks.number("widening", widening, at_least=0),
         *checked_schedule(first_refit, growth),
     )
     return with_prior(rescaled(oracle, units), prior)

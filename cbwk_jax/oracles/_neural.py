@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import with_prior
@@ -159,13 +159,13 @@ def neural(
     if optimiser is not None and not hasattr(optimiser, "update"):
         raise TypeError(f"optimiser must be like optax.adam(0.01), got {optimiser!r}")
     oracle = Neural(
-        _checks.number("beta", beta, at_least=0),
-        _checks.number("reg", reg, above=0),
-        _checks.number("learning_rate", learning_rate, above=0),
+        checks.number("beta", beta, at_least=0),
+        checks.number("reg", reg, above=0),
+        checks.number("learning_rate", learning_rate, above=0),
         optimiser,
-        tuple(_checks.count("hidden", size) for size in hidden),
-        _checks.count("steps", steps),
-        _checks.count("batch_size", batch_size),
+        tuple(checks.count("hidden", size) for size in hidden),
+        checks.count("steps", steps),
+        checks.count("batch_size", batch_size),
         *checked_schedule(first_refit, growth),
     )
     return with_prior(rescaled(oracle, units), prior)

@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._wrapper import Wrapper
 from cbwk_jax.types import Estimate, Observation, Sample, State, Task, component
 
@@ -33,7 +33,7 @@ def is_textbook(prior: Any) -> bool:
 
 
 def checked_prior(prior: Any) -> Array | None:
-    return None if prior is None else _checks.array("prior", prior, at_least=0, at_most=1)
+    return None if prior is None else checks.array("prior", prior, at_least=0, at_most=1)
 
 
 def is_reward(task: Task) -> Array:

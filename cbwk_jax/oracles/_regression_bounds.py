@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import with_prior
 from cbwk_jax.oracles._units import rescaled
@@ -161,7 +161,7 @@ class RegressionBounds(Separable):
 
 def linear_class(*, reg: float = 1.0) -> FunctionClass:
     """θ·x, with reg ‖θ‖² counted in the loss."""
-    return LinearClass(_checks.number("reg", reg, above=0))
+    return LinearClass(checks.number("reg", reg, above=0))
 
 
 def finite_class(model: Callable[[Any, Array], Array], candidates: Any) -> FunctionClass:
@@ -172,7 +172,7 @@ def finite_class(model: Callable[[Any, Array], Array], candidates: Any) -> Funct
         candidates: An array, or a dict or tuple of arrays, with a row for each candidate.
     """
     stacked = jax.tree.map(
-        lambda rows: _checks.array("candidates", rows),
+        lambda rows: checks.array("candidates", rows),
         candidates,
         is_leaf=lambda x: isinstance(x, list),
     )
@@ -200,7 +200,7 @@ def regression_bounds(
         units: As in `ridge`, for `linear_class`. A model of your own gets the features as given.
     """
     functions = linear_class() if functions is None else functions
-    _checks.kind("functions", functions, FunctionClass, "oracles.linear_class()")
-    oracle = RegressionBounds(functions, _checks.number("beta", beta, at_least=0))
+    checks.kind("functions", functions, FunctionClass, "oracles.linear_class()")
+    oracle = RegressionBounds(functions, checks.number("beta", beta, at_least=0))
     scaled = rescaled(oracle, units)
     return with_prior(scaled if isinstance(functions, LinearClass) else oracle, prior)

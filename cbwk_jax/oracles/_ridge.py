@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import Sum
-from cbwk_jax._outliers import with_ranges
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import Sum
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import (
@@ -165,9 +165,9 @@ def self_normalised(*, noise: Any, norm: Any, delta: float = 0.05) -> SelfNormal
         delta: The chance that any bound fails.
     """
     return SelfNormalised(
-        _checks.number("delta", delta, above=0, at_most=1),
-        _checks.array("noise", noise, at_least=0),
-        _checks.array("norm", norm, at_least=0),
+        checks.number("delta", delta, above=0, at_most=1),
+        checks.array("noise", noise, at_least=0),
+        checks.array("norm", norm, at_least=0),
     )
 
 
@@ -199,16 +199,16 @@ def ridge(
         units: `"ranges"` brings the features to one size and a norm of at most 1, and bounds the
             pull of a far outlier. `"raw"` takes them as given.
     """
-    penalty, is_scaled = _checks.number("reg", reg, above=0), _checks.is_scaled(units)
+    penalty, is_scaled = checks.number("reg", reg, above=0), checks.is_scaled(units)
     oracle: Separable
     if radius is None:
-        width = _checks.number("beta", beta, at_least=0)
+        width = checks.number("beta", beta, at_least=0)
         oracle = Ridge(width, penalty, is_scaled, prior is None or None)
         oracle = with_memory(oracle, checked_memory(memory))
     elif memory is not None:
         raise ValueError("memory cannot go with radius, whose bound is for means that stay fixed")
     else:
-        bound = _checks.kind("radius", radius, SelfNormalised, "self_normalised(noise=0.1, norm=1)")
+        bound = checks.kind("radius", radius, SelfNormalised, "self_normalised(noise=0.1, norm=1)")
         oracle = SelfNormalisedRidge(bound, penalty)
     point = None if is_textbook(prior) and not is_scaled else checked_prior(prior)
     return oracle if point is None else AroundPrior(oracle, point)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax import _checks
 from cbwk_jax._stepwise import Separable
+from cbwk_jax.core import checks
 from cbwk_jax.oracles._wrapper import Wrapper
 from cbwk_jax.types import Estimate, Observation, Sample, State, Task, component
 
@@ -58,4 +58,4 @@ class Rescaled(Wrapper):
 
 
 def rescaled(oracle: Separable, units: str) -> Separable:
-    return Rescaled(oracle) if _checks.is_scaled(units) else oracle
+    return Rescaled(oracle) if checks.is_scaled(units) else oracle

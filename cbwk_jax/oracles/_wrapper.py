@@ -5,7 +5,7 @@ from __future__ import annotations
 from jax import Array
 
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Sample, State, Task, component
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax._checks import choice
-from cbwk_jax._summaries import interval, parameter_names
 from cbwk_jax.analysis.growth import check_study
+from cbwk_jax.core.checks import choice
+from cbwk_jax.core.summaries import interval, parameter_names
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, panels, style, wrapped
 from cbwk_jax.plots._picking import picked, title
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax._files import written_whole
+from cbwk_jax.core.files import written_whole
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

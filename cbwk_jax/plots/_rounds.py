@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax._summaries import half_width
+from cbwk_jax.core.summaries import half_width
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, style, wrapped
 from cbwk_jax.plots._picking import picked, title
 

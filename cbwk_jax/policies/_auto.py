@@ -7,9 +7,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import first_largest, take, total
 from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import first_largest, take, total
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._bayes import bayes
 from cbwk_jax.oracles._forgetting import checked_memory, with_memory
 from cbwk_jax.oracles._prior import without_default_prior
@@ -17,7 +17,7 @@ from cbwk_jax.policies import _reserve
 from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import lagrangian
 from cbwk_jax.policies._learner import Example, Learner, checked_learner
-from cbwk_jax.policies._optimism import View, hopeful, plays_left
+from cbwk_jax.policies._optimism import Beliefs, hopeful, plays_left
 from cbwk_jax.policies._paced import (
     HIGHEST_PRICE,
     adagrad_step,
@@ -70,7 +70,7 @@ def best_by_rank(scores: Array, ranks: Array) -> Array:
 
 
 @component
-class Course:
+class AutoState:
     """`ranks` are drawn for each trial, so that the arms' order decides nothing.
 
     `usual` averages the chosen arms' reward and costs, `fallback` the cheapest arms', and
@@ -128,10 +128,10 @@ class Auto(Stepwise):
     def check(self, problem: Problem) -> None:
         self.learner.check(problem)
 
-    def init(self, problem: Problem, draws: Draws) -> Course:
+    def init(self, problem: Problem, draws: Draws) -> AutoState:
         rate, n = unit_rate(problem), problem.spec.n_actions
         mean = None if problem.spec.null_arm else jnp.zeros(1 + len(rate))
-        return Course(
+        return AutoState(
             self.learner.init(problem, draws),
             draws.uniform("ranks", (n,)),
             jnp.zeros(n),
@@ -145,8 +145,8 @@ class Auto(Stepwise):
         )
 
     def _outlook(
-        self, problem: Problem, state: Course, observation: Observation
-    ) -> tuple[View, Array, Array]:
+        self, problem: Problem, state: AutoState, observation: Observation
+    ) -> tuple[Beliefs, Array, Array]:
         """The beliefs, each arm's score, and the costs c̃ that went into it."""
         spec, unit = problem.spec, problem.spec.scales[:, None]
         estimate = self.learner.predict(problem, state.learned, observation)
@@ -154,29 +154,33 @@ class Auto(Stepwise):
         noise = variance if estimate.noise is None else (estimate.noise / unit) ** 2
         if state.awaited is not None:
             variance = state.awaited.once_heard(variance, noise)
-        view = View(estimate.mean / unit, variance, noise, spec.usual_ranges / unit, state.plays)
+        beliefs = Beliefs(
+            estimate.mean / unit, variance, noise, spec.usual_ranges / unit, state.plays
+        )
         d = spec.n_features if spec.scaling is None else len(spec.scaling.centre)
-        n = plays_left(view, *_left_in_all(problem, observation))
-        reward, cost = hopeful(view, state.charged, n, max(d, 1))
-        return view, among(observation.available, lagrangian(reward, cost, state.charged)), cost
+        n = plays_left(beliefs, *_left_in_all(problem, observation))
+        reward, cost = hopeful(beliefs, state.charged, n, max(d, 1))
+        return beliefs, among(observation.available, lagrangian(reward, cost, state.charged)), cost
 
     def decide(
-        self, problem: Problem, state: Course, observation: Observation, draws: Draws
+        self, problem: Problem, state: AutoState, observation: Observation, draws: Draws
     ) -> Decision:
-        view, scores, cost = self._outlook(problem, state, observation)
+        beliefs, scores, cost = self._outlook(problem, state, observation)
         (remaining, rounds), available = _left(problem, observation), observation.available
         if state.fallback is not None and state.mainstay is not None:
-            cheapest = _reserve.cheapest(view, unit_rate(problem), available)
+            cheapest = _reserve.cheapest(beliefs, unit_rate(problem), available)
             spare = remaining - rounds * state.fallback[1:]
-            least = _reserve.surcharge(view, cost, cheapest, state.charged, state.fallback, spare)
+            least = _reserve.surcharge(
+                beliefs, cost, cheapest, state.charged, state.fallback, spare
+            )
             spare, step = remaining - rounds * state.mainstay[1:], state.mainstay - state.fallback
-            gamble = _reserve.gamble(view, cost, state.most_played, state.charged, step, spare)
+            gamble = _reserve.gamble(beliefs, cost, state.most_played, state.charged, step, spare)
             scores -= jnp.maximum(least, gamble)
         if state.awaited is not None:
-            cost = jnp.where(state.awaited.is_unheard(state.plays), view.mean[1:], cost)
+            cost = jnp.where(state.awaited.is_unheard(state.plays), beliefs.mean[1:], cost)
             remaining = jnp.maximum(remaining, 0.0)
         arm = best_by_rank(affordable(scores, cost, remaining, available), state.ranks)
-        chosen = take(view.mean.T, jnp.maximum(arm, 0)) * problem.spec.scales
+        chosen = take(beliefs.mean.T, jnp.maximum(arm, 0)) * problem.spec.scales
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
 
     def hears_apart(self, problem: Problem) -> bool:
@@ -185,13 +189,13 @@ class Auto(Stepwise):
     def advance(
         self,
         problem: Problem,
-        state: Course,
+        state: AutoState,
         observation: Observation,
         decision: Decision,
         known: Feedback,
         played: Played,
-    ) -> tuple[Course, Note]:
-        view, scores, _ = self._outlook(problem, state, observation)
+    ) -> tuple[AutoState, Note]:
+        beliefs, scores, _ = self._outlook(problem, state, observation)
         t, rate, moved = observation.round, unit_rate(problem), dict[str, Array]()
         t = t if self.memory is None else jnp.minimum(t, self.memory)
         remaining, rounds = _left(problem, observation)
@@ -199,9 +203,9 @@ class Auto(Stepwise):
         if state.usual is not None and state.fallback is not None and state.mainstay is not None:
             chosen = jnp.append(decision.reward_estimate, decision.cost_estimate)
             usual = running_mean(state.usual, chosen / problem.spec.scales, t)
-            cheapest = _reserve.cheapest(view, rate, observation.available)
+            cheapest = _reserve.cheapest(beliefs, rate, observation.available)
             fallback, mainstay = (
-                running_mean(mean, _reserve.fallback_round(view, arm, rounds), t)
+                running_mean(mean, _reserve.fallback_round(beliefs, arm, rounds), t)
                 for mean, arm in [(state.fallback, cheapest), (state.mainstay, state.most_played)]
             )
             moved = {"usual": usual, "fallback": fallback, "mainstay": mainstay}
@@ -209,7 +213,7 @@ class Auto(Stepwise):
             target = jnp.maximum(even, early)
         # Prices answer to the arm that they favour, even while the reserve holds it back.
         favoured = jnp.maximum(best_by_rank(scores, state.ranks), 0)
-        excess = take(view.mean.T, favoured)[1:] - target
+        excess = take(beliefs.mean.T, favoured)[1:] - target
         squares = recent_squares(state.squares, excess, t)
         prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
         moved |= {"prices": prices, "squares": squares, "pressure": pressure(even, rate)}
@@ -223,7 +227,7 @@ class Auto(Stepwise):
         after = replace(after, plays=state.plays + chosen, awaited=awaited)
         return after, (example, awaited and awaited.guesses)
 
-    def learn(self, problem: Problem, state: Course, news: News) -> Course:
+    def learn(self, problem: Problem, state: AutoState, news: News) -> AutoState:
         example, guesses = news.note
         awaited = state.awaited and state.awaited.having_heard(news.part, example, guesses)
         learned = self.learner.learn(problem, state.learned, example, news)
@@ -233,22 +237,22 @@ class Auto(Stepwise):
             state = replace(state, plays=state.plays - lost)
         return replace(state, learned=learned, awaited=awaited)
 
-    def replan(self, problem: Problem, state: Course, rounds: Array, change: Array) -> Course:
+    def replan(self, problem: Problem, state: AutoState, rounds: Array, change: Array) -> AutoState:
         return replace(state, squares=loosened(state.squares, change))
 
-    def recall(self, problem: Problem, state: Course, sample: Sample) -> Course:
+    def recall(self, problem: Problem, state: AutoState, sample: Sample) -> AutoState:
         plays = state.plays + sample.weight * (jnp.arange(len(state.plays)) == sample.arm)
         learned = self.learner.recall(problem, state.learned, sample)
         return replace(state, learned=learned, plays=plays)
 
-    def prices(self, problem: Problem, state: Course) -> Array:
+    def prices(self, problem: Problem, state: AutoState) -> Array:
         unit = problem.spec.scales
         return state.charged * (unit[0] / unit[1:])
 
     def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
         return tuple(sorted(self.learner.refit_rounds(problem.horizon)))
 
-    def refit(self, problem: Problem, state: Course, rounds: Array) -> Course:
+    def refit(self, problem: Problem, state: AutoState, rounds: Array) -> AutoState:
         learned = self.learner.refit(problem, state.learned, rounds, self.refit_rounds(problem))
         return replace(state, learned=learned)
 

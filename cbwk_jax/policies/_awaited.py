@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import take
+from cbwk_jax.core.arrays import take
 from cbwk_jax.policies._learner import Example
 from cbwk_jax.types import Problem, Spec, component
 

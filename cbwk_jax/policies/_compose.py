@@ -8,10 +8,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import select, take, total
 from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import select, take, total
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._learner import Example, Learner, checked_learner
 from cbwk_jax.policies._selection import Argmax, Selection, Uniform, among
 from cbwk_jax.types import (
@@ -272,8 +272,8 @@ def composed(
 ) -> Composed:
     return Composed(
         checked_learner(oracle, cost_oracle),
-        _checks.kind("pacing", pacing, Pacing, "a subclass of policies.Pacing"),
-        _checks.kind("selection", selection or Argmax(), Selection, "a subclass of Selection"),
-        _checks.optional_number("warmup", warmup, at_least=0),
-        _checks.optional_number("sample", sample, at_least=0),
+        checks.kind("pacing", pacing, Pacing, "a subclass of policies.Pacing"),
+        checks.kind("selection", selection or Argmax(), Selection, "a subclass of Selection"),
+        checks.optional_number("warmup", warmup, at_least=0),
+        checks.optional_number("sample", sample, at_least=0),
     )

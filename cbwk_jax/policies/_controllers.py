@@ -7,8 +7,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import any_of
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import any_of
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._compose import Composed, Prompt, plain
 from cbwk_jax.policies._paced import unit_rate
 from cbwk_jax.policies._queues import advance_queue, check_per_resource

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import first_largest, take
 from cbwk_jax._changing import check_world, demand
-from cbwk_jax._labels import action_labels
 from cbwk_jax._stepwise import News, Note, Stepwise
-from cbwk_jax.benchmarks import allocations
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import first_largest, take
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.labels import action_labels
+from cbwk_jax.lp import allocations
 from cbwk_jax.policies._selection import among, sample
 from cbwk_jax.types import (
     Decision,
@@ -48,11 +48,11 @@ class Fixed(Unchanging):
         if self.name is None:
             return self.index
         name, *names = (normalize("NFC", x) for x in (self.name, *action_labels(problem.spec)))
-        return names.index(_checks.choice("arm", name, names))
+        return names.index(checks.choice("arm", name, names))
 
     def check(self, problem: Problem) -> None:
-        if not _checks.traced(arm := self._arm(problem)):
-            _checks.count("arm", arm, at_least=0, at_most=problem.spec.n_actions - 1)
+        if not checks.traced(arm := self._arm(problem)):
+            checks.count("arm", arm, at_least=0, at_most=problem.spec.n_actions - 1)
 
     def init(self, problem: Problem, draws: Draws) -> None:
         return None
@@ -145,7 +145,7 @@ def fixed(arm: int | str) -> Policy:
     """
     if isinstance(arm, str):
         return Fixed(None, arm)
-    index: Any = arm if _checks.traced(arm) else np.int32(_checks.count("arm", arm, at_least=0))
+    index: Any = arm if checks.traced(arm) else np.int32(checks.count("arm", arm, at_least=0))
     return Fixed(index, None)
 
 
@@ -161,4 +161,4 @@ def best_mix(env: Environment, *, one_arm: bool = False) -> Policy:
         env: The environment of the run. It needs a `support`.
         one_arm: Keep to the single arm that earns most before a budget or the horizon ends.
     """
-    return BestMix(_checks.kind("env", env, Environment, "envs.linear()"), bool(one_arm))
+    return BestMix(checks.kind("env", env, Environment, "envs.linear()"), bool(one_arm))

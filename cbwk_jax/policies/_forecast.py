@@ -9,23 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import first_largest, take
 from cbwk_jax._changing import Demand, check_world, demand
-from cbwk_jax.benchmarks.allocations import allocation
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import first_largest, take
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.lp.allocations import allocation
 from cbwk_jax.policies._compose import lagrangian, optimistic
 from cbwk_jax.policies._planner import Planner, at_solve, solving_rounds
 from cbwk_jax.policies._selection import affordable, sample, spendable
-from cbwk_jax.types import (
-    Decision,
-    Environment,
-    Observation,
-    Problem,
-    State,
-    component,
-    static,
-)
+from cbwk_jax.types import Decision, Environment, Observation, Problem, State, component, static
 
 _FEWEST_SOLVES = 50
 _TIE = 1e-5  # of the bid prices: a fare that equals them is accepted, whatever the rounding
@@ -85,7 +77,7 @@ class Forecasting(Planner):
                 f"and the run's env has {run}"
             )
         ranges = [spec.usual_ranges for spec in specs]
-        is_compared = self.is_scaled and self.sees_means and not _checks.traced(ranges)
+        is_compared = self.is_scaled and self.sees_means and not checks.traced(ranges)
         if is_compared and not np.allclose(ranges[0], ranges[1]):
             raise ValueError("in_unit_ranges needs a forecast with the ranges of the run's env")
 

@@ -10,15 +10,7 @@ from jax import Array
 
 from cbwk_jax.policies._compose import Prompt, optimistic, plain
 from cbwk_jax.policies._scales import units
-from cbwk_jax.types import (
-    Decision,
-    Estimate,
-    Feedback,
-    Observation,
-    Problem,
-    component,
-    static,
-)
+from cbwk_jax.types import Decision, Estimate, Feedback, Observation, Problem, component, static
 
 
 def simplex_weights(log_weights: Array) -> Array:

@@ -9,21 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import take
 from cbwk_jax._stepwise import News, Played, Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._per_arm import per_arm
-from cbwk_jax.types import (
-    Estimate,
-    Observation,
-    Oracle,
-    Problem,
-    Sample,
-    State,
-    Task,
-    component,
-)
+from cbwk_jax.types import Estimate, Observation, Oracle, Problem, Sample, State, Task, component
 
 _ROWS = {"reward": slice(0, 1), "cost": slice(1, None)}
 
@@ -114,7 +105,7 @@ class Learner:
             means = truth[rows] if oracle.sees_means and truth is not None else None
             parts.append(oracle.predict(task, state, replace(observation, means=means)))
             culprit = f"the estimates of {type(oracle).__name__}.predict"
-            _checks.shapes(culprit, parts[-1], (task.n_targets, task.n_arms))
+            checks.shapes(culprit, parts[-1], (task.n_targets, task.n_arms))
         if len({part.noise is None for part in parts}) > 1:
             parts = [replace(part, noise=None) for part in parts]
         if len({part.deviation is None for part in parts}) > 1:
@@ -159,7 +150,7 @@ class Learner:
 
 
 def checked_learner(oracle: Any, cost_oracle: Any) -> Learner:
-    _checks.kind("oracle", oracle, Oracle, "oracles.ridge()")
+    checks.kind("oracle", oracle, Oracle, "oracles.ridge()")
     if cost_oracle is not None:
-        _checks.kind("cost_oracle", cost_oracle, Oracle, "oracles.ridge()")
+        checks.kind("cost_oracle", cost_oracle, Oracle, "oracles.ridge()")
     return Learner(oracle, cost_oracle)

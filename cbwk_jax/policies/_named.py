@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cbwk_jax import _checks
+from cbwk_jax.core import checks
 from cbwk_jax.policies._compose import Pacing, composed
 from cbwk_jax.policies._controllers import Controller, DualDescent, PassesWhenShort
 from cbwk_jax.policies._hedge import Hedge, LagrangeHedge
@@ -21,20 +21,20 @@ from cbwk_jax.types import Oracle, Policy
 
 
 def _step(step: Any) -> Any:
-    return _checks.optional_number("step", step, at_least=0)
+    return checks.optional_number("step", step, at_least=0)
 
 
 def _margin(margin: Any) -> Any:
-    return None if margin is None else _checks.array("margin", margin, at_least=0)
+    return None if margin is None else checks.array("margin", margin, at_least=0)
 
 
 def _gamma(gamma: Any) -> Any:
-    return _checks.optional_number("gamma", gamma, at_least=0)
+    return checks.optional_number("gamma", gamma, at_least=0)
 
 
 def _hedge(step: Any, z: Any, use_bounds: bool, units: str) -> Hedge:
-    radius = _checks.optional_number("z", z, at_least=0)
-    return Hedge(_step(step), radius, use_bounds, _checks.is_scaled(units))
+    radius = checks.optional_number("z", z, at_least=0)
+    return Hedge(_step(step), radius, use_bounds, checks.is_scaled(units))
 
 
 def aupd(
@@ -57,7 +57,7 @@ def aupd(
             apply the rule and its defaults, and `"raw"` applies them to the values as they are.
             Either way, arguments that you give and the queue are in your units.
     """
-    pacing = VirtualQueue(_checks.number("v_scale", v_scale, above=0), _checks.is_scaled(units))
+    pacing = VirtualQueue(checks.number("v_scale", v_scale, above=0), checks.is_scaled(units))
     return composed(oracle, pacing, cost_oracle=cost_oracle)
 
 
@@ -82,7 +82,7 @@ def pgd(
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
     """
-    pacing = ProjectedGradient(_step(step), _margin(margin), _checks.is_scaled(units))
+    pacing = ProjectedGradient(_step(step), _margin(margin), checks.is_scaled(units))
     return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
 
 
@@ -109,9 +109,9 @@ def pgd_adaptive(
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
     """
-    limit = _checks.optional_number("threshold", threshold, above=0)
+    limit = checks.optional_number("threshold", threshold, above=0)
     pacing = DoublingGradient(
-        _step(step), _margin(margin), limit, bool(carry_prices), _checks.is_scaled(units)
+        _step(step), _margin(margin), limit, bool(carry_prices), checks.is_scaled(units)
     )
     return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
 
@@ -148,8 +148,8 @@ def square_cbwk(
         return policy
     if z is not None:
         raise ValueError(f"z={z} cannot go with two_stage={two_stage}, which estimates Z")
-    error = _checks.optional_number("two_stage_error", two_stage_error, at_least=0)
-    return TwoStage(policy, error, _checks.count("two_stage", two_stage))
+    error = checks.optional_number("two_stage_error", two_stage_error, at_least=0)
+    return TwoStage(policy, error, checks.count("two_stage", two_stage))
 
 
 def lin_cbwk(
@@ -182,7 +182,7 @@ def lagrange_cbwlc(
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
     """
-    pacing = LagrangeHedge(_step(step), None, False, _checks.is_scaled(units))
+    pacing = LagrangeHedge(_step(step), None, False, checks.is_scaled(units))
     selection = LogBarrier(_gamma(gamma), pacing.is_scaled)
     return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
 
@@ -210,11 +210,11 @@ def mirror_descent(
             no queue.
         units: As in `aupd`.
     """
-    is_scaled = _checks.is_scaled(units)
+    is_scaled = checks.is_scaled(units)
     pacing: Pacing = MirrorDescent(_step(step), _margin(0), is_scaled)
     if start is not None:
         pacing = DualDescent(
-            _step(step), _checks.array("start", start, at_least=0), False, is_scaled
+            _step(step), checks.array("start", start, at_least=0), False, is_scaled
         )
     if as_published:
         return PassesWhenShort(**vars(composed(oracle, pacing, cost_oracle=cost_oracle)))
@@ -240,9 +240,9 @@ def thompson(
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
     """
-    _checks.number("scale", scale, at_least=0)
+    checks.number("scale", scale, at_least=0)
     pacing, selection = (
-        DualDescent(_step(step), None, True, _checks.is_scaled(units)),
+        DualDescent(_step(step), None, True, checks.is_scaled(units)),
         BestAffordable(),
     )
     return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, sample=scale)
@@ -268,9 +268,9 @@ def pid(
         cost_oracle: As in `aupd`.
     """
     pacing = Controller(
-        _checks.optional_number("kp", kp, at_least=0),
-        _checks.optional_number("ki", ki, at_least=0),
-        _checks.number("kd", kd, at_least=0),
+        checks.optional_number("kp", kp, at_least=0),
+        checks.optional_number("ki", ki, at_least=0),
+        checks.number("kd", kd, at_least=0),
     )
     return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
 

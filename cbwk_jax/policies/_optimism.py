@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import total
+from cbwk_jax.core.arrays import total
 from cbwk_jax.types import component
 
 BOLDNESS, BOLDNESS_BY_NOISE = 0.9, 1.3
@@ -15,7 +15,7 @@ LEAST_COST = 0.35  # of its mean, that a tried arm is hoped to cost
 
 
 @component
-class View:
+class Beliefs:
     """Each target's `mean`, the `variance` of that belief and of its `noise`, as `[1 + K, A]`.
 
     `ranges` are `[1 + K, 2]`, and `plays` `[A]` counts how often each arm was chosen.
@@ -28,17 +28,19 @@ class View:
     plays: Array
 
 
-def cost_less(view: View, cut: Array) -> Array:
-    """c̄ − cut. An untried arm may prove free, but one that was dear will not."""
-    low = view.ranges[1:, :1]
-    height = view.mean[1:] - low
-    lowered = low + jnp.maximum(height - cut, jnp.where(view.plays > 0, LEAST_COST * height, 0.0))
-    return jnp.minimum(lowered, view.mean[1:])
+def cost_less(beliefs: Beliefs, cut: Array) -> Array:
+    """c̄ − cut. An untried arm may prove free, but one that was expensive will not."""
+    low = beliefs.ranges[1:, :1]
+    height = beliefs.mean[1:] - low
+    lowered = low + jnp.maximum(
+        height - cut, jnp.where(beliefs.plays > 0, LEAST_COST * height, 0.0)
+    )
+    return jnp.minimum(lowered, beliefs.mean[1:])
 
 
-def plays_left(view: View, remaining: Array, rounds_left: Array) -> Array:
+def plays_left(beliefs: Beliefs, remaining: Array, rounds_left: Array) -> Array:
     """n: how often time and the budgets allow each arm, if it is as cheap as it might be."""
-    costs = cost_less(view, 2 * jnp.sqrt(view.variance[1:]))
+    costs = cost_less(beliefs, 2 * jnp.sqrt(beliefs.variance[1:]))
     burn = costs * (rounds_left / jnp.maximum(remaining, 1e-30))[:, None]
     return rounds_left / jnp.maximum(burn.max(axis=0), 1.0)
 
@@ -49,25 +51,27 @@ def of_the_score(variances: Array, prices: Array) -> Array:
     return variances[0] + total(w * row for w, row in zip(weights, variances[1:], strict=True))
 
 
-def radius(view: View, variance: Array, noise: Array, n: Array, n_features: int) -> Array:
+def radius(beliefs: Beliefs, variance: Array, noise: Array, n: Array, n_features: int) -> Array:
     """z = (0.9 + 1.3 s_r) √ln(1 + n v/(10 m² (s² + v))), with m = min(d, 1 + 2 · plays).
 
     Varied contexts teach for free, and a lesson about one serves few others: hence m.
     """
-    chances = n / (LOOKS * jnp.minimum(n_features, 1 + 2 * view.plays) ** 2)
-    boldness = BOLDNESS + BOLDNESS_BY_NOISE * jnp.sqrt(view.noise[0])
+    chances = n / (LOOKS * jnp.minimum(n_features, 1 + 2 * beliefs.plays) ** 2)
+    boldness = BOLDNESS + BOLDNESS_BY_NOISE * jnp.sqrt(beliefs.noise[0])
     return boldness * jnp.sqrt(jnp.log1p(chances * variance / (noise + variance + 1e-30)))
 
 
-def hopeful(view: View, prices: Array, n: Array, n_features: int) -> tuple[Array, Array]:
+def hopeful(beliefs: Beliefs, prices: Array, n: Array, n_features: int) -> tuple[Array, Array]:
     """r̃ and c̃: the point of the belief's ellipsoid of radius z with the highest score.
 
     An untried arm's cost may be hoped down to 0 with radius to spare, so its reward gets all of z.
     """
-    variance = of_the_score(view.variance, prices)
-    z = radius(view, variance, of_the_score(view.noise, prices), n, n_features)
+    variance = of_the_score(beliefs.variance, prices)
+    z = radius(beliefs, variance, of_the_score(beliefs.noise, prices), n, n_features)
     reach = z / jnp.sqrt(variance + 1e-30)
-    gain = jnp.where(view.plays > 0, reach * view.variance[0], z * jnp.sqrt(view.variance[0]))
-    top = jnp.maximum(view.ranges[0, 1], view.mean[0])
-    cut = reach * (COST_SHARE**2 * prices)[:, None] * view.variance[1:]
-    return jnp.minimum(view.mean[0] + gain, top), cost_less(view, cut)
+    gain = jnp.where(
+        beliefs.plays > 0, reach * beliefs.variance[0], z * jnp.sqrt(beliefs.variance[0])
+    )
+    top = jnp.maximum(beliefs.ranges[0, 1], beliefs.mean[0])
+    cut = reach * (COST_SHARE**2 * prices)[:, None] * beliefs.variance[1:]
+    return jnp.minimum(beliefs.mean[0] + gain, top), cost_less(beliefs, cut)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import jax
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._compose import Pacing, composed
 from cbwk_jax.policies._selection import Choice, Selection
 from cbwk_jax.policies._units import (
@@ -129,7 +129,7 @@ def compose(
     policy = composed(
         oracle, pacing, selection=selection, cost_oracle=cost_oracle, warmup=warmup, sample=sample
     )
-    if not _checks.is_scaled(units):
+    if not checks.is_scaled(units):
         return policy
     chooser = policy.selection if selection is None else ScaledSelection(selection)
     return replace(policy, pacing=ScaledPacing(pacing), selection=chooser)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import total
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import total
 from cbwk_jax.policies._compose import Prompt, composed
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.types import (
@@ -180,8 +180,8 @@ def paced(
         cost_oracle: Models costs.
     """
     pacing = Paced(
-        _checks.number("step", step, at_least=0),
-        _checks.number("reward_width", reward_width, at_least=0),
-        _checks.number("cost_width", cost_width, at_least=0, at_most=1),
+        checks.number("step", step, at_least=0),
+        checks.number("reward_width", reward_width, at_least=0),
+        checks.number("cost_width", cost_width, at_least=0, at_most=1),
     )
     return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import n_bytes, take
 from cbwk_jax._stepwise import Separable
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import n_bytes, take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component
 
 _CACHED_BYTES = 2**19
@@ -35,7 +35,7 @@ class Copied(Oracle):
     ) -> Estimate:
         estimate = self.oracle.predict(task, state, observation)
         culprit = f"the estimates of {type(self.oracle).__name__}.predict"
-        _checks.shapes(culprit, estimate, (task.n_targets, task.n_arms))
+        checks.shapes(culprit, estimate, (task.n_targets, task.n_arms))
         return jax.tree.map(lambda x: jnp.asarray(x)[:, arm], estimate)
 
     def update_arm(self, task: Task, state: State, sample: Sample) -> State:
@@ -103,4 +103,4 @@ def per_arm(oracle: Oracle, task: Task) -> Oracle:
     if not task.shared_context:
         return oracle
     ways = {"copied": Copied(oracle), "split": Split(oracle), "whole": oracle}
-    return ways[_checks.choice("with_shared_context", oracle.with_shared_context, list(ways))]
+    return ways[checks.choice("with_shared_context", oracle.with_shared_context, list(ways))]

@@ -9,9 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._periods import period_of, period_starts, released
 from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
-from cbwk_jax.benchmarks.programs import with_stand_ins
+from cbwk_jax.core.periods import period_of, period_starts, released
+from cbwk_jax.lp.solver import with_stand_ins
 from cbwk_jax.policies._compose import optimistic
 from cbwk_jax.policies._learner import Example, Learner, refit_if_due
 from cbwk_jax.types import (

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax import _checks
-from cbwk_jax._arrays import first_largest, take
 from cbwk_jax._stepwise import Note, Played
-from cbwk_jax.benchmarks.allocations import priced_plans
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import first_largest, take
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.lp.allocations import priced_plans
 from cbwk_jax.policies._compose import lagrangian, optimistic
 from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.policies._learner import checked_learner
@@ -142,9 +142,9 @@ def resolving(
             then on the demand that it still expects in this period, from round 0, and the policy
             sees each context's row. Only `oracles.exact()` is shown the forecast's means.
     """
-    learner, window = checked_learner(oracle, cost_oracle), _checks.count("window", window)
-    every = None if every is None else _checks.count("every", every)
+    learner, window = checked_learner(oracle, cost_oracle), checks.count("window", window)
+    every = None if every is None else checks.count("every", every)
     if forecast is None:
         return Resolving(learner, every, bool(bid_prices), window)
-    _checks.kind("forecast", forecast, Environment, "envs.table(...)")
+    checks.kind("forecast", forecast, Environment, "envs.table(...)")
     return Forecasting(learner, every, bool(bid_prices), forecast)

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._arrays import any_of, first_largest, take
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import any_of, first_largest, take
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._scales import units
 from cbwk_jax.types import Estimate, Observation, Problem, component, static
 
@@ -95,10 +95,10 @@ def affordable(
     scores: Array, costs: Array, remaining: Array, available: Array | None = None
 ) -> Array:
     """The scores, with −∞ for arms that cost more than remains, unless all available ones do."""
-    too_dear = any_of(costs > remaining[:, None])
+    too_expensive = any_of(costs > remaining[:, None])
     if available is not None:
-        scores, too_dear = among(available, scores), too_dear | ~available
-    return scores + jnp.where(too_dear & ~too_dear.all(), -jnp.inf, 0.0)
+        scores, too_expensive = among(available, scores), too_expensive | ~available
+    return scores + jnp.where(too_expensive & ~too_expensive.all(), -jnp.inf, 0.0)
 
 
 def spendable(problem: Problem, observation: Observation) -> Array:

@@ -8,11 +8,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._arrays import first_largest, select
 from cbwk_jax._stepwise import News, Note, Played, Stepwise
-from cbwk_jax.benchmarks.programs import with_stand_ins
-from cbwk_jax.benchmarks.solver import fluid_rate
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.arrays import first_largest, select
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.lp.solver import fluid_rate, with_stand_ins
 from cbwk_jax.policies._compose import Composed
 from cbwk_jax.policies._learner import refit_if_due
 from cbwk_jax.policies._scales import units

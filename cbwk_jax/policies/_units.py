@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from jax import Array
 
-from cbwk_jax import _checks
 from cbwk_jax._stepwise import News, Note, Played, Stepwise, stepwise
-from cbwk_jax.draws import Draws
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._fixed import BestMix
 from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.types import (
@@ -134,4 +134,4 @@ def in_unit_ranges(policy: Policy) -> Policy:
         return policy
     if isinstance(policy, Forecasting):
         policy = replace(policy, is_scaled=True)
-    return InUnitRanges(_checks.kind("policy", policy, Policy, "policies.aupd(oracles.ridge())"))
+    return InUnitRanges(checks.kind("policy", policy, Policy, "policies.aupd(oracles.ridge())"))

@@ -13,12 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbwk_jax._version import VERSION
 from cbwk_jax.benchmarks.programs import Solution
-from cbwk_jax.benchmarks.questions import Question
 from cbwk_jax.benchmarks.solving import mean_outcomes, solve
+from cbwk_jax.benchmarks.specs import BenchmarkSpec
+from cbwk_jax.core.version import VERSION
 from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine.choice import Player, choose_player
+from cbwk_jax.engine.choice import Runner, choose_runner
 from cbwk_jax.engine.job import Job
 from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.grids import Variant, stack_alike
@@ -31,35 +31,35 @@ _MOST_BLOCKS = {True: 16, False: 1}  # on a CPU or not; this bounds the curves h
 _KERNEL_BYTES, _KERNEL_RUNS = 2**36, (256, 8192)
 
 
-def players_of(
+def runners_of(
     variants: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engines: dict[str, str]
-) -> list[Player]:
+) -> list[Runner]:
     """One for each group of variants that run as one call, on the engine named for its first."""
-    players = []
+    runners = []
     for members, policy in stack_alike(variants):
         rules = job.rules(stop, stacked=len(members) > 1)
-        players.append(choose_player(engines[members[0].name], job, policy, rules, devices))
-    return players
+        runners.append(choose_runner(engines[members[0].name], job, policy, rules, devices))
+    return runners
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Policies that play as one call; or a tuned one, with a player for each budget."""
+    """Policies that play as one call; or a tuned one, with a runner for each budget."""
 
-    players: list[Player]
+    runners: list[Runner]
     is_tuned: bool = False
 
     def play(self, job: Job, n: int, fluid: Solution | None) -> Batch:
         if not self.is_tuned:
-            return play_reduced(self.players[0], job, n, fluid)
+            return play_reduced(self.runners[0], job, n, fluid)
         parts = [
             play_reduced(
-                player,
+                runner,
                 replace(job, budgets=job.budgets[i : i + 1]),
                 n,
                 jax.tree.map(operator.itemgetter(slice(i, i + 1)), fluid),
             )
-            for i, player in enumerate(self.players)
+            for i, runner in enumerate(self.runners)
         ]
         return _joined(parts, axis=1)
 
@@ -73,10 +73,10 @@ def _tuned_entry(
 ) -> Entry:
     """A stored sweep names one engine for a policy, so its budgets share one."""
     one, rules = replace(job, budgets=job.budgets[:1]), job.rules(stop)
-    players = [choose_player(engine, one, point.policy, rules, devices) for point in chosen]
-    if len({player.engine for player in players}) > 1:
+    runners = [choose_runner(engine, one, point.policy, rules, devices) for point in chosen]
+    if len({runner.engine for runner in runners}) > 1:
         return _tuned_entry(chosen, job, stop, devices, "scan")
-    return Entry(players, is_tuned=True)
+    return Entry(runners, is_tuned=True)
 
 
 def entries_of(
@@ -94,21 +94,23 @@ def entries_of(
             chosen = [first.candidates[choice["place"]] for choice in choices[first.name]]
             entries.append(_tuned_entry(chosen, job, stop, devices, engines[first.name]))
         else:
-            entries += (Entry([p]) for p in players_of(family, job, stop, devices, engines))
+            entries += (Entry([p]) for p in runners_of(family, job, stop, devices, engines))
     return entries
 
 
-def default_batch_size(job: Job, players: list[Player], devices: tuple[Any, ...]) -> int:
+def default_batch_size(job: Job, runners: list[Runner], devices: tuple[Any, ...]) -> int:
     """Trials per batch. It depends on no clock and no number of threads, so a resume repeats it."""
-    runs = [player.n_variants * len(job.budgets) for player in players]
-    if all(player.stages for player in players):
-        touched = sum(n * player.bytes_per_trial for n, player in zip(runs, players, strict=True))
+    runs = [runner.n_variants * len(job.budgets) for runner in runners]
+    if all(runner.stages for runner in runners):
+        touched = sum(n * runner.bytes_per_trial for n, runner in zip(runs, runners, strict=True))
         fewest, most = _KERNEL_RUNS[0] / min(runs), _KERNEL_RUNS[1] / max(runs)
         share = min(max(_KERNEL_BYTES / (touched * job.horizon), fewest), most)
         n_shares = len({device.process_index for device in devices})
     else:
         n_blocks = min(_BLOCK_ROUNDS // job.horizon, _MOST_BLOCKS[placing.on_cpu(devices)])
-        trials_per_block = [player.way.block / n for n, player in zip(runs, players, strict=True)]
+        trials_per_block = [
+            runner.config.block / n for n, runner in zip(runs, runners, strict=True)
+        ]
         share = max(n_blocks / sum(1 / n for n in trials_per_block), min(trials_per_block))
         n_shares = len(devices)
     return min(n_shares << round(np.log2(max(share, 1))), job.n_trials)
@@ -138,16 +140,16 @@ def fluid_solutions(
     """By the kernel where it can, unless the sweep keeps to the scan."""
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     values = solve(
-        job, Question.of("fluid", job, rule), devices, "scan" if engine == "scan" else "auto"
+        job, BenchmarkSpec.of("fluid", job, rule), devices, "scan" if engine == "scan" else "auto"
     )
     return jax.tree.map(lambda x: np.array(x[:, : stop - start]), values)
 
 
 def play_batch(job: Job, entries: list[Entry], start: int, stop: int, regret: bool) -> Batch:
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
-    players = [entry.players[0] for entry in entries]
-    engine = "scan" if all(player.engine == "scan" for player in players) else "kernel"
-    devices, rule = players[0].devices, players[0].rules.stop
+    runners = [entry.runners[0] for entry in entries]
+    engine = "scan" if all(runner.engine == "scan" for runner in runners) else "kernel"
+    devices, rule = runners[0].devices, runners[0].rules.stop
     fluid = fluid_solutions(job, start, stop, devices, engine, rule) if regret else None
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     batch = _joined([entry.play(job, stop - start, fluid) for entry in entries], axis=0)

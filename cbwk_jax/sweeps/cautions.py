@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from cbwk_jax._summaries import flagged
+from cbwk_jax.core.summaries import flagged
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.benchmarks.solving import has_path
-from cbwk_jax.draws import Draws
+from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.measuring import Measured
 from cbwk_jax.oracles._bayes import Bayes
 from cbwk_jax.policies._hedge import LagrangeHedge
+from cbwk_jax.storage.manifest import Manifest
 from cbwk_jax.sweeps.batches import fluid_solutions
 from cbwk_jax.sweeps.dataset import Batch
+from cbwk_jax.sweeps.experiment import Experiment
 from cbwk_jax.sweeps.first_defaults import UPGRADE, with_first_defaults
 from cbwk_jax.sweeps.grids import Variant
-from cbwk_jax.sweeps.identity import Experiment
-from cbwk_jax.sweeps.manifest import Manifest
 from cbwk_jax.types import Environment, span
 
 _FLUID_ACCURACY = 1e-4

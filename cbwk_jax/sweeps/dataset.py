@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax._labels import action_labels, resource_labels
-from cbwk_jax._summaries import budget_labels
+from cbwk_jax.core.labels import action_labels, resource_labels, spelled
+from cbwk_jax.core.summaries import budget_labels
 from cbwk_jax.engine.results import curve_rounds
-from cbwk_jax.sweeps.grids import Variant, candidates, spelled
+from cbwk_jax.sweeps.grids import Variant, candidates
 from cbwk_jax.types import Spec
 
 if TYPE_CHECKING:
     import xarray as xr
 
 Batch = dict[str, np.ndarray]
-WITNESSES = 32  # trials whose own curves are kept at a few points, for a resume to compare
+REFERENCE_TRIALS = 32  # trials whose own curves are kept at a few points, for a resume to compare
 PER_TRIAL = {"reward": (), "spent": ("resource",), "rounds": (), "finite": ()}
 _AVERAGED = {
     "curve_reward": ("round",),

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from cbwk_jax import _checks
+from cbwk_jax.core import checks
 from cbwk_jax.oracles._arm_mean import WIDTH, ArmMean
 from cbwk_jax.oracles._boosted_trees import BoostedTrees
 from cbwk_jax.oracles._prior import WithPrior
@@ -27,7 +27,7 @@ def _first_form(part: Any) -> Any:
     if isinstance(part, Rescaled) or (isinstance(part, WithPrior) and part.prior is None):
         return with_first_defaults(part.oracle)
     if isinstance(part, ArmMean) and part.width is None:
-        return ArmMean(_checks.number("width", WIDTH))
+        return ArmMean(checks.number("width", WIDTH))
     if not isinstance(part, _CHANGED):
         return part
     flags = {"is_scaled", "is_optimistic", "takes_turns"} & vars(part).keys()

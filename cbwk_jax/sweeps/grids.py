@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cbwk_jax.core.labels import variant_name
 from cbwk_jax.types import Policy
 
 
@@ -42,14 +43,6 @@ class Variant:
     @property
     def name(self) -> str:
         return variant_name(self.family, self.parameters)
-
-
-def spelled(parameters: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in parameters.items())
-
-
-def variant_name(family: str, parameters: dict[str, Any]) -> str:
-    return f"{family}({spelled(parameters)})" if parameters else family
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax.benchmarks.questions import Question
-from cbwk_jax.draws import Draws
+from cbwk_jax.benchmarks.specs import BenchmarkSpec
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.traces import traced_hash
 from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.round import Setting, begin, play_round
-from cbwk_jax.engine.stretches import schedule
-from cbwk_jax.identity.traces import traced_hash
+from cbwk_jax.engine.round import TrialInputs, begin, play_round
+from cbwk_jax.engine.segments import schedule
 from cbwk_jax.types import Environment, Policy
 
 
@@ -22,8 +22,8 @@ def policy_program(job: Job, policy: Policy, stop: str) -> str:
     def run(env: Environment, policy: Policy, budgets: Any, draws: Draws, t: Any) -> Any:
         problem = rules.problem(env, budgets)
         first = begin(policy, problem, draws, stop, jnp.bool_(True))
-        setting = Setting(budgets, draws, env.instance(draws))
-        later, row = play_round(env, policy, setting, first, t, rules)
+        inputs = TrialInputs(budgets, draws, env.instance(draws))
+        later, row = play_round(env, policy, inputs, first, t, rules)
         refits = np.array(schedule(policy, problem).refits, int)
         return later, row, refits, len(refits) and policy.refit(problem, later.state, t)
 
@@ -34,4 +34,4 @@ def policy_program(job: Job, policy: Policy, stop: str) -> str:
 def means_program(job: Job) -> str:
     """What the fluid value is solved from."""
     draws = Draws(job.seed, job.seed, job.seed)
-    return traced_hash(Question("fluid", job.horizon).table, job.env, draws)
+    return traced_hash(BenchmarkSpec("fluid", job.horizon).table, job.env, draws)

@@ -14,10 +14,10 @@ from jax import Array
 
 from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine.choice import Player
+from cbwk_jax.engine.choice import Runner
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome, curve_rounds
-from cbwk_jax.sweeps.dataset import PER_TRIAL, WITNESSES, Batch, witness_points
+from cbwk_jax.sweeps.dataset import PER_TRIAL, REFERENCE_TRIALS, Batch, witness_points
 
 
 def _averaged(outcome: Outcome, fluid: Solution | None, horizon: int) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def _witness(outcome: Outcome, trials: Any, horizon: int) -> list[Any]:
 def _on_host(outcome: Outcome, fluid: Solution | None, horizon: int) -> Batch:
     # Copies, or each would keep the whole of the device's output alive.
     batch = {name: getattr(outcome, name).copy() for name in PER_TRIAL}
-    batch["witness"] = np.concatenate(_witness(outcome, slice(WITNESSES), horizon), axis=4)
+    batch["witness"] = np.concatenate(_witness(outcome, slice(REFERENCE_TRIALS), horizon), axis=4)
     for name, values in _averaged(outcome, fluid, horizon).items():
         values = values.astype(np.float64)
         values[~batch["finite"]] = 0
@@ -62,18 +62,18 @@ def on_one_device(
     """What to keep of each trial, and what this device adds to the rest."""
     series = _averaged(outcome, jax.tree.map(lambda x: x[:, trials], fluid), horizon)
     sums = {name: _centred_sums(x, outcome.finite & is_wanted) for name, x in series.items()}
-    slots = jnp.clip(jnp.arange(WITNESSES) - trials[0], 0, len(trials) - 1)
-    is_here = is_wanted[slots] & (trials[slots] == jnp.arange(WITNESSES))
+    slots = jnp.clip(jnp.arange(REFERENCE_TRIALS) - trials[0], 0, len(trials) - 1)
+    is_here = is_wanted[slots] & (trials[slots] == jnp.arange(REFERENCE_TRIALS))
     witness = jnp.concatenate(_witness(outcome, slots, horizon), axis=4)
     witness = jnp.where(is_here[:, None, None], witness, 0)[:, :, None]
     return {name: getattr(outcome, name) for name in PER_TRIAL}, (sums, witness)
 
 
-def play_reduced(player: Player, job: Job, n: int, fluid: Solution | None) -> Batch:
-    if placing.on_cpu(player.devices):
-        return _on_host(player.play(job, n), fluid, job.horizon)
+def play_reduced(runner: Runner, job: Job, n: int, fluid: Solution | None) -> Batch:
+    if placing.on_cpu(runner.devices):
+        return _on_host(runner.play(job, n), fluid, job.horizon)
     padded = jax.tree.map(lambda x: x.take(range(job.n_trials), axis=1, mode="clip"), fluid)
-    batch, (sums, witness) = player.play_condensed(job, n, on_one_device, padded)
+    batch, (sums, witness) = runner.play_condensed(job, n, on_one_device, padded)
     batch["witness"] = witness.sum(axis=2)[:, :, :n]
     for name, parts in sums.items():
         count, centre, first, second = (part.astype(np.float64) for part in parts)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.engine.job import Job
-from cbwk_jax.sweeps.dataset import WITNESSES, Batch, witness_points
+from cbwk_jax.sweeps.dataset import REFERENCE_TRIALS, Batch, witness_points
 
 _NUDGE = 1 - 2.0**-20
 _TOTALS, _PRICES, _FLUID = 1e-5, 1e-3, 2e-4  # relative differences that rounding explains
@@ -67,12 +67,16 @@ def difference(
     `job.n_trials` is the size of a batch. If the code `is_suspect`, chance gets no allowance.
     """
     first = int(stored[0]["trials"][0])
-    stored = [batch for batch in stored[:WITNESSES] if batch["trials"][0] < first + WITNESSES]
+    stored = [
+        batch
+        for batch in stored[:REFERENCE_TRIALS]
+        if batch["trials"][0] < first + REFERENCE_TRIALS
+    ]
     has_curves = all("witness" in batch for batch in stored)
     trials = np.concatenate([np.arange(*batch["trials"]) for batch in stored]) - first
-    trials = trials[trials < WITNESSES]
+    trials = trials[trials < REFERENCE_TRIALS]
 
-    def played(job: Job, n_trials: int = WITNESSES) -> list[Batch]:
+    def played(job: Job, n_trials: int = REFERENCE_TRIALS) -> list[Batch]:
         last, size = first + n_trials, job.n_trials
         return [play(job, i, min(i + size, last)) for i in range(first, last, size)]
 
@@ -80,10 +84,10 @@ def difference(
     was = _records(stored, has_curves)[:, :, : len(trials)]
     parted = _share_parted(was, _records(again, has_curves)[:, :, trials], n_totals)
     if parted.any():
-        now = again if trials[-1] + 1 == WITNESSES else played(job)
+        now = again if trials[-1] + 1 == REFERENCE_TRIALS else played(job)
         plain, nudged = (_records(x, has_curves) for x in (now, played(_nudged(job))))
         by_rounding = _share_parted(plain, nudged, n_totals)
-        n, m = len(trials), WITNESSES
+        n, m = len(trials), REFERENCE_TRIALS
         pooled = (n * parted + m * by_rounding) / (n + m)
         chance = _SIGMAS * np.sqrt(pooled * (1 - pooled) * (1 / n + 1 / m))
         for policy, budget, point in np.argwhere(parted > by_rounding + chance * (not is_suspect)):

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cbwk_jax._files import PARTIAL, written_whole
-from cbwk_jax.sweeps import lock, manifest
+from cbwk_jax.core.files import PARTIAL, written_whole
+from cbwk_jax.storage import lock, manifest
+from cbwk_jax.storage.manifest import Manifest
 from cbwk_jax.sweeps.dataset import Batch, assemble, batch_shapes
-from cbwk_jax.sweeps.manifest import Manifest
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax import _checks
+from cbwk_jax.core import checks
 from cbwk_jax.engine.job import checked_job
-from cbwk_jax.sweeps import cells, dataset, lock, study_folder
+from cbwk_jax.storage import lock
+from cbwk_jax.sweeps import cells, dataset, study_folder
 from cbwk_jax.sweeps.cautions import warn_of_edges, warn_of_flags
 from cbwk_jax.sweeps.cells import Cell
-from cbwk_jax.sweeps.course import Course, Options, leads, progress_bar
 from cbwk_jax.sweeps.grids import Variant, expand
+from cbwk_jax.sweeps.runner import Options, SweepRunner, leads, progress_bar
 from cbwk_jax.types import Environment, Policy
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def study(
     # What is added must be the same experiment as all that is there, asked for or not.
     checked = asked if {*asked} <= {*stored} else list(dict.fromkeys([*stored, *asked]))
 
-    courses, places = {}, {}
+    runners, places = {}, {}
     for cell in checked:
         name, horizon = cell
         if name not in envs:
@@ -85,20 +86,20 @@ def study(
             job = checked_job(envs[name], horizon, amounts, n_trials, seed, 0, periods, carry_over)
             variants = _variants(policies, envs[name], horizon)
             own = study_folder.cell_folder(folder, cell) if folder else None
-            courses[cell] = Course(job, variants, amounts, own, options)
-    if len({tuple(v.name for v in course.variants) for course in courses.values()}) > 1:
+            runners[cell] = SweepRunner(job, variants, amounts, own, options)
+    if len({tuple(v.name for v in runner.variants) for runner in runners.values()}) > 1:
         raise ValueError("a grid must have the same points in every cell; scale them inside it")
 
-    playing = [courses[cell] for cell in asked]
+    playing = [runners[cell] for cell in asked]
     with contextlib.ExitStack() as stack:
-        if folder and leads(playing[0].devices) and any(course.adds for course in playing):
+        if folder and leads(playing[0].devices) and any(runner.adds for runner in playing):
             stack.enter_context(lock.locked(folder))
             if study_folder.earlier(folder) != earlier:
                 raise lock.busy(folder)
             added = {cell: places[cell] for cell in asked}
             study_folder.write(folder, study_folder.extended(earlier, added, int(n_trials)))
         bar = stack.enter_context(progress_bar(playing, progress))
-        sweeps = {cell: dataset.assemble(*courses[cell].run(bar)) for cell in asked}
+        sweeps = {cell: dataset.assemble(*runners[cell].run(bar)) for cell in asked}
     results = cells.joined(sweeps, places, list(envs), horizons)
     warn_of_flags(results)
     warn_of_edges(results)
@@ -114,7 +115,7 @@ def _named(name: str, given: Any, example: str) -> dict[str, Any]:
 def _horizons(given: Any) -> list[int]:
     if np.ndim(given) != 1 or not len(given) or len(set(np.asarray(given).tolist())) < len(given):
         raise ValueError(f"horizons must be a list of different integers, got {given!r}")
-    return sorted(_checks.count("each horizon", horizon) for horizon in given)
+    return sorted(checks.count("each horizon", horizon) for horizon in given)
 
 
 @contextlib.contextmanager
@@ -129,11 +130,11 @@ def _amounts(
     budgets: Mapping[str, Any], env: Environment, horizon: int
 ) -> tuple[np.ndarray, dict[str, int]]:
     """The different budgets `[n, K]`, and each name's place among them."""
-    k = _checks.kind("each env", env, Environment, "envs.linear()").spec.n_resources
+    k = checks.kind("each env", env, Environment, "envs.linear()").spec.n_resources
     rows = {}
     for name, rule in budgets.items():
         amount = rule(horizon) if callable(rule) else rule
-        if _checks.array(f"budget {name!r}", amount, above=0).shape not in ((), (k,)):
+        if checks.array(f"budget {name!r}", amount, above=0).shape not in ((), (k,)):
             raise ValueError(f"budget {name!r} must give one number or {k}, got {amount!r}")
         rows[name] = tuple(np.broadcast_to(np.asarray(amount, float), k))
     distinct = list(dict.fromkeys(rows.values()))

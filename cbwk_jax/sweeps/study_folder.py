@@ -8,8 +8,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cbwk_jax._files import written_whole
-from cbwk_jax.sweeps import cells, manifest, store
+from cbwk_jax.core.files import written_whole
+from cbwk_jax.storage import manifest
+from cbwk_jax.sweeps import cells, store
 from cbwk_jax.sweeps.cells import Cell
 
 if TYPE_CHECKING:

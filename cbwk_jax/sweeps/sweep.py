@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.sweeps import dataset, store, study_folder
 from cbwk_jax.sweeps.cautions import warn_of_edges, warn_of_flags
-from cbwk_jax.sweeps.course import Course, Options, progress_bar
 from cbwk_jax.sweeps.grids import Grid, Tuning, expand
+from cbwk_jax.sweeps.runner import Options, SweepRunner, progress_bar
 from cbwk_jax.types import Environment, Policy
 
 if TYPE_CHECKING:
@@ -60,9 +60,9 @@ def sweep(
     job = checked_job(env, horizon, budgets, n_trials, seed, 0, periods, carry_over)
     options = Options(stop, regret, batch_size, str(note), devices, engine)
     folder = None if out is None else Path(out).expanduser()
-    course = Course(job, expand(policies), budgets, folder, options)
-    with progress_bar([course], progress) as bar:
-        results = dataset.assemble(*course.run(bar))
+    runner = SweepRunner(job, expand(policies), budgets, folder, options)
+    with progress_bar([runner], progress) as bar:
+        results = dataset.assemble(*runner.run(bar))
     warn_of_flags(results)
     warn_of_edges(results)
     return results

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax import _checks
-from cbwk_jax._summaries import half_width
+from cbwk_jax.core import checks
+from cbwk_jax.core.summaries import half_width
 from cbwk_jax.engine.job import Job
 from cbwk_jax.sweeps import batches
 from cbwk_jax.sweeps.grids import Grid, Tuning, Variant
@@ -42,7 +42,7 @@ def tune(grid: Grid, *, n_trials: int = 128) -> Tuning:
     """
     if not isinstance(grid, Grid):
         raise TypeError(f"tune takes what grid(make, ...) returns, got {type(grid).__name__}")
-    return Tuning(grid, _checks.count("n_trials", n_trials))
+    return Tuning(grid, checks.count("n_trials", n_trials))
 
 
 def contenders(rewards: np.ndarray, most: int) -> np.ndarray:
@@ -82,10 +82,10 @@ def _rewards(
 ) -> np.ndarray:
     """`[point, trial]` for a job of one budget, in batches of bounded memory."""
     rows = []
-    for player in batches.players_of(points, job, stop, devices, {p.name: engine for p in points}):
-        size = batches.default_batch_size(job, [player], devices)
+    for runner in batches.runners_of(points, job, stop, devices, {p.name: engine for p in points}):
+        size = batches.default_batch_size(job, [runner], devices)
         parts = (
-            player.play(
+            runner.play(
                 replace(job, first_trial=job.first_trial + np.uint32(i), n_trials=size),
                 min(size, job.n_trials - i),
             ).reward

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from cbwk_jax._machine import usable_cores
+from cbwk_jax.core.machine import usable_cores
 from cbwk_jax.kernel import native
 from cbwk_jax.kernel.ir import Value, Writer
 

@@ -1,0 +1,102 @@
+"""Which benchmark is asked for, its value for one trial, and when there is none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax._changing import Demand, as_drawn, demand
+from cbwk_jax.benchmarks import programs
+from cbwk_jax.benchmarks.programs import Solution
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.periods import period_starts
+from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.engine.results import curve_rounds
+from cbwk_jax.lp import solver
+from cbwk_jax.types import Environment
+
+MOST_CARRIED = 64  # periods times resources, each of which is a constraint of one program
+
+
+class NoBenchmarkError(ValueError):
+    """The run itself can still be played."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}, or sweep with regret=False"
+
+
+@dataclass(frozen=True)
+class BenchmarkSpec:
+    """The `kind` is `"fluid"`, `"hindsight"`, `"paper"` for ν*, or `"margin"` for Slater's."""
+
+    kind: str
+    horizon: int
+    stop: str = "strict"
+    periods: int | None = None
+    carry_over: bool | None = None
+
+    @staticmethod
+    def of(kind: str, job: Job, stop: str) -> BenchmarkSpec:
+        """Equation 8 has the strict rule's program."""
+        stop = "strict" if checks.choice("stop", stop, STOPS) == "paper" else stop
+        return BenchmarkSpec(kind, job.horizon, stop, job.periods, job.carry_over)
+
+    def _may_pass(self, env: Environment) -> bool:
+        return env.spec.null_arm or self.stop == "skip"
+
+    def demand(self, env: Environment, draws: Draws) -> list[Demand]:
+        instance = env.instance(draws)
+        if self.kind == "hindsight":
+            pieces = [as_drawn(env, instance, draws, 0, self.horizon)]
+        else:
+            pieces = demand(env, instance, draws, 0, self.horizon)
+        for piece in (piece for piece in pieces if piece.is_doubtful and self.kind != "margin"):
+            raise NoBenchmarkError(
+                f"env {type(piece.env).__name__}'s contexts depend on the round as well as on "
+                "chance, so its support() cannot hold in every round",
+                "Use hindsight_value, or envs.table with weights by round",
+            )
+        n = (self.periods or 1) * env.spec.n_resources
+        if self.carry_over and n > MOST_CARRIED and not programs.is_steady(pieces):
+            raise NoBenchmarkError(
+                f"with carry_over this benchmark takes up to {MOST_CARRIED} periods times "
+                f"resources, got {n}",
+                "Use fewer periods",
+            )
+        return pieces
+
+    def table(self, env: Environment, draws: Draws) -> Any:
+        """All that the value depends on, but for the budgets."""
+        pieces = self.demand(env, draws)
+        return programs.action_means(pieces, self._may_pass(env)), *(x.weights for x in pieces)
+
+    def answer(self, env: Environment, draws: Draws, budgets: Array) -> Solution:
+        """A steady world has no `path`, since its plan earns evenly."""
+        pieces, may_pass = self.demand(env, draws), self._may_pass(env)
+        if self.kind not in ("fluid", "hindsight") or programs.is_steady(pieces):
+            return Solution(self._steady_value(pieces, budgets, may_pass), jnp.bool_(False), None)
+        starts, points = period_starts(self.horizon, self.periods), curve_rounds(self.horizon)
+        value, overdraws, path = programs.changing_solution(
+            pieces, budgets, starts, bool(self.carry_over), may_pass, points
+        )
+        overdraws &= self.stop != "never"
+        path = path if self.kind == "fluid" else None
+        return Solution(jnp.where(overdraws, jnp.nan, value), overdraws, path)
+
+    def _steady_value(self, pieces: list[Demand], budgets: Array, may_pass: bool) -> Array:
+        means, weights = programs.action_means(pieces, may_pass), programs.mean_weights(pieces)
+        if self.kind == "margin":
+            return solver.slater_margin(means, weights, budgets / self.horizon)
+        if self.kind == "paper":
+            return self.horizon * solver.fluid_rate(means, weights, budgets / self.horizon, False)
+        starts = period_starts(self.horizon, self.periods)
+        return programs.steady_value(means, weights, budgets, starts, bool(self.carry_over))

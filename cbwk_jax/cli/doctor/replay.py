@@ -1,0 +1,73 @@
+"""An engine's trace beside a policy that is made to follow it in float64, with no engine."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.engine.results import Trace, Trials
+from cbwk_jax.engine.round import respond
+from cbwk_jax.types import Environment, Feedback, Observation, Policy, Problem
+
+RTOL, ATOL = 1e-3, 2e-4
+
+
+@jax.jit
+def _follow(env: Environment, policy: Policy, budgets: Array, draws: Draws, trace: Trace) -> Any:
+    """For each round, pairs of what the trace has and what it should have."""
+    problem, instance = Problem(env.spec, budgets, len(trace.action)), env.instance(draws)
+    refits = jnp.array(policy.refit_rounds(problem), int)
+
+    def step(carry: Any, row: Trace) -> Any:
+        state, t, remaining = carry
+        now, prices = draws.at(t), policy.prices(problem, state)
+        context = env.context(instance, now)
+        seen = Observation(
+            env.features(instance, context), t, remaining, env.means(instance, context)
+        )
+        own = policy.decide(problem, state, seen, now)
+        made = {"reward_estimate": row.reward_estimate, "cost_estimate": row.cost_estimate}
+        feedback = Feedback(row.reward_seen, row.cost_seen)
+        state = policy.update(problem, state, seen, replace(own, arm=row.action, **made), feedback)
+        costs = jnp.where(own.arm == row.action, own.cost_estimate, row.cost_estimate)
+        pairs = {
+            # Another arm may be chosen only in a near tie.
+            "score": [x.reward_estimate - prices @ x.cost_estimate for x in (row, own)],
+            "cost_estimate": [row.cost_estimate, costs],
+            "queue": [row.queue, policy.queue(problem, state)],
+            "outcome": [
+                jnp.append(row.reward_seen, row.cost_seen),
+                respond(env, instance, context, env.noise(now), row.action)[1],
+            ],
+        }
+        if len(refits):
+            due = jnp.isin(t + 1, refits)
+            state = lax.cond(due, lambda s: policy.refit(problem, s, t + 1), lambda s: s, state)
+        return (state, t + 1, remaining - row.cost_seen), pairs
+
+    return lax.scan(step, (policy.init(problem, draws), jnp.int32(0), budgets), trace)[1]
+
+
+def errors(
+    env: Environment, policy: Policy, trials: Trials, budget: int, trial: int
+) -> dict[str, float]:
+    """For one run with seed 0: each quantity's worst error, as a share of what is allowed."""
+
+    def widened(x: Any) -> np.ndarray:
+        return np.asarray(x, float if np.asarray(x).dtype.kind == "f" else None)
+
+    trace = jax.tree.map(lambda x: np.asarray(x)[budget, trial], trials.trace)
+    given = env, policy, trials.budgets[budget], Draws.for_trial(0, trial), trace
+    inputs, n = jax.tree.map(widened, given), int(trials.rounds[budget, trial])
+    with jax.enable_x64():
+        pairs = jax.device_get(_follow(*inputs))
+    return {
+        name: float((abs(ours - exact) / (ATOL + RTOL * abs(exact)))[:n].max())
+        for name, (ours, exact) in pairs.items()
+    }

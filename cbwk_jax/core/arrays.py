@@ -1,0 +1,84 @@
+"""Small array operations, in the forms that XLA runs fastest once batched."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core.component import component
+
+# Up to these lengths, a loop written out beats a reduction, or a matrix product, in the scan.
+_SHORT, _THIN = 32, 4
+
+
+def take(table: Array, *index: Array) -> Array:
+    """table[index], for indices known to be in range: the checks cost more than the copy."""
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """The sum of a few arrays, written out so that it fuses."""
+    return functools.reduce(operator.add, terms)
+
+
+def any_of(flags: Array) -> Array:
+    """`flags.any()` over a short vector, written out so that it fuses."""
+    return functools.reduce(operator.or_, list(flags))
+
+
+def first_largest(values: Array) -> Array:
+    """`argmax`, but -1 if any value is NaN."""
+    if len(values) > _SHORT:
+        return jnp.where(jnp.isnan(values.max()), -1, values.argmax()).astype(jnp.int32)
+    # Written out, this runs across a batch without branches; `argmax` mispredicts them.
+    place, best = jnp.int32(0), values[0]
+    for candidate in range(1, len(values)):
+        place = jnp.where(values[candidate] > best, candidate, place)
+        best = jnp.maximum(best, values[candidate])
+    # Ending in a reduction stops XLA from copying the whole loop into each of its users.
+    return (jnp.where(jnp.isnan(best), -1, place) - jnp.arange(2, dtype=jnp.int32)).max()
+
+
+def inner_products(few: Array, many: Array) -> Array:
+    """`few @ many.T`."""
+    return jnp.stack([many @ row for row in few]) if 0 < len(few) <= _THIN else few @ many.T
+
+
+def n_bytes(tree: Any) -> int:
+    """The size of a pytree of arrays or shapes."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def abstract(tree: Any, axes_dropped: int = 0) -> Any:
+    """Shapes and dtypes, with plain numbers in the working precision."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[axes_dropped:], jnp.result_type(x)), tree
+    )
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`where`, over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+@component
+class Sum:
+    """A running sum: its rounded `value`, and the `error` that rounding left out."""
+
+    value: Array
+    error: Array
+
+    def plus(self, term: Array) -> Sum:
+        """Knuth's two-sum, renormalised, so `value` stays the nearest float to the true sum."""
+        rough = self.value + term
+        part = rough - self.value
+        error = self.error + ((self.value - (rough - part)) + (term - part))
+        value = rough + error
+        return Sum(value, error - (value - rough))

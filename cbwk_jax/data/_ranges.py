@@ -1,0 +1,94 @@
+"""The noise and the ranges of a table or a log."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.outliers import bulk_shares
+
+
+def read_noise(noise: Any, n_targets: int) -> tuple[Array, tuple[bool, ...] | None]:
+    """Each target's standard deviation, and whether it is Bernoulli; None if none is."""
+    is_coin: Any = False
+    if isinstance(noise, str):
+        noise = [noise] * n_targets
+    if isinstance(noise, list | tuple):
+        for entry in (entry for entry in noise if isinstance(entry, str)):
+            checks.choice("noise that is not a number", entry, ["bernoulli"])
+        is_coin = [isinstance(entry, str) for entry in noise]
+        noise = [0.0 if isinstance(entry, str) else entry for entry in noise]
+    scale = checks.array("noise", noise, at_least=0)
+    if scale.shape not in ((), (n_targets,)):
+        raise ValueError(
+            f"noise must be one number, or {n_targets} (reward, then each resource), "
+            f"got shape {list(scale.shape)}"
+        )
+    bernoulli = tuple(is_coin) if np.any(is_coin) else None
+    return scale.reshape(-1).repeat(n_targets // scale.size), bernoulli
+
+
+def check_probabilities(name: str, least: Any, greatest: Any, bernoulli: Any) -> None:
+    """The means of Bernoulli targets, which run from `least` to `greatest`, must be chances."""
+    if checks.traced(least, greatest):
+        return
+    for target in np.flatnonzero(np.array(bernoulli) & ((least < 0) | (greatest > 1 + 1e-6))):
+        raise ValueError(
+            f'{name} with noise="bernoulli" must be from 0 to 1, but run from '
+            f"{least[target]:g} to {greatest[target]:g}"
+        )
+
+
+STOPPING_PAYS = (
+    "no reward is positive, and a run earns 0 once its budget is gone, so the policy that runs out "
+    "first will rank best. Add to every reward what an unanswered round should lose, so that they "
+    "are positive"
+)
+
+
+def _ranges(name: str, given: Any, means_name: str, means: Any, bernoulli: Any) -> Any:
+    """`[M, 2]` for means `[X, A, M]`: as given, or holding them, 0 and a Bernoulli target's 1."""
+    xp = jnp if checks.traced(given, means) else np
+    least, greatest = means.min((0, 1)), means.max((0, 1))
+    check_probabilities(means_name, least, greatest, bernoulli)
+    if given is None:
+        return xp.stack([xp.minimum(least, 0), xp.maximum(greatest, np.array(bernoulli))], axis=1)
+    ranges = checks.array(name, given)
+    if ranges.shape not in ((2,), (len(least), 2)):
+        raise ValueError(f"{name} must be (low, high), or one such pair per resource, got {given}")
+    ranges = xp.broadcast_to(ranges, (len(least), 2))
+    if xp is np:
+        slack = 1e-6 * abs(ranges).max(axis=1)
+        if ((least < ranges[:, 0] - slack) | (greatest > ranges[:, 1] + slack)).any():
+            raise ValueError(
+                f"{name}={given} must hold all {means_name}, which run from "
+                f"{least.squeeze()} to {greatest.squeeze()}"
+            )
+    return ranges
+
+
+def checked_ranges(
+    reward_range: Any, cost_range: Any, rewards: Any, costs: Any, noise: Any = 0.0
+) -> Any:
+    xp = jnp if checks.traced(rewards, costs, reward_range, cost_range) else np
+    n_targets = 1 + costs.shape[2]
+    bernoulli = read_noise(noise, n_targets)[1] or (False,) * n_targets
+    return xp.concatenate(
+        [
+            _ranges("reward_range", reward_range, "rewards", rewards[..., None], bernoulli[:1]),
+            _ranges("cost_range", cost_range, "costs", costs, bernoulli[1:]),
+        ]
+    )
+
+
+def table_bulk(given: tuple[Any, Any], means: Any, noise: Any = 0.0, weights: Any = None) -> Any:
+    """`Spec.bulk`. The ranges that were `given`, and a Bernoulli target's, stand whole."""
+    n_targets = means.shape[2]
+    is_given = [given[0] is not None] + [given[1] is not None] * (n_targets - 1)
+    is_whole = np.logical_or(is_given, read_noise(noise, n_targets)[1] or False)[:, None]
+    weights = weights if weights is None or weights.ndim == 1 else weights.mean(axis=0)
+    return checks.array("bulk", is_whole + ~is_whole * bulk_shares(means, weights))

@@ -1,0 +1,235 @@
+"""A log of choices: for each, its context, arm, probability, reward and costs."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.labels import NULL_ARM, arm_labels
+from cbwk_jax.core.scaling import Scaling
+from cbwk_jax.data import _columns, _features, _layouts
+from cbwk_jax.data._blocks import block_scaling
+from cbwk_jax.data._encoder import Encoder
+from cbwk_jax.data._encoding import encode
+from cbwk_jax.data._header import ColumnError
+from cbwk_jax.data._layouts import listed, spelled_out
+from cbwk_jax.data._ranges import STOPPING_PAYS, checked_ranges, table_bulk
+from cbwk_jax.data.tables import read_columns
+from cbwk_jax.types import Spec
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_ARMS = 1000
+_ROUNDING = 1e-6  # by which a probability may pass 1
+
+
+@dataclass(frozen=True, repr=False)
+class Log:
+    """What `read_log` gives.
+
+    Attributes:
+        spec: For an `Agent`. Its `arm_names` are the log's labels, sorted.
+        encoder: From one new row to its features; None for an agent's own log.
+        features: `[n, d]`, or `[n, A, d]` where they differ by arm.
+        arms: `[n]` indices.
+        probabilities: `[n]`.
+        outcomes: `[n, 1 + K]`, reward first.
+        available: `[n, A]`, or None if every arm always was.
+    """
+
+    spec: Spec
+    encoder: Encoder | None
+    features: np.ndarray
+    arms: np.ndarray
+    probabilities: np.ndarray
+    outcomes: np.ndarray
+    available: np.ndarray | None
+
+    def __repr__(self) -> str:
+        return f"<log of {len(self.arms):,} choices among {list(self.spec.arm_names or ())}>"
+
+
+def cost_keys(spec: Spec) -> list[str]:
+    return list(spec.resource_names or map(str, range(spec.n_resources)))
+
+
+def columns_of(spec: Spec) -> tuple[list[str], list[str], list[str], str]:
+    """The arms, and the columns of costs, features and available arms."""
+    arms, resources = arm_labels(spec), cost_keys(spec)
+    costs = ["cost"] if len(resources) == 1 else [f"cost.{name}" for name in resources]
+    return arms, costs, ["features" if spec.shared_context else "features.{arm}"], "available.{arm}"
+
+
+def _arms(column: pd.Series, given: Any) -> tuple[list[str], np.ndarray]:
+    """Their names and each row's index. Labels that are all numbers sort as numbers."""
+    import pandas as pd
+
+    codes, labels = (_columns.labels if given is not None else _columns.arm_names)(
+        column
+    ).factorize()
+    names = sorted(set(labels) - {NULL_ARM}) if given is None else list(map(str, listed(given)))
+    if not 0 < len(set(names) - {NULL_ARM}) == len(names) <= MOST_ARMS:
+        raise ValueError(
+            f"a log needs from 1 to {MOST_ARMS} different arms, got {len(names)}: "
+            f"{reprlib.repr(names)}"
+        )
+    if (
+        given is None
+        and (numbers := pd.to_numeric(pd.Series(names), errors="coerce")).notna().all()
+    ):
+        names = [names[i] for i in np.argsort(numbers.to_numpy(), kind="stable")]
+    known = {_columns.spelling(name): i for i, name in enumerate([*names, NULL_ARM])}
+    places = np.array([known.get(_columns.spelling(label), -1) for label in labels])[codes]
+    _columns.refuse(column, places < 0, "{} is not one of the arms that were listed")
+    _features.warn_of_twins(column, "arms")
+    return names, places.astype(np.int32)
+
+
+def _probabilities(column: pd.Series) -> np.ndarray:
+    values = _columns.finite(column)
+    is_outside = (values <= 0) | (values > 1 + _ROUNDING)
+    _columns.refuse(column, is_outside, "{} is not a probability above 0 and at most 1")
+    return np.minimum(values, 1.0)
+
+
+def _available(layout: _layouts.Layout, name: Any, arm: pd.Series, arms: np.ndarray) -> np.ndarray:
+    if name is None:
+        return np.ones(layout.rows.shape, bool)
+    if _layouts.ARM not in name:
+        raise ValueError(f"available must be a name like 'available.{{arm}}', got {name!r}")
+    mask = layout.outcomes(name, False) != 0
+    was_there = np.pad(mask, ((0, 0), (0, 1)), constant_values=True)[np.arange(len(arms)), arms]
+    _columns.refuse(arm, ~was_there, "{} was chosen, and is marked as not available")
+    return mask
+
+
+def _read(log: Any, texts: list[str], numbers: list[str], **options: Any) -> pd.DataFrame:
+    import pandas as pd
+
+    if isinstance(log, pd.DataFrame):
+        return _columns.holding("log", log, [*texts, *numbers])
+    if not isinstance(log, str | os.PathLike):
+        raise TypeError(f"log must be a data frame or a file's path, got {reprlib.repr(log)}")
+    try:
+        return read_columns(Path(log), texts, numbers, **options)
+    except ColumnError as error:
+        advice = "name those of arm, probability, reward, costs and features"
+        raise ValueError(f"{error.args[0]}; {advice}") from None
+
+
+def _spec(features: np.ndarray, form: str, ranges: Any, resources: list[str], n_arms: int) -> Spec:
+    if form == "blocks":
+        scaling = block_scaling(features, n_arms)
+    else:
+        scaling = Scaling.of(features[:, None] if form == "shared" else features)
+    return Spec(
+        checks.array("ranges", ranges),
+        n_arms,
+        features.shape[-1],
+        resource_names=tuple(map(str, resources)),
+        shared_context=form == "shared" or None,
+        scaling=scaling,
+    )
+
+
+def _as_logged(layout: _layouts.Layout, name: str, spec: Spec) -> np.ndarray:
+    column, cells = layout.cells(name)
+    vectors = _columns.as_vectors(column)
+    if vectors is None or vectors.shape[1] != spec.n_features:
+        raise ValueError(
+            f"column {name!r} must hold lists of the spec's {spec.n_features} features"
+        )
+    return checks.array("features", vectors if spec.shared_context else vectors[cells])
+
+
+def read_log(
+    log: pd.DataFrame | str | os.PathLike[str],
+    *,
+    arm: str = "arm",
+    probability: str = "probability",
+    reward: str = "reward",
+    costs: str | Sequence[str] = "cost",
+    features: str | Sequence[str] = (),
+    categories: str | Sequence[str] = (),
+    components: int | None = None,
+    per_arm: bool = True,
+    available: str | None = None,
+    arms: Sequence[str] | None = None,
+    spec: Spec | None = None,
+    null_arm: bool = False,
+    reward_range: Any = None,
+    cost_range: Any = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Log:
+    """A log with a row for each choice, for `evaluate` and for an `Agent`'s spec and past.
+
+    Args:
+        log: A data frame, or a file of CSV, JSON Lines or Parquet.
+        arm: The column of the chosen arms. The label `(null)` is the null arm.
+        probability: The column of the probabilities with which they were chosen.
+        reward: The column of rewards.
+        costs: A column for each resource.
+        features: As in `envs.from_frame`, like `categories`, `components` and `per_arm`. A name
+            may hold `{arm}`.
+        available: Columns of True and False, by a name like `available.{arm}`.
+        arms: All the arms in their order, if the log may lack some.
+        spec: That of the `Agent` that wrote the log. It gives the columns, the arms and the ranges,
+            and features are then taken as they are.
+        null_arm: Let policies pass, even if the log never did.
+        reward_range: As in `envs.table`, like `cost_range`. By default they hold the log's values.
+        separator: For a CSV file, like `decimal` and `encoding`, as in `cbwk run`.
+    """
+    kinds, resources = listed(categories), listed(costs)
+    seen = list(dict.fromkeys(listed(features) + kinds))
+    components = None if components is None else checks.count("components", components)
+    if spec is not None:
+        if seen or arms is not None:
+            raise ValueError("spec gives the arms and features of an agent's log, so name neither")
+        arms, resources, seen, available = columns_of(checks.kind("spec", spec, Spec, "agent.spec"))
+    columns = partial(_read, log, separator=separator, decimal=decimal, encoding=encoding)
+    numeric = [probability, reward, *resources, *(x for x in seen if x not in kinds)]
+    texts, names = [arm, *kinds, *listed(available)], list(map(str, listed(arms)))
+    if not names and any(_layouts.ARM in str(name) for name in numeric + texts):
+        names = _arms(columns([arm], [probability])[arm], None)[0]
+    frame = columns(spelled_out(texts, names), spelled_out(numeric, names))
+    if frame.empty or not resources:
+        raise ValueError(f"log needs rows and costs, got {len(frame)} rows and costs={costs}")
+    names, chosen = _arms(frame[arm], arms)
+    chances = _probabilities(frame[probability])
+    outcomes = np.column_stack([_columns.outcomes(frame[x]) for x in [reward, *resources]])
+    is_null = chosen == len(names)
+    _columns.refuse(frame[arm], is_null & outcomes.any(axis=1), "{} must earn and cost 0")
+    if outcomes[:, 0].min() < 0 >= outcomes[:, 0].max():
+        warnings.warn(STOPPING_PAYS, stacklevel=2)
+
+    layout = _layouts.wide(frame, [], names)
+    offered = _available(layout, available, frame[arm], chosen)
+    if spec is None:
+        encoded, encoder = encode(layout, seen, kinds, components, offered, per_arm, "prefer")
+        encoded, values = checks.array("features", encoded), outcomes[:, None]
+        ranges = checked_ranges(reward_range, cost_range, values[..., 0], values[..., 1:])
+        spec = _spec(encoded, encoder.form, ranges, resources, len(names))
+        spec = replace(spec, bulk=table_bulk((reward_range, cost_range), values))
+    else:
+        encoded, encoder = _as_logged(layout, seen[0], spec), None
+    mask = None if offered.all() else offered
+    spec = replace(
+        spec,
+        null_arm=bool(spec.null_arm or null_arm or is_null.any()),
+        arm_names=tuple(names),
+        restricts_arms=None if mask is None else True,
+        delays=None,
+    )
+    return Log(spec, encoder, encoded, chosen, chances, outcomes, mask)

@@ -1,0 +1,133 @@
+"""Trying the CPU's kernel before a job relies on it.
+
+It is compiled and linked here, where a failure can still send the job to the scan. A round with a
+user's code in it may hold what no test has met, so a few of its rounds are also compared with JAX.
+"""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import Sum
+from cbwk_jax.engine import chunks
+from cbwk_jax.engine.compiling import quick_options
+from cbwk_jax.engine.fused import Stages
+from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.round import TrialState
+from cbwk_jax.identity.edits import has_users_code
+from cbwk_jax.kernel import KernelFault, native
+from cbwk_jax.types import Policy
+
+_RUNS, _ROUNDS = 6, (0, 1, 2, 3, 5, 8, 13, 21, 34, 55)
+_TOLERANCE = 1e-3  # of an array's largest entry
+_NUDGES, _NUDGE = 4, 2.0**-21
+_MOST_DISPUTED = 0.05  # of the rounds compared: no nudge may happen to tip a near tie
+
+
+def _agreement(first: TrialState, second: TrialState) -> np.ndarray:
+    """For each array. Of a compensated sum only the value counts, the rest being rounding."""
+
+    def is_close(a: Any, b: Any) -> bool:
+        a, b = (np.asarray(x.value if isinstance(x, Sum) else x) for x in (a, b))
+        if a.dtype.kind not in "fc":
+            return np.array_equal(a, b)
+        size = abs(b).max(where=np.isfinite(b), initial=0)
+        return np.allclose(a, b, 0, _TOLERANCE * size, equal_nan=True)
+
+    flags = jax.tree.map(is_close, first, second, is_leaf=lambda x: isinstance(x, Sum))
+    return np.array(jax.tree.leaves(flags))
+
+
+class _Reference:
+    """The kernel's own function for one run, compiled by XLA with as little effort as can be."""
+
+    def __init__(self, stages: Stages) -> None:
+        jaxpr: Any = stages.advance.jaxpr
+        self._form: Any = jax.tree.structure(stages.advance.results[0])
+        n = len(jax.tree.leaves(stages.advance.results[0]))
+        trial = jax.jit(lambda *args: jaxpr_as_fun(jaxpr)(*args)[:n])
+        self._compiled = trial.lower(*jaxpr.in_avals).compile(quick_options())
+        self._random = np.random.default_rng(0)
+
+    def __call__(self, args: list[np.ndarray]) -> TrialState:
+        return self._form.unflatten(jax.device_get(self._compiled(*args)))
+
+    def _nudged(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind != "f":
+            return x
+        return (x * (1 + _NUDGE * self._random.choice([-1, 1], x.shape))).astype(x.dtype)
+
+    def disputes(self, args: list[np.ndarray], ours: TrialState) -> bool:
+        """A difference counts only where JAX's own result does not hang on rounding."""
+        theirs = self(args)
+        if not (differs := ~_agreement(ours, theirs)).any():
+            return False
+        for other in (self([*map(self._nudged, args)]) for _ in range(_NUDGES)):
+            differs &= _agreement(other, theirs) & np.array_equal(other.pulls, theirs.pulls)
+        return bool(differs.any())
+
+
+def _disputed_share(stages: Stages, worker: chunks.Worker, runs: np.ndarray) -> float:
+    """Both start each round from the kernel's state, so that a near tie parts no paths."""
+    reference, disputed, now = _Reference(stages), list[bool](), 0
+
+    def of(run: int, columns: Any) -> Any:
+        return jax.tree.map(
+            lambda c: c.array if c.rows is None else np.array(c.array[c.rows[run]]), columns
+        )
+
+    worker.start(runs)
+    for t in (t for t in _ROUNDS if t < stages.rules.horizon):
+        worker.play_rounds(runs, now, t)
+        worker.set_chunk(t, now := t + 1)
+        before = [jax.tree.leaves(of(run, worker.arguments)) for run in runs]
+        worker.advance(runs)
+        after = (of(run, worker.arguments[0][0]) for run in runs)
+        disputed += map(reference.disputes, before, after)
+    return float(np.mean(disputed))
+
+
+def _verify(stages: Stages, job: Job, policy: Policy, lanes: int) -> None:
+    n_variants = 2 if stages.rules.stacked else 1
+    policy = jax.tree.map(lambda x: x[:2], policy) if stages.rules.stacked else policy
+    grid, runs = (n_variants, 1, _RUNS // n_variants), np.arange(_RUNS)
+    job = replace(job, budgets=job.budgets.max(axis=0, keepdims=True))
+    columns = chunks.run_columns(job, policy, grid, 0, stages.rules.stacked)
+    outcome = chunks.empty_outcome(stages, runs)
+    worker = chunks.Worker(stages, columns, outcome, runs, lanes, threading.Event())
+    stages.advance.as_kernel()
+    if has_users_code(job.env, policy):
+        key = "verdict", jax.__version__, native.host(), worker.advance.source  # type: ignore[attr-defined]
+        verdict = native.cached(key, lambda: str(_disputed_share(stages, worker, runs)).encode())
+        if float(verdict) > _MOST_DISPUTED:
+            raise KernelFault(
+                f"the kernel differs from JAX in {float(verdict):.0%} of the rounds compared"
+            )
+
+
+def verify(stages: Stages, job: Job, policy: Policy, lanes: int) -> None:
+    """Raise `Unsupported` if the kernel is not to be used. Traced values are played as ones."""
+    if lanes in stages.verified:
+        return
+
+    def concrete(x: Any) -> np.ndarray:
+        dtype = jnp.result_type(x)
+        return np.ones(x.shape, dtype) if checks.traced(x) else np.asarray(x, dtype)
+
+    def outside_any_trace(x64: bool) -> None:
+        with jax.enable_x64(x64), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            _verify(stages, job, policy, lanes)
+
+    job, policy = jax.tree.map(concrete, (job, policy))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(outside_any_trace, jax.enable_x64.value).result()
+    stages.verified.add(lanes)

@@ -1,1 +1,0 @@
-"""Real traffic: the agent, and evaluation from logs."""

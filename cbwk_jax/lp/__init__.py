@@ -1,0 +1,1 @@
+"""The one solver of linear programs, for the benchmarks and for policies that plan."""

@@ -1,0 +1,73 @@
+"""How the fluid program's optimum plays, for policies that follow it. Shapes are the solver's."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbwk_jax.core.float64 import in_float64
+from cbwk_jax.lp.solver import best_arms, best_plan, exactly, maximise, search
+
+_MIX_GAP, _PLANNING_GAP, _EXACT_GAP = 1e-6, 1e-3, 1e-9
+
+
+def best_mix(means: Array, rate: Array) -> Array:
+    """With one context `[A, 1 + K]`: each arm's share of rounds. The rest go unplayed."""
+
+    def solve(means: Array, rate: Array) -> Array:
+        plans = means.astype(jnp.float64) / jnp.append(1.0, rate.astype(jnp.float64))
+        arms, k = jnp.arange(len(means)), len(rate)
+
+        def respond(prices: Array) -> Array:
+            arm = (plans[:, 0] - plans[:, 1:] @ prices).argmax()
+            return jnp.append(plans[arm], arms == arm)
+
+        return maximise(respond, jnp.zeros(1 + k + len(means)), k, _MIX_GAP).plan[1 + k :]
+
+    return in_float64(solve, means, rate)
+
+
+def _rules(means: Array, weights: Array, rate: Array, gap: float) -> tuple[Array, Array, Array]:
+    """The optimum as a mix of K + 1 rules, each of which plays argmax r − λ·c at its own λ.
+
+    It gives their shares of the rounds, their λb, and the program's duals times b.
+    """
+    k = len(rate)
+
+    def respond(prices: Array) -> Array:
+        return jnp.concatenate([best_plan(means, weights, rate, prices), jnp.ones(1), prices])
+
+    _, mix, duals = search(respond, jnp.zeros(2 * k + 2), k, gap)
+    rules = mix.plans[mix.basis, 1 + k :]
+    return mix.weights * rules[:, 0], rules[:, 1:], duals
+
+
+def priced_plans(means: Array, weights: Array, rate: Array) -> Array:
+    """A row holds a rule's share of rounds, then its λ. The last is 0, then the program's duals."""
+
+    def solve(means: Array, weights: Array, rate: Array) -> Array:
+        weights, rate = exactly(weights, rate)
+        shares, prices, duals = _rules(means, weights, rate, _PLANNING_GAP)
+        return jnp.column_stack([jnp.append(shares, 0.0), jnp.vstack([prices, duals]) / rate])
+
+    return in_float64(solve, means, weights, rate)
+
+
+def allocation(means: Array, weights: Array, rate: Array, available: Array) -> tuple[Array, Array]:
+    """Each context's shares of the actions, `[X, A]` like `available`, and the program's duals.
+
+    The rules' prices lie on ties, so only here, in float64, can their arms be told apart.
+    """
+
+    def solve(means: Array, weights: Array, rate: Array) -> Array:
+        weights, rate = exactly(weights, rate)
+        shares, prices, duals = _rules(means, weights, rate, _EXACT_GAP)
+        arms = lax.map(lambda own: best_arms(means, jnp.append(1.0, -own / rate)), prices)
+        played = shares[:, None, None] * (arms[..., None] == jnp.arange(len(means)))
+        return jnp.append(played.sum(axis=0), duals / rate)
+
+    flat = in_float64(solve, means, weights, rate)
+    shares = flat[: available.size].reshape(available.shape)
+    is_stand_in = jnp.arange(len(means)) == available.argmax(axis=1)[:, None]
+    stood_in = (shares * ~available).sum(axis=1, keepdims=True)
+    return shares * available + is_stand_in * stood_in, flat[available.size :]

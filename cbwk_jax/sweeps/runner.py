@@ -1,0 +1,210 @@
+"""A sweep's runner: its checks, which change nothing, and then the trials that are missing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from cbwk_jax.benchmarks.solving import check_benchmark
+from cbwk_jax.core import checks
+from cbwk_jax.engine import devices as placing
+from cbwk_jax.engine.choice import ENGINES
+from cbwk_jax.engine.job import Job, check_policy
+from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.storage import manifest
+from cbwk_jax.storage.manifest import Manifest
+from cbwk_jax.sweeps import batches, corrections, dataset, store, tuning
+from cbwk_jax.sweeps import experiment as identity
+from cbwk_jax.sweeps.dataset import Batch
+from cbwk_jax.sweeps.grids import Variant, candidates
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `sweep` describes them."""
+
+    stop: str
+    regret: bool
+    batch_size: int | None
+    note: str
+    devices: Any
+    engine: str
+
+    def __post_init__(self) -> None:
+        checks.choice("stop", self.stop, STOPS)
+        checks.choice("engine", self.engine, ENGINES)
+        if self.batch_size is not None:
+            checks.count("batch_size", self.batch_size)
+
+
+class SweepRunner:
+    """Making one raises ValueError for bad arguments, or if the folder holds another experiment."""
+
+    def __init__(
+        self, job: Job, variants: list[Variant], budgets: Any, folder: Path | None, options: Options
+    ) -> None:
+        for variant in candidates(variants):
+            check_policy(f"policies[{variant.name!r}]", variant.policy, job)
+        if options.regret:
+            check_benchmark(job, options.stop)
+        self.job, self.variants, self.folder, self.options = job, variants, folder, options
+        self.devices = placing.choose_devices(options.devices, job.n_trials)
+        experiment = identity.Experiment(job, variants, options.stop, bool(options.regret))
+        self.earlier = manifest.earlier(folder) if folder else {}
+        first = corrections.under_first_defaults(experiment, self.earlier)
+        self._has_first_defaults, experiment = bool(first), first or experiment
+        self.variants = experiment.variants
+        self.wanted: Manifest = {
+            "format": manifest.FORMAT,
+            "n_trials": job.n_trials,
+            "labels": dataset.labels(job.env.spec, variants, budgets, job.horizon, options.note),
+            "experiment": experiment.described(),
+        }
+        self.stored: list[Batch] = []
+        if folder:
+            self.wanted |= experiment.computation()
+        if folder and self.earlier:
+            edits = experiment.edited_sources(folder, self.earlier, self.wanted)
+            self.wanted["experiment"] = self.earlier["experiment"]  # the batches hold its hash
+            self.stored = store.read_batches(folder, self.earlier)
+            self._check_stored(folder, edits)
+        elif not any(variant.tuning for variant in variants):
+            _ = self._plan  # an engine's refusal, or a lack of memory, is known at once
+
+    @property
+    def done(self) -> list[Batch]:
+        return [batch for batch in self.stored if batch["trials"][1] <= self.job.n_trials]
+
+    @property
+    def _missing(self) -> list[tuple[int, int]]:
+        return list(batches.missing_ranges(self.done, self.job.n_trials, self._plan[1]))
+
+    @property
+    def _kept_from(self) -> int:
+        """Asked for fewer trials than are stored, it replays a batch's head and keeps it whole."""
+        later = self.stored[len(self.done) :]
+        return later[0]["trials"][0] if later else self.job.n_trials
+
+    @property
+    def adds(self) -> bool:
+        return not self.stored or any(start < self._kept_from for start, _ in self._missing)
+
+    def _choices(self) -> dict[str, Any]:
+        if self.earlier:
+            return self.earlier["labels"].get("choices", {})
+        how = self.job, self.options.stop, self.devices, self.options.engine
+        tuned = (variant for variant in self.variants if variant.tuning)
+        return {v.name: tuning.described(v, tuning.winners(v, *how)) for v in tuned}
+
+    @functools.cached_property
+    def _plan(self) -> tuple[list[batches.Entry], int]:
+        """Who plays, and the size of a batch. It tunes, unless the choices are stored."""
+        job, where, engine = self.job, self.devices, self.options.engine
+        _check_memory(job, len(self.variants), 1, where)
+        if choices := self._choices():
+            self.wanted["labels"]["choices"] = choices
+        kept = self.earlier.get("engines", {}) if placing.on_cpu(where) and engine == "auto" else {}
+        asked = {variant.name: kept.get(variant.name, engine) for variant in self.variants}
+        entries = batches.entries_of(self.variants, choices, job, self.options.stop, where, asked)
+        runners = [entry.runners[0] for entry in entries]
+        chosen = (runner.engine for runner in runners for _ in range(runner.n_variants))
+        self.wanted["engines"] = dict(zip(asked, chosen, strict=True))
+        size = self.options.batch_size or batches.default_batch_size(job, runners, where)
+        size = min(int(size), job.n_trials)
+        _check_memory(job, len(self.variants), size, where)
+        if placing.spans_processes(where):
+            _check_processes_agree(self.wanted, size, self.stored)
+        return entries, size
+
+    def _play(self, job: Job, start: int, end: int) -> Batch:
+        return batches.play_batch(job, self._plan[0], start, end, self.options.regret)
+
+    def _check_stored(self, folder: Path, edits: list[str]) -> None:
+        job, earlier, wanted, stored = self.job, self.earlier, self.wanted, self.stored
+        padded, engine = replace(job, n_trials=self._plan[1]), self.options.engine
+        identity.check_engines(folder, earlier, wanted)
+        is_oldest = earlier["format"] == 1
+        fault = (
+            (self._has_first_defaults and corrections.FIRST_DEFAULTS)
+            or (is_oldest and corrections.wrong_fluid_value(stored, job, self.devices, engine))
+            or corrections.wrong_lagrange_step(stored, job, self.variants)
+            or corrections.wrong_by_default(stored, job, self.variants, self.options.stop)
+            or identity.replayed_difference(earlier, wanted, edits, stored, self._play, padded)
+        )
+        # With no code of the user's in it, a release made the change, and the folder still opens.
+        if fault and (self._missing or wanted["code"]):
+            raise ValueError(f"{folder} {fault}")
+        if fault:
+            warnings.warn(f"{folder} {fault}", stacklevel=4)
+
+    def run(self, bar: Any) -> tuple[Manifest, list[Batch]]:
+        """Play and store what is missing. Each new trial advances the `bar`."""
+        padded, wanted, done = replace(self.job, n_trials=self._plan[1]), self.wanted, self.done
+        made_by = batches.made_by(self.devices, corrections.MADE)
+        stamp = {"made_by": made_by, "experiment": manifest.experiment_id(wanted)}
+        kept_from, adds = self._kept_from, self.adds
+        with contextlib.ExitStack() as stack:
+            write = None
+            if self.folder and adds and leads(self.devices):
+                found, extended = len(self.stored), manifest.extended(self.earlier, wanted)
+                write = stack.enter_context(
+                    store.writing(self.folder, self.earlier, found, extended)
+                )
+            for start, end in self._missing:
+                batch = self._play(padded, start, end) | {k: np.array(v) for k, v in stamp.items()}
+                if start >= dataset.REFERENCE_TRIALS:
+                    del batch["witness"]
+                if write and start < kept_from:
+                    write(batch)
+                done.append(batch)
+                bar.update(end - start)
+        if placing.spans_processes(self.devices):
+            multihost_utils.sync_global_devices("sweep written")
+        wanted["format"] = manifest.FORMAT if adds else self.earlier["format"]
+        if not adds and "scales" not in self.earlier["labels"]:  # the folder's trials had none
+            del wanted["labels"]["scales"], wanted["labels"]["feature_scales"]
+        return wanted, sorted(done, key=lambda batch: batch["trials"][0])
+
+
+def leads(devices: tuple[Any, ...]) -> bool:
+    """Whether this process is the one that writes and prints."""
+    return not placing.spans_processes(devices) or jax.process_index() == 0
+
+
+def progress_bar(runners: list[SweepRunner], is_shown: bool) -> Any:
+    from tqdm import tqdm
+
+    n_done = sum(batch["reward"].shape[2] for runner in runners for batch in runner.done)
+    n_wanted = sum(runner.job.n_trials for runner in runners)
+    is_shown = is_shown and leads(runners[0].devices)
+    return tqdm(total=n_wanted, initial=n_done, unit="trial", disable=not is_shown)
+
+
+def _check_memory(job: Job, n_policies: int, batch_size: int, devices: tuple[Any, ...]) -> None:
+    k, runs = job.env.spec.n_resources, n_policies * len(job.budgets)
+    checks.fits_in_memory(
+        f"n_trials={job.n_trials} with batch_size={batch_size}, for {runs} policies and budgets,",
+        "sweep fewer at a time",
+        on_host=runs * 12 * (4 + k) * job.n_trials,
+        on_each=runs * 1600 * (1 + 3 * k) * batch_size / len(devices),
+        devices=devices,
+    )
+
+
+def _check_processes_agree(wanted: Manifest, batch_size: int, stored: list[Batch]) -> None:
+    """Else they would play different trials. None of them writes until all have got here."""
+    call = [wanted[key] for key in ("n_trials", "labels", "experiment", "engines")]
+    plan = f"{call} {batch_size} {[batch['trials'].tolist() for batch in stored]}"
+    multihost_utils.assert_equal(
+        np.uint32(zlib.crc32(plan.encode())),
+        "every process must make the same call to sweep and see the same folder `out`.",
+    )
