@@ -15,8 +15,8 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax.storage.identity import digest
-from cbwk_jax.sweeps.first_defaults import with_first_defaults
+from cbwk_jax.core.traces import digest
+from cbwk_jax.storage.migrations import with_first_defaults
 from cbwk_jax.types import Decision, Policy, Scaling
 from tests.cases import PLAYERS
 from tests.helpers import linear_arrays, linear_table, one_run
@@ -330,7 +330,7 @@ def test_a_users_policy_hears_whole_outcomes_and_is_known_by_its_code(tmp_path):
     assert agent.act(FEATURES[0]).arm == 2
     with pytest.raises(RuntimeError, match="an arm that it cannot: 2"):
         agent.act(FEATURES[0], available=np.arange(4) == 0)
-    with pytest.raises(ValueError, match="offset was 1 and is now 2"):
+    with pytest.raises(ValueError, match="its code, or a value that it reads, has changed"):
         cb.Agent.load(tmp_path / "a", own_policy(2))
     with pytest.raises(ValueError, match="cannot start from past data"):
         agent_of(policy, past=(FEATURES[:1], [0], [0], [[0, 0]]))

@@ -57,7 +57,7 @@ def test_paper_on_the_stand_in_says_so_and_keeps_earlier_results(tmp_path, capsy
     assert f"{table.reward[2] - table.reward[0]:.1f} ±" in done.stdout.split("less AUPD's")[1]
     assert (tmp_path / "new" / "figure1.png").read_bytes().startswith(b"\x89PNG")
     assert dispatch(command) == 2 and "--overwrite" in capsys.readouterr().err
-    assert dispatch([*command, "--overwrite", "--seed", "1", "--units", "unit"]) == 0
+    assert dispatch([*command, "--overwrite", "--seed", "1", "--units", "ranges"]) == 0
     assert not table.equals(pd.read_csv(tmp_path / "new" / "summary.csv"))
 
 
@@ -145,9 +145,10 @@ def test_a_stored_run_keeps_its_policies_and_encoding_and_a_new_one_gets_auto(
     flags = ["--features", "size", "--budgets", "4", "--horizon", "8", "--trials", "3"]
     for name, more in {"old": [], "new": ["auto"]}.items():
         out = tmp_path / name
-        assert dispatch(["run", str(tmp_path / "t.csv"), "--out", str(out), *flags]) == 0
+        for _ in range(2):  # the first call upgrades the old folder
+            assert dispatch(["run", str(tmp_path / "t.csv"), "--out", str(out), *flags]) == 0
         results, table = cb.load(out), pd.read_csv(out / "summary.csv")
-        assert ("shared_context" in results.experiment) == (name == "new")
+        assert ('shared_context": "True' in results.experiment) == (name == "new")
         assert table.policy.tolist() == ["aupd", "paced", "greedy", *more, "best_arm", "best_mix"]
         assert table.rounds[table.policy == "best_arm"].item() == 4  # 4 × 0.875 beats 8 × 0.375
         assert "greedy runs dry early" in capsys.readouterr().err
@@ -205,7 +206,7 @@ def test_run_takes_a_world_that_changes(tmp_path, capsys, monkeypatch):
     assert results.reward.mean() == 16 and results.attrs["periods"] == 2
     assert results.fluid_value.mean().item() == pytest.approx(18, 1e-4)
     assert dispatch([*command, str(tmp_path / "a"), "--carry-over"]) == 2
-    assert "carry_over was unset and is now True" in capsys.readouterr().err
+    assert "carry_over was False and is now True" in capsys.readouterr().err
     (tmp_path / "after").write_text((tmp_path / "after").read_text().replace(",1\n", ",-9\n"))
     assert dispatch([*command, str(tmp_path / "a"), "--periods", "1"]) == 2
     assert "regret is left out" in capsys.readouterr().err

@@ -108,7 +108,7 @@ def test_curves_summed_on_the_devices_are_the_hosts(on_cpu, monkeypatch, tmp_pat
         policies = {"f": cb.grid(lambda v: cb.policies.uniform(Faulty()), v=[1])}
         options = {"batch_size": 12, "progress": False, "out": tmp_path / name}
         results = cb.sweep(env, policies, 20, [9, 99], 19, **options, engine="scan")
-        return results, [np.load(path)["witness"] for path in sorted(options["out"].glob("t*"))]
+        return results, [np.load(path)["reference"] for path in sorted(options["out"].glob("t*"))]
 
     expected, witnesses = swept("host")
     gpu.pretend(monkeypatch)

@@ -14,9 +14,12 @@ import pytest
 import xarray as xr
 
 import cbwk_jax as cb
+from cbwk_jax.core.description import Default, call_of, description, made_by
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.policies import _queues
+from cbwk_jax.storage import identity
 from cbwk_jax.sweeps.replay import difference
+from tests.cases import NAMES, case
 from tests.helpers import TEXTBOOK, linear_table
 from tests.test_sweep import contents, sample, sample_sweep
 
@@ -87,27 +90,58 @@ def composed(module):
     return cb.policies.compose(cb.oracles.exact(), module.Mine())
 
 
-def test_an_edit_that_changes_the_computation_is_named(tmp_path, define):
+def test_an_edit_that_changes_the_computation_is_refused(tmp_path, define):
     sweep(tmp_path, composed(define()))
     before = contents(tmp_path)
-    assert len(json.loads(before["experiment.json"])["code"]) < 40
-    for old, new, message in [
-        ("STEP = 0.1", "STEP = 0.2", "Mine.STEP was 0.1 and is now 0.2"),
-        ("RARE = 1e6", "RARE = 2e6", "Mine.RARE was"),  # which no short run would show
-        ("x, 9.0", "x, 8.0", "the code of Mine.clipped changed"),
-        (
-            "    STEP =",
-            "    def queue(s, p, state): return -state\n    STEP =",
-            "Mine.queue changed",
-        ),
-        ("0.25", "0.75", "the code of Mine.start changed"),
-        ("0.5 * x", "0.6 * x", "the code of .*helper changed"),
-        ("GAIN = 1.0", "GAIN = 2.0", "settings.GAIN was 1.0"),
-        ("floor = 0.0", "floor = 0.1", "plain.floor was 0.0"),
+    for edit in [
+        ("STEP = 0.1", "STEP = 0.2"),
+        ("RARE = 1e6", "RARE = 2e6"),  # which no short run would show
+        ("x, 9.0", "x, 8.0"),
+        ("    STEP =", "    def queue(s, p, state): return -state\n    STEP ="),
+        ("0.25", "0.75"),
+        ("0.5 * x", "0.6 * x"),
+        ("GAIN = 1.0", "GAIN = 2.0"),
+        ("floor = 0.0", "floor = 0.1"),
     ]:
-        with pytest.raises(ValueError, match=f"different experiment: 'p' computes.*{message}"):
-            sweep(tmp_path, composed(define(old, new)), 6)
+        with pytest.raises(ValueError, match="different experiment: 'p' computes something else"):
+            sweep(tmp_path, composed(define(*edit)), 6)
     assert contents(tmp_path) == before
+
+
+def test_after_an_upgrade_a_users_part_is_judged_by_what_it_plays(tmp_path, define, monkeypatch):
+    sweep(tmp_path, composed(define()))
+    monkeypatch.setattr(identity, "build", lambda: "another")
+    with pytest.raises(ValueError, match="'p' now plays otherwise"):
+        sweep(tmp_path, composed(define("STEP = 0.1", "STEP = 0.2")), 6)
+    assert sweep(tmp_path, composed(define("RARE = 1e6", "RARE = 2e6")), 6).sizes["trial"] == 6
+
+
+def test_a_built_in_part_is_stored_as_its_public_call():
+    rewards = np.array([[0.5, 1]])
+    env = cb.envs.table(None, rewards, [[[1], [2]]])
+    rewards *= 2
+    policy = cb.policies.aupd(cb.oracles.ridge(beta=np.float32(0.1)), v_scale=2.0)
+    now = description({"env": env, "p": policy})
+    assert {key: text for key, text in now.items() if not isinstance(text, Default)} == {
+        "env": "table",
+        "env.features": "None",
+        "env.rewards": "[[0.5, 1.0]]",
+        "env.costs": "[[[1.0], [2.0]]]",
+        "p": "aupd",
+        "p.oracle": "ridge",
+        "p.oracle.beta": "0.1",
+        "p.v_scale": "2",
+    }
+    older = {key: text for key, text in now.items() if key not in ("p.units", "p.v_scale")}
+    assert identity.differences(older | {"p.oracle.reg": "3"}, now) == [
+        "p.oracle.reg was 3 and is now 1",
+        "p.v_scale was unset and is now 2",
+    ]
+
+
+def test_every_factory_remembers_its_call():
+    for name in NAMES:
+        assert all(call_of(part) for part in case(name)), name
 
 
 def test_comments_names_and_dead_code_are_no_difference(tmp_path, define):
@@ -121,7 +155,7 @@ def test_a_constant_changed_in_place_is_played_and_not_the_compiled_one(tmp_path
     module = define()
     first = sweep(tmp_path / "a", composed(module))
     module.Mine.STEP = 3.0
-    with pytest.raises(ValueError, match="Mine.STEP was 0.1 and is now 3.0"):
+    with pytest.raises(ValueError, match="computes something else"):
         sweep(tmp_path / "a", composed(module), 6)
     assert (sweep(tmp_path / "b", composed(module)).reward != first.reward).any()
 
@@ -136,12 +170,12 @@ def test_an_optimisers_settings_are_part_of_the_experiment(tmp_path, monkeypatch
     monkeypatch.setattr("cbwk_jax.sweeps.batches.play_batch", full)  # the manifest is enough
     with pytest.raises(OSError, match="full"):
         sweep(tmp_path, neural(0.1))
-    with pytest.raises(ValueError, match="'p' computes something else.*0.1 and is now -?0.2"):
+    with pytest.raises(ValueError, match="'p' computes something else"):
         sweep(tmp_path, neural(0.2))
 
 
 def release(advance):
-    """Stands for a later release, whose AUPD is another class with the same name and fields."""
+    """Stands for a later release, whose AUPD is another class."""
 
     @cb.component
     class VirtualQueue(_queues.VirtualQueue):
@@ -150,7 +184,8 @@ def release(advance):
         def update(self, problem, state, observation, decision, feedback):
             return advance(state, decision.cost_estimate, problem.rate)
 
-    return cb.policies.compose(cb.oracles.ridge(**TEXTBOOK), VirtualQueue(np.float32(1), True))
+    policy = cb.policies.compose(cb.oracles.ridge(**TEXTBOOK), VirtualQueue(np.float32(1), True))
+    return made_by(call_of(AUPD), policy)
 
 
 def test_a_release_is_judged_by_what_it_plays(tmp_path):
@@ -189,10 +224,10 @@ def test_older_formats_are_judged_by_their_stored_trials(tmp_path, version, on_c
 
 def test_format_1_tells_a_comment_from_an_edit_by_playing(tmp_path, define):
     folder = sample("format-1-own-part", tmp_path)
-    for edit, message in [(("self.STEP *", "9 *"), "Mine|update"), (("0.5 *", "5 *"), "plays")]:
-        with pytest.raises(ValueError, match=f"different experiment.*({message})"):
+    for edit in [("self.STEP *", "9 *"), ("0.5 *", "5 *")]:
+        with pytest.raises(ValueError, match="different experiment.*plays otherwise"):
             sweep(folder, composed(define(*edit)), 6)
-    assert sweep(folder, composed(define("Follow", "Track")), 6).attrs["format"] == 3
+    assert sweep(folder, composed(define("Follow", "Track")), 6).attrs["format"] == 4
 
 
 def test_numpys_spelling_of_a_budget_is_no_difference(tmp_path):

@@ -13,8 +13,12 @@ import pytest
 
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.cli.options import ORACLES, POLICIES, WITHOUT_UNITS
-from cbwk_jax.storage.identity import describe
-from cbwk_jax.sweeps.first_defaults import with_first_defaults
+from cbwk_jax.core.description import description
+from cbwk_jax.storage.migrations import (
+    described_by_class,
+    differences_by_class,
+    with_first_defaults,
+)
 from tests.cases import NAMES, case, run
 
 FILES = Path(__file__).parent.glob("samples/release-*.json")
@@ -29,7 +33,7 @@ def released_case(name):
 
 def fingerprint(name):
     env, policy = released_case(name)
-    return dict(describe("", {"env": env, "policy": policy}))
+    return described_by_class({"env": env, "policy": policy})
 
 
 def totals(trials):
@@ -45,7 +49,8 @@ def test_every_factory_has_a_case():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_fingerprints_are_the_releases(name):
-    assert fingerprint(name) == PINS[name]["fingerprint"]
+    env, policy = released_case(name)
+    assert not differences_by_class(PINS[name]["fingerprint"], {"env": env, "policy": policy})
 
 
 @pytest.mark.parametrize("name", [*ORACLES, *sorted(set(POLICIES) - {"auto"})])
@@ -53,7 +58,7 @@ def test_the_changelogs_upgrade_step_gives_the_released_part(name):
     factory = getattr(oracles, name, None) or partial(getattr(policies, name), oracles.exact())
     step = {} if name in WITHOUT_UNITS else {"units": "raw"}
     step |= {"prior": 0} if name in ORACLES and name != "exact" else {}
-    assert dict(describe("", factory(**step))) == dict(describe("", with_first_defaults(factory())))
+    assert description({"": factory(**step)}) == description({"": with_first_defaults(factory())})
 
 
 def assert_pinned_totals(name, trials):

@@ -82,7 +82,7 @@ def edited(folder, edit):
     return folder
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edited_manifest_is_blamed_and_no_batch(tmp_path, version, edit):
     with pytest.raises(ValueError, match="experiment.json is damaged or was edited") as error:

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import filelock
 import numpy as np
-import optax
 import pytest
 import xarray as xr
 from scipy import stats
 
 import cbwk_jax as cb
-from cbwk_jax.sweeps import corrections
+from cbwk_jax.storage import migrations
 from tests.helpers import TEXTBOOK, arms, linear_arrays, linear_table, one_context
 from tests.test_engine import Faulty
 from tests.test_kernel_engine import Printing
@@ -135,9 +134,12 @@ def nudged_table():
         ({"horizon": 51}, "horizon"),
         ({"budgets": [5, 12.2]}, "budgets"),
         ({"stop": "paper"}, "stop"),
-        ({"env": nudged_table()}, "env.outcomes"),
+        ({"env": nudged_table()}, "env.rewards"),
         ({"policies": {"aupd": aupd(beta=0.31)}}, "beta was 0.3 and is now 0.31"),
-        ({"policies": {"aupd": cb.policies.greedy(cb.oracles.ridge())}}, "pacing"),
+        (
+            {"policies": {"aupd": cb.policies.greedy(cb.oracles.ridge())}},
+            "was aupd and is now greedy",
+        ),
         ({"policies": {"aupd": aupd(), "more": aupd()}}, "policy names"),
     ],
 )
@@ -147,20 +149,6 @@ def test_another_experiment_is_refused_and_changes_nothing(tmp_path, change, mes
     with pytest.raises(ValueError, match=f"different experiment.*{message}"):
         sweep(tmp_path, **change)
     assert contents(tmp_path) == before
-
-
-def test_optimisers_and_users_code_are_compared_by_content():
-    from cbwk_jax.storage.identity import describe
-
-    def neural(rate):
-        return dict(describe("", cb.oracles.neural(optimiser=optax.adam(rate))))
-
-    def finite(model):
-        return dict(describe("", cb.oracles.finite_class(model, [1.0, 2.0])))
-
-    assert neural(0.1) == neural(0.1) != neural(0.2)
-    doubled = finite(lambda p, x: 2 * p * x[0])
-    assert doubled != finite(lambda p, x: 3 * p * x[0])
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "empty", "foreign"])
@@ -227,7 +215,9 @@ def sample(name, tmp_path):
     return shutil.copytree(Path(__file__).parent / "samples" / name, tmp_path / "copy")
 
 
-@pytest.mark.parametrize(("version", "engine"), [(1, "scan"), (2, "kernel"), (3, "kernel")])
+@pytest.mark.parametrize(
+    ("version", "engine"), [(1, "scan"), (2, "kernel"), (3, "kernel"), (4, "kernel")]
+)
 def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, engine, on_cpu):
     folder = sample(f"format-{version}", tmp_path)
     stored, before = cb.load(folder), contents(folder)
@@ -237,7 +227,7 @@ def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, 
     extended = sample_sweep(folder, 4)
     xr.testing.assert_equal(extended.reward[..., :3], stored.reward)
     xr.testing.assert_identical(cb.load(folder), extended)
-    assert stored.attrs["format"] == version and extended.attrs["format"] == 3
+    assert stored.attrs["format"] == version and extended.attrs["format"] == 4
     assert stored.attrs["engine"] == extended.attrs["engine"] == engine
     assert all(contents(folder)[name] == before[name] for name in before if name.endswith("npz"))
 
@@ -273,7 +263,7 @@ def test_batches_from_before_a_default_was_corrected_are_not_extended(
 ):
     job = {"env": env, "policies": {"p": cb.policies.fixed(0)}, "budgets": [5]} | options
     with monkeypatch.context() as patch:
-        patch.setattr(corrections, "MADE", corrections.MADE[:1])
+        patch.setattr(migrations, "CORRECTIONS", migrations.CORRECTIONS[:1])
         sweep(tmp_path, **job, n_trials=2)
     with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
         sweep(tmp_path, **job, n_trials=3)

@@ -12,8 +12,7 @@ import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.core.periods import period_of
 from cbwk_jax.engine.job import bytes_per_trial, checked_job
-from cbwk_jax.storage.identity import describe
-from cbwk_jax.sweeps.first_defaults import with_first_defaults
+from cbwk_jax.storage.migrations import described_by_class, with_first_defaults
 from cbwk_jax.types import Decision, Policy
 from tests.helpers import TEXTBOOK, linear_table, one_run
 from tests.worlds import T, World, X, replay
@@ -267,7 +266,7 @@ def test_stored_descriptions_hold():
     parts = {"env": env, "auto": policies.auto(memory=20), "ridge": oracles.ridge(memory=20)}
     parts["forecast"] = policies.resolving(oracles.exact(), forecast=linear_table())
     pinned = json.loads((Path(__file__).parent / "samples" / "worlds.json").read_text())
-    assert dict(describe("", with_first_defaults(parts))) == pinned
+    assert described_by_class(with_first_defaults(parts)) == pinned
 
 
 def table(x=3, a=2, **options):

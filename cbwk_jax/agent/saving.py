@@ -19,12 +19,10 @@ from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.core.files import written_whole
 from cbwk_jax.core.scaling import Scaling
 from cbwk_jax.data._encoder import Encoder
-from cbwk_jax.identity.code import comparable, describe_code
+from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.oracles._forgetting import checked_memory
 from cbwk_jax.policies._auto import Auto
-from cbwk_jax.storage.identity import describe
-from cbwk_jax.sweeps.experiment import changes
-from cbwk_jax.sweeps.first_defaults import with_first_defaults
+from cbwk_jax.storage import identity, migrations
 from cbwk_jax.types import Policy, Spec
 
 FORMAT = 2
@@ -52,11 +50,6 @@ def contents(rounds: Rounds, has_first_defaults: bool) -> Contents:
     return header, {name: array.copy() for name, array in rounds.seat.changing().items()}
 
 
-def _described(policy: Policy) -> dict[str, dict[str, str]]:
-    settings = dict(describe("policy", policy, with_code=False))
-    return {"policy": settings, "code": describe_code({"policy": policy})}
-
-
 def _is_an_agent(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -68,8 +61,12 @@ def _is_an_agent(path: Path) -> bool:
 def write(path: Path, policy: Policy, seat: CompiledPolicy, made: Contents) -> None:
     if path.is_file() and path.stat().st_size and not _is_an_agent(path):
         raise ValueError(f"{path} holds something other than an agent; name another file")
-    header, arrays = made[0] | _described(policy), made[1]
-    header["computation"] = header["code"] and seat.computation()
+    header, arrays = (
+        made[0] | {"policy": migrations.described_by_class({"policy": policy})},
+        made[1],
+    )
+    header["computation"] = has_users_code(policy) and seat.computation()
+    header["build"] = identity.build()
     text = np.frombuffer(json.dumps(header).encode(), np.uint8)
     with written_whole(path) as file:
         np.savez(file, allow_pickle=False, **{_HEADER: text}, **arrays)
@@ -91,16 +88,16 @@ class Stored:
             raise ValueError(f"{path} has format {version}, from a later release; upgrade cbwk-jax")
         self.has_first_defaults = self.header.get("has_first_defaults", True)
         self.path, self.policy = path, self._migrated(policy) if self.has_first_defaults else policy
-        self.given = _described(self.policy)
-        stored, given = self.header["policy"], self.given["policy"]
-        self._refuse(changes(stored, given, {**stored, **given}))
+        self._refuse(
+            migrations.differences_by_class(self.header["policy"], {"policy": self.policy})
+        )
 
     def _migrated(self, policy: Policy) -> Policy:
         """`auto` once took a memory for its prices alone, where its oracle could not forget."""
         memory = self.header["policy"].get("policy.memory")
         if isinstance(policy, Auto) and policy.memory is None and memory:
             policy = replace(policy, memory=checked_memory(float(memory)))
-        return with_first_defaults(policy)
+        return migrations.with_first_defaults(policy)
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
@@ -120,14 +117,15 @@ class Stored:
 
     def rounds(self, terms: AgentConfig, seat: CompiledPolicy) -> Rounds:
         """As in a sweep, an edit to the user's code counts only if it changes what is computed."""
-        header, code, own = self.header, self.given["code"], seat.changing()
-        edits = changes(header["code"], code, comparable(header["code"], code))
-        self._refuse(edits if edits and header["computation"] != seat.computation() else [])
+        header, own = self.header, seat.changing()
+        is_compared = header["computation"] and header.get("build") == identity.build()
+        if is_compared and header["computation"] != seat.computation():
+            self._refuse(["its code, or a value that it reads, has changed"])
         stored, given = (
             {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}
             for arrays in (self.arrays, own)
         )
-        self._refuse(changes(stored, given, {**stored, **given}))
+        self._refuse(identity.differences(stored, given))
         for name, array in own.items():
             array[...] = self.arrays[name]
         choices = {id: Open.of(*own) for id, *own in header["open"]}

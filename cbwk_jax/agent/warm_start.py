@@ -15,11 +15,11 @@ from cbwk_jax.agent.accounts import Accounts
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.steps import AgentState, features_shape
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import describe
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import arm_labels
 from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import bound, on_host
-from cbwk_jax.storage.identity import describe
 from cbwk_jax.types import (
     Estimate,
     Observation,

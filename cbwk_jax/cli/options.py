@@ -57,7 +57,6 @@ def add_oracle(add: Add) -> None:
 def add_units(add: Add, default: str) -> None:
     add(
         "--units",
-        type=lambda name: "ranges" if name == "unit" else name,
         choices=("ranges", "raw"),
         default=default,
         help="of the defaults: each value over its scale, or raw values",

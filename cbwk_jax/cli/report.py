@@ -35,7 +35,7 @@ def cautions(results: xr.Dataset) -> Iterator[str]:
     """What a mean reward hides: a run that ends early, and an arm that had no chance."""
     described = json.loads(results.experiment)
     has_null_arm = described.get("env.spec.null_arm") == "True"
-    skips = "env.spec.restricts_arms" in described and not has_null_arm
+    skips = described.get("env.spec.restricts_arms") == "True" and not has_null_arm
     skips |= results.attrs["stop"] == "skip" or "periods" in results.attrs
     shortfall = (
         "misses rounds: on average it plays" if skips else "runs dry early: on average after"

@@ -22,8 +22,7 @@ from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.envs._timetable import ORDERS, Timetable
-from cbwk_jax.storage import manifest
-from cbwk_jax.sweeps.first_defaults import with_first_defaults
+from cbwk_jax.storage import manifest, migrations
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Policy
 
@@ -181,19 +180,19 @@ def _has_benchmark(env: Environment, stop: str, job: dict[str, Any]) -> bool:
 def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[str, Policy]:
     own = stored["labels"]["families"] if stored else []
     names = options.policies or (own if own and {*own} <= {*POLICIES} else DEFAULT_POLICIES)
-    if options.units == "raw" or "InUnitRanges" not in stored.get("experiment", {}).values():
-        return shared.named_policies(options, names, len(_costs(options)))
-    # The folder is from when the command scaled its policies with a wrapper, and it keeps them.
-    raw = argparse.Namespace(**vars(options) | {"units": "raw"})
-    first = with_first_defaults(shared.named_policies(raw, names, len(_costs(options))))
-    return {n: first[n] if n == "auto" else policies.in_unit_ranges(first[n]) for n in names}
+
+    def named(**changes: Any) -> dict[str, Policy]:
+        own = argparse.Namespace(**vars(options) | changes)
+        return shared.named_policies(own, names, len(_costs(options)))
+
+    return named() if options.units == "raw" else migrations.command_policies(stored, named)
 
 
 def main(options: argparse.Namespace) -> None:
     folder = options.out.expanduser()
     stored = manifest.earlier(folder)
     chosen, budgets = _policies(options, stored), shared.budgets(options, len(_costs(options)))
-    env = environment(options, not stored or "env.spec.shared_context" in stored["experiment"])
+    env = environment(options, migrations.command_may_share_context(stored))
     job: dict[str, Any] = {
         "horizon": _horizon(options, env),
         "budgets": budgets,

@@ -50,7 +50,8 @@ def array(
             f"{name} must be a number or a rectangular array of numbers, got {reprlib.repr(value)}"
         ) from None
     with np.errstate(over="ignore"):
-        cast = given.astype(jnp.result_type(float), copy=False)
+        # A part must not change with a small array that the caller later overwrites.
+        cast = given.astype(jnp.result_type(float), copy=given.size < 2**16)
     refuse_entries(name, given, ~np.isfinite(cast), f"finite in {cast.dtype}")
     if above is not None:
         refuse_entries(name, given, cast <= above, f"above {above:g}")

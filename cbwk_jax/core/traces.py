@@ -6,15 +6,26 @@ or of this package may not.
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
 from cbwk_jax.core.arrays import abstract
-from cbwk_jax.storage.identity import as_numpy, digest
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value, order="C")
 
 
 def _joined(*words: Any) -> str:

@@ -1,20 +1,82 @@
-"""What to trace of an environment and of a policy, to notice that a user has edited one."""
+"""Noticing that a user's code, or a value that it reads, has changed since JAX compiled it.
+
+JAX keys what it has compiled on a part's class and shapes, so it would go on with the old code.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import uuid
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import subjaxprs
 
+from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.checks import traced
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.traces import program_hash
 from cbwk_jax.engine.delays import blank_observation
 from cbwk_jax.engine.derivatives import without_derivative
-from cbwk_jax.identity.edits import notice_edits
 from cbwk_jax.types import Environment, Feedback, Policy, Problem
 
 _DRAWS: Any = Draws(*np.zeros(3, np.uint32))
+_LIBRARIES = str(Path(__file__).parents[1]), str(Path(jax.__file__).parent)
+_LAST_SEEN: dict[Any, Any] = {}
+
+
+def has_users_code(part: Any) -> bool:
+    """Whether it holds a function, or an object whose class is not this package's."""
+    if isinstance(part, dict | list | tuple):
+        return any(map(has_users_code, part.values() if isinstance(part, dict) else part))
+    if dataclasses.is_dataclass(part) and type(part).__module__.startswith("cbwk_jax."):
+        return has_users_code([getattr(part, field.name) for field in dataclasses.fields(part)])
+    return callable(part) or dataclasses.is_dataclass(part)
+
+
+def recompile_if_changed(key: Any, now: Any) -> None:
+    if _LAST_SEEN.setdefault(key, now) != now:
+        jax.clear_caches()
+        _LAST_SEEN[key] = now
+
+
+def _may_be_stale(jaxpr: Any) -> bool:
+    """JAX keeps the traces of a user's jitted helpers and loop bodies too."""
+    return any(
+        not (inner.debug_info.func_filename or __file__).startswith(_LIBRARIES)
+        or _may_be_stale(inner)
+        for inner in subjaxprs(jaxpr)
+    )
+
+
+def _notice_edits(calls: Callable[..., Any], part: Any, *others: Any) -> list[Any]:
+    """Trace `calls(part, *others)`, and return the traced values that the part closes over."""
+    if not has_users_code(part):
+        return []
+    leaves, structure = jax.tree.flatten(shapes := abstract((part, *others)))
+
+    def trace() -> Any:
+        return jax.make_jaxpr(lambda *args: calls(*args))(*shapes)  # a new function is not cached
+
+    try:
+        fresh = jaxpr = trace()
+        if _may_be_stale(jaxpr.jaxpr):
+            with set_xla_metadata(unique=uuid.uuid4().hex):  # no cache holds this context
+                fresh = trace()
+    except Exception:  # the run meets it again, and says more about it
+        return []
+    if not traced(jaxpr.consts, fresh.consts):
+        now = program_hash(fresh)
+        if fresh is not jaxpr and program_hash(jaxpr) != now:
+            jax.clear_caches()
+        recompile_if_changed((structure, *leaves), now)
+    return [value for value in jaxpr.consts if traced(value)]
 
 
 def _env_calls(env: Environment, draws: Draws) -> Any:
@@ -39,8 +101,8 @@ def _policy_calls(policy: Policy, problem: Problem, draws: Draws) -> Any:
 
 
 def notice_env_edits(env: Environment) -> None:
-    notice_edits(_env_calls, env, _DRAWS)
+    _notice_edits(_env_calls, env, _DRAWS)
 
 
 def notice_policy_edits(policy: Policy, problem: Problem) -> None:
-    without_derivative(notice_edits(_policy_calls, policy, problem, _DRAWS))
+    without_derivative(_notice_edits(_policy_calls, policy, problem, _DRAWS))

@@ -20,10 +20,10 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import Sum
 from cbwk_jax.engine import chunks
 from cbwk_jax.engine.compiling import quick_options
+from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.engine.fused import Stages
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.round import TrialState
-from cbwk_jax.identity.edits import has_users_code
 from cbwk_jax.kernel import KernelFault, native
 from cbwk_jax.types import Policy
 
@@ -105,7 +105,7 @@ def _verify(stages: Stages, job: Job, policy: Policy, lanes: int) -> None:
     outcome = chunks.empty_outcome(stages, runs)
     worker = chunks.Worker(stages, columns, outcome, runs, lanes, threading.Event())
     stages.advance.as_kernel()
-    if has_users_code(job.env, policy):
+    if has_users_code((job.env, policy)):
         key = "verdict", jax.__version__, native.host(), worker.advance.source  # type: ignore[attr-defined]
         verdict = native.cached(key, lambda: str(_disputed_share(stages, worker, runs)).encode())
         if float(verdict) > _MOST_DISPUTED:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.envs._linear import pool_generator
 from cbwk_jax.envs._pool import Table, block_per_arm, in_blocks
@@ -23,6 +24,7 @@ class Deferral(Table):
         return jnp.stack([(noise < mean[0]).astype(mean.dtype), mean[1]])
 
 
+@factory
 def deferral(
     *, expert_accuracy: float = 0.95, n_topics: int = 3, n_contexts: int = 1000, seed: int = 0
 ) -> Environment:

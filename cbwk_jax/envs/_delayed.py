@@ -12,6 +12,7 @@ import numpy as np
 from cbwk_jax._changing import WithSpec
 from cbwk_jax.core import checks
 from cbwk_jax.core.delays import Delay, Delays
+from cbwk_jax.core.description import factory
 from cbwk_jax.types import Environment, component
 
 LONGEST_DELAY = 1_000_000
@@ -39,6 +40,7 @@ def _delay(name: str, given: Any) -> Delay:
     return Delay(longest, None if choices.min() == longest else choices.astype(np.int32))
 
 
+@factory
 def delayed(env: Environment, *, reward: Any = 0, cost: Any = 0) -> Environment:
     """The same world, but a policy hears of each reward and cost so many rounds later.
 

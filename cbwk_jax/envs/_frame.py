@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import argument, call_of, made_by
 from cbwk_jax.data import _columns, _layouts
 from cbwk_jax.data._encoder import Encoder
 from cbwk_jax.data._encoding import encode
@@ -119,7 +120,9 @@ def from_frame(
     resources = _layouts.resource_names(targets[1:])
     labels: dict[str, Any] = {"arm_names": layout.arms, "resource_names": resources}
     env = table(encoded, outcomes[..., 0], outcomes[..., 1:], **(labels | options))
-    env = in_blocks(env) if fitted.form == "blocks" else env
+    if fitted.form == "blocks" and (call := call_of(env)):
+        arguments = call.arguments | {"in_blocks": argument(True)}
+        env = made_by(call._replace(arguments=arguments), in_blocks(env))
     vars(env)["_encoder"] = fitted  # as a field, it would make every new table compile anew
     return env
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.envs._pool import Pool, pool_fields
 from cbwk_jax.types import Environment, component
@@ -34,6 +35,7 @@ def pool_generator(n_contexts: int, numbers_per_context: int, seed: int) -> Any:
     return np.random.RandomState(checks.word("seed", seed))
 
 
+@factory
 def linear(
     *,
     n_arms: int = 10,

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from cbwk_jax._changing import Changing, Demand, available_arms, check_world, demand
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.envs._pool import Pool
@@ -132,6 +133,7 @@ def _holding(ranges: list[Array]) -> Array:
     return xp.stack([low.min(axis=1), high.max(axis=1)], axis=1)
 
 
+@factory
 def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
     """Each world in turn, from its start until the next one's. Policies are not told of a change.
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.envs._linear import pool_generator
 from cbwk_jax.envs._pool import Table, block_per_arm, in_blocks
@@ -29,6 +30,7 @@ class Pricing(Table):
         return jnp.where(sold, jnp.stack([take(self.prices, arm), jnp.ones(())]), 0.0)
 
 
+@factory
 def pricing(
     *,
     prices: Any = (0.2, 0.4, 0.6, 0.8, 1.0),

@@ -10,6 +10,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.data._ranges import check_probabilities
 from cbwk_jax.envs._pool import Pool, pool_fields
@@ -41,6 +42,7 @@ def squash(features: np.ndarray) -> np.ndarray:
     return scaled
 
 
+@factory
 def ranking(
     data: RankingData,
     *,

@@ -11,6 +11,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Environment, Spec, State, component
 
@@ -59,6 +60,7 @@ class Rideshare(Environment):
         return self.people, jnp.full(len(self.people), 1 / len(self.people))
 
 
+@factory
 def rideshare() -> Environment:
     """Help people appear in court with nothing, a voucher or a ride, fairly across two groups.
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.data._ranges import (
     STOPPING_PAYS,
     checked_ranges,
@@ -66,6 +67,7 @@ def _filled_in(means: Any, mask: Any) -> Any:
     return xp.where(mask.reshape(mask.shape + (1,) * first.ndim), given, first)
 
 
+@factory
 def table(
     features: Any,
     rewards: Any,

@@ -9,6 +9,7 @@ from jax import Array
 
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._prior import count_pull, with_prior
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
@@ -43,6 +44,7 @@ class ArmMean(Separable):
         return counts, means + step * (sample.values[:, None] - means)
 
 
+@factory
 def arm_mean(*, width: float | None = None, prior: Any = None, units: str = "ranges") -> Oracle:
     """Each arm's mean of n observations ± width/√n, clipped to the range.
 

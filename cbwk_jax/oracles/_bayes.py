@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
 from cbwk_jax.oracles._kalman import Kalman
@@ -221,6 +222,7 @@ class Bayes(Fading):
         return replace(state, fits=each(state.fits), counts=kept * state.counts)
 
 
+@factory
 def bayes(*, memory: float | None = None, prior: Any = None) -> Oracle:
     """A linear model that learns each target's noise and scale. Its bounds are 90% intervals.
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._arm_mean import shrinking_width
 from cbwk_jax.oracles._forest import Boosting, Forest, bin_numbers, quantile_edges
@@ -89,6 +90,7 @@ class BoostedTrees(Separable):
         return replace(state, forests=lax.map(fit, history.values.T), fitted=used.any())
 
 
+@factory
 def boosted_trees(
     *,
     n_trees: int = 30,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cbwk_jax._stepwise import Separable
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
@@ -24,6 +25,7 @@ class Exact(Separable):
         return None
 
 
+@factory
 def exact() -> Oracle:
     """The true means, with no width. It is the only oracle that sees them."""
     return Exact()

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
@@ -94,6 +95,7 @@ class Logistic(Separable):
         return replace(state, theta=theta)
 
 
+@factory
 def logistic(
     *,
     beta: float = 0.3,

@@ -14,6 +14,7 @@ from jax import Array, lax
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
@@ -124,6 +125,7 @@ class Neural(Separable):
         return replace(state, layers=layers, optimiser_state=optimiser_state, head=head)
 
 
+@factory
 def neural(
     *,
     hidden: Sequence[int] = (32, 32),

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import with_prior
@@ -159,11 +160,13 @@ class RegressionBounds(Separable):
         return add(state, sample.features, sample.values, sample.weight)
 
 
+@factory
 def linear_class(*, reg: float = 1.0) -> FunctionClass:
     """θ·x, with reg ‖θ‖² counted in the loss."""
     return LinearClass(checks.number("reg", reg, above=0))
 
 
+@factory
 def finite_class(model: Callable[[Any, Array], Array], candidates: Any) -> FunctionClass:
     """`model(parameters, x)` for each of a list of parameters, with no further structure.
 
@@ -182,6 +185,7 @@ def finite_class(model: Callable[[Any, Array], Array], candidates: Any) -> Funct
     return FiniteClass(stacked, model)
 
 
+@factory
 def regression_bounds(
     functions: FunctionClass | None = None,
     *,

@@ -12,6 +12,7 @@ from jax import Array
 from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import Sum
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
@@ -153,6 +154,7 @@ class AroundPrior(Separable):
         return self.ridge.update(self._shifted(task), state, sample)
 
 
+@factory
 def self_normalised(*, noise: Any, norm: Any, delta: float = 0.05) -> SelfNormalised:
     """The radius of Abbasi-Yadkori et al. 2011, for `ridge(radius=...)`.
 
@@ -171,6 +173,7 @@ def self_normalised(*, noise: Any, norm: Any, delta: float = 0.05) -> SelfNormal
     )
 
 
+@factory
 def ridge(
     *,
     beta: float = 0.3,

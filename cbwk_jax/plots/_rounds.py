@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ import numpy as np
 from cbwk_jax.core.summaries import half_width
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, style, wrapped
 from cbwk_jax.plots._picking import picked, title
+from cbwk_jax.storage import migrations
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -112,13 +112,7 @@ def _price_units(data: xr.Dataset) -> list[float]:
     """What a price is multiplied by when it is reported as a queue, raw or `in_unit_ranges`."""
     if "cost_scale" in data:
         return [1.0, *np.ravel(data.cost_scale / data.reward_scale)]
-    described = json.loads(data.attrs.get("experiment", "{}"))
-    if "env" in data.coords and data.env.size == 1:
-        described = described.get(data.env.item(), described)
-    ranges = described.get("env.spec.ranges", "")
-    lengths = np.ptp(json.loads(ranges), axis=1) if ranges.startswith("[") else np.ones(1)
-    lengths = np.where(lengths > 0, lengths, 1)
-    return [1.0, *(lengths[1:] / lengths[0])]
+    return [1.0, *migrations.price_units(data)]
 
 
 def with_queues(data: xr.Dataset) -> np.ndarray:

@@ -9,6 +9,7 @@ from jax import Array
 
 from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
 from cbwk_jax.core.arrays import first_largest, take, total
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._bayes import bayes
 from cbwk_jax.oracles._forgetting import checked_memory, with_memory
@@ -257,6 +258,7 @@ class Auto(Stepwise):
         return replace(state, learned=learned)
 
 
+@factory
 def auto(
     *, oracle: Oracle | None = None, cost_oracle: Oracle | None = None, memory: float | None = None
 ) -> Policy:

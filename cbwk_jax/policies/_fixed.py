@@ -13,6 +13,7 @@ from cbwk_jax._changing import check_world, demand
 from cbwk_jax._stepwise import News, Note, Stepwise
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import action_labels
 from cbwk_jax.lp import allocations
@@ -138,6 +139,7 @@ class BestMix(Unchanging):
         return Decision(arm, mean[0], mean[1:], probability)
 
 
+@factory
 def fixed(arm: int | str) -> Policy:
     """Always play one arm, given by its index or its name. Its estimates are 0.
 
@@ -149,6 +151,7 @@ def fixed(arm: int | str) -> Policy:
     return Fixed(index, None)
 
 
+@factory
 def best_mix(env: Environment, *, one_arm: bool = False) -> Policy:
     """Draw arms with the best fixed probabilities, knowing the means but ignoring the context.
 

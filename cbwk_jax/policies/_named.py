@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.policies._compose import Pacing, composed
 from cbwk_jax.policies._controllers import Controller, DualDescent, PassesWhenShort
 from cbwk_jax.policies._hedge import Hedge, LagrangeHedge
@@ -37,6 +38,7 @@ def _hedge(step: Any, z: Any, use_bounds: bool, units: str) -> Hedge:
     return Hedge(_step(step), radius, use_bounds, checks.is_scaled(units))
 
 
+@factory
 def aupd(
     oracle: Oracle,
     *,
@@ -61,6 +63,7 @@ def aupd(
     return composed(oracle, pacing, cost_oracle=cost_oracle)
 
 
+@factory
 def pgd(
     oracle: Oracle,
     *,
@@ -86,6 +89,7 @@ def pgd(
     return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
 
 
+@factory
 def pgd_adaptive(
     oracle: Oracle,
     *,
@@ -116,6 +120,7 @@ def pgd_adaptive(
     return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
 
 
+@factory
 def square_cbwk(
     oracle: Oracle,
     *,
@@ -152,6 +157,7 @@ def square_cbwk(
     return TwoStage(policy, error, checks.count("two_stage", two_stage))
 
 
+@factory
 def lin_cbwk(
     oracle: Oracle,
     *,
@@ -164,6 +170,7 @@ def lin_cbwk(
     return composed(oracle, _hedge(step, z, use_bounds=True, units=units), cost_oracle=cost_oracle)
 
 
+@factory
 def lagrange_cbwlc(
     oracle: Oracle,
     *,
@@ -187,6 +194,7 @@ def lagrange_cbwlc(
     return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
 
 
+@factory
 def mirror_descent(
     oracle: Oracle,
     *,
@@ -221,6 +229,7 @@ def mirror_descent(
     return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
 
 
+@factory
 def thompson(
     oracle: Oracle,
     *,
@@ -248,6 +257,7 @@ def thompson(
     return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, sample=scale)
 
 
+@factory
 def pid(
     oracle: Oracle,
     *,
@@ -275,11 +285,13 @@ def pid(
     return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
 
 
+@factory
 def greedy(oracle: Oracle, *, cost_oracle: Oracle | None = None) -> Policy:
     """Play the highest upper bound on reward, whatever it costs."""
     return composed(oracle, Unpaced(), cost_oracle=cost_oracle)
 
 
+@factory
 def uniform(oracle: Oracle, *, cost_oracle: Oracle | None = None) -> Policy:
     """Play every arm, the null arm too, with equal probability. The oracle only watches."""
     return composed(oracle, Unpaced(), selection=Uniform(), cost_oracle=cost_oracle)

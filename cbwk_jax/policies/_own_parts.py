@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._compose import Pacing, composed
 from cbwk_jax.policies._selection import Choice, Selection
@@ -101,6 +102,7 @@ class ScaledSelection(Selection):
         return self.rule.choose(scaled_problem(problem), seen, scores / unit[0], believed, draws)
 
 
+@factory
 def compose(
     oracle: Oracle,
     pacing: Pacing,

@@ -9,6 +9,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import total
+from cbwk_jax.core.description import factory
 from cbwk_jax.policies._compose import Prompt, composed
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.types import (
@@ -158,6 +159,7 @@ class Paced(Prompt):
         return Pace(prices, squares, self.pressure(problem, even), usual)
 
 
+@factory
 def paced(
     oracle: Oracle,
     *,

@@ -11,6 +11,7 @@ from jax import Array, lax
 from cbwk_jax._stepwise import Note, Played
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, take
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.allocations import priced_plans
 from cbwk_jax.policies._compose import lagrangian, optimistic
@@ -117,6 +118,7 @@ class Resolving(Planner):
         return priced_plans(jnp.where(is_seen, means, 0.0), is_seen.astype(float), rate)
 
 
+@factory
 def resolving(
     oracle: Oracle,
     *,

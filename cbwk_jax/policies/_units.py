@@ -8,6 +8,7 @@ from jax import Array
 
 from cbwk_jax._stepwise import News, Note, Played, Stepwise, stepwise
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._fixed import BestMix
 from cbwk_jax.policies._forecast import Forecasting
@@ -123,6 +124,7 @@ class InUnitRanges(Stepwise):
         return self.inner.refit(scaled_problem(problem), state, rounds)
 
 
+@factory
 def in_unit_ranges(policy: Policy) -> Policy:
     """Show a policy of your own rewards, costs and budgets divided by their scales.
 

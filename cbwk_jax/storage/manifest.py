@@ -1,4 +1,4 @@
-"""`experiment.json`: its formats, and the checks that it is as it was written."""
+"""A sweep's `experiment.json`. Every batch repeats its `id`, which an upgrade never changes."""
 
 from __future__ import annotations
 
@@ -7,25 +7,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cbwk_jax.core.files import written_whole
-from cbwk_jax.core.labels import variant_name
-from cbwk_jax.engine.results import curve_rounds
-from cbwk_jax.storage.identity import are_equal, describe
+from cbwk_jax.storage import migrations
 
-FORMAT = 3
+FORMAT = 4
 NAME = "experiment.json"
 Manifest = dict[str, Any]
-_KEYS = ("format", "n_trials", "engines", "labels", "experiment", "programs", "code")
+_KEYS = ("format", "n_trials", "engines", "labels", "experiment", "id", "programs", "build")
 
 
 def hashed(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
-
-
-def experiment_id(manifest: Manifest) -> str:
-    return hashed(manifest["experiment"])
 
 
 def _checksum(manifest: Manifest) -> str:
@@ -39,44 +31,14 @@ def damaged(folder: Path, cause: str) -> ValueError:
     )
 
 
-def _check_labels(manifest: Manifest) -> None:
-    """The labels repeat parts of the experiment, whose hash is in every batch."""
-    labels, experiment = manifest["labels"], manifest["experiment"]
-    names = list(map(variant_name, labels["families"], labels["parameters"]))
-    repeated = {
-        "budgets": np.array(labels["budgets"], experiment["precision"].strip("'")),
-        "horizon": labels["horizon"],
-        "policy names": ", ".join(names),
-    }
-    agrees = {key: are_equal(experiment[key], value) for key, value in describe("", repeated)}
-    for field, key in [("arm_names", "arms"), ("resource_names", "resources")]:
-        agrees[key] = all(  # NumPy's strings are described without quotes
-            experiment.get(f"env.spec.{field}[{i}]") in (None, repr(x), str(x).replace("'", ""))
-            for i, x in enumerate(labels[key])
-        )
-    agrees |= {
-        "policies": labels["policies"] == names,
-        "rounds": labels["rounds"] == curve_rounds(labels["horizon"]).tolist(),
-        "engines": {manifest["engines"][name] for name in names} <= {"kernel", "scan"},
-        "note": isinstance(labels["note"], str),
-        "n_trials": isinstance(manifest["n_trials"], int),
-    }
-    for key in (key for key in agrees if not agrees[key]):
-        raise ValueError(f"its entry for {key} does not fit the experiment")
-    if missing := {"seed", "stop", "random_stream", "regret"} - {*experiment}:
-        raise KeyError(missing.pop())
-
-
-def _migrated(stored: Manifest) -> Manifest:
-    if stored["format"] == 1:
-        stored["engines"] = dict.fromkeys(stored["labels"]["policies"], "scan")
-    if stored["format"] < 3:
-        stored |= {"programs": {}, "code": {}}
-    manifest = {key: stored[key] for key in _KEYS}
-    _check_labels(manifest)
-    if stored["format"] >= 3 and stored["checksum"] != _checksum(manifest):
+def _checked(stored: Manifest) -> Manifest:
+    checksum = stored.pop("checksum") if stored["format"] >= 3 else None
+    manifest = stored if stored["format"] == FORMAT else migrations.sweep_manifest(stored, hashed)
+    if not isinstance(manifest["labels"]["note"], str):
+        raise ValueError("its note is no text")
+    if checksum not in (None, _checksum(stored)):
         raise ValueError("it fails its checksum")
-    return manifest
+    return {key: manifest[key] for key in _KEYS}
 
 
 def read(folder: Path) -> Manifest:
@@ -87,7 +49,7 @@ def read(folder: Path) -> Manifest:
     try:
         stored = json.loads(path.read_bytes())
         if 1 <= stored["format"] <= FORMAT:
-            return _migrated(stored)
+            return _checked(stored)
     except KeyError as error:
         raise damaged(folder, f"it lacks the entry {error}") from None
     except (ValueError, TypeError, AttributeError) as error:

@@ -62,7 +62,7 @@ def labels(
     }
 
 
-def witness_points(horizon: int) -> np.ndarray:
+def reference_points(horizon: int) -> np.ndarray:
     """A few of the curve's points, each about twice as late as the one before."""
     return np.unique(np.geomspace(1, len(curve_rounds(horizon)), 8).round().astype(int)) - 1
 
@@ -208,9 +208,9 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
     }
     if "feature_scales" in named:
         attrs["feature_scales"] = json.dumps(named["feature_scales"])
-    if "periods" in experiment:
+    if experiment.get("periods", "None") != "None":
         attrs |= {
             "periods": int(experiment["periods"]),
-            "carry_over": int("carry_over" in experiment),
+            "carry_over": int(experiment.get("carry_over") == "True"),
         }
     return xr.Dataset(data, coords, attrs)

@@ -1,40 +1,54 @@
-"""Whether a folder holds the experiment that a call describes: its settings, then its code."""
+"""Whether a folder holds the experiment that a call describes: its settings, then its traces."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.core.arrays import abstract
-from cbwk_jax.core.draws import STREAM_VERSION
+from cbwk_jax.core.description import description
+from cbwk_jax.core.draws import STREAM_VERSION, Draws
+from cbwk_jax.core.traces import traced_hash
+from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.measuring import as_given
-from cbwk_jax.identity.code import IN_THIS_PYTHON, comparable, describe_code
-from cbwk_jax.identity.edits import recompile_if_changed
-from cbwk_jax.storage.identity import SOURCE, are_equal, describe
+from cbwk_jax.engine.round import TrialInputs, begin, play_round
+from cbwk_jax.engine.segments import schedule
+from cbwk_jax.storage import identity, manifest, migrations
 from cbwk_jax.storage.manifest import Manifest
-from cbwk_jax.sweeps import replay
-from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
-from cbwk_jax.sweeps.programs import means_program, policy_program
+from cbwk_jax.types import Environment, Policy
 
 
-def _another_experiment(changes: list[str]) -> str:
+def another_experiment(changes: list[str]) -> str:
     more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
     return f"holds a different experiment: {'; '.join(changes[:3])}{more}. Name another folder"
 
 
-def changes(stored: dict[str, str], wanted: dict[str, str], keys: Any) -> list[str]:
-    def change(key: str) -> str:
-        if key.endswith((IN_THIS_PYTHON, SOURCE)):
-            return f"the code of {key.removesuffix(IN_THIS_PYTHON).removesuffix(SOURCE)} changed"
-        return f"{key} was {stored.get(key, 'unset')} and is now {wanted.get(key, 'unset')}"
+def _policy_program(job: Job, policy: Policy, stop: str) -> str:
+    rules = job.rules(stop)
 
-    return [change(key) for key in keys if not are_equal(stored.get(key), wanted.get(key))]
+    def run(env: Environment, policy: Policy, budgets: Any, draws: Draws, t: Any) -> Any:
+        problem = rules.problem(env, budgets)
+        first = begin(policy, problem, draws, stop, jnp.bool_(True))
+        inputs = TrialInputs(budgets, draws, env.instance(draws))
+        later, row = play_round(env, policy, inputs, first, t, rules)
+        refits = np.array(schedule(policy, problem).refits, int)
+        return later, row, refits, len(refits) and policy.refit(problem, later.state, t)
+
+    draws = Draws(job.seed, job.seed, job.seed)
+    return traced_hash(run, job.env, policy, job.budgets[0], draws, np.int32(0))
+
+
+def _means_program(job: Job) -> str:
+    """What the fluid value is solved from."""
+    draws = Draws(job.seed, job.seed, job.seed)
+    return traced_hash(BenchmarkSpec("fluid", job.horizon).table, job.env, draws)
 
 
 @dataclass(frozen=True)
@@ -44,15 +58,15 @@ class Experiment:
     stop: str
     regret: bool
 
-    def described(self, with_code: bool = False) -> dict[str, str]:
+    def _contents(self) -> dict[str, Any]:
         job = self.job
-        contents = {
+        return {
             "seed": job.seed,
             "horizon": job.horizon,
             "budgets": job.budgets,
             "stop": self.stop,
             "periods": job.periods,
-            "carry_over": job.carry_over,
+            "carry_over": bool(job.carry_over),
             "regret": self.regret,
             "random_stream": STREAM_VERSION,
             "precision": job.budgets.dtype.name,
@@ -61,71 +75,50 @@ class Experiment:
             "tuning trials": {v.name: v.tuning.n_trials for v in self.variants if v.tuning},
             "policies": {variant.name: variant.policy for variant in candidates(self.variants)},
         }
-        return dict(describe("", contents, with_code=with_code))
 
-    def has_settings(self, earlier: Manifest) -> bool:
-        return not self._other_settings(earlier["experiment"], self.described())[0]
+    @property
+    def has_users_code(self) -> bool:
+        return has_users_code(self._contents())
 
-    def _other_settings(self, stored: Any, now: dict[str, str]) -> tuple[list[str], list[str]]:
-        """What differs in the settings, and in the sources that formats 1 and 2 hold among them."""
-        keys = {**stored, **now}
-        if keys != now:
-            now = self.described(with_code=True) | now
-        sources = [key for key in keys if key.endswith(SOURCE)]
-        settings = (key for key in keys if key not in sources)
-        return changes(stored, now, settings), changes(stored, now, sources)
+    def described(self) -> dict[str, str]:
+        """With the facts of the spec that reports and figures read."""
+        facts = ("ranges", "null_arm", "shared_context", "restricts_arms", "arm_names")
+        spec = {name: getattr(self.job.env.spec, name) for name in facts}
+        spec |= {name: bool(spec[name]) for name in ("shared_context", "restricts_arms")}
+        return description(self._contents() | {"env.spec": spec})
 
-    def computation(self) -> Manifest:
-        """The manifest's entries `code` and `programs`."""
-        variants = candidates(self.variants)
-        firsts = {members[0].name: members[0].policy for members, _ in stack_alike(variants)}
-        parts = {"env": as_given(self.job.env)} | {f"policies.{v.name}": v.policy for v in variants}
-        code, (leaves, structure) = describe_code(parts), jax.tree.flatten(parts)
-        recompile_if_changed(structure, code)
-        programs = {repr(n): policy_program(self.job, p, self.stop) for n, p in firsts.items()}
+    def other_settings(self, earlier: Manifest) -> list[str]:
+        if earlier["format"] < manifest.FORMAT:
+            return migrations.differences_by_class(earlier["experiment"], self._contents())
+        return identity.differences(earlier["experiment"], self.described())
+
+    def as_first_played(self, earlier: Manifest) -> Experiment | None:
+        """What the same call meant when the folder was stored, if that was something else."""
+        if "scales" in earlier["labels"] or not self.other_settings(earlier):
+            return None
+        variants = [variant.changed_by(migrations.with_first_defaults) for variant in self.variants]
+        first = replace(self, variants=variants)
+        return None if first.other_settings(earlier) else first
+
+    def programs(self) -> dict[str, str]:
+        """The hash of a round's trace for each kind of policy, and of the env's means."""
+        firsts = {
+            group[0].name: group[0].policy for group, _ in stack_alike(candidates(self.variants))
+        }
+        programs = {repr(n): _policy_program(self.job, p, self.stop) for n, p in firsts.items()}
         if self.regret:
-            programs["the env"] = means_program(self.job)
-        shapes = str(abstract(leaves)), self.job.rules(self.stop), self.regret
-        recompile_if_changed((structure, shapes), programs)
-        return {"programs": programs, "code": code}
+            programs["the env"] = _means_program(self.job)
+        leaves, structure = jax.tree.flatten((self.job.env, firsts))
+        key = structure, str(abstract(leaves)), self.job.rules(self.stop), self.regret
+        recompile_if_changed(key, programs)
+        return programs
 
-    def edited_sources(self, folder: Path, earlier: Manifest, wanted: Manifest) -> list[str]:
-        """Raise ValueError for other settings, or for edits that change what is computed.
-
-        Formats 1 and 2 cannot tell such an edit from a reworded comment, so theirs are returned.
-        """
-        found, sources = self._other_settings(earlier["experiment"], wanted["experiment"])
-        if found:
-            raise ValueError(f"{folder} {_another_experiment(found)}")
-        programs, code = earlier["programs"], earlier["code"]
-        other = [name for name in programs if programs[name] != wanted["programs"].get(name)]
-        edits = changes(code, wanted["code"], comparable(code, wanted["code"]))
-        if other and edits:
-            found = [f"{other[0]} computes something else", *edits]
-            raise ValueError(f"{folder} {_another_experiment(found)}")
-        return [] if programs else sources
-
-
-def replayed_difference(
-    earlier: Manifest,
-    wanted: Manifest,
-    edits: list[str],
-    stored: list[Batch],
-    play: Callable[[Job, int, int], Batch],
-    job: Job,
-) -> str:
-    """Equal traces settle it, unless the user's code may hide something, as in a callback."""
-    if not stored or (earlier["programs"] == wanted["programs"] and not wanted["code"]):
-        return ""
-    found = replay.difference(stored, play, job, wanted["labels"], is_suspect=bool(edits))
-    return found and _another_experiment([found, *edits])
-
-
-def check_engines(folder: Path, earlier: Manifest, wanted: Manifest) -> None:
-    for name, engine in earlier["engines"].items():
-        if wanted["engines"][name] != engine:
-            raise ValueError(
-                f'{folder} played {name!r} with engine="{engine}", and rounding differs '
-                'between engines. Resume it on that engine, or with engine="auto" on a CPU, '
-                "or name another folder"
-            )
+    def edits(self, earlier: Manifest, programs: dict[str, str]) -> list[str]:
+        """Another build traces the same code otherwise, so then only a replay can tell."""
+        if earlier["build"] != identity.build() or not self.has_users_code:
+            return []
+        return [
+            f"{name} computes something else, so its code or a value that it reads has changed"
+            for name, stored in earlier["programs"].items()
+            if stored != programs.get(name)
+        ]

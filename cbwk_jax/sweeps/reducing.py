@@ -17,7 +17,7 @@ from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Runner
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome, curve_rounds
-from cbwk_jax.sweeps.dataset import PER_TRIAL, REFERENCE_TRIALS, Batch, witness_points
+from cbwk_jax.sweeps.dataset import PER_TRIAL, REFERENCE_TRIALS, Batch, reference_points
 
 
 def _averaged(outcome: Outcome, fluid: Solution | None, horizon: int) -> dict[str, Any]:
@@ -29,16 +29,18 @@ def _averaged(outcome: Outcome, fluid: Solution | None, horizon: int) -> dict[st
     return series
 
 
-def _witness(outcome: Outcome, trials: Any, horizon: int) -> list[Any]:
+def _reference(outcome: Outcome, trials: Any, horizon: int) -> list[Any]:
     curve = outcome.curve
     series = curve.reward[..., None], curve.spent, curve.prices, curve.queue
-    return [values[:, :, trials][:, :, :, witness_points(horizon)] for values in series]
+    return [values[:, :, trials][:, :, :, reference_points(horizon)] for values in series]
 
 
 def _on_host(outcome: Outcome, fluid: Solution | None, horizon: int) -> Batch:
     # Copies, or each would keep the whole of the device's output alive.
     batch = {name: getattr(outcome, name).copy() for name in PER_TRIAL}
-    batch["witness"] = np.concatenate(_witness(outcome, slice(REFERENCE_TRIALS), horizon), axis=4)
+    batch["reference"] = np.concatenate(
+        _reference(outcome, slice(REFERENCE_TRIALS), horizon), axis=4
+    )
     for name, values in _averaged(outcome, fluid, horizon).items():
         values = values.astype(np.float64)
         values[~batch["finite"]] = 0
@@ -64,17 +66,17 @@ def on_one_device(
     sums = {name: _centred_sums(x, outcome.finite & is_wanted) for name, x in series.items()}
     slots = jnp.clip(jnp.arange(REFERENCE_TRIALS) - trials[0], 0, len(trials) - 1)
     is_here = is_wanted[slots] & (trials[slots] == jnp.arange(REFERENCE_TRIALS))
-    witness = jnp.concatenate(_witness(outcome, slots, horizon), axis=4)
-    witness = jnp.where(is_here[:, None, None], witness, 0)[:, :, None]
-    return {name: getattr(outcome, name) for name in PER_TRIAL}, (sums, witness)
+    reference = jnp.concatenate(_reference(outcome, slots, horizon), axis=4)
+    reference = jnp.where(is_here[:, None, None], reference, 0)[:, :, None]
+    return {name: getattr(outcome, name) for name in PER_TRIAL}, (sums, reference)
 
 
 def play_reduced(runner: Runner, job: Job, n: int, fluid: Solution | None) -> Batch:
     if placing.on_cpu(runner.devices):
         return _on_host(runner.play(job, n), fluid, job.horizon)
     padded = jax.tree.map(lambda x: x.take(range(job.n_trials), axis=1, mode="clip"), fluid)
-    batch, (sums, witness) = runner.play_condensed(job, n, on_one_device, padded)
-    batch["witness"] = witness.sum(axis=2)[:, :, :n]
+    batch, (sums, reference) = runner.play_condensed(job, n, on_one_device, padded)
+    batch["reference"] = reference.sum(axis=2)[:, :, :n]
     for name, parts in sums.items():
         count, centre, first, second = (part.astype(np.float64) for part in parts)
         batch[f"{name}_sum"] = (count * centre + first).sum(axis=2)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.engine.job import Job
-from cbwk_jax.sweeps.dataset import REFERENCE_TRIALS, Batch, witness_points
+from cbwk_jax.sweeps.dataset import REFERENCE_TRIALS, Batch, reference_points
 
 _NUDGE = 1 - 2.0**-20
 _TOTALS, _PRICES, _FLUID = 1e-5, 1e-3, 2e-4  # relative differences that rounding explains
@@ -23,9 +23,9 @@ _SIGMAS = 3.0
 
 
 def _records(batches: list[Batch], has_curves: bool) -> np.ndarray:
-    """`[policy, budget, trial, point, series]`. Before format 3 the one point is the end."""
+    """`[policy, budget, trial, point, series]`. Without curves, the one point is the end."""
     if has_curves:
-        return np.concatenate([batch["witness"] for batch in batches], axis=2)
+        return np.concatenate([batch["reference"] for batch in batches], axis=2)
     ends = [np.concatenate([b["reward"][..., None], b["spent"]], axis=3) for b in batches]
     return np.concatenate(ends, axis=2)[..., None, :]
 
@@ -64,7 +64,7 @@ def difference(
 ) -> str:
     """What the first stored trials do otherwise now, in words, if anything.
 
-    `job.n_trials` is the size of a batch. If the code `is_suspect`, chance gets no allowance.
+    `job.n_trials` is the size of a batch. If `is_suspect`, any difference beyond rounding counts.
     """
     first = int(stored[0]["trials"][0])
     stored = [
@@ -72,7 +72,7 @@ def difference(
         for batch in stored[:REFERENCE_TRIALS]
         if batch["trials"][0] < first + REFERENCE_TRIALS
     ]
-    has_curves = all("witness" in batch for batch in stored)
+    has_curves = all("reference" in batch for batch in stored)
     trials = np.concatenate([np.arange(*batch["trials"]) for batch in stored]) - first
     trials = trials[trials < REFERENCE_TRIALS]
 
@@ -91,7 +91,7 @@ def difference(
         pooled = (n * parted + m * by_rounding) / (n + m)
         chance = _SIGMAS * np.sqrt(pooled * (1 - pooled) * (1 / n + 1 / m))
         for policy, budget, point in np.argwhere(parted > by_rounding + chance * (not is_suspect)):
-            rounds = labels["rounds"][witness_points(job.horizon)[point] if has_curves else -1]
+            rounds = labels["rounds"][reference_points(job.horizon)[point] if has_curves else -1]
             amounts = "/".join(f"{x:g}" for x in dict.fromkeys(labels["budgets"][budget]))
             return (
                 f"{labels['policies'][policy]!r} now plays otherwise: at budget {amounts}, "

@@ -1,4 +1,4 @@
-"""A sweep's runner: its checks, which change nothing, and then the trials that are missing."""
+"""Running a sweep: first its checks, which change nothing, and then the missing trials."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.job import Job, check_policy
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.storage import manifest
+from cbwk_jax.storage import identity, manifest, migrations
 from cbwk_jax.storage.manifest import Manifest
-from cbwk_jax.sweeps import batches, corrections, dataset, store, tuning
-from cbwk_jax.sweeps import experiment as identity
+from cbwk_jax.sweeps import batches, dataset, replay, store, tuning
 from cbwk_jax.sweeps.dataset import Batch
+from cbwk_jax.sweeps.experiment import Experiment, another_experiment
 from cbwk_jax.sweeps.grids import Variant, candidates
 
 
@@ -58,25 +58,27 @@ class SweepRunner:
             check_benchmark(job, options.stop)
         self.job, self.variants, self.folder, self.options = job, variants, folder, options
         self.devices = placing.choose_devices(options.devices, job.n_trials)
-        experiment = identity.Experiment(job, variants, options.stop, bool(options.regret))
+        experiment = Experiment(job, variants, options.stop, bool(options.regret))
         self.earlier = manifest.earlier(folder) if folder else {}
-        first = corrections.under_first_defaults(experiment, self.earlier)
+        first = experiment.as_first_played(self.earlier) if self.earlier else None
         self._has_first_defaults, experiment = bool(first), first or experiment
-        self.variants = experiment.variants
+        self.variants, described = experiment.variants, experiment.described()
         self.wanted: Manifest = {
             "format": manifest.FORMAT,
             "n_trials": job.n_trials,
             "labels": dataset.labels(job.env.spec, variants, budgets, job.horizon, options.note),
-            "experiment": experiment.described(),
+            "experiment": described,
+            "id": self.earlier.get("id") or manifest.hashed(described),
         }
         self.stored: list[Batch] = []
         if folder:
-            self.wanted |= experiment.computation()
+            self.wanted |= {"programs": experiment.programs(), "build": identity.build()}
         if folder and self.earlier:
-            edits = experiment.edited_sources(folder, self.earlier, self.wanted)
-            self.wanted["experiment"] = self.earlier["experiment"]  # the batches hold its hash
+            found = experiment.other_settings(self.earlier)
+            if found := found or experiment.edits(self.earlier, self.wanted["programs"]):
+                raise ValueError(f"{folder} {another_experiment(found)}")
             self.stored = store.read_batches(folder, self.earlier)
-            self._check_stored(folder, edits)
+            self._check_stored(folder, experiment.has_users_code)
         elif not any(variant.tuning for variant in variants):
             _ = self._plan  # an engine's refusal, or a lack of memory, is known at once
 
@@ -128,20 +130,40 @@ class SweepRunner:
     def _play(self, job: Job, start: int, end: int) -> Batch:
         return batches.play_batch(job, self._plan[0], start, end, self.options.regret)
 
-    def _check_stored(self, folder: Path, edits: list[str]) -> None:
-        job, earlier, wanted, stored = self.job, self.earlier, self.wanted, self.stored
-        padded, engine = replace(job, n_trials=self._plan[1]), self.options.engine
-        identity.check_engines(folder, earlier, wanted)
-        is_oldest = earlier["format"] == 1
+    def _replayed_difference(self, has_users_code: bool) -> str:
+        """Equal traces settle it, unless the user's code may hide something, as in a callback."""
+        is_same = self.earlier["programs"] == self.wanted["programs"]
+        if not self.stored or (is_same and not has_users_code):
+            return ""
+        padded, labels = replace(self.job, n_trials=self._plan[1]), self.wanted["labels"]
+        is_suspect = has_users_code and not is_same
+        found = replay.difference(self.stored, self._play, padded, labels, is_suspect)
+        return found and another_experiment([found])
+
+    def _fluid_values(self, start: int, end: int) -> Any:
+        longest = max(batch["reward"].shape[2] for batch in self.stored)
+        padded = replace(self.job, n_trials=longest)
+        return batches.fluid_solutions(padded, start, end, self.devices, self.options.engine).value
+
+    def _check_stored(self, folder: Path, has_users_code: bool) -> None:
+        earlier, _ = self.earlier, self._plan
+        for name, engine in earlier["engines"].items():
+            if self.wanted["engines"][name] != engine:
+                raise ValueError(
+                    f'{folder} played {name!r} with engine="{engine}", and rounding differs '
+                    'between engines. Resume it on that engine, or with engine="auto" on a CPU, '
+                    "or name another folder"
+                )
+        named = {variant.name: variant.policy for variant in self.variants}
         fault = (
-            (self._has_first_defaults and corrections.FIRST_DEFAULTS)
-            or (is_oldest and corrections.wrong_fluid_value(stored, job, self.devices, engine))
-            or corrections.wrong_lagrange_step(stored, job, self.variants)
-            or corrections.wrong_by_default(stored, job, self.variants, self.options.stop)
-            or identity.replayed_difference(earlier, wanted, edits, stored, self._play, padded)
+            (self._has_first_defaults and migrations.FIRST_DEFAULTS)
+            or migrations.outdated_results(
+                earlier, self.stored, self.job, named, self._fluid_values
+            )
+            or self._replayed_difference(has_users_code)
         )
         # With no code of the user's in it, a release made the change, and the folder still opens.
-        if fault and (self._missing or wanted["code"]):
+        if fault and (self._missing or has_users_code):
             raise ValueError(f"{folder} {fault}")
         if fault:
             warnings.warn(f"{folder} {fault}", stacklevel=4)
@@ -149,8 +171,8 @@ class SweepRunner:
     def run(self, bar: Any) -> tuple[Manifest, list[Batch]]:
         """Play and store what is missing. Each new trial advances the `bar`."""
         padded, wanted, done = replace(self.job, n_trials=self._plan[1]), self.wanted, self.done
-        made_by = batches.made_by(self.devices, corrections.MADE)
-        stamp = {"made_by": made_by, "experiment": manifest.experiment_id(wanted)}
+        made_by = batches.made_by(self.devices, migrations.CORRECTIONS)
+        stamp = {"made_by": made_by, "experiment": wanted["id"]}
         kept_from, adds = self._kept_from, self.adds
         with contextlib.ExitStack() as stack:
             write = None
@@ -162,14 +184,15 @@ class SweepRunner:
             for start, end in self._missing:
                 batch = self._play(padded, start, end) | {k: np.array(v) for k, v in stamp.items()}
                 if start >= dataset.REFERENCE_TRIALS:
-                    del batch["witness"]
+                    del batch["reference"]
                 if write and start < kept_from:
                     write(batch)
                 done.append(batch)
                 bar.update(end - start)
         if placing.spans_processes(self.devices):
             multihost_utils.sync_global_devices("sweep written")
-        wanted["format"] = manifest.FORMAT if adds else self.earlier["format"]
+        if not adds:
+            wanted |= {key: self.earlier[key] for key in ("format", "experiment")}
         if not adds and "scales" not in self.earlier["labels"]:  # the folder's trials had none
             del wanted["labels"]["scales"], wanted["labels"]["feature_scales"]
         return wanted, sorted(done, key=lambda batch: batch["trials"][0])

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cbwk_jax.core.files import PARTIAL, written_whole
-from cbwk_jax.storage import lock, manifest
+from cbwk_jax.storage import lock, manifest, migrations
 from cbwk_jax.storage.manifest import Manifest
 from cbwk_jax.sweeps.dataset import Batch, assemble, batch_shapes
 
@@ -45,7 +45,7 @@ def _read_batch(path: Path, trials: list[int]) -> Batch:
         raise OSError(error.errno, f"could not read {path}: {error.strerror}") from error
     try:
         with np.load(io.BytesIO(data)) as stored:
-            batch = dict(stored)
+            batch = migrations.sweep_batch(dict(stored))
         if missing := {"trials", "experiment", "made_by"} - {*batch}:
             raise ValueError(f"it lacks {missing.pop()}")
         if batch["trials"].tolist() != trials:
@@ -58,7 +58,7 @@ def _read_batch(path: Path, trials: list[int]) -> Batch:
 def read_batches(folder: Path, stored: Manifest) -> list[Batch]:
     """Every batch, in order, checked against its checksums, its name and the manifest."""
     batches = {path: _read_batch(path, trials) for path, trials in _batch_files(folder).items()}
-    own, end = manifest.experiment_id(stored), 0
+    own, end = stored["id"], 0
     if batches and all(batch["experiment"] != own for batch in batches.values()):
         raise manifest.damaged(folder, "no batch is from the experiment that it describes")
     for path, batch in batches.items():

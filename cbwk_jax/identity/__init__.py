@@ -1,1 +1,0 @@
-"""Telling whether two parts are the same: by their settings, their code and their traces."""

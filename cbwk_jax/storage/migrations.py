@@ -1,0 +1,284 @@
+"""All that this package knows of older formats: sweeps 1 to 3, and agents 1 and 2.
+
+They describe a built-in part by its private classes and fields, so renaming one of those needs an
+entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbwk_jax import oracles, policies
+from cbwk_jax.benchmarks.solving import has_path
+from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.labels import variant_name
+from cbwk_jax.core.traces import as_numpy, digest
+from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.measuring import Measured
+from cbwk_jax.engine.results import curve_rounds
+from cbwk_jax.oracles._bayes import Bayes
+from cbwk_jax.policies._hedge import LagrangeHedge
+from cbwk_jax.storage.identity import are_equal, differences
+from cbwk_jax.types import Environment, Policy, span
+
+Manifest = dict[str, Any]
+Batch = dict[str, np.ndarray]
+
+# ---- Descriptions by private classes and fields
+
+_FORMER_NAMES: dict[str, str] = {}
+_UNSET_IF_FALSE = {"is_scaled", "is_optimistic", "takes_turns", "carry_over"}
+_UNSET_IF_FALSE |= {"shared_context", "restricts_arms"}
+_FUNCTION = "a function"
+
+
+def _entries(path: str, value: Any, is_ours: bool = True) -> Iterator[tuple[str, str]]:
+    if value is None or (value is False and is_ours and path.split(".")[-1] in _UNSET_IF_FALSE):
+        return
+    if isinstance(value, np.ndarray | jax.Array) and as_numpy(value).size > LARGEST_SPELLED_OUT:
+        array = as_numpy(value)
+        yield path, f"{array.dtype}{list(array.shape)} with hash {digest(array.tobytes())}"
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _entries(f"{path}.{key}" if path else str(key), item, is_ours)
+    elif isinstance(value, list | tuple):
+        for i, item in enumerate(value):
+            yield from _entries(f"{path}[{i}]", item, is_ours)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        is_ours = type(value).__module__.startswith("cbwk_jax.")
+        former = _FORMER_NAMES if is_ours else {}
+        yield path, former.get(type(value).__name__, type(value).__name__)
+        for field in (f for f in dataclasses.fields(value) if not f.metadata.get("derived")):
+            name = former.get(field.name, field.name)
+            yield from _entries(f"{path}.{name}", getattr(value, field.name), is_ours)
+    elif callable(value):
+        yield path, _FUNCTION
+    else:
+        yield from describe(path, value)
+
+
+def described_by_class(contents: Mapping[str, Any]) -> dict[str, str]:
+    return dict(_entries("", contents))
+
+
+def differences_by_class(stored: Mapping[str, str], contents: Mapping[str, Any]) -> list[str]:
+    """Of the settings alone. Formats 1 and 2 also hold hashes of the user's functions."""
+    now = described_by_class(contents)
+    functions = {key.removesuffix(" source") for key in stored if key.endswith(" source")}
+    functions |= {key for key, text in now.items() if text == _FUNCTION}
+    inside = tuple(function + sign for function in functions for sign in " .[")
+
+    def settings(entries: Mapping[str, str]) -> dict[str, str]:
+        return {k: x for k, x in entries.items() if k not in functions and not k.startswith(inside)}
+
+    return differences(settings(stored), settings(now))
+
+
+# ---- The first defaults: raw units, and no optimistic prior
+
+FIRST_DEFAULTS = (
+    "was played when the defaults were raw units and no optimistic prior. Run the sweep in another "
+    'folder. Or, to extend this one as it was, pass units="raw" to its policies, and units="raw", '
+    "prior=0 to its oracles"
+)
+
+
+def with_first_defaults(parts: Any) -> Any:
+    """The policies or oracles that the same calls made before the defaults changed."""
+
+    def remade(part: Any) -> Any:
+        call = call_of(part)
+        make = call and (getattr(policies, call.name, None) or getattr(oracles, call.name, None))
+        if not call or not make or call.name in ("finite_class", "self_normalised"):
+            return part
+        given = {
+            name: value.value if isinstance(value, Described) else with_first_defaults(value)
+            for name, value in call.arguments.items()
+        }
+        if "units" in given and call.name != "compose":
+            given["units"] = "raw"
+        if "prior" in given and given["prior"] is None:
+            given["prior"] = 0
+        elif call.name == "ridge" and call.arguments["units"].value != "raw":
+            given["prior"] = np.asarray(given["prior"])  # a plain 0 was the low end of the range
+        return make(**given)
+
+    return jax.tree.map(remade, parts, is_leaf=lambda part: call_of(part) is not None)
+
+
+# ---- Sweeps
+
+
+def _check_early_labels(manifest: Manifest) -> None:
+    """Formats 1 and 2 have no checksum, but their labels repeat parts of the experiment."""
+    labels, experiment = manifest["labels"], manifest["experiment"]
+    names = list(map(variant_name, labels["families"], labels["parameters"]))
+    repeated = {
+        "budgets": np.array(labels["budgets"], experiment["precision"].strip("'")),
+        "horizon": labels["horizon"],
+        "policy names": ", ".join(names),
+    }
+    agrees = {
+        key: are_equal(experiment[key], text) for key, text in described_by_class(repeated).items()
+    }
+    for field, key in [("arm_names", "arms"), ("resource_names", "resources")]:
+        agrees[key] = all(  # NumPy's strings are described without quotes
+            experiment.get(f"env.spec.{field}[{i}]") in (None, repr(x), str(x).replace("'", ""))
+            for i, x in enumerate(labels[key])
+        )
+    agrees |= {
+        "policies": labels["policies"] == names,
+        "rounds": labels["rounds"] == curve_rounds(labels["horizon"]).tolist(),
+        "engines": {manifest["engines"][name] for name in names} <= {"kernel", "scan"},
+        "n_trials": isinstance(manifest["n_trials"], int),
+    }
+    for key in (key for key in agrees if not agrees[key]):
+        raise ValueError(f"its entry for {key} does not fit the experiment")
+    if missing := {"seed", "stop", "random_stream", "regret"} - {*experiment}:
+        raise KeyError(missing.pop())
+
+
+def sweep_manifest(stored: Manifest, hashed: Callable[[Any], str]) -> Manifest:
+    """Formats 1 to 3 with the entries of format 4. The `experiment` stays described by class."""
+    engines = stored.get("engines") or dict.fromkeys(stored["labels"]["policies"], "scan")
+    added = {"engines": engines, "programs": {}, "build": "", "id": hashed(stored["experiment"])}
+    _check_early_labels(stored | added)
+    return stored | added
+
+
+def sweep_batch(batch: Batch) -> Batch:
+    return {"reference" if name == "witness" else name: x for name, x in batch.items()}
+
+
+def price_units(data: Any) -> np.ndarray:
+    """Each cost's scale over the reward's, for results from before they held their scales."""
+    described = json.loads(data.attrs.get("experiment", "{}"))
+    if "env" in data.coords and data.env.size == 1:
+        described = described.get(data.env.item(), described)
+    ranges = described.get("env.spec.ranges", "")
+    lengths = np.ptp(json.loads(ranges), axis=1) if ranges.startswith("[") else np.ones(1)
+    lengths = np.where(lengths > 0, lengths, 1)
+    return lengths[1:] / lengths[0]
+
+
+def command_policies(stored: Manifest, named: Callable[..., dict[str, Policy]]) -> Any:
+    """`cbwk run` once wrapped raw policies in `in_unit_ranges`, and a folder from then keeps them.
+
+    `named` makes the command's policies, and takes other `units`.
+    """
+    if not {"InUnitRanges", "in_unit_ranges"} & {*stored.get("experiment", {}).values()}:
+        return named()
+    first = {name: with_first_defaults(policy) for name, policy in named(units="raw").items()}
+    return {n: p if n == "auto" else policies.in_unit_ranges(p) for n, p in first.items()}
+
+
+def command_may_share_context(stored: Manifest) -> bool:
+    """`cbwk run` once gave every arm a block of features, and a folder from then keeps that."""
+    return not stored or stored["experiment"].get("env.spec.shared_context") == "True"
+
+
+# ---- Results that a later correction changes. They open, but are not extended.
+
+_FLUID_ACCURACY, _PROBES = 1e-4, 1024
+_LAGRANGE_STEP = "lagrange_cbwlc's step"
+_DEFAULTS = "scales, skips and the benchmark's path"
+CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS]  # every new batch records these
+
+
+def _came_before(correction: str, batches: list[Batch]) -> bool:
+    made = (json.loads(str(batch["made_by"])).get("corrections", []) for batch in batches)
+    return any(correction not in each for each in made)
+
+
+def _has_part(policy: Any, kind: type) -> bool:
+    parts = jax.tree.leaves(policy, lambda part: isinstance(part, kind))
+    return any(isinstance(part, kind) for part in parts)
+
+
+@partial(jax.jit, static_argnums=1)
+def _has_noisy_costs(env: Environment, horizon: int) -> jax.Array:
+    """Whether any arm's observed cost is not its mean, in many trials and rounds."""
+
+    def differs(trial: jax.Array) -> jax.Array:
+        draws = Draws.for_trial(0, trial)
+        instance = env.instance(draws)
+        draws = draws.at(draws.integers("probe", horizon))
+        means, arms = env.means(instance, env.context(instance, draws)), jnp.arange(env.spec.n_arms)
+        seen = jax.vmap(env.observe, (1, 0, None), 1)(means, arms, env.noise(draws))
+        return (abs(seen - means) > 1e-6 * abs(means))[1:].any()
+
+    return jax.lax.map(differs, np.arange(_PROBES, dtype=np.uint32)).any()
+
+
+def _wrong_by_default(
+    batches: list[Batch], job: Job, named: Mapping[str, Policy], stop: str
+) -> str:
+    """In words, if the same settings now give other numbers."""
+    if not _came_before(_DEFAULTS, batches):
+        return ""
+    spec, has_bayes = job.env.spec, _has_part(list(named.values()), Bayes)
+    has_far_features = getattr(spec.scaling, "has_outliers", None) is not None
+    if stop == "skip" and _has_noisy_costs(job.env, job.horizon):
+        fault = 'stop="skip" let a policy keep only the cheap draws of a noisy cost'
+    elif "fluid_value" in batches[0] and has_path(job, stop):
+        fault = "curve_regret took the benchmark of a changing world to earn evenly"
+    elif (spec.scales != span(spec.ranges)).any() or (has_bayes and has_far_features):
+        fault = "an outlier set the scale of its whole column"
+    elif has_bayes and isinstance(job.env, Measured):
+        fault = "bayes did not scale the features of your own environment"
+    else:
+        return ""
+    return f"was played when {fault}. Run the sweep in another folder"
+
+
+def _wrong_lagrange_step(batches: list[Batch], job: Job, named: Mapping[str, Policy]) -> str:
+    """In words, if any. It once moved each weight by c_k − b_k over that resource's own range."""
+    shares = np.asarray(job.budgets / span(job.env.spec.ranges[1:]))
+    if not _came_before(_LAGRANGE_STEP, batches) or np.allclose(shares, shares[:, :1], 1e-6, 0):
+        return ""
+    for name, policy in named.items():
+        if _has_part(policy, LagrangeHedge):
+            return (
+                f"played {name!r} before the correction of {_LAGRANGE_STEP}, which was "
+                "wrong where budgets are unequal shares of their costs' ranges. Run the sweep in "
+                "another folder"
+            )
+    return ""
+
+
+def _wrong_fluid_value(batches: list[Batch], solve: Callable[[int, int], np.ndarray]) -> str:
+    """Format 1's solver was loose under a large penalty."""
+    for batch in (batch for batch in batches if "fluid_value" in batch):
+        start, stop = map(int, batch["trials"])
+        stored, right = batch["fluid_value"], solve(start, stop)
+        for budget, i in np.argwhere(~np.isclose(stored, right, _FLUID_ACCURACY, 0, True)):
+            return (
+                "holds a wrong fluid value, and so wrong regrets, from a solver that has been "
+                f"corrected: {stored[budget, i]:.6g} for {right[budget, i]:.6g} in trial "
+                f"{start + i}. Run the sweep in another folder"
+            )
+    return ""
+
+
+def outdated_results(
+    stored: Manifest,
+    batches: list[Batch],
+    job: Job,
+    named: Mapping[str, Policy],
+    solve: Callable[[int, int], np.ndarray],
+) -> str:
+    """Why the batches cannot be extended, if so. `solve` gives the fluid values of some trials."""
+    return (
+        (_wrong_fluid_value(batches, solve) if stored["format"] == 1 else "")
+        or _wrong_lagrange_step(batches, job, named)
+        or _wrong_by_default(batches, job, named, stored["experiment"]["stop"].strip("'"))
+    )
