@@ -2,15 +2,18 @@
 
 from cbwk_jax import data, envs, invariants, oracles, plots, policies, types
 from cbwk_jax.agent.agent import Agent
+from cbwk_jax.agent.choices import Choice
 from cbwk_jax.analysis.components import check_component
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
-from cbwk_jax.benchmarks.fluid import fluid_value, hindsight_value, slater_margin
+from cbwk_jax.benchmarks.fluid import fluid_prices, fluid_value, hindsight_value, slater_margin
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.data.logs import read_log
+from cbwk_jax.core.version import VERSION as __version__
+from cbwk_jax.data.logs import Log, read_log
 from cbwk_jax.engine.devices import use_all_cores
-from cbwk_jax.engine.results import Trials
+from cbwk_jax.engine.results import Curve, Trace, Trials
 from cbwk_jax.engine.run import run_trials
+from cbwk_jax.engine.stepping import Simulator, SimulatorState, simulator
 from cbwk_jax.offline.evaluation import evaluate
 from cbwk_jax.sweeps.grids import grid
 from cbwk_jax.sweeps.study import study
@@ -20,14 +23,22 @@ from cbwk_jax.types import component, static
 
 __all__ = [
     "Agent",
+    "Choice",
+    "Curve",
     "Draws",
+    "Log",
+    "Simulator",
+    "SimulatorState",
+    "Trace",
     "Trials",
+    "__version__",
     "check_component",
     "compare",
     "component",
     "data",
     "envs",
     "evaluate",
+    "fluid_prices",
     "fluid_value",
     "grid",
     "growth",
@@ -39,6 +50,7 @@ __all__ = [
     "policies",
     "read_log",
     "run_trials",
+    "simulator",
     "slater_margin",
     "static",
     "study",

@@ -13,8 +13,9 @@ from cbwk_jax.engine.results import Trace, Trials
 
 __all__ = ["InvariantError", "check"]
 
-# An invariant's name, where it fails as `[budget, trial, round, ...]`, and what it says.
-_Finding = tuple[str, np.ndarray, str]
+# An invariant's name, where it fails as `[budget, trial, round, ...]`, and what it demands. An
+# inequality adds its two sides.
+_Finding = tuple[str, np.ndarray, str, *tuple[np.ndarray, ...]]
 
 
 class InvariantError(AssertionError):
@@ -46,12 +47,15 @@ def check(trials: Trials) -> tuple[str, ...]:
     eps = 4 * float(np.finfo(trials.reward.dtype).eps)
     exact = jax.tree.map(lambda x: np.asarray(x, np.float64), trials)
     checked = []
-    for name, fails, claim in _findings(exact, exact.trace, eps):
+    for name, fails, claim, *sides in _findings(exact, exact.trace, eps):
         if fails.any():
             budget, position, round = map(int, np.unravel_index(fails.argmax(), fails.shape)[:3])
             amounts = "/".join(f"{amount:g}" for amount in exact.budgets[budget])
             trial = int(exact.first_trial) + position
             place = f"budget {amounts} (index {budget}), trial {trial}, round {round}"
+            if sides:
+                left, right = (side.flat[fails.argmax()] for side in sides)
+                claim += f". Here the two sides are {left:.6g} and {right:.6g}"
             raise InvariantError(f"{name} fails at {place}: {claim}", name, budget, trial, round)
         checked.append(name)
     return tuple(checked)
@@ -118,7 +122,11 @@ def _budget_findings(
         goes_on = _any_later(starts, paid)
         late = goes_on & _above(used, 1 + eps)
         early = paid & ~goes_on & _any_later(starts, is_open) & _above(1 - eps, used)
-        yield "stops_at_budget", late | early, "the trial must end as mean costs reach B (eq. 8)"
+        yield (
+            "stops_at_budget",
+            late | early,
+            "the trial must end just as mean costs reach B (AUPD, eq. 8)",
+        )
 
 
 def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
@@ -147,7 +155,7 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
     yield (
         "nothing_after_stop",
         (moves & ~paid) | ((actions >= 0) != paid),
-        "actions must be just the paid rounds, and nothing may move in the others",
+        "only a paid round may have an action, earn or spend anything, or move the queue",
     )
     yield from _budget_findings(trials, trace, paid, is_open, eps)
 
@@ -180,17 +188,23 @@ def _queue_findings(
     yield (
         "queue_covers_overspend",
         _above((excess - rounding).cumsum(axis=2), after),
-        "Q is below Σ(č − b), on which eq. 10 rests",
+        "the queue must cover the overspend, Q ≥ Σ(č − b), as the AUPD paper's eq. 10 assumes",
+        after,
+        excess.cumsum(axis=2),
     )
     drift = (after**2 - before**2) / 2
     bound = before * excess + excess**2 / 2 + rounding * (before + after + abs(excess))
     yield (
         "drift_bound",
         _above(drift.sum(axis=3), bound.sum(axis=3)),
-        "the drift of ‖Q‖²/2 is above Q·(č − b) + ‖č − b‖²/2",
+        "the AUPD paper's drift bound must hold: the rise in ‖Q‖²/2 ≤ Q·(č − b) + ‖č − b‖²/2",
+        drift.sum(axis=3),
+        (before * excess + excess**2 / 2).sum(axis=3),
     )
     yield (
         "queue_recursion",
         _above(abs(after - np.maximum(before + excess, 0)), rounding),
-        "Q differs from [Q + č − b]⁺ (eq. 7)",
+        "the queue must follow Q ← [Q + č − b]⁺, which is the AUPD paper's eq. 7",
+        after,
+        np.maximum(before + excess, 0),
     )

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +21,7 @@ from cbwk_jax.storage.migrations import with_first_defaults
 from cbwk_jax.types import Decision, Policy, Scaling
 from tests.cases import PLAYERS
 from tests.helpers import linear_arrays, linear_table, one_run
+from tests.own_parts import RELEASED
 
 T, BUDGETS, ENV = 70, [25, 30], linear_table()
 FEATURES, *MEANS = linear_arrays()
@@ -35,8 +37,9 @@ def agent_of(policy=AUPD, budgets=BUDGETS, **options):
 
 
 def layout(agent):
-    arrays = [(key, x.shape) for key, x in agent._rounds.seat.changing().items()]
-    return digest(repr(arrays).encode())
+    return digest(
+        repr([x.shape for x in jax.tree.leaves(agent._rounds.compiled.agent.state)]).encode()
+    )
 
 
 def outcome(t, arm):
@@ -75,7 +78,7 @@ def test_it_makes_the_simulators_decisions_and_carries_on_from_a_save(name, tmp_
     trials = cb.run_trials(ENV, policy, T, [[8, 12], BUDGETS], 4, 5, trace=True)
     assert rounds_followed(one_run(trials, budget=1), agent_of(policy, seed=5)) > 25
 
-    assert layout(agent_of(policy)) == LAYOUTS["2"][name], "saved agents need a migration"
+    assert layout(agent_of(policy)) == LAYOUTS["3"][name], "saved agents need a migration"
     unbroken, broken = agent_of(policy, expire_after=9), agent_of(policy, expire_after=9)
     arms = [broken.act(FEATURES[0], row=0).arm]  # its round has yet to end
     for until in [*sorted(np.random.default_rng(0).integers(T, size=3)), 2 * T]:
@@ -84,7 +87,7 @@ def test_it_makes_the_simulators_decisions_and_carries_on_from_a_save(name, tmp_
         arms += play(broken, until, lag=2)
     assert arms == play(unbroken, 2 * T, lag=2) and len(set(arms)) > 1
     assert (broken.spent, broken.held) == (unbroken.spent, unbroken.held)
-    np.testing.assert_equal(*(x._rounds.seat.changing() for x in (broken, unbroken)))
+    np.testing.assert_equal(*(x._rounds.compiled.arrays() for x in (broken, unbroken)))
 
 
 @pytest.mark.thorough(name=["auto", "resolving"])
@@ -232,15 +235,15 @@ def test_it_paces_to_a_revised_forecast_past_the_horizon_and_after_a_refill(name
 def test_a_lost_first_cost_does_not_hold_autos_prices_still():
     agent = agent_of(BLIND["auto"])
     agent.act(FEATURES[0])
-    first = agent._rounds.seat.desk.state.prices.copy()
+    first = agent._rounds.compiled.agent.state.prices.copy()
     play(agent, 9)
-    assert (agent._rounds.seat.desk.state.prices != first).all()
+    assert (agent._rounds.compiled.agent.state.prices != first).all()
 
 
 def books_and_state(agent):
     rounds = agent._rounds
-    return repr((rounds.books, rounds.clock, rounds.open)), jax.tree.map(
-        np.copy, rounds.seat.changing()
+    return repr((rounds.accounts, rounds.clock, rounds.open)), jax.tree.map(
+        np.copy, rounds.compiled.arrays()
     )
 
 
@@ -286,7 +289,7 @@ def test_a_bad_call_names_its_cause_and_changes_nothing(call, message):
 def test_load_refuses_another_policy_and_save_another_file(tmp_path):
     agent, path, other = agent_of(), tmp_path / "agent", tmp_path / "notes.txt"
     agent.save(path)
-    with pytest.raises(ValueError, match=r"another policy: policy.pacing.v_scale was 1.0"):
+    with pytest.raises(ValueError, match=r"another policy: policy.v_scale was 1 and is now 2"):
         cb.Agent.load(path, policies.aupd(oracles.ridge(), v_scale=2))
     other.write_text("keep")
     with pytest.raises(ValueError, match="other than an agent"):
@@ -349,7 +352,7 @@ def test_it_starts_from_past_data_without_paying_for_it(oracle):
     assert shortfall.mean() < 0.002 < 0.02 < (MEANS[0].max(axis=1) - MEANS[0][:, 0]).mean()
 
 
-@pytest.mark.parametrize(("version", "name"), [(1, "auto"), (2, "aupd")])
+@pytest.mark.parametrize(("version", "name"), [(1, "auto"), (2, "aupd"), (3, "paced")])
 def test_the_stored_samples_open_and_carry_on(version, name):
     """Each was saved after `play(agent, 30, lag=2)`, with open choices."""
     agent = cb.Agent.load(SAMPLE.with_name(f"agent-format-{version}"), BLIND[name])
@@ -357,6 +360,22 @@ def test_the_stored_samples_open_and_carry_on(version, name):
     unbroken = agent_of(BLIND[name], expire_after=9)
     assert play(agent, 60, lag=2) == play(unbroken, 60, lag=2)[30:]
     assert agent.spent == pytest.approx(unbroken.spent)
+
+
+@pytest.mark.parametrize("name", ["resolving", "waiting", "pacing"])
+def test_each_kind_of_open_choice_from_the_release_is_learned_from(name):
+    """The release saved each after `play(agent, 30, lag=2)`, and no outcome is lost or repeated."""
+    policy = RELEASED[name]
+    agent = cb.Agent.load(SAMPLE.with_name(f"agent-format-1-{name}"), policy)
+    unbroken = agent_of(policy, 99, expire_after=9)
+    assert len(agent.open_ids) > 4
+    arms = play(agent, 60, lag=2), play(unbroken, 60, lag=2)[30:]
+    states = [x._rounds.compiled.agent.state for x in (agent, unbroken)]
+    if name == "pacing":  # it waited for whole outcomes, and so had played other arms
+        states = [(x.pace, [counts.sum() for counts, _ in x.learned]) for x in states]
+    else:
+        assert arms[0] == arms[1]
+    chex.assert_trees_all_close(*states, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.thorough
@@ -390,7 +409,7 @@ def test_the_manuals_agent_from_the_release_loads_with_the_same_call_and_carries
 
 def test_a_new_agent_is_never_taken_for_one_with_the_first_defaults(tmp_path):
     agent_of(policies.aupd(oracles.ridge(), units="raw")).save(tmp_path / "raw")
-    with pytest.raises(ValueError, match="another policy: .*is_scaled"):
+    with pytest.raises(ValueError, match="another policy: .*units was"):
         cb.Agent.load(tmp_path / "raw", AUPD)
 
 

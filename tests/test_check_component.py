@@ -73,7 +73,7 @@ def with_method(cls, name, method):
             Counting,
             "prices",
             lambda *_: 1.0,
-            r"At the start, Mine.prices: .* shape \[2\], which is \[resources\]; got \[\]",
+            r"At the start, Mine.prices: .* \[resources\].* shape \(\) but expected \(2",
         ),
         (
             Counting,
@@ -85,8 +85,11 @@ def with_method(cls, name, method):
             Counting,
             "update",
             lambda *_: {"n": jnp.zeros(3)},
-            r"state\['n'\] must keep its shape \[2\]; got \[3\]",
+            r"must keep its shapes.*'n'.*\(2,\) != \(3,\)",
         ),
+        (Counting, "update", lambda *_: {"n": jnp.zeros(2, int)}, "must keep its dtypes.*int32"),
+        (Counting, "replan", lambda *_: None, "In a new plan, Mine.replan: .* a state like"),
+        (Counting, "recorded", lambda *_: 1.0, "Mine.recorded: .* of type dict"),
         (
             Counting,
             "prices",
@@ -103,7 +106,7 @@ def with_method(cls, name, method):
             Flat,
             "predict",
             lambda *_: Estimate(*[jnp.zeros((5, 3))] * 3),
-            r"its mean must have shape \[3, 5\], which is \[targets, arms\]; got \[5, 3\]",
+            r"its mean must have the shape \[targets, arms\].*\(5, 3\) but expected \(3, 5\)",
         ),
         (
             First,
@@ -112,7 +115,7 @@ def with_method(cls, name, method):
             "Mine.decide: its arm must be .* 0 to 5, got 6",
         ),
         (cb.policies.Selection, "choose", lambda *_: 0, "Mine.choose: its result must be a pair"),
-        (World, "features", lambda *_: jnp.ones(4), r"Mine.features: .* \[5, 4\]"),
+        (World, "features", lambda *_: jnp.ones(4), r"Mine.features: .* \(5, 4\)"),
         (World, "support", lambda *_: (jnp.arange(2), jnp.ones(2)), "must sum to 1, got 2"),
     ],
 )
@@ -121,10 +124,11 @@ def test_a_fault_names_the_round_and_the_method(cls, name, method, message):
         cb.check_component(with_method(cls, name, method), env=World())
 
 
-def test_a_sound_part_passes_and_hears_which_engine_takes_it():
+def test_a_valid_part_passes_and_hears_which_engine_takes_it(capsys):
     for part in (Counting(), Flat(), First(), World()):
         said = cb.check_component(part, env=World(), rounds=2)
         assert said == f"{type(part).__name__} passed 2 rounds, and the kernel takes it"
+    assert capsys.readouterr().out.startswith("Counting: playing 2 rounds eagerly\nCounting: tr")
 
     def noisy(self, problem, state):
         jax.debug.print("{}", state["n"])

@@ -229,6 +229,6 @@ def test_prices_stay_finite_in_a_debt_that_lasts(name):
 
 def test_a_memory_that_the_oracle_would_ignore_is_refused():
     for parts in ({"oracle": oracles.logistic()}, {"cost_oracle": oracles.arm_mean()}):
-        with pytest.raises(ValueError, match=f"this {next(iter(parts))}, which does not forget"):
+        with pytest.raises(ValueError, match="an oracle that does not forget"):
             policies.auto(**parts, memory=50)
     assert policies.auto(cost_oracle=EXACT, memory=50).memory == 50

@@ -8,6 +8,7 @@ from scipy import optimize
 import cbwk_jax as cb
 from cbwk_jax.lp import solver
 from tests.helpers import exact_fluid_rate, highs, linear_arrays, one_context
+from tests.worlds import World, highs_value
 
 
 def twelve_orders(random, *shape):
@@ -156,3 +157,15 @@ def test_slater_margin_by_hand(engine):
     np.testing.assert_allclose(
         cb.slater_margin(one_context([1.0], [2.0], null_arm=True), 10, [1]), 1
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"order": "given"}, {"starts": (0, 30)}], ids=str)
+def test_prices_are_the_slopes_of_highs_value(options):
+    world, budgets, step = World(**options), np.array([14.0, 9.0]), 1e-3 * np.eye(2)
+    low, high = (
+        np.array([highs_value(world, budgets + sign * x, world.chances()) for x in step])
+        for sign in (-1, 1)
+    )
+    prices = cb.fluid_prices(world.env, 60, [budgets])
+    assert prices.shape == (1, 1, 2) and prices.max() > 0.1
+    np.testing.assert_allclose(prices[0, 0], (high - low) / 2e-3, rtol=5e-3, atol=1e-4)

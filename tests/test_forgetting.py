@@ -42,7 +42,7 @@ def test_a_given_oracle_forgets_too_but_keeps_a_memory_of_its_own():
     learner = policies.auto(
         oracle=oracles.ridge(prior=1), cost_oracle=oracles.bayes(memory=9), memory=50
     ).learner
-    assert (learner.oracle.ridge.memory, learner.cost_oracle.memory) == (50, 9)
+    assert (learner.oracle.oracle.memory, learner.cost_oracle.memory) == (50, 9)
     assert not hasattr(learner.cost_oracle.oracle, "memory")
     with pytest.raises(ValueError, match="memory cannot go with radius"):
         oracles.ridge(memory=9, radius=oracles.self_normalised(noise=1, norm=1))

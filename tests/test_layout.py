@@ -2,16 +2,19 @@
 
 import ast
 import graphlib
-import importlib
+import importlib.metadata
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import cbwk_jax as cb
+
 ROOT = Path(__file__).parents[1]
 # A module may import those of earlier lines. `plots` and `invariants` keep their released paths.
 LAYERS = [
-    "core types _changing _stepwise",
+    "core",
+    "types",
     "lp",
     "data",
     "envs oracles policies",
@@ -28,7 +31,10 @@ LAYERS = [
     "__main__",
 ]
 LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
-ALLOWED = {("policies._auto", f"oracles._{name}") for name in ("bayes", "forgetting", "prior")}
+ALLOWED = {
+    ("policies._auto", "oracles"),
+    ("policies._auto", "oracles._prior"),
+}  # its default oracle
 
 
 def imports():
@@ -56,7 +62,7 @@ def test_imports_point_one_way():
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
     for source, target in {(s, t) for s in graph for t in graph[s]} - ALLOWED:
         home, away = (name.partition(".")[0] for name in (source, target))
-        if home != away and LEVEL[home]:
+        if home != away:
             assert LEVEL[away] < LEVEL[home] and home != "kernel", (source, target)
             assert home != "engine" or away not in ("envs", "oracles", "policies"), source
 
@@ -65,10 +71,11 @@ def test_every_path_in_the_api_reference_imports():
     paths = re.findall(
         r"^::: (cbwk_jax\.\S+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE
     )
-    assert "cbwk_jax.engine.results.Trace" in paths
-    for parent, _, name in (path.rpartition(".") for path in paths):
-        assert hasattr(importlib.import_module(parent), name)
-    assert importlib.import_module("cbwk_jax.types").component
+    assert all(map(importlib.import_module, paths)) and "cbwk_jax.types" in paths
+    members = re.search(r"members: \[(.*)\]", (ROOT / "docs" / "api.md").read_text())[1].split(", ")
+    modules = {path.rpartition(".")[2] for path in paths}
+    assert {*members, *modules, "__version__"} == {*cb.__all__}
+    assert cb.__version__ == importlib.metadata.version("cbwk-jax")
 
 
 def test_importing_changes_no_setting_and_loads_nothing_heavy():

@@ -80,11 +80,11 @@ class SpyingRule(policies.Pacing):
     def prices(self, problem, state):
         return 0 * state
 
-    def queue(self, problem, state):
-        return state
+    def recorded(self, problem, state):
+        return {"told": state}
 
     def update(self, problem, state, observation, decision, feedback):
-        return state + jnp.stack([abs(feedback.reward), problem.horizon - observation.round])
+        return state + jnp.stack([feedback.reward, problem.horizon - observation.round])
 
 
 @pytest.mark.parametrize("name", ["late apart", "all"])
@@ -106,12 +106,14 @@ def test_a_users_policy_hears_once_both_parts_arrive_and_sees_estimates_held(nam
             np.testing.assert_allclose(trace.probability[paid], left[paid], atol=1e-4)
 
 
-def test_a_users_pacing_rule_hears_real_feedback_and_sees_one_period():
+def test_a_pacing_rule_sees_one_period_and_hears_the_error_of_a_late_reward():
     world = replace(WORLDS["late apart"], rules={"periods": 7, "stop": "never"})
     trace = one_run(play(world, policies.compose(oracles.arm_mean(), SpyingRule())))
     left = np.array(world.edges)[world.period + 1] - np.arange(T)
-    told = np.column_stack([abs(trace.reward_seen), left]).cumsum(axis=0)
-    np.testing.assert_allclose(trace.queue, np.pad(told, ((9, 0), (0, 0)))[:T], rtol=1e-5)
+    errors = np.pad(trace.reward_seen - trace.reward_estimate, (world.reward_delay + 1, 0))[:T]
+    told = np.column_stack([trace.reward_estimate + errors, left]).cumsum(axis=0)
+    assert abs(errors).sum() > 1
+    np.testing.assert_allclose(trace.recorded["told"], told, atol=1e-4)
 
 
 def test_a_built_in_rule_is_charged_an_estimate_and_later_its_error():

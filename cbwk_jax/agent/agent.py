@@ -1,4 +1,4 @@
-"""`Agent`: a policy on real traffic, with the books that the simulator's engine would keep."""
+"""`Agent`: a policy on real traffic, with an account of each budget."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.agent import saving as storage
+from cbwk_jax.agent import saving
 from cbwk_jax.agent.accounts import UNITS, Account, Accounts
-from cbwk_jax.agent.choices import Choice, Open
+from cbwk_jax.agent.choices import Choice, OpenChoice
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
-from cbwk_jax.agent.config import AgentConfig, checked_budgets, checked_greatest, checked_terms
+from cbwk_jax.agent.config import AgentConfig, checked_config, checked_greatest
 from cbwk_jax.agent.log_writer import LogWriter
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.agent.warm_start import checked_past, recall, with_warm_start
+from cbwk_jax.agent.warm_start import checked_past, learn_from_past, with_warm_start
 from cbwk_jax.core import checks
+from cbwk_jax.engine.job import one_budget
 from cbwk_jax.types import Policy, Scaling, Spec
 
 _NOTHING = Choice(None, None, 1.0)
@@ -79,36 +80,37 @@ class Agent:
         encoder: Any = None,
         log: str | os.PathLike[str] | None = None,
     ) -> None:
-        terms = checked_terms(
-            spec, horizon, budgets, seed, periods, carry_over, expire_after, explore, encoder
-        )
+        given: Any = horizon, budgets, seed, periods, carry_over, expire_after, explore, encoder
+        config = checked_config(AgentConfig(spec, *given))
         greatest = checked_greatest(greatest_cost, spec)
         samples = None if past is None else checked_past(past, spec)
-        terms = replace(terms, n_past=0 if samples is None else len(samples.arm))
-        if samples is not None and terms.n_past and spec.scaling is None:
-            terms = replace(
-                terms, spec=replace(spec, scaling=Scaling.of(samples.features[:, None]))
+        config = replace(config, n_past=0 if samples is None else len(samples.arm))
+        if samples is not None and config.n_past and spec.scaling is None:
+            config = replace(
+                config, spec=replace(spec, scaling=Scaling.of(samples.features[:, None]))
             )
-        seat, self._has_first_defaults = self._set_up(policy, terms, log), False
+        compiled, self._has_first_defaults = self._set_up(policy, config, log), False
         middles = np.mean(spec.ranges[1:], axis=1).tolist()
-        each = zip(terms.share, greatest, middles, strict=True)
-        books = Accounts([Account.of(*resource, n_arms=spec.n_arms) for resource in each])
-        self._rounds = Rounds(terms, seat, books, Clock.of(terms.horizon, terms.periods))
-        seat.start(self._rounds.clock.rounds_left(), books.outlook()[0])
-        if samples is not None and terms.n_past:
-            recall(seat, books, samples)
+        each = zip(config.share, greatest, middles, strict=True)
+        accounts = Accounts([Account.of(*resource, n_arms=spec.n_arms) for resource in each])
+        self._rounds = Rounds(config, compiled, accounts, Clock.of(config.horizon, config.periods))
+        compiled.start(self._rounds.clock.rounds_left(), accounts.outlook()[0])
+        if samples is not None and config.n_past:
+            learn_from_past(compiled, accounts, samples)
 
-    def _set_up(self, policy: Policy, terms: AgentConfig, log: Any) -> CompiledPolicy:
-        self._policy, self._terms = terms.checked_policy(policy), terms
-        self._log_writer = None if log is None else LogWriter(Path(log), terms.spec)
+    def _set_up(self, policy: Policy, config: AgentConfig, log: Any) -> CompiledPolicy:
+        self._policy, self._config = config.checked_policy(policy), config
+        self._log_writer = None if log is None else LogWriter(Path(log), config.spec)
         self._lock, self._saving = threading.Lock(), threading.Lock()
-        player = with_warm_start(policy, terms.horizon, terms.n_past)
-        return CompiledPolicy(player, terms.problem(), np.uint32(terms.seed), terms.explore or None)
+        warmed = with_warm_start(policy, config.horizon, config.n_past)
+        return CompiledPolicy(
+            warmed, config.problem(), np.uint32(config.seed), config.explore or None
+        )
 
     @property
     def spec(self) -> Spec:
         """Its `arm_names` name the choices."""
-        return self._terms.spec
+        return self._config.spec
 
     @property
     def rounds(self) -> int:
@@ -119,19 +121,19 @@ class Agent:
     def spent(self) -> list[float]:
         """For each resource, the costs heard since the start, and the holds of expired choices."""
         with self._lock:
-            return [account.spent / UNITS for account in self._rounds.books.accounts]
+            return [account.spent / UNITS for account in self._rounds.accounts.each]
 
     @property
     def held(self) -> list[float]:
         """What this period's open choices hold."""
         with self._lock:
-            return [account.held / UNITS for account in self._rounds.books.accounts]
+            return [account.held / UNITS for account in self._rounds.accounts.each]
 
     @property
     def remaining(self) -> list[float]:
         """What this period has neither spent nor held."""
         with self._lock:
-            return [(x.left - x.held) / UNITS for x in self._rounds.books.accounts]
+            return [(x.left - x.held) / UNITS for x in self._rounds.accounts.each]
 
     @property
     def open_ids(self) -> list[int]:
@@ -148,21 +150,21 @@ class Agent:
             available: `[A]` booleans. The null arm always is.
             row: The context's, which only `resolving` with a forecast needs.
         """
-        terms, rounds = self._terms, self._rounds
-        features = terms.checked_features(features)
-        mask = terms.every_action if available is None else terms.checked_mask(available)
-        if row is not None or rounds.seat.sees_row:
+        config, rounds = self._config, self._rounds
+        features = config.checked_features(features)
+        mask = config.every_action if available is None else config.checked_mask(available)
+        if row is not None or rounds.compiled.sees_row:
             row = checks.count("row", row, at_least=0)
         with self._lock:
             if (choice := rounds.choose(features, mask, row or 0)) is None:
                 return _NOTHING
             if self._log_writer:
-                choice.request = rounds.seat.request.memory.tobytes()
+                choice.request = rounds.compiled.request.memory.tobytes()
             return Choice(rounds.clock.round - 1, choice.arm, choice.probability)
 
     def learn(self, id: int, reward: float | None = None, cost: Any = None) -> None:
         """Report a choice's reward, its `cost` in each resource, or both."""
-        reward, cost = self._terms.checked_outcome(reward, cost)
+        reward, cost = self._config.checked_outcome(reward, cost)
         with self._lock:
             choice = self._awaiting(id, reward, cost)
             if self._log_writer:
@@ -171,12 +173,12 @@ class Agent:
         if is_too_expensive:
             warnings.warn("a cost passed greatest_cost, so the budget may not hold", stacklevel=2)
 
-    def _awaiting(self, id: Any, reward: Any, cost: Any) -> Open:
+    def _awaiting(self, id: Any, reward: Any, cost: Any) -> OpenChoice:
         rounds, is_id = self._rounds, type(id) is int or isinstance(id, np.integer)
         if not is_id or (choice := rounds.open.get(id)) is None:
             if not (is_id and 0 <= id < rounds.clock.round):
                 raise ValueError(f"no choice has the id {id!r}")
-            is_old = id < rounds.clock.round - self._terms.expire_after
+            is_old = id < rounds.clock.round - self._config.expire_after
             raise ValueError(f"choice {id} has {'expired, or has ' * is_old}its outcome already")
         if reward is not None and choice.reward is not None:
             raise ValueError(f"choice {id} has its reward already")
@@ -186,29 +188,29 @@ class Agent:
 
     def revise(self, horizon: int) -> None:
         """Expect this many requests in all, counted from the start or from the last `refill`."""
-        horizon = checks.count("horizon", horizon, at_least=self._terms.periods)
+        horizon = checks.count("horizon", horizon, at_least=self._config.periods)
         with self._lock:
             self._rounds.end()
             self._rounds.expect(self._rounds.clock.start, horizon)
 
     def refill(self, budgets: Any = None, *, horizon: int | None = None) -> None:
         """Begin a new period now, by default with the budgets and the horizon first given."""
-        terms, rounds = self._terms, self._rounds
-        if terms.periods > 1:
-            raise ValueError(f"this agent refills by itself, since it has periods={terms.periods}")
-        budgets = terms.budgets if budgets is None else checked_budgets(budgets, terms.spec)
-        horizon = terms.horizon if horizon is None else checks.count("horizon", horizon)
+        config, rounds = self._config, self._rounds
+        if config.periods > 1:
+            raise ValueError(f"this agent refills by itself, since it has periods={config.periods}")
+        budgets = config.budgets if budgets is None else one_budget(budgets, config.spec)
+        horizon = config.horizon if horizon is None else checks.count("horizon", horizon)
         with self._lock:
             rounds.end()
-            rounds.books.refill([int(amount * UNITS) for amount in budgets], terms.carry_over)
+            rounds.accounts.refill([int(amount * UNITS) for amount in budgets], config.carry_over)
             rounds.expect(rounds.clock.round, horizon)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that it knows, open choices included, whole or not at all."""
         with self._saving:
             with self._lock:
-                contents = storage.contents(self._rounds, self._has_first_defaults)
-            storage.write(Path(path), self._policy, self._rounds.seat, contents)
+                contents = saving.contents(self._rounds, self._has_first_defaults)
+            saving.write(Path(path), self._policy, self._rounds.compiled, contents)
 
     @classmethod
     def load(
@@ -219,8 +221,8 @@ class Agent:
         log: str | os.PathLike[str] | None = None,
     ) -> Agent:
         """Carry on from `save`. It raises ValueError for another policy than the saved one."""
-        stored, agent = storage.Stored(Path(path), policy), cls.__new__(cls)
-        terms = stored.terms()
-        agent._rounds = stored.rounds(terms, agent._set_up(stored.policy, terms, log))
+        stored, agent = saving.Stored(Path(path), policy), cls.__new__(cls)
+        config = stored.config()
+        agent._rounds = stored.rounds(config, agent._set_up(stored.policy, config, log))
         agent._has_first_defaults = stored.has_first_defaults
         return agent

@@ -17,28 +17,29 @@ class Choice(NamedTuple):
 
 
 @dataclass(slots=True)
-class Open:
-    """It awaits its `reward` or its `cost`.
+class OpenChoice:
+    """A choice that awaits its `reward` or its `cost`.
 
-    The latest has no `letter` yet, and only an agent with a log keeps the `request`.
+    `sample` holds the bytes of its `PendingSample`, which the latest choice does not have yet.
+    Only an agent with a log keeps the `request`.
     """
 
     arm: int
     probability: float
     reward_estimate: float
     opening: int
-    stakes: Reservations
+    reservations: Reservations
     reward: float | None = None
     cost: list[float] | None = None
-    letter: bytes = b""
+    sample: bytes = b""
     request: bytes = b""
 
     def fields(self) -> list[Any]:
         """As JSON holds them."""
-        plain = self.arm, self.probability, self.reward_estimate, self.opening, self.stakes
-        return [*plain, self.reward, self.cost, self.letter.hex(), self.request.hex()]
+        plain = self.arm, self.probability, self.reward_estimate, self.opening, self.reservations
+        return [*plain, self.reward, self.cost, self.sample.hex(), self.request.hex()]
 
     @staticmethod
-    def of(*fields: Any) -> Open:
+    def of(*fields: Any) -> OpenChoice:
         given: list[Any] = [*fields[:-2], *map(bytes.fromhex, fields[-2:])]
-        return Open(*given)
+        return OpenChoice(*given)

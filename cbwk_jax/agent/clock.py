@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from cbwk_jax.core.periods import period_start
+
 
 @dataclass(slots=True)
 class Clock:
     """`horizon` rounds are expected from round `start` on, and this `period` lasts until `end`.
 
-    Once the schedule of the policy's refits no longer fits, it plans anew in round `next_plan`.
+    Once traffic has left the first schedule, the policy plans again in round `next_plan`.
     """
 
     horizon: int
@@ -23,10 +25,10 @@ class Clock:
 
     @staticmethod
     def of(horizon: int, periods: int) -> Clock:
-        return Clock(horizon, periods, end=horizon // periods, next_plan=horizon)
+        return Clock(horizon, periods, end=period_start(1, horizon, periods), next_plan=horizon)
 
     def _period_end(self) -> int:
-        return self.start + (self.period + 1) * self.horizon // self.periods
+        return self.start + period_start(self.period + 1, self.horizon, self.periods)
 
     def expect(self, start: int, horizon: int) -> None:
         self.start, self.horizon, self.next_plan = start, horizon, max(self.round, 1)
@@ -40,7 +42,7 @@ class Clock:
         return is_due
 
     def rounds_left(self) -> int:
-        """Past the end, as many more rounds are expected as there have been since."""
+        """If traffic has passed the end by n requests, plan for n more."""
         left = self.end - self.round
         return left if left > 0 else min(1 - left, 2**30)
 

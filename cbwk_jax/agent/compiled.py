@@ -1,4 +1,4 @@
-"""A policy at its desk: plain Python values go in and out, and each step is one native call."""
+"""A compiled policy: plain Python values go in and out, and each step is one native call."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from cbwk_jax.agent import steps
-from cbwk_jax.agent.steps import AgentState, Moment, Report, Request
+from cbwk_jax.agent.steps import AgentState, Moment, Request
 from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.traces import program_hash
 from cbwk_jax.engine.in_place import PackedBuffer, blank, bound, on_host, stage_of
-from cbwk_jax.engine.segments import schedule
-from cbwk_jax.types import Decision, Policy, Problem
+from cbwk_jax.engine.segments import due_rounds
+from cbwk_jax.engine.steps import sample_targets
+from cbwk_jax.types import Decision, EarlyFeedback, Policy, Problem
 
 
 class CompiledPolicy:
@@ -23,56 +24,63 @@ class CompiledPolicy:
         spec, whole, flag = problem.spec, np.int32(0), np.bool_(False)
         each, mask = np.zeros(spec.n_resources), np.zeros(spec.n_actions, bool)
         features = np.zeros(steps.features_shape(spec))
-        slates: list[Any] = [
+        kinds: list[Any] = [
             (Request, features, mask, mask),
             (Moment, whole, whole, whole, each),
             (Decision, whole, 0.0, each, 0.0),
-            (Report, 0.0, each, flag, flag),
+            (EarlyFeedback, 0.0, each, flag, flag),
         ]
-        self.request, self.moment, self.decision, self.report = slates = [
-            PackedBuffer(kind(*fields)) for kind, *fields in slates
+        self.request, self.moment, self.decision, self.feedback = buffers = [
+            PackedBuffer(kind(*fields)) for kind, *fields in kinds
         ]
         given = on_host((policy, problem, seed, explore, each + 1))
-        desk = AgentState(*given, *(x.arrays for x in slates))
-        state, letter = steps.later_shapes.eval_shape(abstract(desk))
-        self.letter, self.features = PackedBuffer(letter), np.asarray(desk.request.features)
+        agent = AgentState(*given, *(x.arrays for x in buffers))
+        state, sample = steps.later_shapes.eval_shape(abstract(agent))
+        self.sample, self.features = PackedBuffer(sample), np.asarray(agent.request.features)
         self.masks = self.request.memory[self.features.nbytes :]
-        self.desk = desk = replace(desk, state=blank(state), letter=self.letter.arrays)
+        self.agent = agent = replace(agent, state=blank(state), sample=self.sample.arrays)
 
-        self.hears_apart, self.sees_row = desk.player.hears_apart(problem), desk.player.sees_row
-        self.parts = ("reward", "cost") if self.hears_apart else ("both",)
-        self.refits = set(schedule(policy, problem).refits)
+        self.targets, self.sees_row = sample_targets(policy, problem), policy.sees_row
+        self.refits, self.replans = due_rounds(policy, problem)
+        self.pauses = self.refits | self.replans
         # All are compiled now, so that no request waits for it.
-        self.decide, self.advance = bound(steps.decide, desk), bound(steps.advance, desk)
-        self.learn = {part: bound(steps.LEARN[part], desk) for part in self.parts}
-        self.replan = bound(steps.replan, desk)
+        self.choose, self.end_round = bound(steps.choose, agent), bound(steps.end_round, agent)
+        self._learn = {targets: bound(steps.LEARN[targets], agent) for targets in self.targets}
+        self.replan = bound(steps.replan, agent)
         if self.refits:
-            self.refit = bound(steps.refit, desk)
+            self.refit = bound(steps.refit, agent)
 
     def pace_to(self, rate: np.ndarray) -> None:
         """Show the policy budgets with this rate, in each resource that has something left."""
-        budgets, change = np.asarray(self.desk.problem.budgets), np.asarray(self.desk.change)
-        wanted = np.where(rate > 1e-30, rate * self.desk.problem.horizon, budgets)
+        budgets, change = np.asarray(self.agent.problem.budgets), np.asarray(self.agent.change)
+        wanted = np.where(rate > 1e-30, rate * self.agent.problem.horizon, budgets)
         change[:], budgets[:] = change * (wanted / budgets), wanted
 
     def start(self, rounds_left: int, remaining: list[float]) -> None:
         self.moment.write(0, rounds_left, 0, *remaining)
-        bound(steps.start, self.desk)()
+        bound(steps.start, self.agent)()
 
-    def hear(
-        self, parts: Sequence[str], reward: float, cost: Sequence[float], played: bool
+    def learn(
+        self, targets: Sequence[str], reward: float, cost: Sequence[float], observed: bool
     ) -> None:
-        """For the choice whose letter is on the desk."""
-        self.report.write(reward, *cost, played, True)
-        for part in parts:
-            self.learn[part]()
+        """From the outcome of the choice whose pending sample is in the buffer."""
+        self.feedback.write(reward, *cost, observed, True)
+        for each in targets:
+            self._learn[each]()
 
-    def changing(self) -> dict[str, np.ndarray]:
-        """The arrays that a saved agent holds, by name."""
-        leaves = jax.tree.leaves_with_path(replace(self.desk, policy=None))  # type: ignore[arg-type]
-        return {f"desk{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that changes. They are numbered, so that a saved agent names no private field."""
+        groups = {"budgets": self.agent.problem.budgets} | {
+            name: getattr(self.agent, name)
+            for name in ("change", "request", "moment", "decision", "state", "sample")
+        }
+        return {
+            f"{name}.{i}": leaf
+            for name, group in groups.items()
+            for i, leaf in enumerate(jax.tree.leaves(group))
+        }
 
     def computation(self) -> str:
-        used = steps.decide, steps.advance, *(steps.LEARN[part] for part in self.learn)
+        used = steps.choose, steps.end_round, steps.replan, *map(steps.LEARN.get, self.targets)
         used += (steps.refit,) * bool(self.refits)
-        return program_hash([stage_of(abstract(self.desk), step).jaxpr for step in used])
+        return program_hash([stage_of(abstract(self.agent), step).jaxpr for step in used])

@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.agent.accounts import UNITS
@@ -18,22 +17,13 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.labels import arm_labels
 from cbwk_jax.data._encoder import Encoder
 from cbwk_jax.engine.edits import notice_policy_edits
-from cbwk_jax.engine.job import checked_periods
+from cbwk_jax.engine.job import check_policy, checked_problem, one_budget
 from cbwk_jax.types import Policy, Problem, Spec
 
 _NUMBERS = float, int, np.floating, Decimal
 LONGEST_WAIT = 10**6  # requests, and so open choices
 # One value far past these would overflow the policy's sums, and spoil every later choice.
 _LARGEST, _LARGEST_SQUARE, _MOST_RANGES = 1e15, 1e30, 1e6
-
-
-def checked_learner(name: str, policy: Any, problem: Problem) -> Policy:
-    checks.kind(name, policy, Policy, "policies.auto()")
-    if policy.sees_means:
-        raise ValueError(f"{name} sees true means, which only a simulation has; drop oracles.exact")
-    policy.check(problem)
-    notice_policy_edits(policy, problem)
-    return policy
 
 
 @dataclass(frozen=True)
@@ -50,16 +40,18 @@ class AgentConfig:
     n_past: int = 0
 
     def problem(self) -> Problem:
-        periods = self.periods if self.periods > 1 else None
-        options: Any = {"periods": periods, "carry_over": (periods and self.carry_over) or None}
-        return Problem(as_live(self.spec), jnp.array(self.budgets), self.horizon, **options)
+        given = as_live(self.spec), self.horizon, [self.budgets], self.periods, self.carry_over
+        stacked = checked_problem(*given)
+        return replace(stacked, budgets=stacked.budgets[0])
 
     def checked_policy(self, policy: Any) -> Policy:
-        return checked_learner("policy", policy, self.problem())
+        check_policy("policy", policy, self.problem(), has_means=False)
+        notice_policy_edits(policy, self.problem())
+        return policy
 
     @functools.cached_property
     def share(self) -> list[int]:
-        """Of the budgets, for one period."""
+        """One period's share of the budgets."""
         return [int(amount * UNITS) // self.periods for amount in self.budgets]
 
     @functools.cached_property
@@ -122,17 +114,8 @@ class AgentConfig:
         return None if reward is None else self._amount("reward", reward, 0), cost
 
 
-def checked_budgets(budgets: Any, spec: Spec) -> list[float]:
-    if (shape := checks.array("budgets", budgets, above=0).shape) not in ((spec.n_resources,), ()):
-        raise ValueError(
-            f"budgets must be one number for each of {spec.n_resources} resource(s), "
-            f"got shape {list(shape)}"
-        )
-    return np.broadcast_to(np.asarray(budgets, float), spec.n_resources).tolist()
-
-
 def checked_greatest(greatest: Any, spec: Spec) -> list[Any]:
-    """For each resource, each arm's or None."""
+    """For each resource, the list of the arms' greatest costs, or None."""
     a, k = spec.n_arms, spec.n_resources
     if greatest is None:
         return [None] * k
@@ -150,32 +133,22 @@ def checked_greatest(greatest: Any, spec: Spec) -> list[Any]:
     return np.broadcast_to(rows, (a, k)).T.tolist()
 
 
-def checked_terms(
-    spec: Any,
-    horizon: Any,
-    budgets: Any,
-    seed: Any,
-    periods: Any,
-    carry_over: Any,
-    expire_after: Any,
-    explore: Any,
-    encoder: Any,
-) -> AgentConfig:
-    checks.kind("spec", spec, Spec, "env.spec")
-    checks.number("explore", explore, at_least=0, at_most=1)
-    if encoder is not None and not isinstance(encoder, Encoder):
+def checked_config(config: AgentConfig) -> AgentConfig:
+    """From one that holds the caller's arguments as they were given."""
+    spec = checks.kind("spec", config.spec, Spec, "env.spec")
+    checks.number("explore", config.explore, at_least=0, at_most=1)
+    if config.encoder is not None and not isinstance(config.encoder, Encoder):
         raise TypeError(
-            f"encoder must be envs.encoder(env) or a log's, got {reprlib.repr(encoder)}"
+            f"encoder must be envs.encoder(env) or a log's, got {reprlib.repr(config.encoder)}"
         )
-    horizon = checks.count("horizon", horizon)
-    return AgentConfig(
-        spec,
-        horizon,
-        checked_budgets(budgets, spec),
-        int(checks.word("seed", seed)),
-        checked_periods(periods, horizon),
-        bool(carry_over),
-        checks.count("expire_after", expire_after, at_most=LONGEST_WAIT),
-        float(explore),
-        encoder,
+    config = replace(config, budgets=one_budget(config.budgets, spec))
+    problem = config.problem()
+    return replace(
+        config,
+        horizon=problem.horizon,
+        seed=int(checks.word("seed", config.seed)),
+        periods=problem.periods or 1,
+        carry_over=bool(config.carry_over),
+        expire_after=checks.count("expire_after", config.expire_after, at_most=LONGEST_WAIT),
+        explore=float(config.explore),
     )

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax.agent.choices import Open
+from cbwk_jax.agent.choices import OpenChoice
 from cbwk_jax.agent.steps import features_shape
 from cbwk_jax.core.labels import action_labels, arm_labels
 from cbwk_jax.data.logs import cost_keys
@@ -30,7 +30,7 @@ class LogWriter:
     def _by_arm(self, values: np.ndarray) -> dict[Any, Any]:
         return dict(zip(self._arms, values.tolist(), strict=True))
 
-    def add(self, id: int, choice: Open, reward: Any, cost: Any) -> None:
+    def add(self, id: int, choice: OpenChoice, reward: Any, cost: Any) -> None:
         """If these make its outcome whole. The file is opened each time, so it can be rotated."""
         spec, request = self._spec, choice.request
         reward, cost = choice.reward if reward is None else reward, cost or choice.cost

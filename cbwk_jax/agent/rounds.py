@@ -1,4 +1,4 @@
-"""An agent's rounds: the order in which its clock, its books and its policy move.
+"""An agent's rounds: the order in which its clock, its accounts and its policy move.
 
 Arguments are already checked, and the caller holds the lock.
 """
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cbwk_jax.agent.accounts import UNITS, Accounts
-from cbwk_jax.agent.choices import Open
+from cbwk_jax.agent.choices import OpenChoice
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
@@ -26,47 +26,55 @@ class Rounds:
     So a prompt outcome reaches the policy as in the simulator, and a late one as with a delay.
     """
 
-    terms: AgentConfig
-    seat: CompiledPolicy
-    books: Accounts
+    config: AgentConfig
+    compiled: CompiledPolicy
+    accounts: Accounts
     clock: Clock
-    open: dict[int, Open] = field(default_factory=dict)
-    latest: Open | None = None
+    open: dict[int, OpenChoice] = field(default_factory=dict)
+    latest: OpenChoice | None = None
+    reward_correction: float = 0.0  # as in the engine's `DelayBuffer`
 
     def begin(self, row: int) -> bool:
-        """Set the desk for a new round, and say whether some arm may be too expensive."""
-        clock, seat = self.clock, self.seat
+        """Begin a new round, and say whether some arm may be too expensive."""
+        clock, compiled = self.clock, self.compiled
         if self.latest:
             self.end()
-        if self.open and (lost := self.open.pop(clock.round - self.terms.expire_after, None)):
+        if self.open and (lost := self.open.pop(clock.round - self.config.expire_after, None)):
             self._expire(lost)
         if clock.round >= clock.end:
             self._turn_periods()
-        remaining, is_tight = self.books.outlook()
-        seat.moment.write(clock.round & _MOST_ROUNDS, clock.rounds_left(), row, *remaining)
-        if clock.round in seat.refits or clock.round >= clock.next_plan:
-            self._refit()
+        remaining, is_tight = self.accounts.outlook()
+        compiled.moment.write(clock.round & _MOST_ROUNDS, clock.rounds_left(), row, *remaining)
+        if clock.round in compiled.pauses or clock.round >= clock.next_plan:
+            self._between_rounds()
         return is_tight
 
-    def choose(self, features: np.ndarray, available: bytes, row: int) -> Open | None:
+    def choose(self, features: np.ndarray, available: bytes, row: int) -> OpenChoice | None:
         """The policy's choice among the arms that can be paid for."""
-        seat, books, n, allowed = self.seat, self.books, self.terms.spec.n_arms, available
+        compiled, accounts, n, allowed = (
+            self.compiled,
+            self.accounts,
+            self.config.spec.n_arms,
+            available,
+        )
         if self.begin(row):
-            allowed = bytes(available[a] and books.can_pay(a) for a in range(n)) + available[n:]
-        seat.features[...] = features
+            allowed = bytes(available[a] and accounts.can_pay(a) for a in range(n)) + available[n:]
+        compiled.features[...] = features
         while True:
-            seat.masks[:] = available + allowed
+            compiled.masks[:] = available + allowed
             if 1 not in (allowed if allowed == available else allowed[:n]):
                 break
-            seat.decide()
-            arm, reward, *costs, probability = decision = seat.decision.read()
+            compiled.choose()
+            arm, reward, *costs, probability = decision = compiled.decision.read()
             if not (0 <= arm < len(allowed) and available[arm] and math.isfinite(sum(decision))):
                 raise RuntimeError(f"the policy met a NaN, or chose an arm that it cannot: {arm}")
             if not allowed[arm]:
                 break
-            stakes = books.hold(arm, costs) if arm < n else [(k, 0, 0) for k in range(len(costs))]
-            if stakes:
-                self.latest = Open(arm, probability, reward, books.opening, stakes)
+            reservations = (
+                accounts.hold(arm, costs) if arm < n else [(k, 0, 0) for k in range(len(costs))]
+            )
+            if reservations:
+                self.latest = OpenChoice(arm, probability, reward, accounts.opening, reservations)
                 self.open[self.clock.round] = self.latest
                 self.clock.round += 1
                 return self.latest
@@ -75,18 +83,22 @@ class Rounds:
         return None
 
     def hear(self, id: int, reward: float | None, cost: list[float] | None) -> bool:
-        """It says whether the cost passed the greatest that was stated."""
+        """Take in an outcome, and return whether its cost was above the greatest stated."""
         choice, is_too_expensive = self.open[id], False
         if reward is not None:
             choice.reward = reward
         if cost is not None:
             choice.cost = cost
-            is_too_expensive = self.books.settle(choice.opening, choice.arm, choice.stakes, cost)
+            is_too_expensive = self.accounts.settle(
+                choice.opening, choice.arm, choice.reservations, cost
+            )
         if is_whole := choice.reward is not None and choice.cost is not None:
             del self.open[id]
         if choice is not self.latest:
             self.end()
-            self._deliver(choice, reward is not None, cost is not None, played=True)
+            self.deliver(choice, reward is not None, cost is not None, observed=True)
+            if reward is not None:
+                self.reward_correction += reward - choice.reward_estimate
         elif is_whole:
             self.end()
         return is_too_expensive
@@ -94,56 +106,60 @@ class Rounds:
     def end(self) -> None:
         if (choice := self.latest) is None:
             return
-        seat, reward, cost, self.latest = self.seat, choice.reward, choice.cost, None
+        compiled, reward, cost, self.latest = self.compiled, choice.reward, choice.cost, None
         known = choice.reward_estimate if reward is None else reward
-        seat.report.write(known, *self.books.charge(choice.stakes), True, cost is not None)
-        seat.advance()
+        known, self.reward_correction = known + self.reward_correction, 0.0
+        charged = self.accounts.charge(choice.reservations)
+        compiled.feedback.write(known, *charged, True, cost is not None)
+        compiled.end_round()
         if reward is not None and cost is not None:
-            seat.hear(seat.parts, reward, cost, True)
+            compiled.learn(compiled.targets, reward, cost, True)
         else:
-            choice.letter = seat.letter.memory.tobytes()
-            self._deliver(choice, reward is not None, cost is not None, played=True)
+            choice.sample = compiled.sample.memory.tobytes()
+            self.deliver(choice, reward is not None, cost is not None, observed=True)
 
     def expect(self, start: int, horizon: int) -> None:
         """Spread what is left over a new forecast."""
-        clock, terms = self.clock, self.terms
+        clock, config = self.clock, self.config
         clock.expect(start, horizon)
         self._turn_periods()
-        to_come = np.array(terms.share, float) / UNITS * (clock.periods - 1 - clock.period)
-        self.seat.pace_to((self.books.outlook()[0] + to_come) / clock.rounds_left_in_all())
+        to_come = np.array(config.share, float) / UNITS * (clock.periods - 1 - clock.period)
+        self.compiled.pace_to((self.accounts.outlook()[0] + to_come) / clock.rounds_left_in_all())
 
     def _turn_periods(self) -> None:
         while self.clock.turns():
-            self.books.refill(self.terms.share, self.terms.carry_over)
+            self.accounts.refill(self.config.share, self.config.carry_over)
 
-    def _refit(self) -> None:
-        clock, seat = self.clock, self.seat
-        if clock.round in seat.refits and clock.refitted < clock.round:
-            seat.refit()
-            clock.refitted = clock.round
+    def _between_rounds(self) -> None:
+        clock, compiled = self.clock, self.compiled
+        is_new, clock.refitted = clock.refitted < clock.round, clock.round
+        if is_new and clock.round in compiled.refits:
+            compiled.refit()
         if clock.round >= clock.next_plan:
-            seat.replan()
+            compiled.replan()
             clock.planned()
+        elif is_new and clock.round in compiled.replans:
+            compiled.replan()
 
     def _skip(self) -> None:
-        seat, zeros = self.seat, [0.0] * len(self.books.accounts)
-        seat.decision.write(0, 0.0, *zeros, 1.0)
-        seat.report.write(0.0, *zeros, False, True)
-        seat.advance()
-        seat.hear(seat.parts, 0.0, zeros, False)
+        compiled, zeros = self.compiled, [0.0] * len(self.accounts.each)
+        compiled.decision.write(0, 0.0, *zeros, 1.0)
+        compiled.feedback.write(0.0, *zeros, False, True)
+        compiled.end_round()
+        compiled.learn(compiled.targets, 0.0, zeros, False)
         self.clock.round += 1
 
-    def _deliver(self, choice: Open, reward: bool, cost: bool, played: bool) -> None:
-        """The parts that are new, to a policy that takes them apart; else once both are in."""
-        seat, parts = self.seat, ("reward",) * reward + ("cost",) * cost
-        if not seat.hears_apart:
-            parts = ("both",) * (not played or None not in (choice.reward, choice.cost))
-        if parts:
-            seat.letter.memory[:] = choice.letter
-            costs = choice.cost or [0.0] * len(choice.stakes)
-            seat.hear(parts, choice.reward or 0.0, costs, played)
+    def deliver(self, choice: OpenChoice, reward: bool, cost: bool, observed: bool) -> None:
+        """Teach the parts that are new, or the whole once it is in, as the policy wants."""
+        compiled, targets = self.compiled, ("reward",) * reward + ("costs",) * cost
+        if compiled.targets == ("all",):
+            targets = ("all",) * (not observed or None not in (choice.reward, choice.cost))
+        if targets:
+            compiled.sample.memory[:] = choice.sample
+            costs = choice.cost or [0.0] * len(choice.reservations)
+            compiled.learn(targets, choice.reward or 0.0, costs, observed)
 
-    def _expire(self, choice: Open) -> None:
+    def _expire(self, choice: OpenChoice) -> None:
         if choice.cost is None:
-            self.books.settle(choice.opening, choice.arm, choice.stakes, None)
-        self._deliver(choice, choice.reward is None, choice.cost is None, played=False)
+            self.accounts.settle(choice.opening, choice.arm, choice.reservations, None)
+        self.deliver(choice, choice.reward is None, choice.cost is None, observed=False)

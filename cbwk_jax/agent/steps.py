@@ -1,4 +1,4 @@
-"""What an agent asks of its policy, each as a function from a `AgentState` to the next."""
+"""What an agent asks of its policy, each as a function from one `AgentState` to the next."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import News, Note, Stepwise, stepwise
-from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import select
 from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.messages import PendingSample
 from cbwk_jax.engine.segments import with_settled_types
+from cbwk_jax.engine.steps import build_observation, decide, take_outcome
 from cbwk_jax.policies._selection import any_allowed
 from cbwk_jax.types import (
+    Budget,
     Decision,
-    Feedback,
+    EarlyFeedback,
     Observation,
     Policy,
     Problem,
     Spec,
-    Standing,
     State,
     component,
 )
@@ -36,7 +36,7 @@ def as_live(spec: Spec) -> Spec:
 
 
 def features_shape(spec: Spec) -> tuple[int, ...]:
-    """Of one request."""
+    """The shape of one request's features."""
     return (spec.n_features,) if spec.shared_context else (spec.n_arms, spec.n_features)
 
 
@@ -51,6 +51,8 @@ class Request:
 
 @component
 class Moment:
+    """Where the agent stands as a request comes. Its `round` counts on past the horizon."""
+
     round: Array
     rounds_left: Array
     row: Array
@@ -58,28 +60,14 @@ class Moment:
 
 
 @component
-class Report:
-    """An outcome, or while a round ends, what stands for the part that is unknown."""
-
-    reward: Array
-    cost: Array
-    played: Array
-    is_cost_known: Array
-
-
-@component
-class Letter:
-    """What a choice leaves behind, for when its outcome comes."""
-
-    note: Note
-    moment: Moment
-
-
-@component
 class AgentState:
-    """The `problem` has no `standing`. `explore` is the share of uniform choices, if any.
+    """A policy, its `state`, and the values that pass between it and Python.
 
-    `change` is for the next `replan`.
+    Attributes:
+        explore: The share of uniform choices, if any.
+        change: For the next `Budget`.
+        feedback: What is known as a round ends, or a late outcome.
+        sample: The round of a choice, and its pending sample.
     """
 
     policy: Policy
@@ -90,90 +78,77 @@ class AgentState:
     request: Request
     moment: Moment
     decision: Decision
-    report: Report
+    feedback: EarlyFeedback
     state: State = None
-    letter: Letter | None = None
-
-    @property
-    def player(self) -> Stepwise:
-        return stepwise(self.policy)
-
-    def problem_at(self, moment: Moment) -> Problem:
-        known = self.report.is_cost_known
-        standing = Standing(moment.round, moment.rounds_left, moment.remaining, known)
-        return replace(self.problem, standing=standing)
-
-    @property
-    def now(self) -> Problem:
-        return self.problem_at(self.moment)
+    sample: tuple[Array, PendingSample] | None = None
 
     @property
     def round(self) -> Array:
-        """Parts were promised a round below the horizon."""
+        """A part never sees a round past the horizon."""
         return jnp.minimum(self.moment.round, self.problem.horizon - 1)
 
+    @property
+    def now(self) -> Problem:
+        end, overtime = self.round + self.moment.rounds_left, self.moment.round - self.round
+        return replace(self.problem, period_end=end, overtime=overtime)
+
     def observation(self, available: Array) -> Observation:
-        spec, moment = self.problem.spec, self.moment
-        features = jnp.broadcast_to(self.request.features, (spec.n_arms, spec.n_features))
-        row = moment.row if self.player.sees_row else None
-        return Observation(features, self.round, moment.remaining, available=available, row=row)
+        shown = self.request.features, self.round, self.moment.remaining
+        spec, row = self.problem.spec, self.moment.row
+        return build_observation(self.policy, spec, *shown, available=available, row=row)
 
 
-def start(desk: AgentState) -> AgentState:
-    return replace(desk, state=desk.policy.init(desk.now, Draws.for_trial(desk.seed, 0)))
+def start(agent: AgentState) -> AgentState:
+    return replace(agent, state=agent.policy.init(agent.now, Draws.for_trial(agent.seed, 0)))
 
 
-def decide(desk: AgentState) -> AgentState:
-    draws, spec = Draws.for_trial(desk.seed, 0).at(desk.moment.round), desk.problem.spec
+def choose(agent: AgentState) -> AgentState:
+    draws, spec = Draws.for_trial(agent.seed, 0).at(agent.moment.round), agent.problem.spec
 
     def among(allowed: Array) -> Decision:
-        return desk.policy.decide(desk.now, desk.state, desk.observation(allowed), draws)
+        return decide(agent.policy, agent.now, agent.state, agent.observation(allowed), draws)
 
-    own = decision = among(desk.request.allowed)
-    checks.shapes("cost_estimate", own.cost_estimate, (spec.n_resources,))
-    if desk.explore is not None:
+    own = decision = among(agent.request.allowed)
+    if agent.explore is not None:
         # Given the policy's own draw, this is each arm's probability, whatever the policy.
-        arms = desk.request.allowed[: spec.n_arms]
-        share, (arm, chance) = desk.explore * arms.any(), any_allowed(arms, draws, "explored arm")
+        arms = agent.request.allowed[: spec.n_arms]
+        share, (arm, chance) = agent.explore * arms.any(), any_allowed(arms, draws, "explored arm")
         forced = replace(among(jnp.arange(spec.n_actions) == arm), arm=arm)
         decision = select(draws.uniform("explore") < share, forced, own)
         chance = share * chance * (decision.arm < spec.n_arms)
         decision = replace(decision, probability=chance + (1 - share) * (decision.arm == own.arm))
-    return replace(desk, decision=decision)
+    return replace(agent, decision=decision)
 
 
-def advance(desk: AgentState) -> AgentState:
-    seen, report = desk.observation(desk.request.available), desk.report
-    known = Feedback(report.reward, report.cost)
-    state, note = desk.player.advance(
-        desk.now, desk.state, seen, desk.decision, known, report.played
-    )
-    return replace(desk, state=state, letter=Letter(note, desk.moment))
+def end_round(agent: AgentState) -> AgentState:
+    round = agent.observation(agent.request.available), agent.decision, agent.feedback
+    state, pending = take_outcome(agent.policy, agent.now, agent.state, *round, is_observed=False)
+    return replace(agent, state=state, sample=(agent.moment.round, pending))
 
 
-def _learn(desk: AgentState, part: str) -> AgentState:
-    letter, report = desk.letter, desk.report
-    assert letter
-    feedback = Feedback(report.reward * (part != "cost"), report.cost * (part != "reward"))
-    news = News(letter.note, feedback, letter.moment.round, report.played, part)
-    return replace(desk, state=desk.player.learn(desk.problem_at(letter.moment), desk.state, news))
+def _learn(agent: AgentState, targets: str) -> AgentState:
+    assert agent.sample
+    round, pending = agent.sample
+    sample = pending.completed(agent.feedback, round, agent.feedback.played, targets)
+    return replace(agent, state=agent.policy.learn(agent.now, agent.state, sample))
 
 
-LEARN = {part: partial(_learn, part=part) for part in ("reward", "cost", "both")}
+LEARN = {targets: partial(_learn, targets=targets) for targets in ("reward", "costs", "all")}
 
 
-def refit(desk: AgentState) -> AgentState:
-    return replace(desk, state=desk.policy.refit(desk.now, desk.state, desk.round))
+def refit(agent: AgentState) -> AgentState:
+    return replace(agent, state=agent.policy.refit(agent.now, agent.state, agent.round))
 
 
-def replan(desk: AgentState) -> AgentState:
-    state = desk.player.replan(desk.now, desk.state, desk.round, desk.change)
-    return replace(desk, state=state, change=jnp.ones_like(desk.change))
+def replan(agent: AgentState) -> AgentState:
+    budget = Budget(agent.round, agent.moment.remaining, agent.change)
+    state = agent.policy.replan(agent.now, agent.state, budget)
+    return replace(agent, state=state, change=jnp.ones_like(agent.change))
 
 
 @jax.jit
-def later_shapes(desk: AgentState) -> Any:
-    """The state and the letter. It is jitted for its cache of shapes, and never run."""
-    first = start(desk)
-    later = LEARN["both"](advance(first))
-    return with_settled_types(first.state, later.state), later.letter
+def later_shapes(agent: AgentState) -> Any:
+    """Of the state and the pending sample. It is jitted for its cache of shapes, and never run."""
+    first = start(agent)
+    later = LEARN["all"](end_round(first))
+    return with_settled_types(first.state, later.state), later.sample

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.agent.accounts import Accounts
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.steps import AgentState, features_shape
@@ -24,6 +23,7 @@ from cbwk_jax.types import (
     Estimate,
     Observation,
     Oracle,
+    OracleWrapper,
     Policy,
     Sample,
     Spec,
@@ -35,15 +35,16 @@ from cbwk_jax.types import (
 
 
 @component
-class WarmStart(Oracle):
+class WarmStart(OracleWrapper):
     """An oracle whose own clock began `n` rounds before round 0, so its history has room."""
 
-    oracle: Oracle
     n: int = static()
+    has_refits: bool = static()
 
     @property
-    def with_shared_context(self) -> str:  # type: ignore[override]
-        return self.oracle.with_shared_context
+    def learns_apart(self) -> bool:  # type: ignore[override]
+        """Two copies would each keep and refit all of the past."""
+        return self.oracle.learns_apart and not self.has_refits
 
     def _own(self, task: Task) -> Task:
         return replace(task, horizon=task.horizon + self.n)
@@ -76,8 +77,10 @@ class WarmStart(Oracle):
 
 def with_warm_start(policy: Policy, horizon: int, n: int) -> Policy:
     def wrapped(part: Any) -> Any:
-        is_timeless = isinstance(part, Separable) and not part.refit_rounds(horizon + n)
-        return WarmStart(part, n) if n and isinstance(part, Oracle) and not is_timeless else part
+        if not n or not isinstance(part, Oracle):
+            return part
+        has_refits = bool(part.refit_rounds(horizon + n))
+        return part if part.forgets and not has_refits else WarmStart(part, n, has_refits)
 
     return jax.tree.map(wrapped, policy, is_leaf=lambda part: isinstance(part, Oracle))
 
@@ -111,22 +114,22 @@ def checked_past(past: Any, spec: Spec) -> Sample:
     rows = np.flatnonzero(arms < spec.n_arms)
     features = features[rows] if spec.shared_context else features[rows, arms[rows]]
     values, rounds = np.column_stack([rewards, costs])[rows], np.arange(-len(rows), 0)
-    return on_host(Sample(features, arms[rows], values, np.ones(len(rows)), rounds))  # type: ignore[arg-type]
+    return on_host(Sample(features, arms[rows], values, np.ones(len(rows)), rounds, is_past=True))  # type: ignore[arg-type]
 
 
-def _recall(arrays: tuple[AgentState, Sample]) -> tuple[AgentState, Sample]:
-    desk, samples = arrays
+def _learn_from_past(arrays: tuple[AgentState, Sample]) -> tuple[AgentState, Sample]:
+    agent, samples = arrays
 
     def step(i: Array, state: State) -> State:
-        return desk.player.recall(desk.now, state, jax.tree.map(lambda x: x[i], samples))
+        return agent.policy.learn(agent.now, state, jax.tree.map(lambda x: x[i], samples))
 
-    return replace(desk, state=lax.fori_loop(0, len(samples.arm), step, desk.state)), samples
+    return replace(agent, state=lax.fori_loop(0, len(samples.arm), step, agent.state)), samples
 
 
-def recall(seat: CompiledPolicy, books: Accounts, samples: Sample) -> None:
-    bound(_recall, (seat.desk, samples))()
+def learn_from_past(compiled: CompiledPolicy, accounts: Accounts, samples: Sample) -> None:
+    bound(_learn_from_past, (compiled.agent, samples))()
     for arm in np.unique(samples.arm).tolist():
         costs = np.asarray(samples.values[samples.arm == arm, 1:], float)
-        for account, mean in zip(books.accounts, costs.mean(axis=0).tolist(), strict=True):
+        for account, mean in zip(accounts.each, costs.mean(axis=0).tolist(), strict=True):
             if not account.is_stated:
                 account.hear(arm, mean, len(costs))

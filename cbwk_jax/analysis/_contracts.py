@@ -23,12 +23,21 @@ class ContractError(ValueError):
     where = ""
 
 
+def _holds(demand: str, assertion: str, *arguments: Any) -> None:
+    """Apply one of chex's assertions, and put the `demand` before what it says."""
+    import chex
+
+    try:
+        getattr(chex, assertion)(*arguments)
+    except AssertionError as error:
+        raise ContractError(f"{demand}. {' '.join(str(error).split())}") from None
+
+
 def _shaped(value: Any, expected: dict[str, int], what: str = "its result") -> None:
-    if value is None or isinstance(value, list | tuple) or not jax.tree_util.all_leaves([value]):
+    if value is None or not jax.tree_util.all_leaves([value]):
         raise ContractError(f"{what} must be an array, got {type(value).__name__}")
-    if (got := list(jnp.shape(value))) != (wanted := list(expected.values())):
-        meaning = f"[{', '.join(expected)}]" if expected else "one number"
-        raise ContractError(f"{what} must have shape {wanted}, which is {meaning}; got {got}")
+    meaning = f"have the shape [{', '.join(expected)}]" if expected else "be one number"
+    _holds(f"{what} must {meaning}", "assert_shape", jnp.asarray(value), tuple(expected.values()))
 
 
 def _typed(value: Any, kind: type) -> Any:
@@ -51,18 +60,17 @@ def _anything(result: Any, args: Any) -> None:
 
 def _like_state(position: int) -> Contract:
     def check(new: Any, args: tuple[Any, ...]) -> None:
-        before: Any = jax.tree.structure(args[position])
-        if before != (after := jax.tree.structure(new)):
-            raise ContractError(f"its result must be a state like {before}, got {after}")
-        pairs = zip(jax.tree.leaves_with_path(args[position]), jax.tree.leaves(new), strict=True)
-        for (path, old), leaf in pairs:
-            name = f"state{jax.tree_util.keystr(path)}"
-            if jnp.shape(old) != jnp.shape(leaf):
-                shapes = list(jnp.shape(old)), list(jnp.shape(leaf))
-                raise ContractError(f"{name} must keep its shape {shapes[0]}; got {shapes[1]}")
-            was, now = jax.typeof(old), jax.typeof(leaf)
-            if was.dtype != now.dtype and not (was.weak_type or now.weak_type):
-                raise ContractError(f"{name} must keep its dtype {was.dtype}; got {now.dtype}")
+        old = args[position]
+        _holds(
+            "its result must be a state like the last", "assert_trees_all_equal_structs", old, new
+        )
+        old, new = jax.tree.map(jnp.asarray, (old, new))
+        _holds("the state must keep its shapes", "assert_trees_all_equal_shapes", old, new)
+        # As in a scan, a plain number may take on any type.
+        new = jax.tree.map(
+            lambda a, b: a if jax.typeof(a).weak_type or jax.typeof(b).weak_type else b, old, new
+        )
+        _holds("the state must keep its dtypes", "assert_trees_all_equal_dtypes", old, new)
 
     return check
 
@@ -119,17 +127,22 @@ def contracts(spec: Spec) -> dict[type, dict[str, Contract]]:
         ):
             raise ContractError(f"its probabilities must sum to 1, got {total:g}")
 
-    learning = {"init": _anything, "update": _like_state(1)}
-    priced = learning | {"prices": array(resources), "queue": array(resources)}
+    def advanced(result: Any, args: Any) -> None:
+        state(_pair(result)[0], args)
+
+    state = _like_state(1)
+    learning = {"init": _anything, "update": state}
+    priced = learning | {"prices": array(resources), "queue": array(resources), "replan": state}
+    priced["recorded"] = lambda result, _: _typed(result, dict)
     return {
-        Policy: priced | {"decide": decision, "refit": _like_state(1)},
-        Oracle: learning | {"predict": estimate, "refit": _like_state(1)},
+        Policy: priced | {"decide": decision, "advance": advanced, "learn": state, "refit": state},
+        Oracle: learning | {"predict": estimate, "refit": state, "forget": _anything},
         Pacing: priced | {"outlook": outlook},
         Selection: {"choose": choice},
         FunctionClass: {"init": _anything, "add": _like_state(0), "fit_with": fit},
         Environment: dict.fromkeys(["instance", "context", "noise"], _anything)
         | {"features": array(arms | {"features": spec.n_features}), "support": support}
-        | {"mean": array(targets), "observe": array(targets)},
+        | {"mean": array(targets), "observe": array(targets), "available": array(arms)},
     }
 
 

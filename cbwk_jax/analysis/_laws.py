@@ -10,16 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._changing import demand
 from cbwk_jax.benchmarks.programs import is_steady
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import resource_labels
-from cbwk_jax.types import Environment
+from cbwk_jax.types import Environment, EnvironmentWrapper
 
 _INSTANCES, _DRAWS, _MOST_NUMBERS = 4, 20_000, 2**22
 _SIGMAS = 6.0
 _ROUNDING = 1e-4  # as a share of a target's scale
 _LOOSEST_SUPPORT = 0.2  # standard deviations, for points that stand for a continuous law
+
+
+def has_support(env: Environment) -> bool:
+    if isinstance(env, EnvironmentWrapper) and type(env).support is EnvironmentWrapper.support:
+        return has_support(env.env)
+    return type(env).support is not Environment.support
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -35,8 +40,8 @@ def _drawn(env: Environment, trial: Array, n: int, horizon: int) -> Any:
         return means, jax.vmap(env.observe, (1, 0, None), 1)(means, arms, env.noise(draws))
 
     stated = None
-    if type(env).support is not Environment.support:
-        pieces = demand(env, instance, own, 0, horizon)
+    if has_support(env):
+        pieces = env.demand_by_round(instance, own, 0, horizon)
         if is_steady(pieces) and not pieces[0].is_doubtful:
             stated = pieces[0].means(), pieces[0].weights
     return *lax.map(one, jnp.arange(n, dtype=jnp.uint32), batch_size=min(n, 100)), stated

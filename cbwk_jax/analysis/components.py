@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax._changing import check_world
 from cbwk_jax.analysis._contracts import ContractError, contracts, watched
-from cbwk_jax.analysis._laws import check_laws
+from cbwk_jax.analysis._laws import check_laws, has_support
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.choice import choose_runner
@@ -21,7 +20,7 @@ from cbwk_jax.engine.devices import choose_devices
 from cbwk_jax.engine.job import Rules, checked_job
 from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.policies._unpaced import Unpaced
-from cbwk_jax.types import Environment, Oracle, Policy, span
+from cbwk_jax.types import Budget, Environment, Oracle, Policy, span
 
 _RULES = Rules(horizon=100, stop="never")
 
@@ -33,6 +32,7 @@ def _cast(part: Any, env: Environment) -> tuple[Environment, Policy]:
     if isinstance(part, oracles.FunctionClass):
         part = oracles.regression_bounds(part)
     if isinstance(part, Oracle):
+        part = part if type(part).forget is Oracle.forget else oracles.forgetting(part, 1000)
         return env, policies.uniform(part)
     if isinstance(part, policies.Pacing):
         return env, policies.compose(oracles.arm_mean(), part)
@@ -56,17 +56,22 @@ def _play(env: Environment, policy: Policy, budgets: Any, n_rounds: int) -> None
     with _during("At the start", is_traced):
         inputs = TrialInputs(budgets, draws, env.instance(draws))
         trial = begin(policy, problem, draws, _RULES.stop, jnp.bool_(True))
-        if type(env).support is not Environment.support:
+        if has_support(env):
             env.support(inputs.instance)
     for t in range(n_rounds):
         with _during(f"In round {t}", is_traced):
             trial, _ = play_round(env, policy, inputs, trial, jnp.int32(t), _RULES)
-    for due in policy.refit_rounds(problem)[:1]:
-        with _during("In a refit", is_traced):
+    with _during("In a refit", is_traced):
+        for due in policy.refit_rounds(problem)[:1]:
             policy.refit(problem, trial.state, jnp.int32(due))
+    with _during("In a new plan", is_traced):
+        budget = Budget(jnp.int32(n_rounds), budgets, jnp.ones_like(budgets))
+        policy.replan(problem, trial.state, budget)
 
 
-def check_component(part: Any, *, env: Environment | None = None, rounds: int = 8) -> str:
+def check_component(
+    part: Any, *, env: Environment | None = None, rounds: int = 8, progress: bool = True
+) -> str:
     """Run your own part eagerly for a few rounds, then trace it, and try it on the kernel.
 
     Eager rounds are plain Python, so `print` and a debugger work in them. An environment's draws
@@ -77,6 +82,7 @@ def check_component(part: Any, *, env: Environment | None = None, rounds: int = 
         env: Where to play. By default 5 arms and a null arm, 4 features and 2 resources, so that
             no two axes have one length.
         rounds: How many to play, of a horizon of 100.
+        progress: Print each stage as it begins, since together they take some seconds.
 
     Returns:
         A sentence that says whether the kernel takes the part, and if not, why.
@@ -92,20 +98,32 @@ def check_component(part: Any, *, env: Environment | None = None, rounds: int = 
     known = contracts(spec)
     protocol = next((protocol for protocol in known if isinstance(part, protocol)), Policy)
     checks.kind("part", part, protocol, "an instance of your own Policy, Oracle or other part")
-    promises = known[protocol]
-    if getattr(type(part), "support", None) is Environment.support:
-        del promises["support"]
+    # Watching a method that the part leaves out would make it seem to define it.
+    promises = {
+        name: contract
+        for name, contract in known[protocol].items()
+        if getattr(type(part), name) is not getattr(protocol, name)
+    }
+
+    def say(doing: str) -> None:
+        if progress:
+            print(f"{type(part).__name__}: {doing}", flush=True)
 
     budgets = _RULES.horizon / 4 * span(spec.ranges)[1:]
     policy = _cast(part, env)[1]
-    check_world(env, _RULES.horizon)
+    env.check_horizon(_RULES.horizon)
     policy.check(_RULES.problem(env, budgets))
-    world, player = jax.tree.map(jnp.asarray, _cast(watched(part, promises), env))
-    _play(world, player, budgets, rounds)
-    jax.eval_shape(partial(_play, n_rounds=1), world, player, budgets)
+    say(f"playing {rounds} rounds eagerly")
+    world, watcher = jax.tree.map(jnp.asarray, _cast(watched(part, promises), env))
+    _play(world, watcher, budgets, rounds)
+    say("tracing a round, with prompt and with late feedback")
+    for each in (world, world if spec.delays else envs.delayed(world, reward=2, cost=1)):
+        jax.eval_shape(partial(_play, n_rounds=1), each, watcher, budgets)
     job = checked_job(env, _RULES.horizon, budgets[None], 1, 0, 0)
     if isinstance(part, Environment):
+        say("comparing its draws with its ranges, means and support")
         check_laws(part, _RULES.horizon)
+    say("compiling it into the kernel")
     passed = f"{type(part).__name__} passed {rounds} rounds"
     try:
         choose_runner("kernel", job, policy, _RULES, choose_devices(None, 1))

@@ -55,6 +55,34 @@ def fluid_value(
     return jnp.asarray(solve(job, benchmark, devices, engine).value)
 
 
+def fluid_prices(
+    env: Environment,
+    horizon: int,
+    budgets: Any,
+    n_trials: int = 1,
+    seed: Any = 0,
+    *,
+    first_trial: Any = 0,
+    devices: Sequence[Any] | None = None,
+    engine: str = "auto",
+    stop: str = "strict",
+) -> Array:
+    """λ as `[budget, trial, K]`: how much one more unit of each resource adds to `fluid_value`.
+
+    These are the dual prices of the fluid program, which a pacing rule's prices should approach.
+    Where the value has a kink in a budget, the price lies between the slopes on its two sides.
+    The arguments are those of `run_trials`, with one period.
+
+    Examples:
+        >>> import cbwk_jax as cb
+        >>> env = cb.envs.table([[[1.0]]], [[0.5]], [[[2.0]]])
+        >>> cb.fluid_prices(env, 10, [4, 40]).ravel().round(3).tolist()
+        [0.25, 0.0]
+    """
+    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial)
+    return jnp.asarray(solve(job, BenchmarkSpec.of("prices", job, stop), devices, engine).value)
+
+
 def hindsight_value(
     env: Environment,
     horizon: int,

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._changing import Demand
 from cbwk_jax.core.arrays import total
 from cbwk_jax.core.float64 import in_float64
 from cbwk_jax.lp import solver
 from cbwk_jax.lp.solver import with_stand_ins
+from cbwk_jax.types import Demand
 
-_GAP, _OVERDRAFT = 1e-5, 1e-4
+_GAP, _PRICE_GAP, _OVERDRAFT = 1e-5, 1e-9, 1e-4
 
 
 def action_means(pieces: list[Demand], may_pass: bool) -> Array:
@@ -183,6 +183,27 @@ def changing_solution(
 
     found = in_float64(solve, means, visits, budgets)
     return Solution(found[0], found[1] > 0, found[2:])
+
+
+def changing_prices(pieces: list[Demand], budgets: Array, may_pass: bool) -> Array:
+    """λ `[K]`, for a changing world with one period."""
+    means = action_means(pieces, may_pass)
+    if all(piece.weights is None for piece in pieces):
+        visits = jnp.ones(means.shape[2])
+    else:
+        visits = _steps(pieces, np.array([0, pieces[-1].end]))[0]
+
+    def solve(means: Array, visits: Array, budgets: Array) -> Array:
+        budgets, k = budgets.astype(jnp.float64), len(budgets)
+
+        def respond(prices: Array) -> Array:
+            plan = period_plan(means, visits, jnp.append(1.0, -prices / budgets), not may_pass)
+            return plan.sum(axis=1) / jnp.append(1.0, budgets)
+
+        bounds, _, prices = solver.search(respond, jnp.zeros(1 + k), k, _PRICE_GAP)
+        return jnp.where(jnp.isnan(bounds.value), jnp.nan, prices / budgets)
+
+    return in_float64(solve, means, visits, budgets)
 
 
 def steady_value(

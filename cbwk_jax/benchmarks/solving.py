@@ -90,8 +90,9 @@ def solve(
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
     size, is_shared, has_path = _table_size(env, benchmark)
     n = 1 if is_shared else job.n_trials
+    budgets_like = np.zeros(budgets.shape)
     path = np.zeros(len(curve_rounds(job.horizon))) if has_path else None
-    value = abstract(Solution(0.0, np.False_, path))  # type: ignore[arg-type]
+    value = abstract(Solution(budgets_like if benchmark.kind == "prices" else 0.0, np.False_, path))  # type: ignore[arg-type]
 
     def by_xla(job: Job) -> Solution:
         block = max((2**20 if on_cpu(where) else 2**28) // size, 1)

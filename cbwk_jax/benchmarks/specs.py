@@ -8,17 +8,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._changing import Demand, as_drawn, demand
 from cbwk_jax.benchmarks import programs
 from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.environment import as_drawn
 from cbwk_jax.core.periods import period_starts
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.lp import solver
-from cbwk_jax.types import Environment
+from cbwk_jax.lp.allocations import dual_prices
+from cbwk_jax.types import Demand, Environment
 
 MOST_CARRIED = 64  # periods times resources, each of which is a constraint of one program
 
@@ -36,13 +37,14 @@ class NoBenchmarkError(ValueError):
 
 @dataclass(frozen=True)
 class BenchmarkSpec:
-    """The `kind` is `"fluid"`, `"hindsight"`, `"paper"` for ν*, or `"margin"` for Slater's."""
+    """The `kind` is `"fluid"`, `"hindsight"`, `"paper"` for ν*, `"margin"` for Slater's, or
+    `"prices"` for the fluid program's duals."""
 
     kind: str
     horizon: int
     stop: str = "strict"
     periods: int | None = None
-    carry_over: bool | None = None
+    carry_over: bool = False
 
     @staticmethod
     def of(kind: str, job: Job, stop: str) -> BenchmarkSpec:
@@ -58,7 +60,7 @@ class BenchmarkSpec:
         if self.kind == "hindsight":
             pieces = [as_drawn(env, instance, draws, 0, self.horizon)]
         else:
-            pieces = demand(env, instance, draws, 0, self.horizon)
+            pieces = env.demand_by_round(instance, draws, 0, self.horizon)
         for piece in (piece for piece in pieces if piece.is_doubtful and self.kind != "margin"):
             raise NoBenchmarkError(
                 f"env {type(piece.env).__name__}'s contexts depend on the round as well as on "
@@ -82,13 +84,15 @@ class BenchmarkSpec:
     def answer(self, env: Environment, draws: Draws, budgets: Array) -> Solution:
         """A steady world has no `path`, since its plan earns evenly."""
         pieces, may_pass = self.demand(env, draws), self._may_pass(env)
-        if self.kind not in ("fluid", "hindsight") or programs.is_steady(pieces):
+        if self.kind in ("paper", "margin") or programs.is_steady(pieces):
             return Solution(self._steady_value(pieces, budgets, may_pass), jnp.bool_(False), None)
         starts, points = period_starts(self.horizon, self.periods), curve_rounds(self.horizon)
         value, overdraws, path = programs.changing_solution(
             pieces, budgets, starts, bool(self.carry_over), may_pass, points
         )
         overdraws &= self.stop != "never"
+        if self.kind == "prices":
+            value = programs.changing_prices(pieces, budgets, may_pass)
         path = path if self.kind == "fluid" else None
         return Solution(jnp.where(overdraws, jnp.nan, value), overdraws, path)
 
@@ -96,6 +100,8 @@ class BenchmarkSpec:
         means, weights = programs.action_means(pieces, may_pass), programs.mean_weights(pieces)
         if self.kind == "margin":
             return solver.slater_margin(means, weights, budgets / self.horizon)
+        if self.kind == "prices":
+            return dual_prices(means, weights, budgets / self.horizon)
         if self.kind == "paper":
             return self.horizon * solver.fluid_rate(means, weights, budgets / self.horizon, False)
         starts = period_starts(self.horizon, self.periods)

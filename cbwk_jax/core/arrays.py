@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -68,6 +68,20 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def if_played(played: Array | bool, new: Any, old: Any) -> Any:
+    """`select`, which costs nothing where no round is skipped and `played` is a plain True."""
+    return new if played is True else select(jnp.asarray(played), new, old)
+
+
+def if_due(work: Callable[[Any], Any], state: Any, round: Array, own: Any, shared: Any) -> Any:
+    """Do the `work` only in its `own` rounds, when called in each of the `shared` ones."""
+    if not own:
+        return state
+    if set(own) == set(shared):
+        return work(state)
+    return jax.lax.cond(jnp.isin(round, jnp.asarray(sorted(own))), work, lambda x: x, state)
+
+
 @component
 class Sum:
     """A running sum: its rounded `value`, and the `error` that rounding left out."""
@@ -75,7 +89,7 @@ class Sum:
     value: Array
     error: Array
 
-    def plus(self, term: Array) -> Sum:
+    def __add__(self, term: Array) -> Sum:
         """Knuth's two-sum, renormalised, so `value` stays the nearest float to the true sum."""
         rough = self.value + term
         part = rough - self.value

@@ -102,9 +102,8 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
     return value
 
 
-def is_scaled(units: Any) -> bool | None:
-    """None stands for raw units, since a stored sweep leaves out fields that are None."""
-    return choice("units", units, ("ranges", "raw")) == "ranges" or None
+def is_scaled(units: Any) -> bool:
+    return choice("units", units, ("ranges", "raw")) == "ranges"
 
 
 def kind(name: str, value: Any, cls: type, example: str) -> Any:

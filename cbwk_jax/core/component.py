@@ -8,6 +8,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 
 _T = TypeVar("_T")
+State = Any  # any pytree
 
 
 def static(**options: Any) -> Any:

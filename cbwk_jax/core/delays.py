@@ -24,6 +24,8 @@ class Delay:
 
 @component
 class Delays:
+    """The delay of the `reward`, and that of the `cost` in all resources."""
+
     reward: Delay
     cost: Delay
 

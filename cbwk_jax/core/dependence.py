@@ -46,7 +46,7 @@ def _results(jaxpr: Any, given: list[Sources]) -> list[Sources]:
 
 
 def sources(function: Callable[..., Any], *others: Any) -> Sources:
-    """For `function(round, *others)`, from its trace."""
+    """How the results of `function(round, *others)` depend on the round, from its trace."""
     with jax.disable_jit(False):
         jaxpr = jax.make_jaxpr(function)(np.uint32(0), *others).jaxpr
     given = [frozenset([ROUND])] + [_NONE] * (len(jaxpr.invars) - 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cbwk_jax.types import Spec
+from cbwk_jax.core.specs import Spec
 
 NULL_ARM = "(null)"
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,10 +13,15 @@ from cbwk_jax.core.float64 import in_float64
 MOST_PERIODS = 10**6  # so that float32 places a round to within one period
 
 
+def period_start(number: Any, horizon: int, periods: int) -> Any:
+    """⌊iT/P⌋."""
+    return number * horizon // periods
+
+
 def period_starts(horizon: int, periods: int | None) -> np.ndarray:
-    """⌊iT/P⌋ for i from 0 to P, so the last is the horizon."""
+    """The first round of each period, followed by the horizon."""
     periods = periods or 1
-    return (np.arange(periods + 1, dtype=np.int64) * horizon // periods).astype(np.int32)
+    return period_start(np.arange(periods + 1, dtype=np.int64), horizon, periods).astype(np.int32)
 
 
 def period_of(round: Array, horizon: int, periods: int) -> tuple[Array, Array, Array]:
@@ -26,7 +33,7 @@ def period_of(round: Array, horizon: int, periods: int) -> tuple[Array, Array, A
 
 
 def released(budgets: Array, shares: Array | int, periods: int) -> Array:
-    """So many periods' worth, B·n/P."""
+    """The budgets of so many periods, B·n/P."""
 
     def part(budgets: Array, shares: Array) -> Array:
         # XLA would multiply by 1/P, and a GPU divides loosely: 41 seats over 41 periods must be 1.

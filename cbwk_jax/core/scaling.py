@@ -102,7 +102,7 @@ class Scaling:
         return features.reshape(*features.shape[:-1], -1, len(self.centre)).sum(axis=-2)
 
     def apply(self, features: Array) -> Array:
-        """For the features of a round `[A, d]`, or of one sample `[d]`."""
+        """Standardise the features of a round `[A, d]`, or of one sample `[d]`."""
         return (self._own_block(features) - self.centre) * self.gain
 
     def influence(self, features: Array) -> Array | float:

@@ -22,7 +22,7 @@ _OR_UNAVAILABLE = '. If the arm is not available there, pass blanks="unavailable
 
 
 def _outcomes(column: pd.Series, allows_blanks: bool) -> np.ndarray:
-    """With NaN for blanks."""
+    """The outcomes, with NaN for blanks."""
     if not allows_blanks:
         return _columns.outcomes(_columns.filled(column, _OR_UNAVAILABLE))
     values, is_given = np.full(len(column), np.nan), ~_columns.is_blank(column)

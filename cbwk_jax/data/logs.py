@@ -137,7 +137,7 @@ def _spec(features: np.ndarray, form: str, ranges: Any, resources: list[str], n_
         n_arms,
         features.shape[-1],
         resource_names=tuple(map(str, resources)),
-        shared_context=form == "shared" or None,
+        shared_context=form == "shared",
         scaling=scaling,
     )
 
@@ -229,7 +229,7 @@ def read_log(
         spec,
         null_arm=bool(spec.null_arm or null_arm or is_null.any()),
         arm_names=tuple(names),
-        restricts_arms=None if mask is None else True,
+        restricts_arms=mask is not None,
         delays=None,
     )
     return Log(spec, encoder, encoded, chosen, chances, outcomes, mask)

@@ -20,6 +20,7 @@ from cbwk_jax.engine.columns import Column, job_columns
 from cbwk_jax.engine.fused import Run, Stages
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome
+from cbwk_jax.engine.segments import spending
 from cbwk_jax.engine.stages import FEW, in_blocks
 from cbwk_jax.engine.threads import in_threads
 from cbwk_jax.kernel import native
@@ -89,13 +90,15 @@ class Worker:
         carry = trial, outcome.curve, outcome.trace
         self.arguments = carry, runs, instance, Column(self.chunk)
         self.advance = stages.advance.bind(*self.arguments, lanes=lanes)
-        self.refit = stages.refit and stages.refit.bind(trial.state, runs, Column(self.rounds))
+        self.refit = stages.refit and stages.refit.bind(
+            trial.state, runs, spending(trial), Column(self.rounds)
+        )
         self.longest_chunk = 1  # that takes `_CHUNK_SECONDS`
 
     def __call__(self, block: np.ndarray) -> None:
         self.start(block)
         t, runs, self.longest_chunk = 0, block, 1
-        for pause in (*self.schedule.refits, self.rules.horizon):
+        for pause in (*self.schedule.pauses, self.rules.horizon):
             while t < pause and len(runs) and not self.cancelled.is_set():
                 t = self._play_chunk(runs, t, pause)
                 if not self.rules.trace:  # a trace has the contexts of unpaid rounds too
@@ -127,7 +130,7 @@ class Worker:
         return self.live.array[self.live.rows[runs]]
 
     def _drop_stopped(self, runs: np.ndarray, t: int) -> np.ndarray:
-        """Their curves stand still from here on."""
+        """Return the live runs. The curves of the others stand still from here on."""
         live = self._are_live(runs)
         if not live.all():
             last = self.schedule.points.searchsorted(t)

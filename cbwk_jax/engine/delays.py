@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import News, Stepwise, stepwise
-from cbwk_jax.core.arrays import Sum, take
+from cbwk_jax.core.arrays import take
 from cbwk_jax.core.delays import Delays
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.types import Decision, Feedback, Observation, Policy, Problem, State, component
+from cbwk_jax.core.messages import PendingSample
+from cbwk_jax.engine.steps import PendingCosts, blank_round, sample_targets
+from cbwk_jax.types import (
+    Decision,
+    EarlyFeedback,
+    Feedback,
+    Observation,
+    Policy,
+    Problem,
+    State,
+    component,
+)
 
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -36,35 +47,8 @@ def _get(ring: Any, t: Array) -> Any:
 
 
 @component
-class Pending:
-    """Spending as the policy knows it, with estimates for the costs that have yet to arrive.
-
-    `errors` `[n, 2, K]` are those of the estimates, by the round in which they come to light: all
-    of them, and those that the period still cares about. `untold` came to light in skipped rounds.
-    """
-
-    spent: Sum
-    errors: Array
-    untold: Array
-
-    def after(
-        self, t: Array, due: Array, held: Array, cost: Array, played: Array, counts: Array | bool
-    ) -> tuple[Pending, Array]:
-        """Also what the policy is charged in this round."""
-        error = jnp.stack([cost - held, jnp.where(counts, cost - held, 0.0)])
-        # Every write comes before the read, or XLA would copy the whole ring in each round.
-        n = len(self.errors)
-        errors = _put(self.errors, t + n - 1, jnp.zeros_like(error))
-        errors = errors.at[due % n].add(error, **_IN_RANGE)
-        found = _get(errors, t)
-        charged = held + found[0] + self.untold
-        spent = self.spent.plus(held).plus(found[1])
-        return Pending(spent, errors, jnp.where(played, 0.0, charged)), charged
-
-
-@component
 class Arrivals:
-    """For random delays, a linked list of the rounds whose news is due in each coming round.
+    """For random delays, a linked list of the rounds whose outcome is due in each coming round.
 
     `links` `[2n]` are the first of each list, and then each round's next. A round that lies n or
     more before the list's own is from an earlier turn of the ring, and ends the list.
@@ -87,107 +71,136 @@ class Arrivals:
 
 
 @component
-class Post:
-    """`letters` hold each round's note, outcome and whether it was played.
+class DelayBuffer:
+    """What is on its way to the policy.
 
-    `arrivals` has an entry for each part that the policy hears: None if its delay is fixed.
+    Attributes:
+        rounds: A ring of each round's pending sample, outcome and reward estimate, and whether it
+            was played.
+        arrivals: For each kind of sample that the policy takes; None if its delay is fixed.
+        cost_errors: `[n, 2, K]`, the errors of cost estimates by the round in which they come to
+            light: all of them, and those from the same period. None if costs are not late.
+        reward_correction: The errors of reward estimates that have come to light since the last
+            paid round. None if rewards are not late.
     """
 
-    letters: Any
+    rounds: Any
     arrivals: dict[str, Arrivals | None]
-    pending: Pending | None
+    cost_errors: Array | None
+    reward_correction: Array | None
 
 
 def _delays(delays: Delays, draws: Draws, horizon: int) -> dict[str, Any]:
     """What would arrive after the horizon never does, however late it is."""
-    own = {part: delay.drawn(draws, f"{part} delay") for part, delay in vars(delays).items()}
+    own = {
+        "reward": delays.reward.drawn(draws, "reward delay"),
+        "costs": delays.cost.drawn(draws, "cost delay"),
+    }
     if all(isinstance(delay, int) for delay in own.values()):
-        own["both"] = max(own.values())
+        own["all"] = max(own.values())
     else:
-        own["both"] = jnp.maximum(*own.values())
+        own["all"] = jnp.maximum(*own.values())
     return {
         part: min(x, horizon) if isinstance(x, int) else jnp.minimum(x, horizon)
         for part, x in own.items()
     }
 
 
-def blank_observation(policy: Policy, problem: Problem) -> Observation:
-    spec = problem.spec
-    return Observation(
-        jnp.zeros((spec.n_arms, spec.n_features)),
-        jnp.int32(0),
-        problem.budgets,
-        jnp.zeros((1 + spec.n_resources, spec.n_arms)) if policy.sees_means else None,
-        available=jnp.ones(spec.n_actions, bool) if spec.restricts_arms else None,
-        row=jnp.int32(0) if stepwise(policy).sees_row else None,
+def empty_buffer(
+    policy: Policy, problem: Problem, state: State, draws: Draws
+) -> DelayBuffer | None:
+    if (delays := problem.spec.delays) is None:
+        return None
+    n, each = min(delays.longest, problem.horizon) + 1, _delays(delays, draws, problem.horizon)
+    zero, k = jnp.zeros(()), problem.spec.n_resources
+
+    def one_round() -> Any:
+        pending = blank_round(policy, problem, state, draws)[2]
+        estimate = zero if delays.reward.longest else None
+        return pending, jnp.zeros(1 + k), estimate, jnp.bool_(True)
+
+    empty = Arrivals(jnp.full(2 * n, -n, jnp.int32))
+    return DelayBuffer(
+        jax.tree.map(lambda x: jnp.zeros((n, *x.shape), x.dtype), jax.eval_shape(one_round)),
+        {x: None if isinstance(each[x], int) else empty for x in sample_targets(policy, problem)},
+        jnp.zeros((n, 2, k)) if delays.cost.longest else None,
+        zero if delays.reward.longest else None,
     )
 
 
-def open_post(policy: Policy, problem: Problem, state: State, draws: Draws) -> Post | None:
-    if (delays := problem.spec.delays) is None:
-        return None
-    steps, zeros = stepwise(policy), jnp.zeros(1 + problem.spec.n_resources)
-    n, each = min(delays.longest, problem.horizon) + 1, _delays(delays, draws, problem.horizon)
-
-    def letter() -> Any:
-        like, known = blank_observation(policy, problem), Feedback(zeros[0], zeros[1:])
-        decision, played = policy.decide(problem, state, like, draws), jnp.bool_(True)
-        return steps.advance(problem, state, like, decision, known, played)[1], zeros, played
-
-    letters = jax.tree.map(lambda x: jnp.zeros((n, *x.shape), x.dtype), jax.eval_shape(letter))
-    empty = Arrivals(jnp.full(2 * n, -n, jnp.int32))
-    parts = ("reward", "cost") if steps.hears_apart(problem) else ("both",)
-    arrivals = {p: None if isinstance(each[p], int) else empty for p in parts}
-    pending = Pending(Sum(zeros[1:], zeros[1:]), jnp.zeros((n, 2, len(zeros) - 1)), zeros[1:])
-    return Post(letters, arrivals, pending if delays.cost.longest else None)
+def _errors_found(ring: Array, t: Array, due: Array, errors: Array) -> tuple[Array, Array]:
+    """Add this round's `errors` to the ring, and return it with those that come to light now."""
+    # Every write comes before the read, or XLA would copy the whole ring in each round.
+    ring = _put(ring, t + len(ring) - 1, jnp.zeros_like(errors))
+    ring = ring.at[due % len(ring)].add(errors, **_IN_RANGE)
+    return ring, _get(ring, t)
 
 
-def _news(letter: Any, round: Array, part: str) -> News:
-    note, seen, played = letter
-    reward = jnp.zeros_like(seen[0]) if part == "cost" else seen[0]
-    cost = jnp.zeros_like(seen[1:]) if part == "reward" else seen[1:]
-    return News(note, Feedback(reward, cost), round, played, part)
+@dataclass(frozen=True)
+class LateRound:
+    """A round whose outcome the policy has yet to hear. `seen` is 0 unless it was `played`."""
 
+    problem: Problem
+    observation: Observation
+    decision: Decision
+    seen: Array
+    played: Array
+    draws: Draws
 
-def deliver(
-    policy: Stepwise,
-    problem: Problem,
-    state: State,
-    post: Post,
-    observation: Observation,
-    decision: Decision,
-    seen: Array,
-    played: Array,
-    draws: Draws,
-) -> tuple[State, Post]:
-    """Advance the policy, post this round's outcome, and hand over all that is due."""
-    delays, t = problem.spec.delays, observation.round
-    assert delays
-    each, pending = _delays(delays, draws, problem.horizon), post.pending
-    known = Feedback(decision.reward_estimate if delays.reward.longest else seen[0], seen[1:])
-    if pending is not None:
-        held = jnp.where(played & (decision.arm < problem.spec.n_arms), decision.cost_estimate, 0.0)
-        counts = not problem.periods or problem.carry_over or each["cost"] < problem.rounds_left(t)
-        pending, charged = pending.after(t, t + each["cost"], held, seen[1:], played, counts)
-        known = replace(known, cost=charged)
-    state, note = policy.advance(problem, state, observation, decision, known, played)
-    letters, lists = _put(post.letters, t, (note, seen, played)), dict(post.arrivals)
-    earliest = t - min(delays.longest, problem.horizon)
+    @functools.cached_property
+    def delays(self) -> dict[str, Any]:
+        assert self.problem.spec.delays
+        return _delays(self.problem.spec.delays, self.draws, self.problem.horizon)
 
-    for part, arrivals in post.arrivals.items():
-        if arrivals is None:
-            # At first nothing is due. Then the ring gives an unplayed round, which stands for this.
-            sent = t - each[part]
-            letter = (note, seen, played) if each[part] == 0 else _get(letters, sent)
-            state = policy.learn(problem, state, _news(letter, jnp.where(sent < 0, t, sent), part))
-            continue
-        lists[part] = arrivals = arrivals.adding(t, t + each[part])
+    def early_feedback(
+        self, buffer: DelayBuffer, costs: PendingCosts | None
+    ) -> tuple[EarlyFeedback, DelayBuffer, PendingCosts | None]:
+        problem, t, delay = self.problem, self.observation.round, self.delays["costs"]
+        reward, cost = self.seen[0], self.seen[1:]
+        if (correction := buffer.reward_correction) is not None:
+            reward = self.decision.reward_estimate + correction
+            buffer = replace(buffer, reward_correction=jnp.where(self.played, 0.0, correction))
+        if costs is not None and buffer.cost_errors is not None:
+            is_real = self.played & (self.decision.arm < problem.spec.n_arms)
+            estimate = jnp.where(is_real, self.decision.cost_estimate, 0.0)
+            counts = not problem.periods or problem.carry_over or delay < problem.rounds_left(t)
+            errors = jnp.stack([cost - estimate, jnp.where(counts, cost - estimate, 0.0)])
+            ring, found = _errors_found(buffer.cost_errors, t, t + delay, errors)
+            costs, cost = costs.estimated(estimate).corrected(*found).charged(estimate, self.played)
+            buffer = replace(buffer, cost_errors=ring)
+        return EarlyFeedback(reward, cost, self.played, costs is None), buffer, costs
 
-        def hand_over(carry: Any, part: str = part, arrivals: Arrivals = arrivals) -> Any:
-            sent, state = carry
-            news = _news(_get(letters, sent), sent, part)
-            return arrivals.after(sent), policy.learn(problem, state, news)
+    def deliver(
+        self, policy: Policy, state: State, buffer: DelayBuffer, pending: PendingSample
+    ) -> tuple[State, DelayBuffer]:
+        """Put this round in the buffer, and let the policy learn from all that is due."""
+        problem, t, correction = self.problem, self.observation.round, buffer.reward_correction
+        estimate = None if correction is None else self.decision.reward_estimate
+        own = pending, self.seen, estimate, self.played
+        rounds, lists = _put(buffer.rounds, t, own), dict(buffer.arrivals)
+        earliest = t - (len(rounds[1]) - 1)
 
-        start = arrivals.first(t), state
-        state = lax.while_loop(lambda carry: carry[0] >= earliest, hand_over, start)[1]
-    return state, Post(letters, lists, pending)
+        def learn(carry: Any, stored: Any, round: Array, targets: str) -> Any:
+            (state, correction), (pending, seen, estimate, played) = carry, stored
+            sample = pending.completed(Feedback(seen[0], seen[1:]), round, played, targets)
+            if correction is not None and sample.has_reward:
+                correction += jnp.where(played, seen[0] - estimate, 0.0)
+            return policy.learn(problem, state, sample), correction
+
+        carry = state, correction
+        for targets, arrivals in buffer.arrivals.items():
+            delay = self.delays[targets]
+            if arrivals is None:
+                # At first nothing is due. The ring then gives an unplayed round in its place.
+                stored = own if delay == 0 else _get(rounds, t - delay)
+                carry = learn(carry, stored, jnp.where(t < delay, t, t - delay), targets)
+                continue
+            lists[targets] = arrivals = arrivals.adding(t, t + delay)
+
+            def learn_next(loop: Any, targets: str = targets, due: Arrivals = arrivals) -> Any:
+                sent, carry = loop
+                return due.after(sent), learn(carry, _get(rounds, sent), sent, targets)
+
+            start = arrivals.first(t), carry
+            carry = lax.while_loop(lambda loop: loop[0] >= earliest, learn_next, start)[1]
+        return carry[0], DelayBuffer(rounds, lists, buffer.cost_errors, carry[1])

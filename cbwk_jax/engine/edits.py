@@ -22,9 +22,9 @@ from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.checks import traced
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.traces import program_hash
-from cbwk_jax.engine.delays import blank_observation
 from cbwk_jax.engine.derivatives import without_derivative
-from cbwk_jax.types import Environment, Feedback, Policy, Problem
+from cbwk_jax.engine.steps import blank_round
+from cbwk_jax.types import Budget, Environment, Policy, Problem
 
 _DRAWS: Any = Draws(*np.zeros(3, np.uint32))
 _LIBRARIES = str(Path(__file__).parents[1]), str(Path(jax.__file__).parent)
@@ -83,21 +83,25 @@ def _env_calls(env: Environment, draws: Draws) -> Any:
     instance = env.instance(draws)
     context, arm = env.context(instance, draws), jnp.int32(0)
     seen = env.observe(env.mean(instance, context, arm), arm, env.noise(draws))
-    support = None
+    support: Any = None
     with contextlib.suppress(ValueError):  # it has none
         support = env.support(instance)
     shown = env.features(instance, context), env.means(instance, context), env.row(context)
-    return env.spec, seen, support, shown
+    available = env.available_arms(instance, context) if env.spec.restricts_arms else None
+    if type(env).demand_by_round is not Environment.demand_by_round:
+        with contextlib.suppress(ValueError):
+            pieces = env.demand_by_round(instance, draws, 0, 2)
+            support = support, [(piece.contexts, piece.weights) for piece in pieces]
+    return env.spec, seen, support, shown, available
 
 
 def _policy_calls(policy: Policy, problem: Problem, draws: Draws) -> Any:
-    state, observation = policy.init(problem, draws), blank_observation(policy, problem)
-    decision = policy.decide(problem, state, observation, draws)
-    feedback = Feedback(jnp.zeros(()), problem.rate)
-    state = policy.update(problem, state, observation, decision, feedback)
+    decision, state, _ = blank_round(policy, problem, policy.init(problem, draws), draws)
     reports = policy.prices(problem, state), policy.queue(problem, state), policy.queue_law(problem)
-    refits = np.array(policy.refit_rounds(problem), int)
-    return decision, state, reports, refits, policy.refit(problem, state, observation.round)
+    due = [np.array(x, int) for x in (policy.refit_rounds(problem), policy.replan_rounds(problem))]
+    budget = Budget(jnp.int32(0), problem.budgets, problem.rate)
+    later = policy.replan(problem, policy.refit(problem, state, budget.round), budget)
+    return decision, state, later, reports, due, policy.recorded(problem, state)
 
 
 def notice_env_edits(env: Environment) -> None:

@@ -11,13 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._stepwise import stepwise
 from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
-from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round
-from cbwk_jax.engine.segments import Schedule, flag_nan_state, schedule, totals, with_settled_types
+from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round, promised_law
+from cbwk_jax.engine.segments import (
+    Schedule,
+    between_rounds,
+    flag_nan_state,
+    schedule,
+    spending,
+    totals,
+    with_settled_types,
+)
 from cbwk_jax.engine.stages import Stage, cached_like_jit, stacked
 from cbwk_jax.types import Environment, Policy, Problem, State, component
 
@@ -43,7 +50,7 @@ Carry = tuple[TrialState, Totals, Trace | None]
 def opening(run: Run, rules: Rules) -> Any:
     draws, problem = Draws.for_trial(run.seed, run.trial), run.problem(rules)
     trial = begin(run.policy, problem, draws, rules.stop, jnp.bool_(True))
-    return trial, run.env.instance(draws), stepwise(run.policy).queue_law(problem)
+    return trial, run.env.instance(draws), promised_law(run.policy, problem)
 
 
 def _start(like: Any, run: Run, rules: Rules) -> Any:
@@ -79,8 +86,8 @@ def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules
     ]
 
 
-def _refit(state: State, run: Run, rounds: Array, rules: Rules) -> State:
-    refitted = run.policy.refit(run.problem(rules), state, rounds)
+def _refit(state: State, run: Run, trial: TrialState, rounds: Array, rules: Rules) -> State:
+    refitted = between_rounds(run.policy, run.problem(rules), state, trial, rounds, rules.stop)
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), refitted, state)
 
 
@@ -111,8 +118,8 @@ class Stages:
         advance = Stage(partial(_advance, rules=rules), carry, run, instance, chunk).as_kernel()
         start = Stage(partial(_start, rules=rules), (trial, instance, law), run)
         refit = None
-        if times.refits:
-            refit = Stage(partial(_refit, rules=rules), trial.state, run, t)
+        if times.pauses:
+            refit = Stage(partial(_refit, rules=rules), trial.state, run, spending(trial), t)
         return Stages(start, advance, refit, times, rules)
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax._changing import check_world
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import n_bytes
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import MOST_PERIODS
-from cbwk_jax.engine.delays import open_post
+from cbwk_jax.engine.delays import empty_buffer
 from cbwk_jax.engine.edits import notice_env_edits
 from cbwk_jax.engine.measuring import measured
-from cbwk_jax.types import Environment, Policy, Problem, component, static
+from cbwk_jax.types import Environment, Policy, Problem, Spec, component, static
 
 
 @component
@@ -32,10 +31,16 @@ class Job:
     horizon: int = static()
     n_trials: int = static()
     periods: int | None = static(default=None)
-    carry_over: bool | None = static(default=None)
+    carry_over: bool = static(default=False)
 
     def rules(self, stop: str, trace: bool = False, stacked: bool = False) -> Rules:
         return Rules(self.horizon, stop, trace, stacked, self.periods, self.carry_over)
+
+    @property
+    def problem(self) -> Problem:
+        """With budgets of 1, for checks that go by shapes."""
+        budgets: Any = np.ones(self.env.spec.n_resources)
+        return self.rules("never").problem(self.env, budgets)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Rules:
     trace: bool = False
     stacked: bool = False
     periods: int | None = None
-    carry_over: bool | None = None
+    carry_over: bool = False
 
     def problem(self, env: Environment, budgets: Array) -> Problem:
         periods, carry_over = self.periods, self.carry_over
@@ -65,9 +70,28 @@ def checked_budgets(budgets: Any, k: int) -> Any:
     return amounts[:, None].repeat(k, axis=1) if amounts.ndim == 1 else amounts
 
 
-def checked_periods(periods: Any, horizon: int) -> int:
+def one_budget(budgets: Any, spec: Spec) -> list[Any]:
+    """`[K]`, for one run. They stay in float64, so that an agent can count exactly."""
+    if (shape := checks.array("budgets", budgets, above=0).shape) not in ((spec.n_resources,), ()):
+        raise ValueError(
+            f"budgets must be one number for each of {spec.n_resources} resource(s), "
+            f"got shape {list(shape)}"
+        )
+    if checks.traced(budgets):
+        return list(jnp.broadcast_to(jnp.asarray(budgets), spec.n_resources))
+    return np.broadcast_to(np.asarray(budgets, float), spec.n_resources).tolist()
+
+
+def checked_problem(
+    spec: Any, horizon: Any, budgets: Any, periods: Any = None, carry_over: Any = False
+) -> Problem:
+    """What a run, an agent and an evaluation all need. Its budgets are still stacked, `[n, K]`."""
+    amounts = checked_budgets(budgets, checks.kind("spec", spec, Spec, "env.spec").n_resources)
+    horizon = checks.count("horizon", horizon)
     most = min(horizon, MOST_PERIODS)
-    return 1 if periods is None else checks.count("periods", periods, at_most=most)
+    if periods is None or (periods := checks.count("periods", periods, at_most=most)) == 1:
+        return Problem(spec, amounts, horizon)
+    return Problem(spec, amounts, horizon, periods=periods, carry_over=bool(carry_over))
 
 
 def checked_job(
@@ -82,42 +106,46 @@ def checked_job(
 ) -> Job:
     checks.kind("env", env, Environment, "envs.linear()")
     notice_env_edits(env)
-    amounts = checked_budgets(budgets, env.spec.n_resources)
+    problem = checked_problem(env.spec, horizon, budgets, periods, carry_over)
     n_trials = checks.count("n_trials", n_trials)
-    first_trial = checks.word("first_trial", first_trial)
+    seed, first_trial = checks.word("seed", seed), checks.word("first_trial", first_trial)
     if not checks.traced(first_trial) and int(first_trial) + n_trials > 2**32:
         raise ValueError(
             f"first_trial + n_trials must not pass 2**32, got {first_trial} + {n_trials}"
         )
-    horizon = checks.count("horizon", horizon)
-    check_world(env, horizon)
-    env = measured(env, horizon)
-    job = Job(env, amounts, checks.word("seed", seed), first_trial, horizon, n_trials)
-    if (periods := checked_periods(periods, horizon)) == 1:
-        return job
-    return replace(job, periods=periods, carry_over=bool(carry_over) or None)
+    env.check_horizon(horizon := problem.horizon)
+    env, periods, carry_over = measured(env, horizon), problem.periods, problem.carry_over
+    return Job(env, problem.budgets, seed, first_trial, horizon, n_trials, periods, carry_over)
 
 
-def check_policy(name: str, policy: Any, job: Job) -> None:
+def check_policy(name: str, policy: Any, problem: Problem, *, has_means: bool = True) -> None:
+    """Real traffic and logs do not have the true means."""
     checks.kind(name, policy, Policy, "policies.aupd(oracles.ridge())")
-    policy.check(job.rules("never").problem(job.env, np.ones(job.env.spec.n_resources)))  # type: ignore[arg-type]
+    if policy.sees_means and not has_means:
+        raise ValueError(f"{name} sees true means, which only a simulation has; drop oracles.exact")
+    policy.check(problem)
 
 
 def bytes_per_trial(job: Job, policy: Policy) -> int:
-    """What one trial touches in a round: its state, its instance, features and estimates.
-
-    Feedback on its way counts too.
-    """
+    """What one trial touches in a round: its state, instance, late feedback and estimates."""
     spec = job.env.spec
     scratch = 4 * spec.n_actions * (2 * spec.n_features + 4 * (1 + spec.n_resources))
     return n_bytes(_carried.eval_shape(job.env, policy, job.horizon)) + scratch
+
+
+def recorded_size(job: Job, policy: Policy) -> int:
+    """How many numbers the policy names to be recorded."""
+    return sum(
+        x.size for x in jax.tree.leaves(_carried.eval_shape(job.env, policy, job.horizon)[0])
+    )
 
 
 def _carry(env: Environment, policy: Policy, horizon: int) -> Any:
     draws = Draws.for_trial(0, 0)
     problem = Problem(env.spec, jnp.ones(env.spec.n_resources), horizon)
     state = policy.init(problem, draws)
-    return env.instance(draws), state, open_post(policy, problem, state, draws)
+    buffer = empty_buffer(policy, problem, state, draws)
+    return policy.recorded(problem, state), env.instance(draws), state, buffer
 
 
 _carried = jax.jit(_carry, static_argnums=2)  # for its cache of shapes; it is never run

@@ -1,4 +1,4 @@
-"""The books of one trial or one period, and the stopping rules."""
+"""The ledger of one trial or one period, and the stopping rules."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _stopping(
 ) -> tuple[Ledger, Array]:
     k = len(budgets)
     entries = [mean[:1], seen[1:], *([mean[1:]] if stop == "paper" else [])]
-    sums = ledger.sums.plus(jnp.concatenate(entries))
+    sums = ledger.sums + jnp.concatenate(entries)
     paid = ~overdraws(sums.value[1:], budgets) if stop == "strict" else jnp.bool_(True)
     live = ~exhausted(sums.value[1 + k :], budgets) if stop == "paper" else paid
     after = Ledger(select(paid, sums, ledger.sums), ledger.rounds + paid, live, ledger.finite)
@@ -72,13 +72,13 @@ def _skipping(ledger: Ledger, mean: Array, seen: Array, budgets: Array) -> tuple
     """
     assert ledger.debt is not None
     spent = ledger.sums.value[1:]
-    fits = ~overdraws(ledger.sums.plus(mean).value[1:], budgets)
+    fits = ~overdraws((ledger.sums + mean).value[1:], budgets)
     is_gone = spent >= budgets
     owed = jnp.where(is_gone, mean[1:], seen[1:]) + ledger.debt
-    is_short = ledger.sums.plus(jnp.append(0.0, owed)).value[1:] > budgets
+    is_short = (ledger.sums + jnp.append(0.0, owed)).value[1:] > budgets
     paid = fits & ~any_of(is_short & ~is_gone)
     taken = jnp.where(is_short, budgets - spent, owed)
-    sums = ledger.sums.plus(jnp.append(jnp.where(paid, mean[0], 0.0), taken))
+    sums = ledger.sums + jnp.append(jnp.where(paid, mean[0], 0.0), taken)
     whole = Sum(jnp.append(0.0, budgets), jnp.zeros_like(sums.error))
     sums, debt = select(jnp.append(False, is_short), whole, sums), owed - taken
     sums, debt = select(fits, (sums, debt), (ledger.sums, ledger.debt))
@@ -116,14 +116,14 @@ def add_to_totals(
 ) -> Ledger:
     """The trial's ledger, once a round has taken its period's from `before` to `after`."""
     paid = after.rounds > before.rounds
-    sums = ledger.sums.plus(jnp.append(jnp.where(paid, mean[0], 0.0), cost))
+    sums = ledger.sums + jnp.append(jnp.where(paid, mean[0], 0.0), cost)
     is_valid = after.finite & ~any_of(~jnp.isfinite(sums.value))
     live, finite = ledger.live & is_valid, ledger.finite & (is_valid | ~ledger.live)
     return Ledger(select(live, sums, ledger.sums), ledger.rounds + (paid & live), live, finite)
 
 
 def held_to(ledger: Ledger, budgets: Array) -> Ledger:
-    """Periods that each end exactly on their share may add up to a rounding more than the whole."""
+    """Cap the totals, since periods that each spend their exact share may round up in sum."""
     value = jnp.minimum(ledger.sums.value, jnp.append(jnp.inf, budgets))
     return replace(ledger, sums=replace(ledger.sums, value=value))
 
@@ -143,7 +143,7 @@ def cleared(spent: Sum, problem: Problem, begins: Array) -> Sum:
 
 
 def reopened(period: Ledger, problem: Problem, t: Array, begins: Array, stop: str) -> Ledger:
-    """The ledger of round t's period. Under equation 8, a debt can use all of a new one."""
+    """The ledger of round t's period. Under equation 8, overspending can use up a new period."""
     sums, k = cleared(period.sums, problem, begins), len(problem.budgets)
     if period.debt is not None:
         period = replace(period, debt=jnp.where(begins, 0.0, period.debt))

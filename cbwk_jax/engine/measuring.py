@@ -10,17 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._changing import WithSpec
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.types import Environment, Scaling, component
+from cbwk_jax.types import Environment, EnvironmentWrapper, Scaling, component
 
 _TRIALS, _ROUNDS = 32, 32
 _MOST_NUMBERS = 2**22
 
 
 @component
-class Measured(WithSpec):
+class Measured(EnvironmentWrapper):
     """Its spec has the scaling that `env`'s lacks."""
 
 

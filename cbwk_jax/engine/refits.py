@@ -36,7 +36,7 @@ def refit_in_turn(refit: Refit, fixed: Any, states: State, waiting: Array) -> St
 
 
 def _largest_array(jaxpr: Any) -> int:
-    """In bytes, inside its loops and calls too."""
+    """The bytes of its largest array, inside its loops and calls too."""
     made = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
     sizes = (n_bytes(aval) for aval in made if hasattr(aval, "dtype"))
     return max([1, *sizes, *map(_largest_array, subjaxprs(jaxpr))])

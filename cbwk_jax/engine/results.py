@@ -31,6 +31,8 @@ class Curve:
     Attributes:
         reward: `[budget, trial, point]`.
         spent: `[budget, trial, point, K]`, like `prices` and `queue`.
+        recorded: The values that the policy's `recorded` names, each `[budget, trial, point, ...]`;
+            None if it names none.
     """
 
     round: Array
@@ -38,6 +40,7 @@ class Curve:
     spent: Array
     prices: Array
     queue: Array
+    recorded: dict[str, Array] | None = None
 
 
 @component
@@ -55,6 +58,7 @@ class Trace:
         queue: `[..., K]`, after the round.
         probability: With which the action was chosen.
         available: `[..., arm]` booleans, or None in a world where all arms always are.
+        recorded: The values that the policy's `recorded` names, after the round; or None.
     """
 
     context: Array
@@ -68,6 +72,7 @@ class Trace:
     queue: Array
     probability: Array
     available: Array | None = field(default=None, kw_only=True)
+    recorded: dict[str, Array] | None = field(default=None, kw_only=True)
 
 
 @component
@@ -78,6 +83,7 @@ class Totals:
     spent: Array
     prices: Array
     queue: Array
+    recorded: dict[str, Array] | None = None
 
 
 @component
@@ -124,7 +130,7 @@ class Trials:
         engine: `"kernel"` or `"scan"`: the one that ran.
         scales: `[1 + K]`, the units of reward and of each cost that defaults are stated in.
         feature_scales: `[d]`, what oracles divide the features by; for blocks, one block's.
-        periods: As given to `run_trials`, like `carry_over`; None with one period.
+        periods: As given to `run_trials`, like `carry_over`; None if there is one period.
     """
 
     reward: Array
@@ -144,7 +150,7 @@ class Trials:
     engine: str | None = static(default=None, kw_only=True)
     _scan_stood_in: Array | None = field(default=None, kw_only=True)
     periods: int | None = static(default=None, kw_only=True)
-    carry_over: bool | None = static(default=None, kw_only=True)
+    carry_over: bool = static(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         """Only running a jitted function shows whether it was exported or differentiated."""

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._changing import available_arms
-from cbwk_jax._stepwise import News, stepwise
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import any_of, take
+from cbwk_jax.core.arrays import Sum, any_of, if_played, select, take
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import period_of
-from cbwk_jax.engine.delays import Post, deliver, open_post
+from cbwk_jax.engine.delays import DelayBuffer, LateRound, empty_buffer
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.ledger import (
     Ledger,
@@ -25,13 +24,15 @@ from cbwk_jax.engine.ledger import (
     settle,
 )
 from cbwk_jax.engine.results import Trace
+from cbwk_jax.engine.steps import PendingCosts, build_observation, decide, take_outcome
 from cbwk_jax.types import (
     Decision,
+    EarlyFeedback,
     Environment,
-    Feedback,
     Observation,
     Policy,
     Problem,
+    QueueLaw,
     State,
     component,
 )
@@ -50,9 +51,9 @@ class TrialInputs:
 class TrialState:
     """What changes in a trial.
 
-    After the stop `state` runs on unread, since freezing it would copy it every round;
-    `queue` and `prices` keep their last paid values. With periods, the stopping rule applies to
-    the ledger of the `period`. Only late feedback needs a `post`.
+    After the stop `state` runs on unread, since freezing it would copy it every round, while
+    `queue`, `prices` and `recorded` keep their last paid values. With periods, the stopping rule
+    applies to the ledger of the `period`. The last two fields are for late feedback.
     """
 
     state: State
@@ -60,38 +61,56 @@ class TrialState:
     pulls: Array
     queue: Array
     prices: Array
+    recorded: dict[str, Array] | None = None
     period: Ledger | None = None
-    post: Post | None = None
+    pending_costs: PendingCosts | None = None
+    delayed: DelayBuffer | None = None
+
+
+def _reports(policy: Policy, problem: Problem, state: State) -> tuple[Array, Array, Any]:
+    """The policy's queue, its prices, and the values that it names."""
+    queue, prices = policy.queue(problem, state), policy.prices(problem, state)
+    checks.shapes("prices", prices, (problem.spec.n_resources,))
+    named = policy.recorded(problem, state)
+    if not isinstance(named, dict) or not all(str(name).isidentifier() for name in named):
+        raise TypeError("recorded() must return a dict whose keys are names, like {'step': step}")
+    recorded = {name: jnp.asarray(value, float) for name, value in named.items()}
+    return jnp.asarray(queue, float), jnp.asarray(prices, float), recorded or None
+
+
+def promised_law(policy: Policy, problem: Problem) -> QueueLaw | None:
+    """A queue that waits for late outcomes does not follow its law round by round."""
+    return policy.queue_law(problem) if policy.moves_at_once or not problem.spec.delays else None
 
 
 def begin(policy: Policy, problem: Problem, draws: Draws, stop: str, live: Array) -> TrialState:
-    state, k = policy.init(problem, draws), problem.spec.n_resources
+    state, spec = policy.init(problem, draws), problem.spec
+    zeros, are_costs_late = jnp.zeros(spec.n_resources), spec.delays and spec.delays.cost.longest
     return TrialState(
         state,
-        Ledger.open(k, "never" if problem.periods else stop, live),
-        jnp.zeros(problem.spec.n_actions, jnp.int32),
-        jnp.asarray(policy.queue(problem, state), float),
-        jnp.asarray(policy.prices(problem, state), float),
-        Ledger.open(k, stop, live) if problem.periods else None,
-        open_post(policy, problem, state, draws),
+        Ledger.open(spec.n_resources, "never" if problem.periods else stop, live),
+        jnp.zeros(spec.n_actions, jnp.int32),
+        *_reports(policy, problem, state),
+        Ledger.open(spec.n_resources, stop, live) if problem.periods else None,
+        PendingCosts(Sum(zeros, zeros), zeros) if are_costs_late else None,
+        empty_buffer(policy, problem, state, draws),
     )
 
 
-def renewed(problem: Problem, trial: TrialState, t: Array, stop: str) -> TrialState:
-    """With the books of round t's period."""
+def in_its_period(problem: Problem, trial: TrialState, t: Array, stop: str) -> TrialState:
+    """The trial, with a new period opened if round t begins one."""
     if trial.period is None or problem.periods is None:
         return trial
-    begins, post = t == period_of(t, problem.horizon, problem.periods)[1], trial.post
-    if post and post.pending:
-        spent = cleared(post.pending.spent, problem, begins)
-        post = replace(post, pending=replace(post.pending, spent=spent))
-    return replace(trial, period=reopened(trial.period, problem, t, begins, stop), post=post)
+    begins, costs = t == period_of(t, problem.horizon, problem.periods)[1], trial.pending_costs
+    costs = costs and costs._replace(spent=cleared(costs.spent, problem, begins))
+    period = reopened(trial.period, problem, t, begins, stop)
+    return replace(trial, period=period, pending_costs=costs)
 
 
 def remaining(problem: Problem, trial: TrialState, t: Array) -> Array:
     """As far as the policy can know."""
-    if trial.post and trial.post.pending:
-        return allowance(problem, t) - trial.post.pending.spent.value
+    if trial.pending_costs:
+        return allowance(problem, t) - trial.pending_costs.spent.value
     return allowance(problem, t) - (trial.period or trial.ledger).spent(len(problem.budgets))
 
 
@@ -100,22 +119,18 @@ def observe(
 ) -> Observation:
     spec, features = env.spec, env.features(instance, context)
     checks.shapes("features", features, (spec.n_arms, spec.n_features))
-    means = env.means(instance, context) if policy.sees_means else None
-    available = available_arms(env, instance, context)
-    if available is not None and spec.null_arm:
-        available = jnp.append(available, True)
-    row = env.row(context) if stepwise(policy).sees_row else None
-    return Observation(features, t, left, means, available=available, row=row)
-
-
-def act(
-    policy: Policy, problem: Problem, trial: TrialState, observation: Observation, draws: Draws
-) -> Decision:
-    """The first half of a round."""
-    decision = policy.decide(problem, trial.state, observation, draws)
-    priced = [decision.cost_estimate, trial.prices]
-    checks.shapes("cost_estimate and prices", priced, (problem.spec.n_resources,))
-    return decision
+    available = env.available_arms(instance, context) if spec.restricts_arms else None
+    checks.shapes("available", available, (spec.n_arms,))
+    return build_observation(
+        policy,
+        spec,
+        features,
+        t,
+        left,
+        available=None if available is None else jnp.asarray(available, bool),
+        means=env.means(instance, context) if policy.sees_means else None,
+        row=env.row(context),
+    )
 
 
 def respond(
@@ -160,31 +175,6 @@ def book(
     return ledger, own, jnp.where(ledger.live, cost, 0.0)
 
 
-def tell(
-    policy: Policy,
-    problem: Problem,
-    trial: TrialState,
-    observation: Observation,
-    decision: Decision,
-    seen: Array,
-    paid: Array,
-    draws: Draws,
-    stop: str,
-) -> tuple[State, Post | None]:
-    """The policy's state, once it has heard all that it may."""
-    state, steps = trial.state, stepwise(policy)
-    may_skip = stop == "skip" or problem.periods or observation.available is not None
-    if not may_skip and not trial.post:
-        feedback = Feedback(seen[0], seen[1:])
-        return policy.update(problem, state, observation, decision, feedback), None
-    seen = jnp.where(paid, seen, 0.0)
-    if trial.post:
-        return deliver(steps, problem, state, trial.post, observation, decision, seen, paid, draws)
-    feedback = Feedback(seen[0], seen[1:])
-    state, note = steps.advance(problem, state, observation, decision, feedback, paid)
-    return steps.learn(problem, state, News(note, feedback, observation.round, paid)), None
-
-
 def absorb(
     policy: Policy,
     problem: Problem,
@@ -196,39 +186,54 @@ def absorb(
     draws: Draws,
     stop: str,
 ) -> tuple[TrialState, Array, Array]:
-    """The second half: book the round and learn from it. Also whether it was paid, and its cost."""
+    """Book a round and tell the policy. Also return whether the round was paid, and its cost."""
     ledger, period, cost = book(problem, trial, observation, decision, mean, seen, stop)
     paid, arm = ledger.rounds > trial.ledger.rounds, jnp.asarray(decision.arm, jnp.int32)
     seen = jnp.append(seen[0], cost) if stop == "skip" else seen
-    state, post = tell(policy, problem, trial, observation, decision, seen, paid, draws, stop)
-    if post and post.pending and stop == "skip":  # what an overdraft took is known at once
-        spent = post.pending.spent.plus(jnp.where(paid, 0.0, cost))
-        post = replace(post, pending=replace(post.pending, spent=spent))
-    return (
-        TrialState(
-            state,
-            ledger,
-            trial.pulls + (jnp.arange(problem.spec.n_actions) == jnp.where(paid, arm, -1)),
-            jnp.where(paid, policy.queue(problem, state), trial.queue),
-            jnp.where(paid, policy.prices(problem, state), trial.prices),
-            period,
-            post,
-        ),
-        paid,
-        cost,
-    )
+    round = policy, problem, trial.state, observation, decision
+    costs, buffer = trial.pending_costs, trial.delayed
+    if buffer:
+        late = LateRound(problem, observation, decision, jnp.where(paid, seen, 0.0), paid, draws)
+        feedback, buffer, costs = late.early_feedback(buffer, costs)
+        state, pending = take_outcome(*round, feedback, is_observed=False)
+        state, buffer = late.deliver(policy, state, buffer, pending)
+        if costs and stop == "skip":  # what an overdraft took is known at once
+            costs = costs.estimated(jnp.where(paid, 0.0, cost))
+    else:
+        may_skip = stop == "skip" or problem.periods or observation.available is not None
+        played: Any = paid if may_skip else True
+        seen = if_played(played, seen, 0.0)
+        feedback = EarlyFeedback(seen[0], seen[1:], played, True)
+        state, _ = take_outcome(*round, feedback, is_observed=True)
+    before = trial.queue, trial.prices, trial.recorded
+    queue, prices, recorded = select(paid, _reports(policy, problem, state), before)
+    pulls = trial.pulls + (jnp.arange(problem.spec.n_actions) == jnp.where(paid, arm, -1))
+    after = TrialState(state, ledger, pulls, queue, prices, recorded, period, costs, buffer)
+    return after, paid, cost
 
 
 def play_round(
     env: Environment, policy: Policy, inputs: TrialInputs, trial: TrialState, t: Array, rules: Rules
 ) -> tuple[TrialState, Trace]:
+    context = env.context(inputs.instance, inputs.draws.at(t))
+    return play_context(env, policy, inputs, trial, t, rules, context)
+
+
+def play_context(
+    env: Environment,
+    policy: Policy,
+    inputs: TrialInputs,
+    trial: TrialState,
+    t: Array,
+    rules: Rules,
+    context: State,
+) -> tuple[TrialState, Trace]:
     problem, instance = rules.problem(env, inputs.budgets), inputs.instance
-    draws, trial = inputs.draws.at(t), renewed(problem, trial, t, rules.stop)
-    context, noise = env.context(instance, draws), env.noise(draws)
+    draws, trial = inputs.draws.at(t), in_its_period(problem, trial, t, rules.stop)
     observation = observe(env, policy, instance, context, t, remaining(problem, trial, t))
-    decision = act(policy, problem, trial, observation, draws)
+    decision = decide(policy, problem, trial.state, observation, draws)
     arm = jnp.asarray(decision.arm, jnp.int32)
-    mean, seen = respond(env, instance, context, noise, arm)
+    mean, seen = respond(env, instance, context, env.noise(draws), arm)
     trial, paid, cost = absorb(
         policy, problem, trial, observation, decision, mean, seen, draws, rules.stop
     )
@@ -248,4 +253,5 @@ def play_round(
         queue=trial.queue,
         probability=if_paid(decision.probability),
         available=observation.available,
+        recorded=trial.recorded,
     )

@@ -14,7 +14,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.engine.choice import choose_runner
 from cbwk_jax.engine.derivatives import without_derivative
 from cbwk_jax.engine.devices import choose_devices
-from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job
+from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job, recorded_size
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.engine.results import CURVE_POINTS, Curve, Trials, curve_rounds
 from cbwk_jax.types import Environment, Policy
@@ -71,12 +71,12 @@ def run_trials(
         (2.0, 4)
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
-    check_policy("policy", policy, job)
+    check_policy("policy", policy, job.problem)
     policy, amounts = without_derivative((policy, job.budgets))
     job = replace(job, budgets=amounts)
     where = choose_devices(devices, job.n_trials)
     rules = job.rules(checks.choice("stop", stop, STOPS), bool(trace))
-    _check_results_fit(job, rules, where)
+    _check_results_fit(job, rules, where, recorded_size(job, policy))
     runner = choose_runner(engine, job, policy, rules, where)
 
     outcome = jax.tree.map(lambda x: x[0], runner.play(job, job.n_trials))
@@ -103,7 +103,7 @@ def run_trials(
     return jax.device_put(trials)
 
 
-def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...]) -> None:
+def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...], recorded: int) -> None:
     k, runs = job.env.spec.n_resources, len(job.budgets) * job.n_trials
 
     def check(what: str, numbers_per_run: int, advice: str) -> None:
@@ -118,11 +118,11 @@ def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...]) -> None
         check(
             f"trace=True with horizon={job.horizon}, n_trials={job.n_trials} "
             f"and {len(job.budgets)} budget(s)",
-            job.horizon * (6 + 4 * k + masks),
+            job.horizon * (6 + 4 * k + masks + recorded),
             "trace fewer trials at a time, with first_trial=",
         )
     check(
         f"n_trials={job.n_trials} at {len(job.budgets)} budget(s)",
-        min(job.horizon, CURVE_POINTS) * (1 + 3 * k),
+        min(job.horizon, CURVE_POINTS) * (1 + 3 * k + recorded),
         "use sweep(), which works in batches",
     )

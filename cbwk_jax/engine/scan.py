@@ -17,14 +17,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._stepwise import stepwise
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.job import Job, Rules
 from cbwk_jax.engine.refits import Refit, refit_in_turn
 from cbwk_jax.engine.results import Outcome, Totals, Trace
-from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round
-from cbwk_jax.engine.segments import Schedule, flag_nan_state, schedule, totals
+from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round, promised_law
+from cbwk_jax.engine.segments import (
+    Schedule,
+    between_rounds,
+    flag_nan_state,
+    schedule,
+    spending,
+    totals,
+)
 from cbwk_jax.types import Environment, Policy, State
 
 Carry = tuple[TrialState, Trace | None]
@@ -99,11 +105,12 @@ class Block:
         return refit_in_turn(refit, fixed, states, waiting)
 
     def refit(self, trial: TrialState, rounds: Array, due: Array) -> TrialState:
-        def one(fixed: tuple[Policy | None, Array], state: State) -> State:
+        def one(fixed: tuple[Any, Array, TrialState], state: State) -> State:
             policy = fixed[0] if self.rules.stacked else self.policy
-            return policy.refit(self.rules.problem(self.env, fixed[1]), state, rounds)  # type: ignore[union-attr]
+            problem = self.rules.problem(self.env, fixed[1])
+            return between_rounds(policy, problem, state, fixed[2], rounds, self.rules.stop)
 
-        fixed = self.policy if self.rules.stacked else None, self.inputs.budgets
+        fixed = self.policy if self.rules.stacked else None, self.inputs.budgets, spending(trial)
         waiting = trial.ledger.live & due
         return replace(trial, state=self.refit_each(one, fixed, trial.state, waiting))
 
@@ -130,7 +137,7 @@ class Block:
         ledger = trial.ledger
 
         def law(policy: Policy, own: TrialInputs) -> Any:
-            return stepwise(policy).queue_law(rules.problem(self.env, own.budgets))
+            return promised_law(policy, rules.problem(self.env, own.budgets))
 
         def as_curve(rows: Array) -> Array:
             rows = jnp.moveaxis(rows[np.isin(ends, points)], 0, 1)

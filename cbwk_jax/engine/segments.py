@@ -1,6 +1,6 @@
 """The horizon in segments, and what is checked and recorded as each ends.
 
-A segment ends at a point of the curve or at a refit.
+A segment ends at a point of the curve, or where the policy refits or plans again.
 """
 
 from __future__ import annotations
@@ -13,26 +13,53 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cbwk_jax.core.arrays import if_due
 from cbwk_jax.engine.results import Totals, curve_rounds
-from cbwk_jax.engine.round import TrialState
-from cbwk_jax.types import Policy, Problem
+from cbwk_jax.engine.round import TrialState, in_its_period, remaining
+from cbwk_jax.types import Budget, Policy, Problem, State
 
 # Larger leaves are histories of values that were checked as they came in.
 _LARGEST_CHECKED_LEAF = 4096
 
 
 class Schedule(NamedTuple):
-    """The numbers of rounds after which a point is recorded, a refit is due, or either."""
+    """The numbers of rounds after which a point is recorded, the policy pauses, or either."""
 
     points: np.ndarray
-    refits: tuple[int, ...]
+    pauses: tuple[int, ...]
     ends: np.ndarray
 
 
+def due_rounds(policy: Policy, problem: Problem) -> tuple[set[int], set[int]]:
+    """The rounds at which `refit` is due, and those at which `replan` is."""
+    refits, replans = policy.refit_rounds(problem), policy.replan_rounds(problem)
+    return {int(t) for t in refits if t < problem.horizon}, {
+        int(t) for t in replans if 0 < t < problem.horizon
+    }
+
+
 def schedule(policy: Policy, problem: Problem) -> Schedule:
-    points = curve_rounds(problem.horizon)
-    refits = tuple(sorted({int(t) for t in policy.refit_rounds(problem) if t < problem.horizon}))
-    return Schedule(points, refits, np.union1d(points, refits).astype(np.int32))
+    points, pauses = curve_rounds(problem.horizon), sorted(set.union(*due_rounds(policy, problem)))
+    return Schedule(points, tuple(pauses), np.union1d(points, pauses).astype(np.int32))
+
+
+def spending(trial: TrialState) -> TrialState:
+    """The trial without its large parts: all that `between_rounds` needs besides the state."""
+    return replace(trial, state=None, delayed=None)
+
+
+def between_rounds(
+    policy: Policy, problem: Problem, state: State, trial: TrialState, t: Array, stop: str
+) -> State:
+    """The policy's state after the refit and the new plan that are due before round t."""
+
+    def replan(state: State) -> State:
+        left = remaining(problem, in_its_period(problem, trial, t, stop), t)
+        return policy.replan(problem, state, Budget(t, left, jnp.ones_like(left)))
+
+    refits, replans = due_rounds(policy, problem)
+    state = if_due(lambda x: policy.refit(problem, x, t), state, t, refits, refits | replans)
+    return if_due(replan, state, t, replans, refits | replans)
 
 
 def with_settled_types(first: TrialState, later: TrialState) -> TrialState:
@@ -55,4 +82,5 @@ def flag_nan_state(trial: TrialState, due: Array | bool = True) -> TrialState:
 
 def totals(trial: TrialState) -> Totals:
     ledger = trial.ledger
-    return Totals(ledger.reward, ledger.spent(len(trial.prices)), trial.prices, trial.queue)
+    spent = ledger.spent(len(trial.prices))
+    return Totals(ledger.reward, spent, trial.prices, trial.queue, trial.recorded)

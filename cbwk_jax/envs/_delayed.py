@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax._changing import WithSpec
 from cbwk_jax.core import checks
 from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.core.description import factory
-from cbwk_jax.types import Environment, component
+from cbwk_jax.types import Environment, EnvironmentWrapper, component
 
 LONGEST_DELAY = 1_000_000
 
 
 @component
-class Delayed(WithSpec):
+class Delayed(EnvironmentWrapper):
     """The engine takes the delays from its spec."""
 
 

@@ -14,19 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._changing import Changing, Demand, available_arms, check_world, demand
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.envs._pool import Pool
-from cbwk_jax.types import Environment, Spec, State, component, static
+from cbwk_jax.types import Demand, Environment, Spec, State, component, static
 
 Context = tuple[Array, State]  # the phase, and its own world's context
 
 
 @component
-class Phases(Changing):
+class Phases(Environment):
     spec: Spec
     envs: tuple[Environment, ...]
     starts: tuple[int, ...] = static()
@@ -51,9 +50,9 @@ class Phases(Changing):
             if max(first, start) < min(last, end):
                 yield i, max(first, start), min(last, end)
 
-    def check(self, horizon: int) -> None:
+    def check_horizon(self, horizon: int) -> None:
         for i, _, end in self._spans(0, horizon):
-            check_world(self.envs[i], end)
+            self.envs[i].check_horizon(end)
 
     def instance(self, draws: Draws) -> State:
         each = [env.instance(draws) for env in self.envs]
@@ -66,12 +65,13 @@ class Phases(Changing):
     def features(self, instance: State, context: Context) -> Array:
         return self._in(context[0], lambda env, own: env.features(own, context[1]), instance)
 
-    def available(self, instance: State, context: Context) -> Array | None:
+    def available_arms(self, instance: State, context: Context) -> Array:
         def mask(env: Environment, own: State) -> Array:
-            found = available_arms(env, own, context[1])
-            return jnp.ones(self.spec.n_arms, bool) if found is None else found
+            if env.spec.restricts_arms:
+                return env.available_arms(own, context[1])
+            return jnp.ones(self.spec.n_arms, bool)
 
-        return self._in(context[0], mask, instance) if self.spec.restricts_arms else None
+        return self._in(context[0], mask, instance)
 
     def mean(self, instance: State, context: Context, arm: Array) -> Array:
         return self._in(context[0], lambda env, own: env.mean(own, context[1], arm), instance)
@@ -89,11 +89,11 @@ class Phases(Changing):
     def row(self, context: Context) -> Array:
         return self._in(context[0], lambda env, _: jnp.asarray(env.row(context[1]), jnp.int32))
 
-    def demand(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
+    def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
         return [
             piece
             for i, *span in self._spans(start, end)
-            for piece in demand(self.envs[i], instance and instance[i], draws, *span)
+            for piece in self.envs[i].demand_by_round(instance and instance[i], draws, *span)
         ]
 
 
@@ -160,6 +160,6 @@ def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
         with_ranges(worlds[0].spec, ranges, _holding([env.spec.usual_ranges for env in worlds])),
         arm_names=shared.get("arm_names"),
         resource_names=shared.get("resource_names"),
-        restricts_arms=any(env.spec.restricts_arms for env in worlds) or None,
+        restricts_arms=any(env.spec.restricts_arms for env in worlds),
     )
     return Phases(spec, worlds, rounds)

@@ -137,8 +137,8 @@ def table(
         null_arm,
         weights,
         n_arms=a,
-        shared_context=is_shared or None,
-        restricts_arms=None if mask is None else True,
+        shared_context=is_shared,
+        restricts_arms=mask is not None,
         arm_names=_names("arm_names", arm_names, a),
         resource_names=_names("resource_names", resource_names, costs.shape[2]),
     )

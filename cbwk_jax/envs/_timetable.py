@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax._changing import Changing, Demand, as_drawn
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.environment import as_drawn
 from cbwk_jax.envs._pool import Table
-from cbwk_jax.types import State, component, static
+from cbwk_jax.types import Demand, State, component, static
 
 ORDERS = ("random", "given", "shuffled")
 _SWAPS = 24
@@ -50,7 +50,7 @@ def first_above(cutoffs: Array, t: Array, word: Array) -> Array:
 
 
 @component
-class Timetable(Table, Changing):
+class Timetable(Table):
     """`weights` and `cutoffs` may be `[T, X]`, and `mask` is `[X, A]`."""
 
     order: str = static()
@@ -60,7 +60,7 @@ class Timetable(Table, Changing):
     def _is_by_round(self) -> bool:
         return self.weights is not None and self.weights.ndim == 2
 
-    def check(self, horizon: int) -> None:
+    def check_horizon(self, horizon: int) -> None:
         if self.order != "random" and horizon > len(self.pool):
             raise ValueError(
                 f"order={self.order!r} plays no row twice, so horizon must be at most the table's "
@@ -79,14 +79,15 @@ class Timetable(Table, Changing):
             return first_above(self.cutoffs, t, draws.bits("context") >> 1)
         return super().context(instance, draws)
 
-    def available(self, instance: State, context: Array) -> Array | None:
-        return None if self.mask is None else take(self.mask, context)
+    def available_arms(self, instance: State, context: Array) -> Array:
+        assert self.mask is not None
+        return take(self.mask, context)
 
     def support(self, instance: State) -> tuple[Array, Array]:
         rows, weights = super().support(instance)
         return rows, weights.mean(axis=0) if self._is_by_round else weights
 
-    def demand(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
+    def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
         if self.order == "given":
             return [as_drawn(self, instance, draws, start, end)]
         rows, weights = super().support(instance)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -49,6 +51,18 @@ def priced_plans(means: Array, weights: Array, rate: Array) -> Array:
         weights, rate = exactly(weights, rate)
         shares, prices, duals = _rules(means, weights, rate, _PLANNING_GAP)
         return jnp.column_stack([jnp.append(shares, 0.0), jnp.vstack([prices, duals]) / rate])
+
+    return in_float64(solve, means, weights, rate)
+
+
+def dual_prices(means: Array, weights: Array, rate: Array) -> Array:
+    """λ `[K]`, which minimises λ·b + [E_x max_a (r − λ·c)]⁺."""
+
+    def solve(means: Array, weights: Array, rate: Array) -> Array:
+        weights, rate = exactly(weights, rate)
+        respond = partial(best_plan, means, weights, rate)
+        bounds, _, prices = search(respond, jnp.zeros(1 + len(rate)), len(rate), _EXACT_GAP)
+        return jnp.where(jnp.isnan(bounds.value), jnp.nan, prices / rate)
 
     return in_float64(solve, means, weights, rate)
 

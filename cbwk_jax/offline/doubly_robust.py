@@ -22,8 +22,9 @@ from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import bound, on_host
 from cbwk_jax.engine.ledger import overdraws
 from cbwk_jax.engine.stages import cached_like_jit
+from cbwk_jax.engine.steps import decide
 from cbwk_jax.offline.estimates import INVALID, Answer, Contexts, UnanswerableError, weights_fault
-from cbwk_jax.types import Feedback, Policy, Problem
+from cbwk_jax.types import Budget, Feedback, Policy, Problem
 
 FEWEST_ROWS = 200  # effective ones, below which skewed outcomes are not covered
 _FOLDS, _PENALTY = 5, 10.0
@@ -37,13 +38,16 @@ def _changes(shapes: tuple[Policy, Problem, Contexts], _: None) -> bool:
 
     def arm(t: Array, policy: Policy, problem: Problem, contexts: Contexts) -> Array:
         draws, left = Draws.for_trial(0, 0), problem.budgets + t
-        seen = contexts.observation(problem.spec, jnp.int32(0), t.astype(jnp.int32), left)
+        seen = contexts.observation(policy, problem.spec, jnp.int32(0), t.astype(jnp.int32), left)
         first = policy.init(problem, Draws.for_trial(0, t))
-        decision = policy.decide(problem, first, seen, draws)
+        decision = decide(policy, problem, first, seen, draws)
         later = policy.update(problem, first, seen, decision, Feedback(left[0], left))
-        later = policy.refit(problem, later, seen.round) if policy.refit_rounds(problem) else later
+        if policy.refit_rounds(problem):
+            later = policy.refit(problem, later, seen.round)
+        if policy.replan_rounds(problem):
+            later = policy.replan(problem, later, Budget(seen.round, left, jnp.ones_like(left)))
         state = jax.tree.map(lambda a, b: a if a is b else jnp.where(t > 0, a, b), first, later)
-        return policy.decide(problem, state, seen, draws).arm
+        return decide(policy, problem, state, seen, draws).arm
 
     return bool(sources(arm, *shapes))
 
@@ -54,8 +58,8 @@ def _choose(arrays: Any) -> Any:
     state = policy.init(problem, draws)
 
     def one(i: Array, arms: Array) -> Array:
-        seen = contexts.observation(problem.spec, i, jnp.int32(0), problem.budgets)
-        arm = jnp.asarray(policy.decide(problem, state, seen, draws.at(i)).arm, jnp.int32)
+        seen = contexts.observation(policy, problem.spec, i, jnp.int32(0), problem.budgets)
+        arm = jnp.asarray(decide(policy, problem, state, seen, draws.at(i)).arm, jnp.int32)
         if seen.available is not None:
             arm = jnp.where(seen.available[arm], arm, -1)
         return arms.at[i].set(arm)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
 
 from cbwk_jax.core.arrays import take
 from cbwk_jax.data.logs import Log
-from cbwk_jax.types import Observation, Spec, component
+from cbwk_jax.engine.steps import build_observation
+from cbwk_jax.types import Observation, Policy, Spec, component
 
 INVALID = "the policy met a NaN, or an arm that it cannot play"
 _MOST_ERRORS = 4.0  # standard errors, by which weights may miss their mean
@@ -39,12 +40,11 @@ class Contexts:
     def of(log: Log) -> Contexts:
         return Contexts(log.features, log.available)  # type: ignore[arg-type]
 
-    def observation(self, spec: Spec, row: Array, round: Array, remaining: Array) -> Observation:
-        features = jnp.broadcast_to(take(self.features, row), (spec.n_arms, spec.n_features))
-        available = None
-        if self.available is not None:
-            available = jnp.append(take(self.available, row), jnp.ones(int(spec.null_arm), bool))
-        return Observation(features, round, remaining, available=available)
+    def observation(
+        self, policy: Policy, spec: Spec, row: Array, round: Array, remaining: Array
+    ) -> Observation:
+        features, available = jax.tree.map(lambda x: take(x, row), (self.features, self.available))
+        return build_observation(policy, spec, features, round, remaining, available=available)
 
 
 def weights_fault(weights: np.ndarray, expected: np.ndarray | float, what: str) -> str:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import reprlib
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from cbwk_jax._stepwise import stepwise
-from cbwk_jax.agent.config import checked_learner
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import resource_labels
 from cbwk_jax.core.summaries import budget_labels
 from cbwk_jax.data.logs import Log, read_log
-from cbwk_jax.engine.job import checked_budgets
+from cbwk_jax.engine.edits import notice_policy_edits
+from cbwk_jax.engine.job import check_policy, checked_problem
 from cbwk_jax.offline.doubly_robust import DoublyRobust
 from cbwk_jax.offline.estimates import Answer, UnanswerableError
 from cbwk_jax.offline.replay import Replay
@@ -32,10 +32,11 @@ METHODS: dict[str, Any] = {"replay": Replay, "doubly_robust": DoublyRobust}
 def _check(name: str, policy: Any, problem: Problem) -> None:
     arms = problem.spec.arm_names or ()
     try:
-        checked_learner("it", policy, problem)
+        check_policy("it", policy, problem, has_means=False)
+        notice_policy_edits(policy, problem)
     except ValueError as error:
         raise ValueError(f"policy {name!r} cannot play the log's arms {arms}: {error}") from None
-    if stepwise(policy).sees_row:
+    if policy.sees_row:
         raise ValueError(f"policy {name!r} needs a forecast's rows, which a log does not have")
     is_indexed = isinstance(policy, Fixed) and policy.index is not None and policy.index < len(arms)
     if is_indexed and all(map(str.isdecimal, arms)) and arms[policy.index] != str(policy.index):
@@ -95,20 +96,19 @@ def evaluate(
     """
     import pandas as pd
 
-    kind, horizon = (
-        METHODS[checks.choice("method", method, list(METHODS))],
-        checks.count("horizon", horizon),
-    )
+    kind = METHODS[checks.choice("method", method, list(METHODS))]
     seed = int(checks.word("seed", seed))
     if not isinstance(policies, Mapping) or not policies:
         raise TypeError(
             f"policies must be a dict of names and policies, got {reprlib.repr(policies)}"
         )
+    checks.count("horizon", horizon)  # before a long read
     if isinstance(log, Log) and columns:
         raise TypeError(f"log is read already, so it takes no {', '.join(columns)}")
     log = log if isinstance(log, Log) else read_log(log, **columns)
-    spec, amounts = log.spec, checked_budgets(budgets, log.spec.n_resources)
-    problems = [Problem(spec, row, horizon) for row in amounts]
+    stacked = checked_problem(log.spec, horizon, budgets)
+    spec, amounts = log.spec, np.asarray(stacked.budgets)
+    problems = [replace(stacked, budgets=row) for row in stacked.budgets]
     for name, policy in policies.items():
         _check(name, policy, problems[0])
 

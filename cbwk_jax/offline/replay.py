@@ -21,8 +21,9 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.summaries import half_width
 from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import blank, bound, on_host
-from cbwk_jax.engine.round import TrialState, absorb, act, begin, remaining
-from cbwk_jax.engine.segments import flag_nan_state, schedule, with_settled_types
+from cbwk_jax.engine.round import TrialState, absorb, begin, remaining
+from cbwk_jax.engine.segments import between_rounds, flag_nan_state, schedule, with_settled_types
+from cbwk_jax.engine.steps import decide
 from cbwk_jax.offline.estimates import INVALID, Answer, Contexts, UnanswerableError, weights_fault
 from cbwk_jax.types import Decision, Observation, Policy, Problem, component
 
@@ -46,7 +47,7 @@ class Rows:
 
 
 @component
-class Place:
+class Position:
     """A run at a `cursor` in the rows' order. It has `asked` for some arms, accepted or not."""
 
     cursor: Array
@@ -63,28 +64,30 @@ class Run:
     seed: Array
     trial: Array
     until: Array
-    place: Place
+    position: Position
 
 
 def _start(run: Run) -> Run:
     draws = Draws.for_trial(run.seed, run.trial)
     trial = begin(run.policy, run.problem, draws, "strict", jnp.bool_(True))
-    return replace(run, place=replace(run.place, current=trial, round=jnp.int32(0)))
+    return replace(run, position=replace(run.position, current=trial, round=jnp.int32(0)))
 
 
-def _round(run: Run, place: Place) -> Place:
+def _round(run: Run, position: Position) -> Position:
     """A cursor past the end marks a run that the rows did not last for."""
-    policy, problem, rows, trial = run.policy, run.problem, run.rows, place.current
+    policy, problem, rows, trial = run.policy, run.problem, run.rows, position.current
     assert trial
-    n_arms, left = problem.spec.n_arms, remaining(problem, trial, place.round)
-    draws = Draws.for_trial(run.seed, run.trial).at(place.round)
+    n_arms, left = problem.spec.n_arms, remaining(problem, trial, position.round)
+    draws = Draws.for_trial(run.seed, run.trial).at(position.round)
 
     def seen_at(cursor: Array) -> Observation:
-        return rows.contexts.observation(problem.spec, take(rows.order, cursor), place.round, left)
+        return rows.contexts.observation(
+            policy, problem.spec, take(rows.order, cursor), position.round, left
+        )
 
     def attempt(search: Any) -> Any:
         _, cursor, asked, _ = search
-        own = act(policy, problem, trial, seen_at(cursor), draws)
+        own = decide(policy, problem, trial.state, seen_at(cursor), draws)
         arm, logged = jnp.asarray(own.arm, jnp.int32), take(rows.arms, take(rows.order, cursor))
         is_real = (arm >= 0) & (arm < n_arms)  # a bad arm is for the ledger to flag
         found = jnp.where(is_real, arm == logged, take(rows.may_pass, cursor))
@@ -95,44 +98,46 @@ def _round(run: Run, place: Place) -> Place:
     found, cursor, asked, decision = lax.while_loop(
         lambda search: ~search[0] & (search[1] < rows.end),
         attempt,
-        (jnp.bool_(False), place.cursor, place.asked, none),
+        (jnp.bool_(False), position.cursor, position.asked, none),
     )
     values = (decision.arm < n_arms) * take(rows.outcomes, take(rows.order, cursor - 1))
     seen = seen_at(cursor - 1), decision, values, values
     after, *_ = absorb(policy, problem, trial, *seen, draws, "strict")
-    return Place(cursor + ~found, place.round + 1, asked, after)
+    return Position(cursor + ~found, position.round + 1, asked, after)
 
 
 def _play(run: Run) -> Run:
-    def goes_on(place: Any) -> Array:
-        has_rows = place.cursor < run.rows.end
-        return place.current.ledger.live & (place.round < run.until) & has_rows
+    def goes_on(position: Any) -> Array:
+        has_rows = position.cursor < run.rows.end
+        return position.current.ledger.live & (position.round < run.until) & has_rows
 
-    place: Any = lax.while_loop(goes_on, partial(_round, run), run.place)
-    return replace(run, place=replace(place, current=flag_nan_state(place.current)))
+    position: Any = lax.while_loop(goes_on, partial(_round, run), run.position)
+    return replace(run, position=replace(position, current=flag_nan_state(position.current)))
 
 
 def _refit(run: Run) -> Run:
-    place: Any = run.place
-    state = run.policy.refit(run.problem, place.current.state, place.round)
-    return replace(run, place=replace(place, current=replace(place.current, state=state)))
+    position: Any = run.position
+    state = between_rounds(
+        run.policy, run.problem, position.current.state, position.current, position.round, "strict"
+    )
+    return replace(run, position=replace(position, current=replace(position.current, state=state)))
 
 
 @jax.jit
-def _later_place(run: Run) -> Any:
+def _later_position(run: Run) -> Any:
     """It is jitted for its cache of shapes, and never run."""
-    first: Any = _start(run).place
+    first: Any = _start(run).position
     return with_settled_types(first, _round(run, first))  # type: ignore[arg-type]
 
 
-def _player(run: Any) -> Callable[[], bool]:
-    """What plays one run from the cursor on, and says whether the rows lasted."""
-    place, horizon, refits = (
-        run.place,
+def _runner(run: Any) -> Callable[[], bool]:
+    """A function that plays one run from the cursor on, and returns whether the rows lasted."""
+    position, horizon, refits = (
+        run.position,
         run.problem.horizon,
-        schedule(run.policy, run.problem).refits,
+        schedule(run.policy, run.problem).pauses,
     )
-    start, play, ledger = bound(_start, run), bound(_play, run), place.current.ledger
+    start, play, ledger = bound(_start, run), bound(_play, run), position.current.ledger
     refit = bound(_refit, run) if refits else None
 
     def one() -> bool:
@@ -140,14 +145,14 @@ def _player(run: Any) -> Callable[[], bool]:
         for pause in (*refits, horizon):
             run.until[...] = pause
             play()
-            if not (refit and ledger.live and place.round == pause < horizon):
+            if not (refit and ledger.live and position.round == pause < horizon):
                 break
             refit()
-        if place.cursor > run.rows.end:
+        if position.cursor > run.rows.end:
             return False
         if not ledger.finite:
             raise UnanswerableError(INVALID)
-        return not ledger.live or place.round == horizon
+        return not ledger.live or position.round == horizon
 
     return one
 
@@ -175,10 +180,10 @@ class Replay:
     def __call__(self, policy: Policy, problem: Problem) -> Answer:
         """c is the least probability of any arm that the policy asks for."""
         word, zero, asked = np.uint32(self._seed), np.int32(0), np.zeros(len(self._floors), bool)
-        fields: Any = policy, problem, None, word, word, zero, Place(zero, zero, asked)  # type: ignore[arg-type]
+        fields: Any = policy, problem, None, word, word, zero, Position(zero, zero, asked)  # type: ignore[arg-type]
         run = replace(on_host(Run(*fields)), rows=self._rows)
-        run = replace(run, place=blank(_later_place.eval_shape(abstract(run))))
-        play, needed = _player(run), FEWEST_RUNS * problem.horizon
+        run = replace(run, position=blank(_later_position.eval_shape(abstract(run))))
+        play, needed = _runner(run), FEWEST_RUNS * problem.horizon
         rate, totals = self._floors.max() or self._probabilities.min(), None
         while totals is None:
             if (n := int(len(self._probabilities) * rate)) < needed:
@@ -187,9 +192,9 @@ class Replay:
                     f"{rate:.3g}; {FEWEST_RUNS} runs of horizon={problem.horizon} need {needed:,}"
                 )
             totals, shuffles = self._runs(run, rate, play)
-            for arm in np.flatnonzero(run.place.asked & (self._floors == 0)):
+            for arm in np.flatnonzero(run.position.asked & (self._floors == 0)):
                 raise UnanswerableError(self._faults[arm])
-            rate = self._floors[run.place.asked].min(initial=rate)
+            rate = self._floors[run.position.asked].min(initial=rate)
         # Shuffles share their rows, so they steady the estimate but do not narrow its interval.
         apart, (reward, *spent, rounds) = max(len(totals) / shuffles, 2), totals.mean(axis=0)
         spread = totals[:, 0].std(ddof=1) * np.sqrt(apart / (apart - 1 + 1 / shuffles))
@@ -203,18 +208,20 @@ class Replay:
 
     def _runs(self, run: Any, rate: float, play: Callable[[], bool]) -> tuple[Any, int]:
         """Each run's totals and rounds, and the shuffles; or None if it asks for a rarer arm."""
-        place, end, is_rarer = run.place, run.rows.end, self._floors < rate
-        ledger, share = place.current.ledger, run.problem.horizon / (len(run.rows.arms) * rate)
+        position, end, is_rarer = run.position, run.rows.end, self._floors < rate
+        ledger, share = position.current.ledger, run.problem.horizon / (len(run.rows.arms) * rate)
         random, totals = np.random.RandomState(self._seed), list[Any]()
         for shuffles in range(1, 2 * _ENOUGH_RUNS):
             self._shuffle(rate, random)
-            place.cursor[...] = 0
+            position.cursor[...] = 0
             # A run begins only if the rows should last, or short ones would be kept more often.
-            while place.cursor < end and (not place.cursor or place.cursor <= (1 - share) * end):
+            while position.cursor < end and (
+                not position.cursor or position.cursor <= (1 - share) * end
+            ):
                 run.trial[...] = len(totals)
                 if play():
                     totals.append([*ledger.sums.value, ledger.rounds.item()])
-                if (place.asked & is_rarer).any():
+                if (position.asked & is_rarer).any():
                     return None, 0
             if len(totals) >= _ENOUGH_RUNS:
                 return np.array(totals, float), shuffles

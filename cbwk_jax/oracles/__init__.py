@@ -4,6 +4,7 @@ from cbwk_jax.oracles._arm_mean import arm_mean
 from cbwk_jax.oracles._bayes import bayes
 from cbwk_jax.oracles._boosted_trees import boosted_trees
 from cbwk_jax.oracles._exact import exact
+from cbwk_jax.oracles._forgetting import forgetting
 from cbwk_jax.oracles._logistic import logistic
 from cbwk_jax.oracles._neural import neural
 from cbwk_jax.oracles._regression_bounds import (
@@ -21,6 +22,7 @@ __all__ = [
     "boosted_trees",
     "exact",
     "finite_class",
+    "forgetting",
     "linear_class",
     "logistic",
     "neural",

@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
@@ -23,8 +22,9 @@ def shrinking_width(width: Array, counts: Array) -> Array:
 
 
 @component
-class ArmMean(Separable):
+class ArmMean(Oracle):
     with_shared_context = "whole"
+    learns_apart = True
 
     width: Array | None
 

@@ -16,7 +16,7 @@ from jax import Array
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
+from cbwk_jax.oracles._forgetting import forgetting, restored
 from cbwk_jax.oracles._kalman import Kalman
 from cbwk_jax.oracles._noise import LEAST_NOISE, Noise
 from cbwk_jax.oracles._prior import with_prior
@@ -160,8 +160,9 @@ def _drawn_in(
 
 
 @component
-class Bayes(Fading):
+class Bayes(Oracle):
     with_shared_context = "whole"
+    learns_apart = True
 
     def init(self, task: Task, draws: Draws) -> Belief:
         slopes, m, a = _slopes(task), task.n_targets, task.n_arms
@@ -210,9 +211,9 @@ class Bayes(Fading):
             after, offset_variance=jnp.where(played.any(), offsets, after.offset_variance)
         )
 
-    def faded(self, task: Task, state: Belief, kept: Array, turn: Array) -> Belief:
+    def forget(self, task: Task, state: Belief, kept: Array, round: Array) -> Belief:
         d = state.features.shape[1]
-        x = restored(d, kept, turn) / jnp.array(_slopes(task).deviations(d))
+        x = restored(d, kept, round) / jnp.array(_slopes(task).deviations(d))
 
         def fade(fit: Kalman) -> Kalman:
             weaker = Kalman(fit.mean, [block / jnp.sqrt(kept) for block in fit.blocks])
@@ -235,4 +236,4 @@ def bayes(*, memory: float | None = None, prior: Any = None) -> Oracle:
         prior: As in `arm_mean`, but only until an arm's first outcome. With a plain 0, an untried
             arm has the model's own mean.
     """
-    return with_prior(with_memory(Bayes(), checked_memory(memory)), prior)
+    return with_prior(Bayes() if memory is None else forgetting(Bayes(), memory), prior)

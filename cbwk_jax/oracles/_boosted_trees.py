@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.description import factory
@@ -32,15 +31,16 @@ class Trees:
 
 
 @component
-class BoostedTrees(Separable):
+class BoostedTrees(Oracle):
     with_shared_context = "split"
+    learns_apart = True
 
     boosting: Boosting
     bonus: Array
     n_bins: int = static()
     first_refit: int = static()
     growth: float = static()
-    takes_turns: bool | None = static(default=None)
+    takes_turns: bool = static(default=False)
 
     def check(self, task: Task) -> None:
         need_features("boosted_trees", task)
@@ -137,6 +137,6 @@ def boosted_trees(
         checks.number("bonus", bonus, at_least=0),
         checks.count("n_bins", n_bins, at_least=2, at_most=256),
         *checked_schedule(first_refit, growth),
-        takes_turns=not is_textbook(prior) or None,
+        takes_turns=not is_textbook(prior),
     )
     return with_prior(oracle, prior)

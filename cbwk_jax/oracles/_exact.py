@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 
 @component
-class Exact(Separable):
+class Exact(Oracle):
     with_shared_context = "whole"
+    learns_apart = True
     sees_means = True
 
     def init(self, task: Task, draws: Draws) -> None:

@@ -1,43 +1,32 @@
-"""Discounting old examples by γ = 1 − 1/memory a round, for `ridge` and `bayes`.
+"""Discounting old examples by γ = 1 − 1/memory a round.
 
-The prior must not fade with them, or a direction without data would grow until it overflowed.
-Restoring all of it would take d³ steps, so each round restores one of its d coordinates.
+In `ridge` and `bayes` the prior must not fade with them, or a direction without data would grow
+until it overflowed. Restoring it all would take d³ steps, so each round restores one coordinate.
 """
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles._wrapper import Wrapper
-from cbwk_jax.types import Sample, State, Task, component
-
-_T = TypeVar("_T")
+from cbwk_jax.types import Oracle, OracleWrapper, Sample, State, Task, component
 
 
-def restored(d: int, kept: Array, turn: Array) -> Array:
+def restored(d: int, kept: Array, round: Array) -> Array:
     """√(1 − γᵈ) in the coordinate whose turn it is: what the prior has lost since its last."""
-    return (jnp.arange(d) == turn % max(d, 1)) * jnp.sqrt(-jnp.expm1(d * jnp.log(kept)))
-
-
-class Fading(Separable):
-    @abstractmethod
-    def faded(self, task: Task, state: State, kept: Array, turn: Array) -> State:
-        """With every example's weight times `kept`, and a coordinate of the prior `restored`."""
+    return (jnp.arange(d) == round % max(d, 1)) * jnp.sqrt(-jnp.expm1(d * jnp.log(kept)))
 
 
 @component
-class Forgetful(Wrapper):
+class Forgetful(OracleWrapper):
     forgets = True
 
-    oracle: Fading
     memory: Array
 
     def check(self, task: Task) -> None:
@@ -49,24 +38,37 @@ class Forgetful(Wrapper):
             )
 
     def init(self, task: Task, draws: Draws) -> State:
-        """Fading by nothing turns whole counts into weights."""
-        return self.oracle.faded(task, self.oracle.init(task, draws), jnp.ones(()), jnp.int32(0))
+        """Forgetting nothing turns whole counts into weights."""
+        return self.oracle.forget(task, self.oracle.init(task, draws), jnp.ones(()), jnp.int32(0))
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
-        state = self.oracle.faded(task, state, 1 - 1 / self.memory, sample.round)
+        state = self.oracle.forget(task, state, 1 - 1 / self.memory, sample.round)
         return self.oracle.update(task, state, sample)
 
 
-def checked_memory(memory: Any) -> Array | None:
-    return checks.optional_number("memory", memory, at_least=2)
+def _can_forget(part: Any) -> bool:
+    return isinstance(part, Oracle) and type(part).forget is not Oracle.forget
 
 
-def with_memory(parts: _T, memory: Array | None) -> _T:
-    """Every oracle in `parts` that can forget, and does not yet, now does."""
-    if memory is None:
-        return parts
-    return jax.tree.map(
-        lambda part: Forgetful(part, memory) if isinstance(part, Fading) else part,
-        parts,
-        is_leaf=lambda part: isinstance(part, Fading | Forgetful),
+@factory
+def forgetting(oracle: Oracle, memory: float) -> Oracle:
+    """The same oracle, in which an outcome that is `memory` rounds old counts 1/e as much.
+
+    Args:
+        oracle: One that defines `forget`, as `ridge` and `bayes` do, or a wrapper around one.
+        memory: In rounds; at least 2. An oracle that already has a memory keeps its own.
+    """
+    rounds = checks.number("memory", memory, at_least=2)
+    if checks.kind("oracle", oracle, Oracle, "oracles.ridge()").forgets or oracle.sees_means:
+        return oracle
+    oracle = jax.tree.map(
+        lambda part: Forgetful(part, rounds) if _can_forget(part) else part,
+        oracle,
+        is_leaf=_can_forget,
     )
+    if not oracle.forgets:
+        raise ValueError(
+            "memory cannot go with an oracle that does not forget. Use oracles.bayes() or "
+            "oracles.ridge(), define forget() in your own, or leave memory out"
+        )
+    return oracle

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
@@ -54,8 +53,9 @@ class Fitted:
 
 
 @component
-class Logistic(Separable):
+class Logistic(Oracle):
     with_shared_context = "split"
+    learns_apart = True
 
     beta: Array
     reg: Array

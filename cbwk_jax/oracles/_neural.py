@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.description import factory
@@ -54,8 +53,9 @@ class Network:
 
 
 @component
-class Neural(Separable):
+class Neural(Oracle):
     with_shared_context = "split"
+    learns_apart = True
 
     beta: Array
     reg: Array

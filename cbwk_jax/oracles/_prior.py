@@ -8,11 +8,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles._wrapper import Wrapper
-from cbwk_jax.types import Estimate, Observation, Sample, State, Task, component
+from cbwk_jax.types import (
+    Estimate,
+    Observation,
+    Oracle,
+    OracleWrapper,
+    Sample,
+    State,
+    Task,
+    component,
+)
 
 
 def check_per_target(name: str, value: Array, task: Task) -> None:
@@ -24,7 +31,7 @@ def check_per_target(name: str, value: Array, task: Task) -> None:
 
 
 def of_targets(value: Array, rows: slice) -> Array:
-    """Of one number, or of one for each target."""
+    """These targets' part of a setting, which is one number or one for each target."""
     return value[rows] if value.ndim else value
 
 
@@ -52,7 +59,7 @@ def count_pull(counts: Array, sample: Sample) -> Array:
 
 
 @component
-class WithPrior(Wrapper):
+class WithPrior(OracleWrapper):
     """An untried arm's estimates are the starting point. Its state also counts each arm's plays.
 
     In a reward the point keeps the weight of one outcome, so that one poor draw does not end an
@@ -61,8 +68,9 @@ class WithPrior(Wrapper):
 
     prior: Array | None
 
-    def for_targets(self, rows: slice, n_targets: int) -> Separable:
-        return replace(self, prior=None if self.prior is None else of_targets(self.prior, rows))
+    def for_targets(self, rows: slice, n_targets: int) -> Oracle:
+        prior = None if self.prior is None else of_targets(self.prior, rows)
+        return WithPrior(self.oracle.for_targets(rows, n_targets), prior)
 
     def check(self, task: Task) -> None:
         if self.prior is not None:
@@ -91,7 +99,7 @@ class WithPrior(Wrapper):
         return self.oracle.refit(task, state[0], rounds), state[1]
 
 
-def with_prior(oracle: Separable, prior: Any) -> Separable:
+def with_prior(oracle: Oracle, prior: Any) -> Oracle:
     return oracle if is_textbook(prior) else WithPrior(oracle, checked_prior(prior))
 
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
@@ -129,8 +128,9 @@ class FiniteClass(FunctionClass):
 
 
 @component
-class RegressionBounds(Separable):
+class RegressionBounds(Oracle):
     with_shared_context = "split"
+    learns_apart = True
 
     functions: FunctionClass
     beta: Array

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import Sum
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.outliers import with_ranges
-from cbwk_jax.oracles._forgetting import Fading, checked_memory, restored, with_memory
+from cbwk_jax.oracles._forgetting import forgetting, restored
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import (
     check_per_target,
@@ -25,22 +24,33 @@ from cbwk_jax.oracles._prior import (
     starting_point,
 )
 from cbwk_jax.oracles._units import feature_sizes, influence, starting_coefficients
-from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component, static
+from cbwk_jax.types import (
+    Estimate,
+    Observation,
+    Oracle,
+    OracleWrapper,
+    Sample,
+    State,
+    Task,
+    component,
+    static,
+)
 
 
 @component
-class Ridge(Fading):
+class Ridge(Oracle):
     """The penalty is reg ‖sizes · (θ − θ₀)‖², so neither the sizes nor θ₀ cost a round anything."""
 
     with_shared_context = "split"
+    learns_apart = True
 
     beta: Array
     reg: Array
-    is_scaled: bool | None = static(default=None)
-    is_optimistic: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
+    is_optimistic: bool = static(default=False)
 
     def _penalties(self, task: Task) -> Array:
-        """Their square roots."""
+        """The square root of the penalty on each coefficient."""
         return jnp.sqrt(self.reg) * (feature_sizes(task) if self.is_scaled else 1.0)
 
     def _start(self, task: Task) -> Array:
@@ -61,8 +71,8 @@ class Ridge(Fading):
         share = influence(task, sample.features) if self.is_scaled else 1.0
         return state.absorb(share * sample.weight * sample.features, share * sample.values)
 
-    def faded(self, task: Task, state: LeastSquares, kept: Array, turn: Array) -> LeastSquares:
-        penalty = self._penalties(task) * restored(task.n_features, kept, turn)
+    def forget(self, task: Task, state: LeastSquares, kept: Array, round: Array) -> LeastSquares:
+        penalty = self._penalties(task) * restored(task.n_features, kept, round)
         weaker = replace(state, root=state.root / jnp.sqrt(kept))
         return weaker.absorb(penalty, self._start(task) @ penalty)
 
@@ -83,10 +93,11 @@ Fit = tuple[LeastSquares, Sum]
 
 
 @component
-class SelfNormalisedRidge(Separable):
+class SelfNormalisedRidge(Oracle):
     """Its state also holds ln det(V/reg), which each example raises by ln(1 + xᵀV⁻¹x)."""
 
     with_shared_context = "split"
+    learns_apart = True
 
     bound: SelfNormalised
     reg: Array
@@ -96,7 +107,7 @@ class SelfNormalisedRidge(Separable):
         check_per_target("noise", self.bound.noise, task)
         check_per_target("norm", self.bound.norm, task)
 
-    def for_targets(self, rows: slice, n_targets: int) -> Separable:
+    def for_targets(self, rows: slice, n_targets: int) -> Oracle:
         delta = self.bound.delta * len(range(n_targets)[rows]) / n_targets
         noise, norm = of_targets(self.bound.noise, rows), of_targets(self.bound.norm, rows)
         return replace(self, bound=SelfNormalised(delta, noise, norm))
@@ -112,24 +123,17 @@ class SelfNormalisedRidge(Separable):
     def update(self, task: Task, state: Fit, sample: Sample) -> Fit:
         (fit, log_det), features = state, sample.weight * sample.features
         growth = jnp.log1p(fit.norms(features[None])[0] ** 2)
-        return fit.absorb(features, sample.values), log_det.plus(growth)
+        return fit.absorb(features, sample.values), (log_det + growth)
 
 
 @component
-class AroundPrior(Separable):
+class AroundPrior(OracleWrapper):
     """Ridge on each target's distance from a point of its range, so that it shrinks to there."""
 
-    with_shared_context = "split"
-
-    ridge: Separable
     prior: Array
 
-    @property
-    def forgets(self) -> bool:  # type: ignore[override]
-        return self.ridge.forgets
-
-    def for_targets(self, rows: slice, n_targets: int) -> Separable:
-        return AroundPrior(self.ridge.for_targets(rows, n_targets), of_targets(self.prior, rows))
+    def for_targets(self, rows: slice, n_targets: int) -> Oracle:
+        return AroundPrior(self.oracle.for_targets(rows, n_targets), of_targets(self.prior, rows))
 
     def _origin(self, task: Task) -> Array:
         return starting_point(task, self.prior)
@@ -140,18 +144,18 @@ class AroundPrior(Separable):
 
     def check(self, task: Task) -> None:
         check_per_target("prior", self.prior, task)
-        self.ridge.check(task)
+        self.oracle.check(task)
 
     def init(self, task: Task, draws: Draws) -> State:
-        return self.ridge.init(self._shifted(task), draws)
+        return self.oracle.init(self._shifted(task), draws)
 
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
-        estimate = self.ridge.predict(self._shifted(task), state, observation)
+        estimate = self.oracle.predict(self._shifted(task), state, observation)
         return jax.tree.map(lambda values: values + self._origin(task)[:, None], estimate)
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
         sample = replace(sample, values=sample.values - self._origin(task))
-        return self.ridge.update(self._shifted(task), state, sample)
+        return self.oracle.update(self._shifted(task), state, sample)
 
 
 @factory
@@ -203,11 +207,11 @@ def ridge(
             pull of a far outlier. `"raw"` takes them as given.
     """
     penalty, is_scaled = checks.number("reg", reg, above=0), checks.is_scaled(units)
-    oracle: Separable
+    oracle: Oracle
     if radius is None:
         width = checks.number("beta", beta, at_least=0)
-        oracle = Ridge(width, penalty, is_scaled, prior is None or None)
-        oracle = with_memory(oracle, checked_memory(memory))
+        oracle = Ridge(width, penalty, is_scaled, prior is None)
+        oracle = oracle if memory is None else forgetting(oracle, memory)
     elif memory is not None:
         raise ValueError("memory cannot go with radius, whose bound is for means that stay fixed")
     else:

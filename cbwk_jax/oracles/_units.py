@@ -8,10 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
-from cbwk_jax.oracles._wrapper import Wrapper
-from cbwk_jax.types import Estimate, Observation, Sample, State, Task, component
+from cbwk_jax.types import (
+    Estimate,
+    Observation,
+    Oracle,
+    OracleWrapper,
+    Sample,
+    State,
+    Task,
+    component,
+)
 
 
 def _for_each_feature(task: Task, name: str) -> Array:
@@ -40,7 +47,7 @@ def narrowing(task: Task, features: Array) -> Array | float:
 
 
 @component
-class Rescaled(Wrapper):
+class Rescaled(OracleWrapper):
     """An oracle that is shown features of norm 1 at most, but for outliers.
 
     Those come with a weight below 1, which multiplies their row of a regression.
@@ -57,5 +64,5 @@ class Rescaled(Wrapper):
         return self.oracle.update(task, state, sample)
 
 
-def rescaled(oracle: Separable, units: str) -> Separable:
+def rescaled(oracle: Oracle, units: str) -> Oracle:
     return Rescaled(oracle) if checks.is_scaled(units) else oracle

@@ -1,7 +1,6 @@
 """Policies: a pacing rule and a selection rule over oracles."""
 
 from cbwk_jax.policies._auto import auto
-from cbwk_jax.policies._compose import Pacing
 from cbwk_jax.policies._fixed import best_mix, fixed
 from cbwk_jax.policies._named import (
     aupd,
@@ -18,6 +17,7 @@ from cbwk_jax.policies._named import (
 )
 from cbwk_jax.policies._own_parts import compose
 from cbwk_jax.policies._paced import paced
+from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._resolving import resolving
 from cbwk_jax.policies._selection import Selection
 from cbwk_jax.policies._units import in_unit_ranges

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
-from cbwk_jax.core.arrays import first_largest, take, total
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import first_largest, if_played, take, total
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles._bayes import bayes
-from cbwk_jax.oracles._forgetting import checked_memory, with_memory
+from cbwk_jax.oracles import bayes, forgetting
 from cbwk_jax.oracles._prior import without_default_prior
 from cbwk_jax.policies import _reserve
 from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import lagrangian
-from cbwk_jax.policies._learner import Example, Learner, checked_learner
-from cbwk_jax.policies._optimism import Beliefs, hopeful, plays_left
+from cbwk_jax.policies._learner import Learning, checked_learner
+from cbwk_jax.policies._optimism import Beliefs, optimistic_point, plays_left
 from cbwk_jax.policies._paced import (
     HIGHEST_PRICE,
     adagrad_step,
@@ -29,8 +29,9 @@ from cbwk_jax.policies._paced import (
 )
 from cbwk_jax.policies._selection import affordable, among
 from cbwk_jax.types import (
+    Budget,
     Decision,
-    Feedback,
+    EarlyFeedback,
     Observation,
     Oracle,
     Policy,
@@ -75,7 +76,7 @@ class AutoState:
     """`ranks` are drawn for each trial, so that the arms' order decides nothing.
 
     `usual` averages the chosen arms' reward and costs, `fallback` the cheapest arms', and
-    `mainstay` the most played arm's; with a null arm they are None. Late feedback is `awaited`.
+    `leader` the most played arm's; with a null arm they are None. Late feedback is `awaited`.
     """
 
     learned: list[State]
@@ -86,7 +87,7 @@ class AutoState:
     pressure: Array
     usual: Array | None
     fallback: Array | None
-    mainstay: Array | None
+    leader: Array | None
     awaited: Awaited | None = None
 
     @property
@@ -109,7 +110,7 @@ def _left(problem: Problem, observation: Observation) -> tuple[Array, Array]:
 
 
 def _left_in_all(problem: Problem, observation: Observation) -> tuple[Array, Array]:
-    """The same with the periods to come, in which a lesson still pays."""
+    """The same over all periods to come, since what is learned now still pays in them."""
     remaining, rounds = _left(problem, observation)
     if problem.periods is None:
         return remaining, rounds
@@ -118,16 +119,8 @@ def _left_in_all(problem: Problem, observation: Observation) -> tuple[Array, Arr
 
 
 @component
-class Auto(Stepwise):
-    learner: Learner
+class Auto(Learning):
     memory: Array | None = None
-
-    @property
-    def sees_means(self) -> bool:
-        return self.learner.sees_means
-
-    def check(self, problem: Problem) -> None:
-        self.learner.check(problem)
 
     def init(self, problem: Problem, draws: Draws) -> AutoState:
         rate, n = unit_rate(problem), problem.spec.n_actions
@@ -160,7 +153,7 @@ class Auto(Stepwise):
         )
         d = spec.n_features if spec.scaling is None else len(spec.scaling.centre)
         n = plays_left(beliefs, *_left_in_all(problem, observation))
-        reward, cost = hopeful(beliefs, state.charged, n, max(d, 1))
+        reward, cost = optimistic_point(beliefs, state.charged, n, max(d, 1))
         return beliefs, among(observation.available, lagrangian(reward, cost, state.charged)), cost
 
     def decide(
@@ -168,15 +161,17 @@ class Auto(Stepwise):
     ) -> Decision:
         beliefs, scores, cost = self._outlook(problem, state, observation)
         (remaining, rounds), available = _left(problem, observation), observation.available
-        if state.fallback is not None and state.mainstay is not None:
+        if state.fallback is not None and state.leader is not None:
             cheapest = _reserve.cheapest(beliefs, unit_rate(problem), available)
             spare = remaining - rounds * state.fallback[1:]
-            least = _reserve.surcharge(
+            least = _reserve.reserve_penalty(
                 beliefs, cost, cheapest, state.charged, state.fallback, spare
             )
-            spare, step = remaining - rounds * state.mainstay[1:], state.mainstay - state.fallback
-            gamble = _reserve.gamble(beliefs, cost, state.most_played, state.charged, step, spare)
-            scores -= jnp.maximum(least, gamble)
+            spare, step = remaining - rounds * state.leader[1:], state.leader - state.fallback
+            volatility_penalty = _reserve.volatility_penalty(
+                beliefs, cost, state.most_played, state.charged, step, spare
+            )
+            scores -= jnp.maximum(least, volatility_penalty)
         if state.awaited is not None:
             cost = jnp.where(state.awaited.is_unheard(state.plays), beliefs.mean[1:], cost)
             remaining = jnp.maximum(remaining, 0.0)
@@ -184,32 +179,28 @@ class Auto(Stepwise):
         chosen = take(beliefs.mean.T, jnp.maximum(arm, 0)) * problem.spec.scales
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
 
-    def hears_apart(self, problem: Problem) -> bool:
-        return self.learner.hears_apart(problem)
-
     def advance(
         self,
         problem: Problem,
         state: AutoState,
         observation: Observation,
         decision: Decision,
-        known: Feedback,
-        played: Played,
-    ) -> tuple[AutoState, Note]:
+        feedback: EarlyFeedback,
+    ) -> tuple[AutoState, Any]:
         beliefs, scores, _ = self._outlook(problem, state, observation)
         t, rate, moved = observation.round, unit_rate(problem), dict[str, Array]()
         t = t if self.memory is None else jnp.minimum(t, self.memory)
         remaining, rounds = _left(problem, observation)
         target = even = remaining / rounds
-        if state.usual is not None and state.fallback is not None and state.mainstay is not None:
+        if state.usual is not None and state.fallback is not None and state.leader is not None:
             chosen = jnp.append(decision.reward_estimate, decision.cost_estimate)
             usual = running_mean(state.usual, chosen / problem.spec.scales, t)
             cheapest = _reserve.cheapest(beliefs, rate, observation.available)
-            fallback, mainstay = (
+            fallback, leader = (
                 running_mean(mean, _reserve.fallback_round(beliefs, arm, rounds), t)
-                for mean, arm in [(state.fallback, cheapest), (state.mainstay, state.most_played)]
+                for mean, arm in [(state.fallback, cheapest), (state.leader, state.most_played)]
             )
-            moved = {"usual": usual, "fallback": fallback, "mainstay": mainstay}
+            moved = {"usual": usual, "fallback": fallback, "leader": leader}
             early = early_end_target(state.prices * state.pressure, usual, remaining)
             target = jnp.maximum(even, early)
         # Prices answer to the arm that they favour, even while the reserve holds it back.
@@ -218,44 +209,41 @@ class Auto(Stepwise):
         squares = recent_squares(state.squares, excess, t)
         prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
         moved |= {"prices": prices, "squares": squares, "pressure": pressure(even, rate)}
-        chosen = (jnp.arange(len(scores)) == decision.arm) & played
-        example = Example.of(problem, observation, decision.arm, played)
-        awaited = state.awaited and state.awaited.asking(problem, state.plays, example)
+        actions, played = jnp.arange(len(scores)), feedback.played
+        chosen, awaited, memo = (actions == decision.arm) & played, state.awaited, None
         if awaited is not None:
+            asked = (chosen & (actions < problem.spec.n_arms)).astype(float)
+            awaited = awaited.asking(state.plays, asked, feedback.is_cost_observed)
+            memo = asked.sum(), awaited.guesses
             # While guesses are held against the budget, what remains says nothing of prices.
             played &= awaited.settled == awaited.guesses
         after = replace(state, **if_played(played, moved, {k: vars(state)[k] for k in moved}))
-        after = replace(after, plays=state.plays + chosen, awaited=awaited)
-        return after, (example, awaited and awaited.guesses)
+        return replace(after, plays=state.plays + chosen, awaited=awaited), memo
 
-    def learn(self, problem: Problem, state: AutoState, news: News) -> AutoState:
-        example, guesses = news.note
-        awaited = state.awaited and state.awaited.having_heard(news.part, example, guesses)
-        learned = self.learner.learn(problem, state.learned, example, news)
-        if problem.standing and awaited and news.part != "reward":
-            # A choice that expired leaves its arm as untried as it was.
-            lost = awaited.marks(example) * jnp.logical_not(news.played)
-            state = replace(state, plays=state.plays - lost)
-        return replace(state, learned=learned, awaited=awaited)
+    def learn(self, problem: Problem, state: AutoState, sample: Sample) -> AutoState:
+        state, is_own = (
+            super().learn(problem, state, sample),
+            jnp.arange(len(state.plays)) == sample.arm,
+        )
+        if sample.is_past:
+            return replace(state, plays=state.plays + sample.weight * is_own)
+        if state.awaited is None:
+            return state
+        weight, guesses = sample.memo
+        # A choice that expired leaves its arm as untried as it was.
+        lost = sample.has_costs * (weight - sample.weight) * is_own
+        awaited = state.awaited.having_heard(sample, weight * is_own, guesses)
+        return replace(state, plays=state.plays - lost, awaited=awaited)
 
-    def replan(self, problem: Problem, state: AutoState, rounds: Array, change: Array) -> AutoState:
-        return replace(state, squares=loosened(state.squares, change))
+    def replan(self, problem: Problem, state: AutoState, budget: Budget) -> AutoState:
+        return replace(state, squares=loosened(state.squares, budget.change))
 
-    def recall(self, problem: Problem, state: AutoState, sample: Sample) -> AutoState:
-        plays = state.plays + sample.weight * (jnp.arange(len(state.plays)) == sample.arm)
-        learned = self.learner.recall(problem, state.learned, sample)
-        return replace(state, learned=learned, plays=plays)
+    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return ()
 
     def prices(self, problem: Problem, state: AutoState) -> Array:
         unit = problem.spec.scales
         return state.charged * (unit[0] / unit[1:])
-
-    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return tuple(sorted(self.learner.refit_rounds(problem.horizon)))
-
-    def refit(self, problem: Problem, state: AutoState, rounds: Array) -> AutoState:
-        learned = self.learner.refit(problem, state.learned, rounds, self.refit_rounds(problem))
-        return replace(state, learned=learned)
 
 
 @factory
@@ -272,15 +260,12 @@ def auto(
         oracle: In place of `oracles.bayes()`, for which its constants were fitted.
         cost_oracle: Models costs apart.
         memory: In rounds, for a world that changes: an outcome so old counts 1/e as much as a new
-            one. Only `bayes` and `ridge` can forget. One with a memory of its own keeps that.
+            one. The oracles must define `forget`, as `bayes` and `ridge` do. One that has a memory
+            of its own keeps that.
     """
-    given, rounds = (bayes() if oracle is None else oracle, cost_oracle), checked_memory(memory)
+    given = [bayes() if oracle is None else oracle, cost_oracle]
     # It tries every arm by its own rule, which needs the model's means.
-    learner = with_memory(checked_learner(*map(without_default_prior, given)), rounds)
-    for name, own in vars(learner).items() if memory is not None else ():
-        if own is not None and not own.sees_means and not getattr(own, "forgets", False):
-            raise ValueError(
-                f"memory cannot go with this {name}, which does not forget; "
-                "use oracles.bayes() or oracles.ridge(), or leave memory out"
-            )
-    return Auto(learner, rounds)
+    given = [without_default_prior(each) for each in given]
+    if memory is not None:
+        given = [each and forgetting(each, memory) for each in given]
+    return Auto(checked_learner(*given), checks.optional_number("memory", memory))

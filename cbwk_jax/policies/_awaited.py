@@ -5,17 +5,16 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.arrays import take
-from cbwk_jax.policies._learner import Example
-from cbwk_jax.types import Problem, Spec, component
+from cbwk_jax.types import Sample, Spec, component
 
 
 @component
 class Awaited:
     """`counts` `[1 + K, A]` of outcomes.
 
-    `guesses` counts the costs that were estimated before any of their arm's was heard. `settled` of
-    them came no later than a cost that has arrived, so one that is lost holds nothing up.
+    A guess is a cost that was estimated before any cost of its arm had arrived. `guesses` counts
+    them. When a cost arrives, all guesses up to its round count as `settled`, so that one cost that
+    never comes cannot hold the prices still.
     """
 
     counts: Array
@@ -35,18 +34,12 @@ class Awaited:
         """The arms that have been played, but whose costs are all still to come."""
         return (plays > 0) & (self.counts[1] == plays)
 
-    def marks(self, example: Example) -> Array:
-        return example.weight * (jnp.arange(self.counts.shape[1]) == example.arm)
+    def asking(self, plays: Array, asked: Array, is_cost_observed: Array | bool) -> Awaited:
+        """`asked` `[A]` is 1 for the real arm that was played, if any."""
+        is_guess = jnp.logical_not(is_cost_observed) * (asked * (self.counts[1] == plays)).sum()
+        return Awaited(self.counts + asked, self.guesses + is_guess, self.settled)
 
-    def asking(self, problem: Problem, plays: Array, example: Example) -> Awaited:
-        delays, standing = problem.spec.delays, problem.standing
-        is_late = ~standing.is_cost_known if standing else bool(delays and delays.cost.longest)
-        is_guess = is_late * example.weight * take(self.counts[1] == plays, example.arm)
-        return Awaited(self.counts + self.marks(example), self.guesses + is_guess, self.settled)
-
-    def having_heard(self, part: str, example: Example, guesses_then: Array) -> Awaited:
-        has_costs = part != "reward"
-        is_heard = jnp.array([part != "cost"] + [has_costs] * (len(self.counts) - 1))
-        counts = self.counts - is_heard[:, None] * self.marks(example)
-        settled = jnp.maximum(self.settled, has_costs * example.weight * guesses_then)
-        return Awaited(counts, self.guesses, settled)
+    def having_heard(self, sample: Sample, asked: Array, guesses_then: Array) -> Awaited:
+        is_heard = jnp.array([sample.has_reward] + [sample.has_costs] * (len(self.counts) - 1))
+        settled = jnp.maximum(self.settled, sample.has_costs * asked.sum() * guesses_then)
+        return Awaited(self.counts - is_heard[:, None] * asked, self.guesses, settled)

@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax._stepwise import News, Note, Played, Stepwise, if_played
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import select, take, total
+from cbwk_jax.core.arrays import if_played, select, take, total
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.policies._learner import Example, Learner, checked_learner
+from cbwk_jax.policies._learner import Learning, checked_learner
+from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._selection import Argmax, Selection, Uniform, among
 from cbwk_jax.types import (
+    Budget,
     Decision,
+    EarlyFeedback,
     Estimate,
     Feedback,
     Observation,
     Oracle,
     Problem,
     QueueLaw,
-    Sample,
     State,
     component,
 )
-
-
-def optimistic(estimate: Estimate) -> tuple[Array, Array]:
-    """r̂ `[A]`, the upper bound on reward, and č `[K, A]`, the lower bound on cost."""
-    return estimate.upper[0], estimate.lower[1:]
-
-
-def plain(estimate: Estimate) -> tuple[Array, Array]:
-    """The means of reward `[A]` and cost `[K, A]`."""
-    return estimate.mean[0], estimate.mean[1:]
 
 
 def posterior_draw(problem: Problem, estimate: Estimate, draws: Draws, scale: Array) -> Estimate:
@@ -51,133 +41,59 @@ def lagrangian(reward: Array, cost: Array, prices: Array) -> Array:
     return reward - total(price * row for price, row in zip(prices, cost, strict=True))
 
 
-class Pacing(ABC):
-    """Sets a price on each resource. Subclasses define `init`, `prices` and `update`.
-
-    With periods, a rule's `problem` is one period and its `round` counts from that period's start.
-    Its state runs on from each period into the next.
-    """
-
-    def check(self, problem: Problem) -> None:  # noqa: B027
-        """Raise ValueError, from shapes alone, if this rule cannot pace the problem."""
-
-    @abstractmethod
-    def init(self, problem: Problem) -> State:
-        """The state before round 0.
-
-        Args:
-            problem: Its `budgets` and `rate` are `[K]`. Every method gets the same one.
-
-        Returns:
-            Any pytree whose shapes and dtypes then stay fixed.
-        """
-
-    @abstractmethod
-    def prices(self, problem: Problem, state: State) -> Array:
-        """λ `[K]`: the reward that one unit of each resource is worth."""
-
-    @abstractmethod
-    def update(
-        self,
-        problem: Problem,
-        state: State,
-        observation: Observation,
-        decision: Decision,
-        feedback: Feedback,
-    ) -> State:
-        """Move the prices after a round.
-
-        Args:
-            problem: As in `init`.
-            state: The one that set this round's prices.
-            observation: From before the round; `remaining` is `[K]`.
-            decision: Its `cost_estimate` `[K]` is the played arm's, from `outlook`.
-            feedback: One observed `reward`, and a `cost` of `[K]`.
-
-        Returns:
-            The next state.
-        """
-
-    def outlook(
-        self, problem: Problem, state: State, observation: Observation, estimate: Estimate
-    ) -> tuple[Array, Array]:
-        """The reward `[A]` and costs `[K, A]` to put prices on: by default r̂ and č.
-
-        Args:
-            problem: As in `init`.
-            state: The latest.
-            observation: This round's.
-            estimate: Arrays of `[1 + K, A]`, where A is `n_actions`. The null arm's are 0.
-        """
-        return optimistic(estimate)
-
-    def queue(self, problem: Problem, state: State) -> Array:
-        """See `Policy.queue`."""
-        return self.prices(problem, state)
-
-    def queue_law(self, problem: Problem) -> QueueLaw | None:
-        """See `Policy.queue_law`."""
-        return None
-
-
-class Prompt(Pacing):
-    """A rule that reads no reward, and so can move as it decides, on the costs that are known."""
-
-    def replan(self, state: State, change: Array) -> State:
-        """See `Stepwise.replan`."""
-        return state
-
-
 def one_period(problem: Problem) -> Problem:
     """⌈T/P⌉ rounds at the same rate."""
     if problem.periods is None:
         return problem
     length = -(-problem.horizon // problem.periods)
-    budgets = problem.budgets * (length / problem.horizon)
-    return Problem(problem.spec, budgets, length, standing=problem.standing)
+    return Problem(problem.spec, problem.budgets * (length / problem.horizon), length)
 
 
-def in_period(problem: Problem, observation: Observation) -> tuple[Problem, Observation]:
-    """What a pacing rule sees. A period that is a round shorter than others starts at round 1."""
-    period, seen = one_period(problem), hide_means(observation)
-    if problem.periods or problem.standing:
-        gone = period.horizon - problem.rounds_left(seen.round)
-        seen = replace(seen, round=jnp.maximum(gone, 0))
-    return period, seen
+def in_period(problem: Problem, round: Array) -> tuple[Problem, Array]:
+    """The problem and the round that a pacing rule sees. A shorter period starts at round 1."""
+    if problem.periods is None and problem.period_end is None:
+        return problem, round
+    period, left = one_period(problem), problem.rounds_left(round)
+    round = jnp.maximum(period.horizon - left, 0)
+    return replace(period, period_end=round + left), round
 
 
 @component
-class Composed(Stepwise):
+class ComposedState:
+    learned: list[State]
+    pace: State
+
+
+@component
+class Composed(Learning):
     """In the first `warmup` rounds, if any, arms are uniform and the prices stand still."""
 
-    learner: Learner
     pacing: Pacing
     selection: Selection
     warmup: Array | None = None
     sample: Array | None = None
 
-    @property
-    def sees_means(self) -> bool:
-        return self.learner.sees_means
-
     def check(self, problem: Problem) -> None:
         self.learner.check(problem)
         self.pacing.check(one_period(problem))
 
-    def init(self, problem: Problem, draws: Draws) -> State:
-        return self.learner.init(problem, draws), self.pacing.init(one_period(problem))
+    def init(self, problem: Problem, draws: Draws) -> ComposedState:
+        learned = self.learner.init(problem, draws)
+        return ComposedState(learned, self.pacing.init(one_period(problem)))
 
     def decide(
-        self, problem: Problem, state: State, observation: Observation, draws: Draws
+        self, problem: Problem, state: ComposedState, observation: Observation, draws: Draws
     ) -> Decision:
-        learned, pace = state
-        estimate = self.learner.predict(problem, learned, observation)
+        estimate = self.learner.predict(problem, state.learned, observation)
         hidden, believed = hide_means(observation), estimate
         if self.sample is not None:
             believed = posterior_draw(problem, estimate, draws, self.sample)
-        period, seen = in_period(problem, observation)
-        reward, cost = self.pacing.outlook(period, pace, seen, believed)
-        scores = among(seen.available, lagrangian(reward, cost, self.pacing.prices(period, pace)))
+        period, round = in_period(problem, observation.round)
+        reward, cost = self.pacing.outlook(
+            period, state.pace, replace(hidden, round=round), believed
+        )
+        prices = self.pacing.prices(period, state.pace)
+        scores = among(observation.available, lagrangian(reward, cost, prices))
         choice = self.selection.choose(problem, hidden, scores, estimate, draws)
         if self.warmup is not None:
             at_random = Uniform().choose(problem, hidden, scores, estimate, draws)
@@ -186,74 +102,46 @@ class Composed(Stepwise):
         index = jnp.clip(arm, 0, len(scores) - 1)
         return Decision(arm, take(reward, index), take(cost.T, index), probability)
 
-    def _waits(self, problem: Problem) -> bool:
-        """A user's rule was promised observed feedback."""
-        return problem.spec.delays is not None and not isinstance(self.pacing, Prompt)
-
-    def hears_apart(self, problem: Problem) -> bool:
-        return self.learner.hears_apart(problem) and not self._waits(problem)
-
-    def _moved(
-        self,
-        problem: Problem,
-        pace: State,
-        observation: Observation,
-        decision: Decision,
-        feedback: Feedback,
-        played: Played,
-    ) -> State:
-        period, seen = in_period(problem, observation)
-        moved = self.pacing.update(period, pace, seen, decision, feedback)
-        if self.warmup is not None:
-            moved = select(observation.round < self.warmup, pace, moved)
-        return if_played(played, moved, pace)
-
     def advance(
         self,
         problem: Problem,
-        state: State,
+        state: ComposedState,
         observation: Observation,
         decision: Decision,
-        known: Feedback,
-        played: Played,
-    ) -> tuple[State, Note]:
-        example = Example.of(problem, observation, decision.arm, played)
-        if self._waits(problem):
-            return state, (example, (hide_means(observation), decision))
-        pace = self._moved(problem, state[1], observation, decision, known, played)
-        return (state[0], pace), (example, None)
+        feedback: EarlyFeedback,
+    ) -> tuple[ComposedState, None]:
+        period, round = in_period(problem, observation.round)
+        seen, known = (
+            replace(hide_means(observation), round=round),
+            Feedback(feedback.reward, feedback.cost),
+        )
+        pace = self.pacing.update(period, state.pace, seen, decision, known)
+        if self.warmup is not None:
+            pace = select(observation.round < self.warmup, state.pace, pace)
+        return replace(state, pace=if_played(feedback.played, pace, state.pace)), None
 
-    def learn(self, problem: Problem, state: State, news: News) -> State:
-        (learned, pace), (example, round) = state, news.note
-        if round is not None:
-            pace = self._moved(problem, pace, round[0], round[1], news.feedback, news.played)
-        return self.learner.learn(problem, learned, example, news), pace
+    def replan(self, problem: Problem, state: ComposedState, budget: Budget) -> ComposedState:
+        period, round = in_period(problem, budget.round)
+        pace = self.pacing.replan(period, state.pace, replace(budget, round=round))
+        return replace(state, pace=pace)
 
-    def replan(self, problem: Problem, state: State, rounds: Array, change: Array) -> State:
-        if isinstance(self.pacing, Prompt):
-            return state[0], self.pacing.replan(state[1], change)
-        return state
+    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return problem.period_starts if self.pacing.replans_each_period else ()
 
-    def recall(self, problem: Problem, state: State, sample: Sample) -> State:
-        return self.learner.recall(problem, state[0], sample), state[1]
+    def recorded(self, problem: Problem, state: ComposedState) -> dict[str, Array]:
+        return self.pacing.recorded(one_period(problem), state.pace)
 
-    def prices(self, problem: Problem, state: State) -> Array:
-        return self.pacing.prices(one_period(problem), state[1])
+    def prices(self, problem: Problem, state: ComposedState) -> Array:
+        return self.pacing.prices(one_period(problem), state.pace)
 
-    def queue(self, problem: Problem, state: State) -> Array:
-        return self.pacing.queue(one_period(problem), state[1])
+    def queue(self, problem: Problem, state: ComposedState) -> Array:
+        return self.pacing.queue(one_period(problem), state.pace)
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law = None if self._waits(problem) else self.pacing.queue_law(one_period(problem))
+        law = self.pacing.queue_law(one_period(problem))
         if law is None or self.warmup is None:
             return law
         return QueueLaw(law.gain, law.target, jnp.asarray(self.warmup))
-
-    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return tuple(sorted(self.learner.refit_rounds(problem.horizon)))
-
-    def refit(self, problem: Problem, state: State, rounds: Array) -> State:
-        return self.learner.refit(problem, state[0], rounds, self.refit_rounds(problem)), state[1]
 
 
 def hide_means(observation: Observation) -> Observation:

@@ -9,8 +9,9 @@ from jax import Array
 
 from cbwk_jax.core.arrays import any_of
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.policies._compose import Composed, Prompt, plain
+from cbwk_jax.policies._compose import Composed
 from cbwk_jax.policies._paced import unit_rate
+from cbwk_jax.policies._pacing import Pacing, plain
 from cbwk_jax.policies._queues import advance_queue, check_per_resource
 from cbwk_jax.policies._scales import price_step
 from cbwk_jax.types import (
@@ -26,13 +27,13 @@ from cbwk_jax.types import (
 
 
 @component
-class DualDescent(Prompt):
+class DualDescent(Pacing):
     """λ ← [λ + step (c − b)]⁺ on the oracle's means, where c is estimated or `observed`."""
 
     step: Array | None
     start: Array | None
     observed: bool = static()
-    is_scaled: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
 
     def check(self, problem: Problem) -> None:
         check_per_resource("start", self.start, problem)
@@ -85,7 +86,7 @@ class Errors:
 
 
 @component
-class Controller(Prompt):
+class Controller(Pacing):
     kp: Array | None
     ki: Array | None
     kd: Array

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax._changing import check_world, demand
-from cbwk_jax._stepwise import News, Note, Stepwise
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, take
 from cbwk_jax.core.description import factory
@@ -24,19 +22,20 @@ from cbwk_jax.types import (
     Observation,
     Policy,
     Problem,
+    Sample,
     State,
     component,
     static,
 )
 
 
-class Unchanging(Stepwise):
+class Unchanging(Policy):
     def advance(
         self, problem: Problem, state: State, *round: Any, **named: Any
-    ) -> tuple[State, Note]:
+    ) -> tuple[State, None]:
         return state, None
 
-    def learn(self, problem: Problem, state: State, news: News) -> State:
+    def learn(self, problem: Problem, state: State, sample: Sample) -> State:
         return state
 
 
@@ -96,11 +95,11 @@ class BestMix(Unchanging):
             raise ValueError(
                 f"best_mix's env has (arms, null arm, resources) = {own}, and the run's has {run}"
             )
-        check_world(self.env, problem.horizon)
+        self.env.check_horizon(problem.horizon)
 
     def _means(self, problem: Problem, draws: Draws) -> tuple[Array, Array]:
         """What asking for each action gives, `[A, 1 + K]`, and how good a stand-in each is."""
-        pieces = demand(self.env, self.env.instance(draws), draws, 0, problem.horizon)
+        pieces = self.env.demand_by_round(self.env.instance(draws), draws, 0, problem.horizon)
         means = jnp.concatenate([piece.means() for piece in pieces])
         shares = jnp.concatenate([piece.visits(0, problem.horizon) for piece in pieces])
         shares, null_arm = shares[:, None] / problem.horizon, problem.spec.null_arm

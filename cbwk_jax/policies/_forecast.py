@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax._changing import Demand, check_world, demand
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, take
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.periods import released
 from cbwk_jax.lp.allocations import allocation
-from cbwk_jax.policies._compose import lagrangian, optimistic
-from cbwk_jax.policies._planner import Planner, at_solve, solving_rounds
+from cbwk_jax.policies._compose import lagrangian
+from cbwk_jax.policies._pacing import optimistic
+from cbwk_jax.policies._planner import Planner, even_rate, solving_rounds
 from cbwk_jax.policies._selection import affordable, sample, spendable
-from cbwk_jax.types import Decision, Environment, Observation, Problem, State, component, static
+from cbwk_jax.types import (
+    Budget,
+    Decision,
+    Demand,
+    Environment,
+    Observation,
+    Problem,
+    State,
+    component,
+    static,
+)
 
 _FEWEST_SOLVES = 50
 _TIE = 1e-5  # of the bid prices: a fare that equals them is accepted, whatever the rounding
@@ -49,7 +58,6 @@ class Allotment:
     """`rules` are each context's shares of the actions, and the program's duals."""
 
     learned: list[State]
-    remaining: Array
     rules: tuple[Array, Array] | None
     draws: Draws
 
@@ -61,14 +69,16 @@ class Forecasting(Planner):
     sees_row = True
 
     forecast: Environment
-    is_scaled: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
 
     def _demand(self, problem: Problem, draws: Draws) -> list[Demand]:
-        return demand(self.forecast, self.forecast.instance(draws), draws, 0, problem.horizon)
+        return self.forecast.demand_by_round(
+            self.forecast.instance(draws), draws, 0, problem.horizon
+        )
 
     def check(self, problem: Problem) -> None:
         super().check(problem)
-        check_world(self.forecast, problem.horizon)
+        self.forecast.check_horizon(problem.horizon)
         specs = self.forecast.spec, problem.spec
         own, run = ((s.n_arms, s.null_arm, s.n_features, s.n_resources) for s in specs)
         if own != run:
@@ -82,11 +92,11 @@ class Forecasting(Planner):
             raise ValueError("in_unit_ranges needs a forecast with the ranges of the run's env")
 
     def init(self, problem: Problem, draws: Draws) -> Allotment:
-        left = 0 * problem.budgets if problem.periods else problem.budgets
-        state = Allotment(self.learner.init(problem, draws), left, None, draws)
-        return replace(state, rules=self.solved(problem, state, jnp.int32(0)))
+        left = released(problem.budgets, 1, problem.periods) if problem.periods else problem.budgets
+        state = Allotment(self.learner.init(problem, draws), None, draws)
+        return self.replan(problem, state, Budget(jnp.int32(0), left, jnp.ones_like(left)))
 
-    def solves(self, problem: Problem) -> set[int]:
+    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
         return solving_rounds(problem, self.every, problem.horizon // _FEWEST_SOLVES)
 
     def _contexts(self, piece: Demand) -> tuple[Array, Array | None, Array]:
@@ -107,14 +117,14 @@ class Forecasting(Planner):
             later = jnp.array(ends, jnp.int32) - rounds
             return jnp.where(later > 0, later, problem.rounds_left(rounds)).min()
 
-        gap, left = until([0, *self.solves(problem)]), until([0, *(x.end for x in pieces)])
+        gap, left = until([0, *self.replan_rounds(problem)]), until([0, *(x.end for x in pieces)])
         return jnp.minimum(gap / left, 1.0)
 
-    def solved(self, problem: Problem, state: Allotment, rounds: Array) -> tuple[Array, Array]:
-        remaining, rate = at_solve(problem, state.remaining, rounds)
+    def solved(self, problem: Problem, state: Allotment, budget: Budget) -> tuple[Array, Array]:
+        rounds, rate = budget.round, even_rate(problem, budget)
         pieces, end = self._demand(problem, state.draws), rounds + problem.rounds_left(rounds)
         contexts = jax.tree.map(lambda *x: jnp.concatenate(x), *map(self._contexts, pieces))
-        means = self.outlooks(problem, state.learned, rounds, remaining, *contexts)
+        means = self.outlooks(problem, state.learned, budget, *contexts)
         visits = jnp.concatenate([piece.visits(rounds, end) for piece in pieces])
         shares, duals = allocation(means, visits, rate, contexts[2])
         # The program leaves the rest of the rounds unplayed: on the null arm, or at the end.
@@ -127,7 +137,9 @@ class Forecasting(Planner):
         self, problem: Problem, state: Allotment, observation: Observation, draws: Draws
     ) -> Decision:
         if observation.row is None or state.rules is None:
-            raise ValueError("resolving with a forecast cannot be wrapped in a policy of your own")
+            raise ValueError(
+                "resolving with a forecast needs rows, so its wrapper must set sees_row"
+            )
         reward, cost = optimistic(self.learner.predict(problem, state.learned, observation))
         scores = lagrangian(reward, cost, (1 - _TIE) * state.rules[1])
         scores = affordable(scores, cost, spendable(problem, observation), observation.available)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.policies._compose import Prompt, optimistic, plain
+from cbwk_jax.policies._pacing import Pacing, optimistic, plain
 from cbwk_jax.policies._scales import units
 from cbwk_jax.types import Decision, Estimate, Feedback, Observation, Problem, component, static
 
@@ -24,13 +24,13 @@ def hedge_step(log_weights: Array, cost: Array, rate: Array, step: Array | float
 
 
 @component
-class Hedge(Prompt):
+class Hedge(Pacing):
     """λ = Z·w, with Z = T/B unless given (SquareCBwK, LinCBwK)."""
 
     step: Array | None
     z: Array | None
     use_bounds: bool = static()
-    is_scaled: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
 
     def radius(self, problem: Problem) -> Array:
         reward, costs = units(problem, self.is_scaled)

@@ -7,42 +7,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from cbwk_jax._stepwise import News, Played, Separable
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import take
+from cbwk_jax.core.arrays import if_due
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._per_arm import per_arm
-from cbwk_jax.types import Estimate, Observation, Oracle, Problem, Sample, State, Task, component
+from cbwk_jax.types import (
+    Estimate,
+    Observation,
+    Oracle,
+    Policy,
+    Problem,
+    Sample,
+    State,
+    Task,
+    component,
+)
 
-_ROWS = {"reward": slice(0, 1), "cost": slice(1, None)}
-
-
-def refit_if_due(refit: Any, state: State, rounds: Array, own: Any, shared: Any) -> State:
-    """Run one part's refit on its `own` schedule, when called on the `shared` one."""
-    if not own:
-        return state
-    if set(own) == set(shared):
-        return refit(state)
-    return lax.cond(jnp.isin(rounds, jnp.asarray(own)), refit, lambda state: state, state)
-
-
-@component
-class Example:
-    """A `Sample` that waits for its values."""
-
-    features: Array
-    arm: Array
-    weight: Array
-
-    @staticmethod
-    def of(problem: Problem, observation: Observation, arm: Array, played: Played) -> Example:
-        spec = problem.spec
-        weight = jnp.asarray(arm < spec.n_arms if spec.null_arm else 1.0, float)
-        weight = weight if played is True else weight * played
-        arm = jnp.clip(arm, 0, spec.n_arms - 1)
-        return Example(take(observation.features, arm), arm, weight)
+_ROWS = {"reward": slice(0, 1), "costs": slice(1, None)}
 
 
 @component
@@ -59,17 +42,17 @@ class Learner:
     def _parts(self) -> list[tuple[Oracle, slice]]:
         if self.cost_oracle is None:
             return [(self.oracle, slice(None))]
-        return [(self.oracle, _ROWS["reward"]), (self.cost_oracle, _ROWS["cost"])]
+        return [(self.oracle, _ROWS["reward"]), (self.cost_oracle, _ROWS["costs"])]
 
     def _apart(self, problem: Problem) -> Learner:
         """One oracle becomes two where it would otherwise sit on a cost until its reward came."""
         spec, oracle = problem.spec, self.oracle
         is_whole = self.cost_oracle is None and spec.delays and spec.delays.differ
-        if is_whole and isinstance(oracle, Separable):
+        if is_whole and oracle.learns_apart:
             return Learner(*(oracle.for_targets(x, len(spec.ranges)) for x in _ROWS.values()))
         return self
 
-    def hears_apart(self, problem: Problem) -> bool:
+    def learns_apart(self, problem: Problem) -> bool:
         delays = problem.spec.delays
         return bool(delays and delays.differ) and self._apart(problem).cost_oracle is not None
 
@@ -113,40 +96,58 @@ class Learner:
         padding = ((0, 0), (0, int(problem.spec.null_arm)))
         return jax.tree.map(lambda *rows: jnp.pad(jnp.concatenate(rows), padding), *parts)
 
-    def learn(
-        self, problem: Problem, states: list[State], example: Example, news: News
-    ) -> list[State]:
-        values = jnp.concatenate([news.feedback.reward[None], news.feedback.cost])
-        weight = example.weight * news.played if problem.standing else example.weight
-        sample = Sample(example.features, example.arm, values, weight, news.round)
-        return self.recall(problem, states, sample, news.part)
-
-    def recall(
-        self, problem: Problem, states: list[State], sample: Sample, part: str = "both"
-    ) -> list[State]:
+    def learn(self, problem: Problem, states: list[State], sample: Sample) -> list[State]:
         def taught(oracle: Oracle, rows: slice, task: Task, state: State) -> State:
-            if part != "both" and rows != _ROWS[part]:
+            if sample.targets != "all" and rows != _ROWS[sample.targets]:
                 return state
-            return oracle.update(task, state, replace(sample, values=sample.values[rows]))
+            values = sample.values[rows]
+            own = Sample(sample.features, sample.arm, values, sample.weight, sample.round)
+            return oracle.update(task, state, own)
 
         return [taught(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
 
     def refit_rounds(self, horizon: int) -> set[int]:
         return {t for oracle, _ in self._parts() for t in oracle.refit_rounds(horizon)}
 
-    def refit(
-        self, problem: Problem, states: list[State], rounds: Array, schedule: tuple[int, ...]
-    ) -> list[State]:
-        return [
-            refit_if_due(
-                lambda state, oracle=oracle, task=task: oracle.refit(task, state, rounds),
-                state,
-                rounds,
-                oracle.refit_rounds(problem.horizon),
-                schedule,
+    def refit(self, problem: Problem, states: list[State], rounds: Array) -> list[State]:
+        def refitted(oracle: Oracle, _: slice, task: Task, state: State) -> State:
+            own, shared = oracle.refit_rounds(problem.horizon), self.refit_rounds(problem.horizon)
+            return if_due(
+                lambda state: oracle.refit(task, state, rounds), state, rounds, own, shared
             )
-            for (oracle, _, task), state in zip(self._tasks(problem), states, strict=True)
-        ]
+
+        return [refitted(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
+
+
+@component
+class Learning(Policy):
+    """A policy over oracles, whose states it keeps under `learned`."""
+
+    learner: Learner
+
+    @property
+    def sees_means(self) -> bool:
+        return self.learner.sees_means
+
+    def check(self, problem: Problem) -> None:
+        self.learner.check(problem)
+
+    def advance(
+        self, problem: Problem, state: State, *round: Any, **named: Any
+    ) -> tuple[State, Any]:
+        return state, None
+
+    def learn(self, problem: Problem, state: State, sample: Sample) -> State:
+        return replace(state, learned=self.learner.learn(problem, state.learned, sample))
+
+    def learns_apart(self, problem: Problem) -> bool:
+        return self.learner.learns_apart(problem)
+
+    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return tuple(sorted(self.learner.refit_rounds(problem.horizon)))
+
+    def refit(self, problem: Problem, state: State, rounds: Array) -> State:
+        return replace(state, learned=self.learner.refit(problem, state.learned, rounds))
 
 
 def checked_learner(oracle: Any, cost_oracle: Any) -> Learner:

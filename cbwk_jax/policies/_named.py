@@ -6,9 +6,10 @@ from typing import Any
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
-from cbwk_jax.policies._compose import Pacing, composed
+from cbwk_jax.policies._compose import composed
 from cbwk_jax.policies._controllers import Controller, DualDescent, PassesWhenShort
 from cbwk_jax.policies._hedge import Hedge, LagrangeHedge
+from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._queues import (
     DoublingGradient,
     MirrorDescent,
@@ -47,6 +48,9 @@ def aupd(
     units: str = "ranges",
 ) -> Policy:
     """AUPD's Algorithm 1: play argmax V r̂ − Σ Q č, then Q ← [Q + č − b]⁺.
+
+    Its proved bound needs confidence bounds that hold, as `ridge(radius=self_normalised(...))` has.
+    The oracles' default widths are narrower, and carry no guarantee.
 
     With unequal budgets, resource k's estimates are multiplied by B/B_k, and its queue is
     reported in those units.

@@ -54,14 +54,17 @@ def of_the_score(variances: Array, prices: Array) -> Array:
 def radius(beliefs: Beliefs, variance: Array, noise: Array, n: Array, n_features: int) -> Array:
     """z = (0.9 + 1.3 s_r) √ln(1 + n v/(10 m² (s² + v))), with m = min(d, 1 + 2 · plays).
 
-    Varied contexts teach for free, and a lesson about one serves few others: hence m.
+    m damps exploration among many features: varied contexts explore by themselves, and what is
+    learned in one context helps in few others.
     """
     chances = n / (LOOKS * jnp.minimum(n_features, 1 + 2 * beliefs.plays) ** 2)
     boldness = BOLDNESS + BOLDNESS_BY_NOISE * jnp.sqrt(beliefs.noise[0])
     return boldness * jnp.sqrt(jnp.log1p(chances * variance / (noise + variance + 1e-30)))
 
 
-def hopeful(beliefs: Beliefs, prices: Array, n: Array, n_features: int) -> tuple[Array, Array]:
+def optimistic_point(
+    beliefs: Beliefs, prices: Array, n: Array, n_features: int
+) -> tuple[Array, Array]:
     """r̃ and c̃: the point of the belief's ellipsoid of radius z with the highest score.
 
     An untried arm's cost may be hoped down to 0 with radius to spare, so its reward gets all of z.

@@ -10,15 +10,18 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.policies._compose import Pacing, composed
+from cbwk_jax.policies._compose import composed
+from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._selection import Choice, Selection
 from cbwk_jax.policies._units import (
     decision_times,
+    scaled_budget,
     scaled_feedback,
     scaled_observation,
     scaled_problem,
 )
 from cbwk_jax.types import (
+    Budget,
     Decision,
     Estimate,
     Feedback,
@@ -70,6 +73,16 @@ class ScaledPacing(Pacing):
         seen, believed = scaled_observation(observation, unit), _scaled_estimate(estimate, unit)
         reward, costs = self.rule.outlook(scaled_problem(problem), state, seen, believed)
         return reward * unit[0], costs * unit[1:, None]
+
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        return self.rule.replan(scaled_problem(problem), state, scaled_budget(budget, problem))
+
+    @property
+    def replans_each_period(self) -> bool:
+        return self.rule.replans_each_period
+
+    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
+        return self.rule.recorded(scaled_problem(problem), state)
 
     def queue(self, problem: Problem, state: State) -> Array:
         if type(self.rule).queue is Pacing.queue:

@@ -10,9 +10,11 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import total
 from cbwk_jax.core.description import factory
-from cbwk_jax.policies._compose import Prompt, composed
+from cbwk_jax.policies._compose import composed
+from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.types import (
+    Budget,
     Decision,
     Estimate,
     Feedback,
@@ -46,7 +48,7 @@ def adagrad_step(prices: Array, step: Array, excess: Array, squares: Array) -> A
 
 
 def loosened(squares: Array, change: Array) -> Array:
-    """Σg² after b has changed: the further it moved, the less of the past holds the steps back."""
+    """Σg² after b has changed. A larger change shrinks it more, so that steps grow again."""
     return jnp.maximum(squares * jnp.minimum(change, 1 / change) ** 2, 1e-30)
 
 
@@ -78,15 +80,17 @@ class Pace:
 
 
 @component
-class Paced(Prompt):
+class Paced(Pacing):
     """Each method is one part of the rule, so that the ablation can replace it alone."""
 
     step: Array
     reward_width: Array
     cost_width: Array
 
+    replans_each_period = False
+
     def first_prices(self, rate: Array) -> Array:
-        """The tighter the budget, the dearer its resource."""
+        """The tighter the budget, the higher its first price."""
         return (0.3 / rate) ** 0.3 / len(rate)
 
     def target(self, problem: Problem, observation: Observation) -> Array:
@@ -101,7 +105,7 @@ class Paced(Prompt):
         """b/target, which answers at once to a cost so large that steps would take too long."""
         return 1 / jnp.clip(target / problem.rate, 0.1, 10.0)
 
-    def appetite(self, problem: Problem, observation: Observation) -> Array:
+    def share_left(self, problem: Problem, observation: Observation) -> Array:
         """The share left of the scarcest budget: learning pays only while some is left."""
         return jnp.clip((observation.remaining / problem.budgets).min(), 0.0, 1.0)
 
@@ -121,8 +125,8 @@ class Paced(Prompt):
             self.first_prices(rate), jnp.maximum(rate**2, 1e-30), jnp.ones_like(rate), usual
         )
 
-    def replan(self, state: Pace, change: Array) -> Pace:
-        return replace(state, squares=loosened(state.squares, change))
+    def replan(self, problem: Problem, state: Pace, budget: Budget) -> Pace:
+        return replace(state, squares=loosened(state.squares, budget.change))
 
     def prices(self, problem: Problem, state: Pace) -> Array:
         unit = problem.spec.scales
@@ -134,8 +138,8 @@ class Paced(Prompt):
     def outlook(
         self, problem: Problem, state: Pace, observation: Observation, estimate: Estimate
     ) -> tuple[Array, Array]:
-        appetite = self.appetite(problem, observation)
-        return narrowed(estimate, self.reward_width * appetite, self.cost_width * appetite)
+        share_left = self.share_left(problem, observation)
+        return narrowed(estimate, self.reward_width * share_left, self.cost_width * share_left)
 
     def update(
         self,

@@ -8,27 +8,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import Separable
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import n_bytes, take
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component
+from cbwk_jax.types import (
+    Estimate,
+    Observation,
+    Oracle,
+    OracleWrapper,
+    Sample,
+    State,
+    Task,
+    component,
+)
 
 _CACHED_BYTES = 2**19
 
 
 @component
-class Copied(Oracle):
+class Copied(OracleWrapper):
     """A copy for each arm. Each sees the whole task, and is believed about its own arm alone."""
 
-    oracle: Oracle
-
-    @property
-    def sees_means(self) -> bool:  # type: ignore[override]
-        return self.oracle.sees_means
-
     def own(self, task: Task) -> Task:
-        return replace(task, shared_context=None)
+        return replace(task, shared_context=False)
 
     def predict_arm(
         self, task: Task, state: State, observation: Observation, arm: Array
@@ -53,7 +55,15 @@ class Copied(Oracle):
             lambda state, arm: self.predict_arm(self.own(task), state, observation, arm), out_axes=1
         )(state, jnp.arange(task.n_arms))
 
+    def updates_all(self, task: Task, state: State) -> bool:
+        return self.forgets
+
     def update(self, task: Task, state: State, sample: Sample) -> State:
+        if self.updates_all(task, state):
+            weights = sample.weight * (jnp.arange(task.n_arms) == sample.arm)
+            return jax.vmap(
+                lambda state, weight: self.update_arm(task, state, replace(sample, weight=weight))
+            )(state, weights)
         new = self.update_arm(task, jax.tree.map(lambda x: take(x, sample.arm), state), sample)
         return jax.tree.map(
             lambda x, own: lax.dynamic_update_index_in_dim(
@@ -62,9 +72,6 @@ class Copied(Oracle):
             state,
             new,
         )
-
-    def refit_rounds(self, horizon: int) -> tuple[int, ...]:
-        return self.oracle.refit_rounds(horizon)
 
     def refit(self, task: Task, state: State, rounds: Array) -> State:
         return lax.map(lambda state: self.oracle.refit(self.own(task), state, rounds), state)
@@ -75,7 +82,7 @@ class Split(Copied):
     """Each copy is told of one arm, so time grows linearly in arms."""
 
     def own(self, task: Task) -> Task:
-        return replace(task, n_arms=1, shared_context=None)
+        return replace(task, n_arms=1, shared_context=False)
 
     def predict_arm(
         self, task: Task, state: State, observation: Observation, arm: Array
@@ -87,15 +94,10 @@ class Split(Copied):
     def update_arm(self, task: Task, state: State, sample: Sample) -> State:
         return super().update_arm(task, state, replace(sample, arm=jnp.int32(0)))
 
-    def update(self, task: Task, state: State, sample: Sample) -> State:
-        # Taking one copy out would move its whole history, or cost more than updating all.
-        forgets = isinstance(self.oracle, Separable) and self.oracle.forgets
-        if n_bytes(state) > _CACHED_BYTES and not self.refit_rounds(task.horizon) and not forgets:
-            return super().update(task, state, sample)
-        weights = sample.weight * (jnp.arange(task.n_arms) == sample.arm)
-        return jax.vmap(
-            lambda state, weight: self.update_arm(task, state, replace(sample, weight=weight))
-        )(state, weights)
+    def updates_all(self, task: Task, state: State) -> bool:
+        """Taking one copy out would move its whole history, or cost more than updating all."""
+        is_small = n_bytes(state) <= _CACHED_BYTES
+        return self.forgets or is_small or bool(self.refit_rounds(task.horizon))
 
 
 def per_arm(oracle: Oracle, task: Task) -> Oracle:

@@ -7,7 +7,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.policies._compose import Prompt, plain
+from cbwk_jax.policies._pacing import Pacing, plain
 from cbwk_jax.policies._scales import price_step, step_unit, units
 from cbwk_jax.types import (
     Decision,
@@ -36,7 +36,7 @@ def equalising_gain(budgets: Array) -> Array:
     return budgets.min() / budgets
 
 
-def target_with_margin(problem: Problem, margin: Array | None, is_scaled: bool | None) -> Array:
+def target_with_margin(problem: Problem, margin: Array | None, is_scaled: bool) -> Array:
     """b' = b − margin, by default 1/√T (Chzhen et al.; AUPD, Table 2)."""
     default = problem.horizon**-0.5 * units(problem, is_scaled)[1]
     return problem.rate - (default if margin is None else margin)
@@ -53,7 +53,7 @@ def check_per_resource(name: str, value: Array | None, problem: Problem) -> None
         raise ValueError(f"{name} must be one number or {k}, got shape {list(value.shape)}")
 
 
-class Queued(Prompt):
+class Queued(Pacing):
     """The state is Q, which follows `queue_law`."""
 
     def queue_law(self, problem: Problem) -> QueueLaw:
@@ -80,7 +80,7 @@ class Queued(Prompt):
 @component
 class VirtualQueue(Queued):
     v_scale: Array
-    is_scaled: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
 
     def queue_law(self, problem: Problem) -> QueueLaw:
         budgets = problem.budgets / units(problem, self.is_scaled)[1]
@@ -98,7 +98,7 @@ class ProjectedGradient(Queued):
 
     step: Array | None
     margin: Array | None
-    is_scaled: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
 
     def check(self, problem: Problem) -> None:
         check_per_resource("margin", self.margin, problem)
@@ -129,14 +129,14 @@ class Regime:
 
 
 @component
-class DoublingGradient(Prompt):
+class DoublingGradient(Pacing):
     """Projected gradient descent that doubles its step when a regime overspends."""
 
     step: Array | None
     margin: Array | None
     threshold: Array | None
     carry_prices: bool = static()
-    is_scaled: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
 
     def check(self, problem: Problem) -> None:
         check_per_resource("margin", self.margin, problem)

@@ -29,7 +29,7 @@ def fallback_round(beliefs: Beliefs, arm: Array, rounds_left: Array) -> Array:
     return jnp.append(mean[0], (mean + margin)[1:])
 
 
-def surcharge(
+def reserve_penalty(
     beliefs: Beliefs, hoped: Array, arm: Array, prices: Array, fallback: Array, spare: Array
 ) -> Array:
     """What each arm would forgo by taking from the reserve, beyond what the prices charge.
@@ -46,14 +46,19 @@ def surcharge(
     return taken * premium
 
 
-def gamble(
-    beliefs: Beliefs, hoped: Array, mainstay: Array, prices: Array, step: Array, spare: Array
+def volatility_penalty(
+    beliefs: Beliefs, hoped: Array, most_played: Array, prices: Array, step: Array, spare: Array
 ) -> Array:
-    """The same for a reserve to finish on the `mainstay`, which is a `step` above the cheapest.
+    """The same penalty, for a reserve to finish on the `most_played` arm.
 
-    Prices can keep steady arms out of that one, so only erratic arms are charged.
+    That arm lies a `step` above the cheapest. Prices alone keep steady arms out of this reserve, so
+    only arms with erratic costs are charged.
     """
     noise = beliefs.noise[1:]
-    is_erratic = any_of(noise > ERRATIC**2 * take(noise.T, mainstay)[:, None]) & (beliefs.plays > 0)
+    is_erratic = any_of(noise > ERRATIC**2 * take(noise.T, most_played)[:, None]) & (
+        beliefs.plays > 0
+    )
     is_kept = is_erratic & (total(prices * step[1:]) > 0)
-    return jnp.where(is_kept, surcharge(beliefs, hoped, mainstay, prices, step, spare), 0.0)
+    return jnp.where(
+        is_kept, reserve_penalty(beliefs, hoped, most_played, prices, step, spare), 0.0
+    )

@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import Note, Played
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.allocations import priced_plans
-from cbwk_jax.policies._compose import lagrangian, optimistic
+from cbwk_jax.policies._compose import lagrangian
 from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.policies._learner import checked_learner
-from cbwk_jax.policies._planner import Planner, at_solve
+from cbwk_jax.policies._pacing import optimistic
+from cbwk_jax.policies._planner import Planner, even_rate
 from cbwk_jax.policies._selection import affordable, sample, spendable
 from cbwk_jax.types import (
+    Budget,
     Decision,
+    EarlyFeedback,
     Environment,
-    Feedback,
     Observation,
     Oracle,
     Policy,
@@ -38,7 +39,6 @@ class Plan:
     """`rules` are from `priced_plans`. The rest are those of the last contexts."""
 
     learned: list[State]
-    remaining: Array
     rules: Array
     features: Array
     means: Array | None
@@ -53,7 +53,6 @@ class Resolving(Planner):
         spec, k = problem.spec, problem.spec.n_resources
         return Plan(
             self.learner.init(problem, draws),
-            problem.budgets,
             jnp.zeros((k + 2, 1 + k)).at[0, 0].set(1.0),
             jnp.zeros((self.window, spec.n_arms, spec.n_features)),
             jnp.zeros((self.window, 1 + k, spec.n_arms)) if self.sees_means else None,
@@ -92,11 +91,12 @@ class Resolving(Planner):
         state: Plan,
         observation: Observation,
         decision: Decision,
-        known: Feedback,
-        played: Played,
-    ) -> tuple[Plan, Note]:
+        feedback: EarlyFeedback,
+    ) -> tuple[Plan, None]:
         means = observation.means if self.sees_means else None
-        slot = (problem.standing or observation).round % self.window
+        slot = (
+            observation.round + (0 if problem.overtime is None else problem.overtime)
+        ) % self.window
         features, means, available = jax.tree.map(
             lambda rows, new: lax.dynamic_update_index_in_dim(
                 rows, new.astype(rows.dtype), slot, 0
@@ -104,17 +104,16 @@ class Resolving(Planner):
             (state.features, state.means, state.available),
             (observation.features, means, observation.available),
         )
-        state = replace(state, features=features, means=means, available=available)
-        return super().advance(problem, state, observation, decision, known, played)
+        return replace(state, features=features, means=means, available=available), None
 
     def prices(self, problem: Problem, state: Plan) -> Array:
         return state.rules[-1, 1:]
 
-    def solved(self, problem: Problem, state: Plan, rounds: Array) -> Array:
-        remaining, rate = at_solve(problem, state.remaining, rounds)
+    def solved(self, problem: Problem, state: Plan, budget: Budget) -> Array:
+        rate = even_rate(problem, budget)
         seen = state.features, state.means, state.available
-        means = self.outlooks(problem, state.learned, rounds, remaining, *seen)
-        is_seen = jnp.arange(self.window) < rounds
+        means = self.outlooks(problem, state.learned, budget, *seen)
+        is_seen = jnp.arange(self.window) < budget.round
         return priced_plans(jnp.where(is_seen, means, 0.0), is_seen.astype(float), rate)
 
 

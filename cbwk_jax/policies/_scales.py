@@ -8,18 +8,18 @@ from jax import Array
 from cbwk_jax.types import Problem
 
 
-def units(problem: Problem, is_scaled: bool | None) -> tuple[Array, Array]:
-    """Of reward, and of each cost `[K]`: their scales, or 1 in raw units."""
+def units(problem: Problem, is_scaled: bool) -> tuple[Array, Array]:
+    """The unit of reward and of each cost `[K]`: their scales, or 1 in raw units."""
     scales = problem.spec.scales if is_scaled else jnp.ones(1 + problem.spec.n_resources)
     return scales[0], scales[1:]
 
 
-def step_unit(problem: Problem, is_scaled: bool | None) -> Array:
-    """Of a step, which turns a cost into a price."""
+def step_unit(problem: Problem, is_scaled: bool) -> Array:
+    """The unit of a step size, which turns a cost into a price."""
     reward, costs = units(problem, is_scaled)
     return reward / costs / costs
 
 
-def price_step(problem: Problem, step: Array | None, is_scaled: bool | None) -> Array:
-    """The one that was given, or 1/√T."""
+def price_step(problem: Problem, step: Array | None, is_scaled: bool) -> Array:
+    """The step size that was given, or else 1/√T."""
     return problem.horizon**-0.5 * step_unit(problem, is_scaled) if step is None else step

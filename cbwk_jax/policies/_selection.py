@@ -144,7 +144,7 @@ class Uniform(Selection):
 @component
 class InverseGap(Selection):
     gamma: Array | None
-    is_scaled: bool | None = static(default=None)
+    is_scaled: bool = static(default=False)
 
     def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
         return inverse_gap_weights(scores, gamma, available)

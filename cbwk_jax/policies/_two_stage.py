@@ -8,18 +8,17 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax._stepwise import News, Note, Played, Stepwise
-from cbwk_jax.core.arrays import first_largest, select
+from cbwk_jax.core.arrays import first_largest, if_due, select
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.solver import fluid_rate, with_stand_ins
 from cbwk_jax.policies._compose import Composed
-from cbwk_jax.policies._learner import refit_if_due
 from cbwk_jax.policies._scales import units
 from cbwk_jax.policies._selection import among
 from cbwk_jax.types import (
     Decision,
-    Feedback,
+    EarlyFeedback,
     Observation,
+    Policy,
     Problem,
     Sample,
     State,
@@ -48,7 +47,7 @@ class Staged:
 
 
 @component
-class TwoStage(Stepwise):
+class TwoStage(Policy):
     """Pull each arm `pulls` times, then watch as many contexts while spending least."""
 
     inner: Composed
@@ -87,7 +86,7 @@ class TwoStage(Stepwise):
         self, problem: Problem, state: Staged, observation: Observation, draws: Draws
     ) -> Decision:
         t, n_arms = observation.round, problem.spec.n_arms
-        means = self.inner.learner.predict(problem, state.inner[0], observation).mean
+        means = self.inner.learner.predict(problem, state.inner.learned, observation).mean
         thrift = among(observation.available, -((1 / problem.rate) @ means[1:]))
         cheapest = n_arms if problem.spec.null_arm else thrift.argmax()
         arm = jnp.where(t < n_arms * self.pulls, t % n_arms, cheapest).astype(jnp.int32)
@@ -98,8 +97,8 @@ class TwoStage(Stepwise):
         free = self._second_stage(problem, state).decide(problem, state.inner, observation, draws)
         return select(t < self._length(problem), forced, free)
 
-    def hears_apart(self, problem: Problem) -> bool:
-        return self.inner.hears_apart(problem)
+    def learns_apart(self, problem: Problem) -> bool:
+        return self.inner.learns_apart(problem)
 
     def advance(
         self,
@@ -107,23 +106,19 @@ class TwoStage(Stepwise):
         state: Staged,
         observation: Observation,
         decision: Decision,
-        known: Feedback,
-        played: Played,
-    ) -> tuple[Staged, Note]:
-        means = self.inner.learner.predict(problem, state.inner[0], observation).mean
+        feedback: EarlyFeedback,
+    ) -> tuple[Staged, None]:
+        means = self.inner.learner.predict(problem, state.inner.learned, observation).mean
         means = with_stand_ins(means, observation.available)
         row = jnp.maximum(observation.round + 1 - problem.spec.n_arms * self.pulls, 0)
-        inner, note = self._second_stage(problem, state).advance(
-            problem, state.inner, observation, decision, known, played
+        inner, memo = self._second_stage(problem, state).advance(
+            problem, state.inner, observation, decision, feedback
         )
         gathered = lax.dynamic_update_index_in_dim(state.gathered, means, row, 0)
-        return Staged(inner, gathered, state.z), note
+        return Staged(inner, gathered, state.z), memo
 
-    def learn(self, problem: Problem, state: Staged, news: News) -> Staged:
-        return replace(state, inner=self.inner.learn(problem, state.inner, news))
-
-    def recall(self, problem: Problem, state: Staged, sample: Sample) -> Staged:
-        return replace(state, inner=self.inner.recall(problem, state.inner, sample))
+    def learn(self, problem: Problem, state: Staged, sample: Sample) -> Staged:
+        return replace(state, inner=self.inner.learn(problem, state.inner, sample))
 
     def prices(self, problem: Problem, state: Staged) -> Array:
         return self._second_stage(problem, state).prices(problem, state.inner)
@@ -132,17 +127,15 @@ class TwoStage(Stepwise):
         return tuple(sorted({self._length(problem), *self.inner.refit_rounds(problem)}))
 
     def refit(self, problem: Problem, state: Staged, rounds: Array) -> Staged:
-        schedule, (learned, pace) = self.refit_rounds(problem), state.inner
-        error = (
-            math.sqrt(math.log(problem.horizon) / self.pulls) if self.error is None else self.error
-        )
-        z = refit_if_due(
-            lambda _: estimated_z(problem, state.gathered[1:-1], error, self._cost_units(problem)),
-            state.z,
-            rounds,
-            [self._length(problem)],
-            schedule,
-        )
-        return Staged(
-            (self.inner.learner.refit(problem, learned, rounds, schedule), pace), state.gathered, z
-        )
+        schedule, inner = self.refit_rounds(problem), self.inner
+        default = math.sqrt(math.log(problem.horizon) / self.pulls)
+        error, unit = default if self.error is None else self.error, self._cost_units(problem)
+
+        def estimated(state: Staged) -> Staged:
+            return replace(state, z=estimated_z(problem, state.gathered[1:-1], error, unit))
+
+        def refitted(state: Staged) -> Staged:
+            return replace(state, inner=inner.refit(problem, state.inner, rounds))
+
+        state = if_due(estimated, state, rounds, [self._length(problem)], schedule)
+        return if_due(refitted, state, rounds, inner.refit_rounds(problem), schedule)

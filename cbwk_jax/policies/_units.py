@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from jax import Array
 
-from cbwk_jax._stepwise import News, Note, Played, Stepwise, stepwise
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._fixed import BestMix
 from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.types import (
+    Budget,
     Decision,
+    EarlyFeedback,
     Feedback,
     Observation,
     Policy,
+    PolicyWrapper,
     Problem,
     QueueLaw,
     Sample,
@@ -24,12 +27,17 @@ from cbwk_jax.types import (
     component,
 )
 
+_F = TypeVar("_F", bound=Feedback)
+
 
 def scaled_problem(problem: Problem) -> Problem:
-    unit, standing = problem.spec.scales, problem.standing
+    unit = problem.spec.scales
     spec = replace(problem.spec, ranges=problem.spec.ranges / unit[:, None])
-    standing = standing and replace(standing, remaining=standing.remaining / unit[1:])
-    return replace(problem, spec=spec, budgets=problem.budgets / unit[1:], standing=standing)
+    return replace(problem, spec=spec, budgets=problem.budgets / unit[1:])
+
+
+def scaled_budget(budget: Budget, problem: Problem) -> Budget:
+    return replace(budget, remaining=budget.remaining / problem.spec.scales[1:])
 
 
 def scaled_observation(observation: Observation, unit: Array) -> Observation:
@@ -42,25 +50,12 @@ def decision_times(decision: Decision, unit: Array) -> Decision:
     return replace(decision, reward_estimate=reward, cost_estimate=cost)
 
 
-def scaled_feedback(feedback: Feedback, unit: Array) -> Feedback:
-    return Feedback(feedback.reward / unit[0], feedback.cost / unit[1:])
+def scaled_feedback(feedback: _F, unit: Array) -> _F:
+    return replace(feedback, reward=feedback.reward / unit[0], cost=feedback.cost / unit[1:])
 
 
 @component
-class InUnitRanges(Stepwise):
-    inner: Policy
-
-    @property
-    def sees_row(self) -> bool:  # type: ignore[override]
-        return stepwise(self.inner).sees_row
-
-    @property
-    def sees_means(self) -> bool:
-        return self.inner.sees_means
-
-    def check(self, problem: Problem) -> None:
-        self.inner.check(problem)
-
+class InUnitRanges(PolicyWrapper):
     def init(self, problem: Problem, draws: Draws) -> State:
         return self.inner.init(scaled_problem(problem), draws)
 
@@ -75,36 +70,28 @@ class InUnitRanges(Stepwise):
             unit,
         )
 
-    def hears_apart(self, problem: Problem) -> bool:
-        return stepwise(self.inner).hears_apart(problem)
-
     def advance(
         self,
         problem: Problem,
         state: State,
         observation: Observation,
         decision: Decision,
-        known: Feedback,
-        played: Played,
-    ) -> tuple[State, Note]:
+        feedback: EarlyFeedback,
+    ) -> tuple[State, Any]:
         unit = problem.spec.scales
-        round = (
-            scaled_observation(observation, unit),
-            decision_times(decision, 1 / unit),
-            scaled_feedback(known, unit),
-        )
-        return stepwise(self.inner).advance(scaled_problem(problem), state, *round, played)
+        seen, chosen = scaled_observation(observation, unit), decision_times(decision, 1 / unit)
+        known = scaled_feedback(feedback, unit)
+        return self.inner.advance(scaled_problem(problem), state, seen, chosen, known)
 
-    def learn(self, problem: Problem, state: State, news: News) -> State:
-        news = replace(news, feedback=scaled_feedback(news.feedback, problem.spec.scales))
-        return stepwise(self.inner).learn(scaled_problem(problem), state, news)
-
-    def recall(self, problem: Problem, state: State, sample: Sample) -> State:
+    def learn(self, problem: Problem, state: State, sample: Sample) -> State:
         sample = replace(sample, values=sample.values / problem.spec.scales)
-        return stepwise(self.inner).recall(scaled_problem(problem), state, sample)
+        return self.inner.learn(scaled_problem(problem), state, sample)
 
-    def replan(self, problem: Problem, state: State, rounds: Array, change: Array) -> State:
-        return stepwise(self.inner).replan(scaled_problem(problem), state, rounds, change)
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        return self.inner.replan(scaled_problem(problem), state, scaled_budget(budget, problem))
+
+    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
+        return self.inner.recorded(scaled_problem(problem), state)
 
     def prices(self, problem: Problem, state: State) -> Array:
         unit = problem.spec.scales
@@ -114,11 +101,8 @@ class InUnitRanges(Stepwise):
         return self.inner.queue(scaled_problem(problem), state)
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law, unit = stepwise(self.inner).queue_law(scaled_problem(problem)), problem.spec.scales[1:]
+        law, unit = self.inner.queue_law(scaled_problem(problem)), problem.spec.scales[1:]
         return law and QueueLaw(law.gain / unit, law.target * unit, law.start)
-
-    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return self.inner.refit_rounds(problem)
 
     def refit(self, problem: Problem, state: State, rounds: Array) -> State:
         return self.inner.refit(scaled_problem(problem), state, rounds)

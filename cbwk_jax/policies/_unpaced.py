@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.policies._compose import Prompt
+from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.types import Problem, component
 
 
 @component
-class Unpaced(Prompt):
+class Unpaced(Pacing):
     def init(self, problem: Problem) -> None:
         return None
 

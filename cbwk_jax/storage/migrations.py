@@ -18,14 +18,17 @@ import numpy as np
 
 from cbwk_jax import oracles, policies
 from cbwk_jax.benchmarks.solving import has_path
+from cbwk_jax.core import checks
 from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import variant_name
 from cbwk_jax.core.traces import as_numpy, digest
+from cbwk_jax.engine.in_place import PackedBuffer
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.measuring import Measured
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.oracles._bayes import Bayes
+from cbwk_jax.policies._auto import Auto
 from cbwk_jax.policies._hedge import LagrangeHedge
 from cbwk_jax.storage.identity import are_equal, differences
 from cbwk_jax.types import Environment, Policy, span
@@ -35,7 +38,7 @@ Batch = dict[str, np.ndarray]
 
 # ---- Descriptions by private classes and fields
 
-_FORMER_NAMES: dict[str, str] = {}
+_FORMER_NAMES = {"AroundPrior.oracle": "ridge"}
 _UNSET_IF_FALSE = {"is_scaled", "is_optimistic", "takes_turns", "carry_over"}
 _UNSET_IF_FALSE |= {"shared_context", "restricts_arms"}
 _FUNCTION = "a function"
@@ -55,10 +58,10 @@ def _entries(path: str, value: Any, is_ours: bool = True) -> Iterator[tuple[str,
             yield from _entries(f"{path}[{i}]", item, is_ours)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         is_ours = type(value).__module__.startswith("cbwk_jax.")
-        former = _FORMER_NAMES if is_ours else {}
-        yield path, former.get(type(value).__name__, type(value).__name__)
+        former, kind = _FORMER_NAMES if is_ours else {}, type(value).__name__
+        yield path, former.get(kind, kind)
         for field in (f for f in dataclasses.fields(value) if not f.metadata.get("derived")):
-            name = former.get(field.name, field.name)
+            name = former.get(f"{kind}.{field.name}", field.name)
             yield from _entries(f"{path}.{name}", getattr(value, field.name), is_ours)
     elif callable(value):
         yield path, _FUNCTION
@@ -282,3 +285,100 @@ def outdated_results(
         or _wrong_lagrange_step(batches, job, named)
         or _wrong_by_default(batches, job, named, stored["experiment"]["stop"].strip("'"))
     )
+
+
+# ---- Agents
+
+
+def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
+    """`auto` once took a memory for its prices alone, where its oracle could not forget."""
+    policy, memory = with_first_defaults(policy), stored.get("policy.memory", "None")
+    if isinstance(policy, Auto) and policy.memory is None and memory != "None":
+        return dataclasses.replace(policy, memory=checks.number("memory", float(memory)))
+    return policy
+
+
+def agent_header(header: dict[str, Any]) -> dict[str, Any]:
+    def account(old: dict[str, Any]) -> dict[str, Any]:
+        spent = old["limit"] - old["left"] + old.pop("estimated")
+        changed = {"greatest_need": old.pop("dearest"), "pending": (spent, old.pop("untold"))}
+        return old | changed
+
+    books = header["books"]
+    return header | {
+        "config": header["terms"],
+        "spec": header["spec"] | {"shared_context": bool(header["spec"]["shared_context"])},
+        "accounts": {"each": [*map(account, books["accounts"])], "opening": books["opening"]},
+        "reward_correction": 0.0,
+        "has_first_defaults": header.get("has_first_defaults", True),
+        "computation": False,
+    }
+
+
+def agent_spec(arrays: Batch) -> Batch:
+    """The arrays, with those of the spec under their present names."""
+    return {name.removeprefix("desk.").removeprefix("problem."): x for name, x in arrays.items()}
+
+
+def _under(prefix: str, arrays: Batch) -> list[np.ndarray]:
+    return [array for name, array in arrays.items() if name.startswith(prefix)]
+
+
+def agent_arrays(arrays: Batch, own: Batch) -> Batch:
+    """The arrays by number. `own` are those of the agent that is being loaded."""
+    if len(_under("state", arrays)) > len(_under("state", own)):  # `resolving` kept what remained
+        stems = {name.partition(".rules")[0] for name in arrays if ".rules" in name}
+        arrays = {k: x for k, x in arrays.items() if k not in {f"{s}.remaining" for s in stems}}
+    groups = ("budgets", "change", "request", "moment", "decision", "state")
+    numbered = {f"{g}.{i}": x for g in groups for i, x in enumerate(_under(g, arrays))}
+    return numbered | {name: x for name, x in own.items() if name.startswith("sample.")}
+
+
+def _sample_leaves(choice: Any, old: Batch, horizon: int, n_arms: int) -> list[Any]:
+    """A pending sample's features, arm, weight and memo, from the note that a choice had left."""
+    note, round = _under("letter.note", old), min(old["letter.moment.round"], horizon - 1)
+    if "letter.note[0].round" in old:  # a policy with only `update`: an observation and a decision
+        arm, end = min(choice.arm, n_arms - 1), round + old["letter.moment.rounds_left"]
+        return [note[0][arm], arm, choice.arm < n_arms, *note, end]
+    if "letter.note[1]" in old:  # auto's count of guesses
+        return [*note[:3], note[2], note[3]]
+    return note or [np.zeros(())] * 3
+
+
+def _move_waiting_rule(rounds: Any, choice: Any, old: Batch) -> None:
+    """A user's pacing rule once waited for whole outcomes, so it has yet to hear of this round."""
+    compiled, seen = rounds.compiled, "letter.note[1][0]"
+    buffers = compiled.request, compiled.moment, compiled.decision
+    kept = [buffer.memory.tobytes() for buffer in buffers]
+    compiled.features[...] = old[f"{seen}.features"][0 if compiled.features.ndim == 1 else ...]
+    compiled.masks[:] = 2 * old[f"{seen}.available"].tobytes()
+    compiled.moment.memory[:] = b"".join(x.tobytes() for x in _under("letter.moment", old))
+    estimates = [estimate / 2.0**150 for *_, estimate in choice.reservations]
+    compiled.decision.write(choice.arm, choice.reward_estimate, *estimates, choice.probability)
+    reward = choice.reward_estimate if choice.reward is None else choice.reward
+    compiled.feedback.write(reward, *(choice.cost or estimates), True, bool(choice.cost))
+    compiled.end_round()
+    choice.sample = compiled.sample.memory.tobytes()
+    rounds.deliver(choice, choice.reward is not None, choice.cost is not None, observed=True)
+    for buffer, contents in zip(buffers, kept, strict=True):
+        buffer.memory[:] = contents
+
+
+def agent_open_choices(rounds: Any, arrays: Batch) -> None:
+    """Turn the bytes that each open choice had left, its "letter", into its pending sample."""
+    letter = PackedBuffer([x for name, x in arrays.items() if name.startswith("letter")])
+    names, sample = [name for name in arrays if name.startswith("letter")], rounds.compiled.sample
+    had_waited = "letter.note[1][0].round" in names
+    for account in rounds.accounts.each if had_waited and not rounds.latest else ():
+        account.pending = account.pending._replace(correction=0)  # it got each cost in full
+    for choice in (choice for choice in rounds.open.values() if choice.sample):
+        letter.memory[:] = choice.sample
+        old = dict(zip(names, letter.arrays, strict=True))
+        if had_waited:
+            _move_waiting_rule(rounds, choice, old)
+            continue
+        leaves = _sample_leaves(choice, old, rounds.config.horizon, rounds.config.spec.n_arms)
+        values = [old["letter.moment.round"], *leaves]
+        for array, value in zip(jax.tree.leaves(sample.arrays), values, strict=True):
+            array[...] = value
+        choice.sample = sample.memory.tobytes()

@@ -20,7 +20,7 @@ from cbwk_jax.core.version import VERSION
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Runner, choose_runner
 from cbwk_jax.engine.job import Job
-from cbwk_jax.sweeps.dataset import Batch
+from cbwk_jax.sweeps.dataset import RECORDED, Batch
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.reducing import play_reduced
 
@@ -65,7 +65,20 @@ class Entry:
 
 
 def _joined(parts: list[Batch], axis: int) -> Batch:
-    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+    """A policy gets NaN for a value that only others record."""
+    joined = {}
+    for name, like in {name: x for part in parts for name, x in part.items()}.items():
+        if len({part[name].shape[2:] for part in parts if name in part}) > 1:
+            own = name.removeprefix(RECORDED).rpartition("_")[0]
+            raise ValueError(f"the policies record {own!r} in different shapes; rename one of them")
+        each = [
+            part[name]
+            if name in part
+            else np.full(part["reward"].shape[:2] + like.shape[2:], np.nan)
+            for part in parts
+        ]
+        joined[name] = np.concatenate(each, axis)
+    return joined
 
 
 def _tuned_entry(

@@ -50,10 +50,9 @@ def joined(
     import xarray as xr
 
     cells = {key: _by_name(sweep, budgets[key]) for key, sweep in sweeps.items()}
-    axes: dict[str, Any] = {
-        dim: list(dict.fromkeys(x for cell in cells.values() for x in cell[dim].values.tolist()))
-        for dim in ("policy", "budget", "trial", "round", "resource", "arm")
-    }
+    axes: dict[Any, Any] = {}
+    for dim, index in (pair for cell in cells.values() for pair in cell.indexes.items()):
+        axes[dim] = list(dict.fromkeys([*axes.get(dim, []), *index.tolist()]))
     axes |= {dim: sorted(axes[dim]) for dim in ("trial", "round")}
     samples = {name: x for cell in cells.values() for name, x in cell.variables.items()}
     samples = {name: x for name, x in samples.items() if name not in axes}

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Batch = dict[str, np.ndarray]
 REFERENCE_TRIALS = 32  # trials whose own curves are kept at a few points, for a resume to compare
 PER_TRIAL = {"reward": (), "spent": ("resource",), "rounds": (), "finite": ()}
+RECORDED = "recorded_"
 _AVERAGED = {
     "curve_reward": ("round",),
     "curve_regret": ("round",),
@@ -143,6 +144,15 @@ def _arm_names(names: list[str]) -> list[str]:
     return [*others, last]
 
 
+def _recorded_dims(batch: Batch) -> dict[str, tuple[str, ...]]:
+    sums = {n.removesuffix("_sum"): x for n, x in batch.items() if n.endswith("_sum")}
+    return {
+        name: ("round", *(f"{name}_axis_{i}" for i in range(values.ndim - 3)))
+        for name, values in sums.items()
+        if name.startswith(RECORDED)
+    }
+
+
 def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
     import xarray as xr
 
@@ -166,7 +176,7 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
             "arm_cost": (("arm", "resource"), means[:, 1:]),
         }
     n_finite = data["finite"][1].sum(axis=2)
-    for name, dims in _AVERAGED.items():
+    for name, dims in (_AVERAGED | _recorded_dims(batches[0])).items():
         if f"{name}_sum" in batches[0]:
             n = np.expand_dims(n_finite, tuple(range(2, 2 + len(dims))))
             first, second = (
@@ -213,4 +223,5 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
             "periods": int(experiment["periods"]),
             "carry_over": int(experiment.get("carry_over") == "True"),
         }
-    return xr.Dataset(data, coords, attrs)
+    results = xr.Dataset(data, coords, attrs)
+    return results.assign_coords({d: range(n) for d, n in results.sizes.items() if d not in coords})

@@ -18,7 +18,7 @@ from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.measuring import as_given
 from cbwk_jax.engine.round import TrialInputs, begin, play_round
-from cbwk_jax.engine.segments import schedule
+from cbwk_jax.engine.segments import between_rounds, schedule
 from cbwk_jax.storage import identity, manifest, migrations
 from cbwk_jax.storage.manifest import Manifest
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
@@ -38,8 +38,8 @@ def _policy_program(job: Job, policy: Policy, stop: str) -> str:
         first = begin(policy, problem, draws, stop, jnp.bool_(True))
         inputs = TrialInputs(budgets, draws, env.instance(draws))
         later, row = play_round(env, policy, inputs, first, t, rules)
-        refits = np.array(schedule(policy, problem).refits, int)
-        return later, row, refits, len(refits) and policy.refit(problem, later.state, t)
+        pauses = np.array(schedule(policy, problem).pauses, int)
+        return later, row, pauses, between_rounds(policy, problem, later.state, later, t, stop)
 
     draws = Draws(job.seed, job.seed, job.seed)
     return traced_hash(run, job.env, policy, job.budgets[0], draws, np.int32(0))
@@ -66,7 +66,7 @@ class Experiment:
             "budgets": job.budgets,
             "stop": self.stop,
             "periods": job.periods,
-            "carry_over": bool(job.carry_over),
+            "carry_over": job.carry_over,
             "regret": self.regret,
             "random_stream": STREAM_VERSION,
             "precision": job.budgets.dtype.name,
@@ -81,10 +81,9 @@ class Experiment:
         return has_users_code(self._contents())
 
     def described(self) -> dict[str, str]:
-        """With the facts of the spec that reports and figures read."""
+        """The settings, and the facts of the spec that reports and figures read."""
         facts = ("ranges", "null_arm", "shared_context", "restricts_arms", "arm_names")
         spec = {name: getattr(self.job.env.spec, name) for name in facts}
-        spec |= {name: bool(spec[name]) for name in ("shared_context", "restricts_arms")}
         return description(self._contents() | {"env.spec": spec})
 
     def other_settings(self, earlier: Manifest) -> list[str]:

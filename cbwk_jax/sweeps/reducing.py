@@ -17,11 +17,13 @@ from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Runner
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome, curve_rounds
-from cbwk_jax.sweeps.dataset import PER_TRIAL, REFERENCE_TRIALS, Batch, reference_points
+from cbwk_jax.sweeps.dataset import PER_TRIAL, RECORDED, REFERENCE_TRIALS, Batch, reference_points
 
 
 def _averaged(outcome: Outcome, fluid: Solution | None, horizon: int) -> dict[str, Any]:
-    series = {f"curve_{name}": values for name, values in vars(outcome.curve).items()}
+    curves = dict(vars(outcome.curve))
+    series = {f"{RECORDED}{name}": x for name, x in (curves.pop("recorded") or {}).items()}
+    series |= {f"curve_{name}": values for name, values in curves.items()}
     series["pulls"] = outcome.pulls
     if fluid is not None:
         even = fluid.value[..., None] * (curve_rounds(horizon) / horizon)

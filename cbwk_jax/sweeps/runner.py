@@ -53,7 +53,7 @@ class SweepRunner:
         self, job: Job, variants: list[Variant], budgets: Any, folder: Path | None, options: Options
     ) -> None:
         for variant in candidates(variants):
-            check_policy(f"policies[{variant.name!r}]", variant.policy, job)
+            check_policy(f"policies[{variant.name!r}]", variant.policy, job.problem)
         if options.regret:
             check_benchmark(job, options.stop)
         self.job, self.variants, self.folder, self.options = job, variants, folder, options
@@ -92,7 +92,7 @@ class SweepRunner:
 
     @property
     def _kept_from(self) -> int:
-        """Asked for fewer trials than are stored, it replays a batch's head and keeps it whole."""
+        """Trials from this one on are in a stored batch that runs past those asked for."""
         later = self.stored[len(self.done) :]
         return later[0]["trials"][0] if later else self.job.n_trials
 
@@ -109,7 +109,7 @@ class SweepRunner:
 
     @functools.cached_property
     def _plan(self) -> tuple[list[batches.Entry], int]:
-        """Who plays, and the size of a batch. It tunes, unless the choices are stored."""
+        """What to play, and the size of a batch. This tunes, unless the choices are stored."""
         job, where, engine = self.job, self.devices, self.options.engine
         _check_memory(job, len(self.variants), 1, where)
         if choices := self._choices():
@@ -224,7 +224,7 @@ def _check_memory(job: Job, n_policies: int, batch_size: int, devices: tuple[Any
 
 
 def _check_processes_agree(wanted: Manifest, batch_size: int, stored: list[Batch]) -> None:
-    """Else they would play different trials. None of them writes until all have got here."""
+    """Otherwise they would play different trials. No process writes until all have agreed."""
     call = [wanted[key] for key in ("n_trials", "labels", "experiment", "engines")]
     plan = f"{call} {batch_size} {[batch['trials'].tolist() for batch in stored]}"
     multihost_utils.assert_equal(

@@ -25,7 +25,7 @@ _UNPARSED = (ValueError, KeyError, EOFError, OSError, RuntimeError, zipfile.BadZ
 
 
 def _batch_files(folder: Path) -> dict[Path, list[int]]:
-    """In order, with the trials that their names say."""
+    """The batch files in order, each with the range of trials that its name states."""
     paths = sorted(folder.iterdir()) if folder.exists() else []
     names = {path: re.fullmatch(r"trials-(\d{10})-(\d{10})\.npz", path.name) for path in paths}
     return {path: [int(name[1]), int(name[2])] for path, name in names.items() if name}

@@ -56,6 +56,7 @@ def sweep(
     Returns:
         `reward`, `regret`, `spent`, `rounds` and `finite` over (policy, budget, trial), and the
         means and standard deviations over trials of the curves and of each arm's `pulls`.
+        A value that a policy records as `x` is the curve `recorded_x`.
     """
     job = checked_job(env, horizon, budgets, n_trials, seed, 0, periods, carry_over)
     options = Options(stop, regret, batch_size, str(note), devices, engine)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.results import Trace, Trials
 from cbwk_jax.engine.round import respond
-from cbwk_jax.types import Environment, Feedback, Observation, Policy, Problem
+from cbwk_jax.types import Budget, Environment, Feedback, Observation, Policy, Problem
 
 RTOL, ATOL = 1e-3, 2e-4
 
@@ -22,7 +22,7 @@ RTOL, ATOL = 1e-3, 2e-4
 def _follow(env: Environment, policy: Policy, budgets: Array, draws: Draws, trace: Trace) -> Any:
     """For each round, pairs of what the trace has and what it should have."""
     problem, instance = Problem(env.spec, budgets, len(trace.action)), env.instance(draws)
-    refits = jnp.array(policy.refit_rounds(problem), int)
+    refits, replans = policy.refit_rounds(problem), policy.replan_rounds(problem)
 
     def step(carry: Any, row: Trace) -> Any:
         state, t, remaining = carry
@@ -46,10 +46,14 @@ def _follow(env: Environment, policy: Policy, budgets: Array, draws: Draws, trac
                 respond(env, instance, context, env.noise(now), row.action)[1],
             ],
         }
-        if len(refits):
-            due = jnp.isin(t + 1, refits)
-            state = lax.cond(due, lambda s: policy.refit(problem, s, t + 1), lambda s: s, state)
-        return (state, t + 1, remaining - row.cost_seen), pairs
+        budget = Budget(t + 1, remaining - row.cost_seen, jnp.ones_like(remaining))
+        for rounds, work in [
+            (refits, lambda s: policy.refit(problem, s, budget.round)),
+            (replans, lambda s: policy.replan(problem, s, budget)),
+        ]:
+            if rounds:
+                state = lax.cond(jnp.isin(t + 1, jnp.array(rounds)), work, lambda s: s, state)
+        return (state, budget.round, budget.remaining), pairs
 
     return lax.scan(step, (policy.init(problem, draws), jnp.int32(0), budgets), trace)[1]
 

@@ -1,0 +1,114 @@
+"""The policy's side of a round. Both engines, the agent and the replay of logs all call these."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.messages import PendingSample
+from cbwk_jax.types import Decision, EarlyFeedback, Observation, Policy, Problem, Spec, State
+
+
+def build_observation(
+    policy: Policy,
+    spec: Spec,
+    features: Array,
+    round: Array,
+    remaining: Array,
+    *,
+    available: Array | None = None,
+    means: Array | None = None,
+    row: Array | None = None,
+) -> Observation:
+    """What this policy may see. A shared context's `features` may be one row, and `available` may
+    leave out the null arm."""
+    if available is not None and len(available) < spec.n_actions:
+        available = jnp.append(available, True)
+    return Observation(
+        jnp.broadcast_to(features, (spec.n_arms, spec.n_features)),
+        round,
+        remaining,
+        means if policy.sees_means else None,
+        available=available,
+        row=row if policy.sees_row else None,
+    )
+
+
+def decide(
+    policy: Policy, problem: Problem, state: State, observation: Observation, draws: Draws
+) -> Decision:
+    decision = policy.decide(problem, state, observation, draws)
+    checks.shapes("cost_estimate", decision.cost_estimate, (problem.spec.n_resources,))
+    return decision
+
+
+def take_outcome(
+    policy: Policy,
+    problem: Problem,
+    state: State,
+    observation: Observation,
+    decision: Decision,
+    feedback: EarlyFeedback,
+    *,
+    is_observed: bool,
+) -> tuple[State, PendingSample]:
+    """End a round. Unless the feedback `is_observed`, the caller later completes the sample and
+    gives it to `policy.learn`."""
+    state, memo = policy.advance(problem, state, observation, decision, feedback)
+    pending = PendingSample.of(problem.spec, observation, decision.arm, memo)
+    if is_observed:
+        sample = pending.completed(feedback, observation.round, feedback.played)
+        state = policy.learn(problem, state, sample)
+    return state, pending
+
+
+def sample_targets(policy: Policy, problem: Problem) -> tuple[str, ...]:
+    """The `targets` of the samples in which each late outcome reaches the policy."""
+    return ("reward", "costs") if policy.learns_apart(problem) else ("all",)
+
+
+def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws) -> Any:
+    """A round on zeros, to trace: the decision, the next state and the pending sample."""
+    spec, zero = problem.spec, jnp.int32(0)
+    observation = build_observation(
+        policy,
+        spec,
+        jnp.zeros(spec.n_features),
+        zero,
+        problem.budgets,
+        available=jnp.ones(spec.n_arms, bool) if spec.restricts_arms else None,
+        means=jnp.zeros((1 + spec.n_resources, spec.n_arms)),
+        row=zero,
+    )
+    decision, yes = decide(policy, problem, state, observation, draws), jnp.bool_(True)
+    round = observation, decision, EarlyFeedback(jnp.zeros(()), problem.rate, yes, yes)
+    return decision, *take_outcome(policy, problem, state, *round, is_observed=True)
+
+
+class PendingCosts(NamedTuple):
+    """Spending as a policy knows it, while some costs have yet to arrive.
+
+    The engines keep it in arrays, and an agent in exact integers.
+
+    Attributes:
+        spent: The period's costs, with its estimate in place of each that is late.
+        correction: The errors of estimates that have come to light since the last paid round.
+    """
+
+    spent: Any
+    correction: Any
+
+    def corrected(self, error: Any, error_in_period: Any) -> PendingCosts:
+        """A cost arrived. One from an earlier period does not count against this one."""
+        return PendingCosts(self.spent + error_in_period, self.correction + error)
+
+    def estimated(self, estimate: Any) -> PendingCosts:
+        return PendingCosts(self.spent + estimate, self.correction)
+
+    def charged(self, estimate: Any, played: Any = True) -> tuple[PendingCosts, Any]:
+        """Also return what the policy is told that this round cost."""
+        return PendingCosts(self.spent, self.correction * (1 - played)), estimate + self.correction

@@ -1,0 +1,111 @@
+"""The protocol of pacing rules."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from jax import Array
+
+from cbwk_jax.types import (
+    Budget,
+    Decision,
+    Estimate,
+    Feedback,
+    Observation,
+    Problem,
+    QueueLaw,
+    State,
+)
+
+
+def optimistic(estimate: Estimate) -> tuple[Array, Array]:
+    """r̂ `[A]`, the upper bound on reward, and č `[K, A]`, the lower bound on cost."""
+    return estimate.upper[0], estimate.lower[1:]
+
+
+def plain(estimate: Estimate) -> tuple[Array, Array]:
+    """The means of reward `[A]` and cost `[K, A]`."""
+    return estimate.mean[0], estimate.mean[1:]
+
+
+class Pacing(ABC):
+    """Sets a price on each resource. Subclasses define `init`, `prices` and `update`.
+
+    With periods, a rule's `problem` is one period and its `round` counts from that period's start.
+    Its state runs on from each period into the next.
+    """
+
+    def check(self, problem: Problem) -> None:  # noqa: B027
+        """Raise ValueError, from shapes alone, if this rule cannot pace the problem."""
+
+    @abstractmethod
+    def init(self, problem: Problem) -> State:
+        """The state before round 0.
+
+        Args:
+            problem: Its `budgets` and `rate` are `[K]`. Every method gets the same one.
+
+        Returns:
+            Any pytree whose shapes and dtypes then stay fixed.
+        """
+
+    @abstractmethod
+    def prices(self, problem: Problem, state: State) -> Array:
+        """λ `[K]`: the reward that one unit of each resource is worth."""
+
+    @abstractmethod
+    def update(
+        self,
+        problem: Problem,
+        state: State,
+        observation: Observation,
+        decision: Decision,
+        feedback: Feedback,
+    ) -> State:
+        """Move the prices as a paid round ends, even if its outcome is late.
+
+        Args:
+            problem: As in `init`.
+            state: The one that set this round's prices.
+            observation: From before the round; `remaining` is `[K]`.
+            decision: Its `cost_estimate` `[K]` is the played arm's, from `outlook`.
+            feedback: One `reward`, and a `cost` of `[K]`. A late one is the decision's estimate,
+                plus the errors of earlier estimates whose outcomes have just arrived.
+
+        Returns:
+            The next state.
+        """
+
+    def outlook(
+        self, problem: Problem, state: State, observation: Observation, estimate: Estimate
+    ) -> tuple[Array, Array]:
+        """The reward `[A]` and costs `[K, A]` to put prices on: by default r̂ and č.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            observation: This round's.
+            estimate: Arrays of `[1 + K, A]`, where A is `n_actions`. The null arm's are 0.
+        """
+        return optimistic(estimate)
+
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        """Plan again as a new period starts, or when an `Agent`'s budget or forecast changes."""
+        return state
+
+    @property
+    def replans_each_period(self) -> bool:
+        """Whether `replan` is due at each period's start. Without it, runs are faster."""
+        return type(self).replan is not Pacing.replan
+
+    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
+        """See `Policy.recorded`."""
+        return {}
+
+    def queue(self, problem: Problem, state: State) -> Array:
+        """See `Policy.queue`."""
+        return self.prices(problem, state)
+
+    def queue_law(self, problem: Problem) -> QueueLaw | None:
+        """See `Policy.queue_law`."""
+        return None
