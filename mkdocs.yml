@@ -2,25 +2,22 @@ site_name: cbwk-jax
 theme: readthedocs
 nav:
   - Start: index.md
-  - Concepts and notation: concepts.md
   - Running trials: simulator.md
-  - Which policy and oracle: choosing.md
-  - Units and outliers: units.md
+  - Policies, oracles and units: choosing.md
   - Worlds that change: worlds.md
   - Sweeps: sweeps.md
-  - Studies and tuning: studies.md
-  - Figures and tables: figures.md
+  - Studies, tuning and figures: studies.md
   - Your own data: data.md
   - Logs and the agent: live.md
   - Your own parts: extending.md
-  - The paper's experiment: paper.md
-  - The paper, claim by claim: claims.md
-  - auto and the leaderboard: auto.md
-  - paced: paced.md
+  - The paper: paper.md
+  - auto, paced and the leaderboard: auto.md
   - Performance: performance.md
   - The kernel: kernel.md
   - GPUs and the doctor: gpu.md
   - API reference: api.md
+validation:
+  anchors: warn
 hooks:
   - notebooks/in_the_site.py
 plugins:
