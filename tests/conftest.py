@@ -11,7 +11,7 @@ from hypothesis import settings
 
 import cbwk_jax as cb
 from cbwk_jax.engine import devices, verification
-from cbwk_jax.kernel import program
+from cbwk_jax.kernel import native, program
 from tests import gpu, lanes
 
 # Three devices, so that most numbers of trials need padding.
@@ -21,10 +21,12 @@ jax.config.update("jax_num_cpu_devices", 3)
 QUICK_XLA = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
-gc.set_threshold(50_000)  # tracing makes many objects, and little garbage
+jax.config.update("jax_traceback_in_locations_limit", 0)  # only XLA's own profiler reads those
+gc.set_threshold(200_000, 20, 1000)  # tracing makes many objects, and little garbage
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
+OPTIMISATION = native.OPTIMISATION
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
@@ -60,9 +62,13 @@ def pytest_collection_modifyitems(config, items):
             for mark in item.iter_markers("thorough")
         )
 
+    # These edit parts, which clears JAX's caches, so the tests that share those come first.
+    items.sort(key=lambda item: item.path.name in ("test_guards.py", "test_identity.py"))
+    gc.freeze()
     if config.getoption("--thorough"):
         lanes.TARGETS.append(lanes.ALONE)
     else:
+        native.OPTIMISATION = 0
         config.hook.pytest_deselected(items=[item for item in items if is_repeat(item)])
         items[:] = [item for item in items if not is_repeat(item)]
 
@@ -89,6 +95,12 @@ def compared_with_jax():
 def _not_compared_with_jax(request, monkeypatch):
     if "compared_with_jax" not in request.fixturenames and not request.config.option.thorough:
         monkeypatch.setattr(verification, "has_users_code", lambda *parts: False)
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """The kernel as users get it. Unless they are thorough, other tests skip LLVM's optimising."""
+    monkeypatch.setattr(native, "OPTIMISATION", OPTIMISATION)
 
 
 @pytest.fixture

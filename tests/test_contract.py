@@ -14,11 +14,14 @@ from tests.cases import NAMES, PLAYERS, case, run
 from tests.helpers import linear_table, one_run
 from tests.test_release import assert_pinned_totals, released_case
 
-every_case = pytest.mark.parametrize("policy", PLAYERS.values(), ids=PLAYERS)
+# Between them these have each kind of part, and each kind of refit.
+UNLIKE = {"aupd", "paced", "lagrange_cbwlc", "thompson", "resolving", "auto"}
+UNLIKE |= {"boosted_trees", "finite_class", "ranking"}
 
 
-@every_case
-def test_shapes_finiteness_no_recompiling_jit_and_vmap(policy, compilations):
+@pytest.mark.parametrize("name", PLAYERS)
+def test_shapes_finiteness_no_recompiling_jit_and_vmap(name, compilations, request):
+    policy = PLAYERS[name]
     env = linear_table()
     trials = run(env, policy)
     chex.assert_shape([trials.reward, trials.rounds, trials.finite], (2, 4))
@@ -34,9 +37,11 @@ def test_shapes_finiteness_no_recompiling_jit_and_vmap(policy, compilations):
     assert not seen
 
     both = jax.tree.map(lambda *leaves: np.stack(leaves), policy, other)
-    rewards = jax.jit(jax.vmap(lambda policy, seed: run(env, policy, seed).reward))(
-        both, np.arange(2)
-    )
+    batched = jax.jit(jax.vmap(lambda policy, seed: run(env, policy, seed).reward))
+    chex.assert_shape(batched.eval_shape(both, np.arange(2)), (2, 2, 4))
+    if name not in UNLIKE and not request.config.option.thorough:
+        return  # a batch of parameters is another kernel, and the others cover what it adds
+    rewards = batched(both, np.arange(2))
     # Rounding may flip a near tie, so most runs must agree, and not all.
     assert np.isclose(rewards, [trials.reward, second.reward], rtol=1e-4).mean() >= 0.75
 
@@ -65,15 +70,10 @@ CHANGED = {"aupd", "pgd_adaptive", "square_cbwk", "lagrange_cbwlc", "thompson", 
 
 @pytest.mark.thorough(name=set(PLAYERS) - CHANGED - {"auto", "fixed", "best_mix"})
 @pytest.mark.parametrize("name", NAMES)
-def test_the_textbook_forms_give_the_releases_numbers(name):
+def test_the_textbook_forms_give_the_releases_numbers(name, optimised):
     trials = run(*released_case(name), engine="kernel")
     assert cb.invariants.check(trials)
     assert_pinned_totals(name, trials)
-
-
-# Between them these have each kind of part, and each kind of refit.
-UNLIKE = {"aupd", "paced", "lagrange_cbwlc", "thompson", "resolving", "auto"}
-UNLIKE |= {"boosted_trees", "finite_class", "ranking"}
 
 
 @pytest.mark.thorough(name=set(NAMES) - UNLIKE)

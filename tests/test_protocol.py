@@ -1,6 +1,7 @@
 """There is one protocol: a user's part can do all that a built-in one can."""
 
 import inspect
+import itertools
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies, types
+from cbwk_jax.cli.options import ORACLES, POLICIES
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.sweeps.experiment import _means_program, _policy_program
 from tests.cases import PLAYERS, run
@@ -142,7 +144,18 @@ def opaque(part):
 
 
 BUSY = World("given", starts=(0, 20), masked=True, reward_delay=4, cost_delay=range(3)).env
-HIDDEN = {name: (BUSY, x) for name, x in PLAYERS.items() if name not in ("best_mix", "two_stage")}
+LEARNERS = [
+    x.learner.oracle
+    for name, x in PLAYERS.items()
+    if name in (*ORACLES, "self_normalised", "prior")
+]
+HIDDEN = {
+    name: (BUSY, getattr(policies, name)(oracle))
+    for name, oracle in zip(
+        (x for x in POLICIES if x != "auto"), itertools.cycle(LEARNERS), strict=False
+    )
+}
+HIDDEN |= {name: (BUSY, PLAYERS[name]) for name in ("auto", "fixed", "in_unit_ranges")}
 HIDDEN |= {
     "shared": (envs.delayed(shared_table(), reward=3), policies.paced(oracles.ridge(memory=9))),
     "forecast": (BUSY, policies.resolving(oracles.exact(), forecast=BUSY)),

@@ -44,6 +44,7 @@ _ENTRY = {
         }""",
 }
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+OPTIMISATION = 2  # the level of LLVM's code generator
 _RECIPE = "1"  # part of the cache's key; change it with `machine_code`
 _LOCK, _NAMES = threading.Lock(), itertools.count()
 
@@ -94,7 +95,7 @@ def machine_code(work: str, target: Target) -> bytes:
     # Some processors' defaults would split 512-bit vectors in two.
     features = target.features + ",-prefer-256-bit" * (target.architecture == "x86_64")
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        target.processor, features, opt=2, reloc="pic", codemodel="small"
+        target.processor, features, opt=OPTIMISATION, reloc="pic", codemodel="small"
     )
     module = llvm.parse_assembly(work + _ENTRY[target.architecture], llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -108,7 +109,7 @@ def machine_code(work: str, target: Target) -> bytes:
 
 
 def cached_machine_code(work: str, target: Target) -> bytes:
-    return cached((target, _ENTRY, work), lambda: machine_code(work, target))
+    return cached((target, _ENTRY, OPTIMISATION, work), lambda: machine_code(work, target))
 
 
 def cached(recipe: tuple[Any, ...], make: Callable[[], bytes]) -> bytes:
