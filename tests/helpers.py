@@ -1,6 +1,7 @@
 """Instances, and plain float64 versions of the algorithms that share no code with the package."""
 
 from fractions import Fraction
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -123,22 +124,26 @@ def exact_fluid_rate(rewards, costs, rate):
 
 def teach(oracle, x, y, probe, ranges=(0.0, 1.0), weights=None):
     """An oracle's estimate at `probe` after the examples, with its refits on schedule."""
-    x, y, probe = (
-        jnp.asarray(x, float),
-        jnp.asarray(y, float).reshape(len(x), -1),
-        jnp.asarray(probe, float),
-    )
-    weights = jnp.ones(len(x)) if weights is None else jnp.asarray(weights, float)
-    task = Task(jnp.tile(jnp.array(ranges), (y.shape[1], 1)), len(probe), x.shape[1], len(x) + 1)
+    x, y, probe = (np.asarray(a, np.float32) for a in (x, np.reshape(y, (len(x), -1)), probe))
+    weights = np.ones(len(x), np.float32) if weights is None else np.asarray(weights, np.float32)
+    limits = jnp.asarray(np.tile(np.float32(ranges), (y.shape[1], 1)))
+    task = Task(limits, len(probe), x.shape[1], len(x) + 1)
     refits = oracle.refit_rounds(task.horizon)
 
-    def step(t, state):
+    def step(x, y, weights, t, state):
         state = oracle.update(task, state, Sample(x[t], t % len(probe), y[t], weights[t], t))
         if not refits:
             return state
         due = jnp.isin(t + 1, jnp.array(refits))
         return jax.lax.cond(due, lambda s: oracle.refit(task, s, t + 1), lambda s: s, state)
 
+    @jax.jit
+    def taught(x, y, weights):
+        first = oracle.init(task, cb.Draws.for_trial(0, 0))
+        state = jax.lax.fori_loop(0, len(x), partial(step, x, y, weights), first)
+        return oracle.predict(
+            task, state, Observation(jnp.asarray(probe), jnp.int32(len(x)), jnp.ones(1))
+        )
+
     with jax.default_matmul_precision("highest"):
-        state = jax.lax.fori_loop(0, len(x), step, oracle.init(task, cb.Draws.for_trial(0, 0)))
-        return oracle.predict(task, state, Observation(probe, jnp.int32(len(x)), jnp.ones(1)))
+        return taught(x, y, weights)

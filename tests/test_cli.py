@@ -47,14 +47,13 @@ def test_the_papers_defaults():
 
 def test_paper_on_the_stand_in_says_so_and_keeps_earlier_results(tmp_path, capsys):
     command = ["paper", "--out", str(tmp_path / "new"), *SMALL]
-    done = subprocess.run(
-        [sys.executable, "-m", "cbwk_jax", *command], capture_output=True, text=True, check=True
-    )
-    assert "STAND-IN" in done.stdout and "trial" in done.stderr
+    assert dispatch(command) == 0
+    done = capsys.readouterr()
+    assert "STAND-IN" in done.out and "trial" in done.err
     table = pd.read_csv(tmp_path / "new" / "summary.csv")
     assert table.policy.tolist() == list(np.repeat(["aupd", "pgd_adaptive", "square_cbwk"], 2))
     assert table.budget.tolist() == [20, 90] * 3 and (table.reward_low < table.reward).all()
-    assert f"{table.reward[2] - table.reward[0]:.1f} ±" in done.stdout.split("less AUPD's")[1]
+    assert f"{table.reward[2] - table.reward[0]:.1f} ±" in done.out.split("less AUPD's")[1]
     assert (tmp_path / "new" / "figure1.png").read_bytes().startswith(b"\x89PNG")
     assert dispatch(command) == 2 and "--overwrite" in capsys.readouterr().err
     assert dispatch([*command, "--overwrite", "--seed", "1", "--units", "ranges"]) == 0

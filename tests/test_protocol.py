@@ -144,22 +144,25 @@ def opaque(part):
 
 
 BUSY = World("given", starts=(0, 20), masked=True, reward_delay=4, cost_delay=range(3)).env
+MASKED = World(by_round=True, masked=True).env
 LEARNERS = [
     x.learner.oracle
     for name, x in PLAYERS.items()
     if name in (*ORACLES, "self_normalised", "prior")
 ]
 HIDDEN = {
-    name: (BUSY, getattr(policies, name)(oracle))
+    name: (BUSY if name == "aupd" else WORLDS["late rewards"][0], getattr(policies, name)(oracle))
     for name, oracle in zip(
         (x for x in POLICIES if x != "auto"), itertools.cycle(LEARNERS), strict=False
     )
 }
-HIDDEN |= {name: (BUSY, PLAYERS[name]) for name in ("auto", "fixed", "in_unit_ranges")}
+HIDDEN |= {
+    name: (WORLDS["late rewards"][0], PLAYERS[name]) for name in ("auto", "fixed", "in_unit_ranges")
+}
 HIDDEN |= {
     "shared": (envs.delayed(shared_table(), reward=3), policies.paced(oracles.ridge(memory=9))),
-    "forecast": (BUSY, policies.resolving(oracles.exact(), forecast=BUSY)),
-    "best_mix": (BUSY, policies.best_mix(BUSY)),
+    "forecast": (MASKED, policies.resolving(oracles.exact(), forecast=MASKED)),
+    "best_mix": (MASKED, policies.best_mix(MASKED)),
 }
 
 

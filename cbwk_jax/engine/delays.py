@@ -115,7 +115,7 @@ def empty_buffer(
     zero, k = jnp.zeros(()), problem.spec.n_resources
 
     def one_round() -> Any:
-        pending = blank_round(policy, problem, state, draws)[2]
+        pending = blank_round(policy, problem, state, draws, learns=False)[2]
         estimate = zero if delays.reward.longest else None
         return pending, jnp.zeros(1 + k), estimate, jnp.bool_(True)
 

@@ -96,7 +96,7 @@ def _env_calls(env: Environment, draws: Draws) -> Any:
 
 
 def _policy_calls(policy: Policy, problem: Problem, draws: Draws) -> Any:
-    decision, state, _ = blank_round(policy, problem, policy.init(problem, draws), draws)
+    decision, state, _ = blank_round(policy, problem, policy.init(problem, draws), draws, True)
     reports = policy.prices(problem, state), policy.queue(problem, state), policy.queue_law(problem)
     due = [np.array(x, int) for x in (policy.refit_rounds(problem), policy.replan_rounds(problem))]
     budget = Budget(jnp.int32(0), problem.budgets, problem.rate)

@@ -71,7 +71,7 @@ def sample_targets(policy: Policy, problem: Problem) -> tuple[str, ...]:
     return ("reward", "costs") if policy.learns_apart(problem) else ("all",)
 
 
-def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws) -> Any:
+def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws, learns: bool) -> Any:
     """A round on zeros, to trace: the decision, the next state and the pending sample."""
     spec, zero = problem.spec, jnp.int32(0)
     observation = build_observation(
@@ -86,7 +86,7 @@ def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws) ->
     )
     decision, yes = decide(policy, problem, state, observation, draws), jnp.bool_(True)
     round = observation, decision, EarlyFeedback(jnp.zeros(()), problem.rate, yes, yes)
-    return decision, *take_outcome(policy, problem, state, *round, is_observed=True)
+    return decision, *take_outcome(policy, problem, state, *round, is_observed=learns)
 
 
 class PendingCosts(NamedTuple):
