@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cbwk_jax.engine.steps import PendingCosts
 
@@ -35,7 +35,7 @@ class Account:
     guess: float
     held: int = 0
     spent: int = 0
-    pending: PendingCosts = PendingCosts(0, 0)
+    pending: PendingCosts = field(default_factory=PendingCosts)
 
     @staticmethod
     def of(limit: int, greatest: list[float] | None, guess: float, n_arms: int) -> Account:
@@ -60,7 +60,7 @@ class Account:
             self.limit, self.left = self.limit + amount, self.left + amount
         else:
             self.limit = self.left = amount
-            self.held, self.pending = 0, PendingCosts(0, self.pending.correction)
+            self.held = self.pending.spent = 0
 
 
 # For each account: its number, and what one choice has held and estimated in it.
@@ -107,7 +107,7 @@ class Accounts:
         for k, held, estimated in reservations:
             account = self.each[k]
             account.held += held
-            account.pending = account.pending.estimated(estimated)
+            account.pending.add(estimated)
         return reservations
 
     def settle(
@@ -120,7 +120,7 @@ class Accounts:
             cost = held if costs is None else int(costs[k] * UNITS)
             account.spent += cost
             error, is_current = cost - estimated, opening == self.opening
-            account.pending = account.pending.corrected(error, error * is_current)
+            account.pending.correct(error, error if is_current else 0)
             if is_current:
                 account.left -= cost
                 account.held -= held
@@ -134,9 +134,7 @@ class Accounts:
         """What the policy is told that a round cost: its estimate, and the errors found since."""
         charged = []
         for k, _, estimated in reservations:
-            account = self.each[k]
-            account.pending, amount = account.pending.charged(estimated)
-            charged.append(amount / UNITS)
+            charged.append(self.each[k].pending.charge(estimated) / UNITS)
         return charged
 
     def refill(self, amounts: Sequence[int], carry_over: bool) -> None:

@@ -108,7 +108,8 @@ class Rounds:
             return
         compiled, reward, cost, self.latest = self.compiled, choice.reward, choice.cost, None
         known = choice.reward_estimate if reward is None else reward
-        known, self.reward_correction = known + self.reward_correction, 0.0
+        if self.reward_correction:
+            known, self.reward_correction = known + self.reward_correction, 0.0
         charged = self.accounts.charge(choice.reservations)
         compiled.feedback.write(known, *charged, True, cost is not None)
         compiled.end_round()

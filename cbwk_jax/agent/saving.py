@@ -129,7 +129,7 @@ class Stored:
         for name, array in own.items():
             array[...] = arrays[name]
         choices = {id: OpenChoice.of(*own) for id, *own in header["open"]}
-        each = (x | {"pending": PendingCosts(*x["pending"])} for x in header["accounts"]["each"])
+        each = (x | {"pending": PendingCosts(**x["pending"])} for x in header["accounts"]["each"])
         accounts = Accounts([Account(**own) for own in each], header["accounts"]["opening"])
         clock, latest = Clock(**header["clock"]), choices.get(header["latest"])
         rounds = Rounds(config, compiled, accounts, clock, choices, latest)

@@ -166,7 +166,10 @@ class LateRound:
             counts = not problem.periods or problem.carry_over or delay < problem.rounds_left(t)
             errors = jnp.stack([cost - estimate, jnp.where(counts, cost - estimate, 0.0)])
             ring, found = _errors_found(buffer.cost_errors, t, t + delay, errors)
-            costs, cost = costs.estimated(estimate).corrected(*found).charged(estimate, self.played)
+            costs = replace(costs)
+            costs.add(estimate)
+            costs.correct(*found)
+            cost = costs.charge(estimate, skipped=~self.played)
             buffer = replace(buffer, cost_errors=ring)
         return EarlyFeedback(reward, cost, self.played, costs is None), buffer, costs
 

@@ -15,7 +15,7 @@ from cbwk_jax.core.arrays import n_bytes
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import MOST_PERIODS
 from cbwk_jax.engine.delays import empty_buffer
-from cbwk_jax.engine.edits import notice_env_edits
+from cbwk_jax.engine.edits import has_users_code, notice_env_edits
 from cbwk_jax.engine.measuring import measured
 from cbwk_jax.types import Environment, Policy, Problem, Spec, component, static
 
@@ -135,6 +135,8 @@ def bytes_per_trial(job: Job, policy: Policy) -> int:
 
 def recorded_size(job: Job, policy: Policy) -> int:
     """How many numbers the policy names to be recorded."""
+    if not has_users_code(policy):
+        return 0
     return sum(
         x.size for x in jax.tree.leaves(_carried.eval_shape(job.env, policy, job.horizon)[0])
     )

@@ -102,7 +102,7 @@ def in_its_period(problem: Problem, trial: TrialState, t: Array, stop: str) -> T
     if trial.period is None or problem.periods is None:
         return trial
     begins, costs = t == period_of(t, problem.horizon, problem.periods)[1], trial.pending_costs
-    costs = costs and costs._replace(spent=cleared(costs.spent, problem, begins))
+    costs = costs and replace(costs, spent=cleared(costs.spent, problem, begins))
     period = reopened(trial.period, problem, t, begins, stop)
     return replace(trial, period=period, pending_costs=costs)
 
@@ -198,7 +198,7 @@ def absorb(
         state, pending = take_outcome(*round, feedback, is_observed=False)
         state, buffer = late.deliver(policy, state, buffer, pending)
         if costs and stop == "skip":  # what an overdraft took is known at once
-            costs = costs.estimated(jnp.where(paid, 0.0, cost))
+            costs.add(jnp.where(paid, 0.0, cost))
     else:
         may_skip = stop == "skip" or problem.periods or observation.available is not None
         played: Any = paid if may_skip else True

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -89,26 +91,32 @@ def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws, le
     return decision, *take_outcome(policy, problem, state, *round, is_observed=learns)
 
 
-class PendingCosts(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(slots=True)
+class PendingCosts:
     """Spending as a policy knows it, while some costs have yet to arrive.
 
-    The engines keep it in arrays, and an agent in exact integers.
+    The engines keep it in arrays, and an agent in exact integers. Its methods change it in place,
+    which saves an agent a tenth of its time, so traced code works on a copy.
 
     Attributes:
         spent: The period's costs, with its estimate in place of each that is late.
         correction: The errors of estimates that have come to light since the last paid round.
     """
 
-    spent: Any
-    correction: Any
+    spent: Any = 0
+    correction: Any = 0
 
-    def corrected(self, error: Any, error_in_period: Any) -> PendingCosts:
+    def add(self, estimate: Any) -> None:
+        self.spent += estimate
+
+    def correct(self, error: Any, error_in_period: Any) -> None:
         """A cost arrived. One from an earlier period does not count against this one."""
-        return PendingCosts(self.spent + error_in_period, self.correction + error)
+        self.spent += error_in_period
+        self.correction += error
 
-    def estimated(self, estimate: Any) -> PendingCosts:
-        return PendingCosts(self.spent + estimate, self.correction)
-
-    def charged(self, estimate: Any, played: Any = True) -> tuple[PendingCosts, Any]:
-        """Also return what the policy is told that this round cost."""
-        return PendingCosts(self.spent, self.correction * (1 - played)), estimate + self.correction
+    def charge(self, estimate: Any, skipped: Any = False) -> Any:
+        """What the policy is told that this round cost. A skipped one leaves the correction."""
+        told = estimate + self.correction
+        self.correction *= skipped
+        return told

@@ -301,7 +301,8 @@ def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
 def agent_header(header: dict[str, Any]) -> dict[str, Any]:
     def account(old: dict[str, Any]) -> dict[str, Any]:
         spent = old["limit"] - old["left"] + old.pop("estimated")
-        changed = {"greatest_need": old.pop("dearest"), "pending": (spent, old.pop("untold"))}
+        pending = {"spent": spent, "correction": old.pop("untold")}
+        changed = {"greatest_need": old.pop("dearest"), "pending": pending}
         return old | changed
 
     books = header["books"]
@@ -370,7 +371,7 @@ def agent_open_choices(rounds: Any, arrays: Batch) -> None:
     names, sample = [name for name in arrays if name.startswith("letter")], rounds.compiled.sample
     had_waited = "letter.note[1][0].round" in names
     for account in rounds.accounts.each if had_waited and not rounds.latest else ():
-        account.pending = account.pending._replace(correction=0)  # it got each cost in full
+        account.pending.correction = 0  # it got each cost in full
     for choice in (choice for choice in rounds.open.values() if choice.sample):
         letter.memory[:] = choice.sample
         old = dict(zip(names, letter.arrays, strict=True))
