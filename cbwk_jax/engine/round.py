@@ -230,10 +230,11 @@ def play_context(
 ) -> tuple[TrialState, Trace]:
     problem, instance = rules.problem(env, inputs.budgets), inputs.instance
     draws, trial = inputs.draws.at(t), in_its_period(problem, trial, t, rules.stop)
+    noise = env.noise(draws)
     observation = observe(env, policy, instance, context, t, remaining(problem, trial, t))
     decision = decide(policy, problem, trial.state, observation, draws)
     arm = jnp.asarray(decision.arm, jnp.int32)
-    mean, seen = respond(env, instance, context, env.noise(draws), arm)
+    mean, seen = respond(env, instance, context, noise, arm)
     trial, paid, cost = absorb(
         policy, problem, trial, observation, decision, mean, seen, draws, rules.stop
     )
