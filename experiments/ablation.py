@@ -18,7 +18,7 @@ from leaderboard_report import FLOOR
 from scipy.stats import gmean
 
 import cbwk_jax as cb
-from cbwk_jax.policies._compose import Composed, lagrangian
+from cbwk_jax.policies._compose import Composed, ComposedState, lagrangian
 from cbwk_jax.policies._paced import Paced, price_scale, unit_rate
 from cbwk_jax.policies._selection import Argmax
 from cbwk_jax.types import Observation, span
@@ -27,25 +27,30 @@ KEPT_CONTEXTS = 512
 
 
 @cb.component
+class ResolvingState(ComposedState):
+    kept: Any
+    remaining: Any
+
+
+@cb.component
 class Resolving(Composed):
     """`paced`, which also re-solves its prices on the latest contexts, with the latest oracle."""
 
     def init(self, problem: Any, draws: Any) -> Any:
         kept = jnp.zeros((KEPT_CONTEXTS, problem.spec.n_arms, problem.spec.n_features))
-        return *Composed.init(self, problem, draws), kept, problem.budgets
+        state = Composed.init(self, problem, draws)
+        return ResolvingState(state.learned, state.pace, kept, problem.budgets)
 
-    def decide(self, problem: Any, state: Any, *round: Any) -> Any:
-        return Composed.decide(self, problem, state[:2], *round)
-
-    def update(self, problem: Any, state: Any, seen: Any, *outcome: Any) -> Any:
-        kept = state[2].at[seen.round % KEPT_CONTEXTS].set(seen.features)
-        return *Composed.update(self, problem, state[:2], seen, *outcome), kept, seen.remaining
+    def advance(self, problem: Any, state: Any, seen: Any, *outcome: Any) -> Any:
+        kept = state.kept.at[seen.round % KEPT_CONTEXTS].set(seen.features)
+        state = replace(state, kept=kept, remaining=seen.remaining)
+        return Composed.advance(self, problem, state, seen, *outcome)
 
     def refit_rounds(self, problem: Any) -> tuple[int, ...]:
         return (64, 128, 256, *range(500, problem.horizon, 500))
 
     def refit(self, problem: Any, state: Any, rounds: Any) -> Any:
-        learned, pace, kept, remaining = state
+        learned, pace, kept, remaining = state.learned, state.pace, state.kept, state.remaining
         now = Observation(kept[0], rounds, remaining)
 
         def outlook(features: Any) -> Any:
@@ -67,7 +72,7 @@ class Resolving(Composed):
             )
 
         prices = jax.lax.fori_loop(0, 40, descend, pace.prices * pace.pressure)
-        return learned, replace(pace, prices=prices / pace.pressure), kept, remaining
+        return replace(state, pace=replace(pace, prices=prices / pace.pressure))
 
 
 def variants(prior: Any) -> dict[str, Any]:
@@ -95,7 +100,7 @@ def variants(prior: Any) -> dict[str, Any]:
         "no widths": cb.policies.paced(oracle, reward_width=0, cost_width=0),
         "ignore what it can pay for": replace(paced, selection=Argmax()),
         "never plan to end early": without(may_end_early=lambda *_: False),
-        "also re-solve the prices": Resolving(**vars(paced)),
+        "also re-solve the prices": Resolving(paced.learner, paced.pacing, paced.selection),
     }
 
 
