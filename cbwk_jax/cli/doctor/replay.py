@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.engine.measuring import measured
 from cbwk_jax.engine.results import Trace, Trials
 from cbwk_jax.engine.round import respond
 from cbwk_jax.types import Budget, Environment, Feedback, Observation, Policy, Problem
@@ -67,6 +68,7 @@ def errors(
         return np.asarray(x, float if np.asarray(x).dtype.kind == "f" else None)
 
     trace = jax.tree.map(lambda x: np.asarray(x)[budget, trial], trials.trace)
+    env = measured(env, trials.horizon)
     given = env, policy, trials.budgets[budget], Draws.for_trial(0, trial), trace
     inputs, n = jax.tree.map(widened, given), int(trials.rounds[budget, trial])
     with jax.enable_x64():
