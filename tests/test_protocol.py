@@ -271,8 +271,8 @@ def test_a_users_rule_plans_again_in_each_period_and_records_it(engine):
     np.testing.assert_array_equal(trials.curve.recorded["left"][0, 0], plans[:, 0])
 
 
-def test_an_agent_tells_a_users_rule_of_a_refill():
-    agent = cb.Agent(PLANNING, STEADY.spec, 9, 6)
+def test_an_agent_tells_a_users_rule_of_a_refill_through_a_wrapper():
+    agent = cb.Agent(types.PolicyWrapper(PLANNING), STEADY.spec, 9, 6)
     agent.learn(agent.act().id, 1, 0.5)
     agent.refill(8, horizon=4)
     agent.act()

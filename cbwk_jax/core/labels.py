@@ -1,7 +1,9 @@
-"""What results and logs call a spec's arms and resources, named or not."""
+"""What a spec's arms and resources are called, and reading labelled input by those names."""
 
 from __future__ import annotations
 
+import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 from cbwk_jax.core.specs import Spec
@@ -19,6 +21,34 @@ def action_labels(spec: Spec) -> list[str]:
 
 def resource_labels(spec: Spec) -> list[str]:
     return list(spec.resource_names or (f"resource {k}" for k in range(spec.n_resources)))
+
+
+def is_labelled(given: Any) -> bool:
+    """A dict, a Series or a data frame, unless pandas numbered its entries itself."""
+    return hasattr(given, "keys") and type(given.keys()).__name__ != "RangeIndex"
+
+
+def by_name(what: str, given: Any, names: Sequence[str], default: Any = None) -> Any:
+    """Labelled values as a list in the order of `names`. Anything else is returned as it is."""
+    if not is_labelled(given):
+        return given
+    found = {str(key): value for key, value in given.items()}
+    is_whole = default is not None or len(found) == len(names)
+    if not (is_whole and found.keys() <= set(names) and len(found) == len(given.keys())):
+        raise ValueError(
+            f"{what} must name {'each' if default is None else 'some'} of {list(names)} once, "
+            f"got {reprlib.repr(list(given.keys()))}"
+        )
+    return [found.get(name, default) for name in names]
+
+
+def by_resource(what: str, given: Any, names: Sequence[str] | None, k: int) -> Any:
+    """As `by_name`. Resources without names go by number, and a single one by any name."""
+    if names is None and is_labelled(given):
+        keys = [str(key) for key in given.keys()]  # noqa: SIM118
+        prefix = "resource " * ("resource 0" in keys)
+        names = keys if k == len(keys) == 1 else [f"{prefix}{i}" for i in range(k)]
+    return by_name(what, given, names or ())
 
 
 def spelled(parameters: dict[str, Any]) -> str:

@@ -102,6 +102,9 @@ class Oracle(ABC):
     def refit(self, task: Task, state: State, rounds: Array) -> State:
         """Costly work on the first `rounds` rounds, scheduled for live trials only.
 
+        Past its horizon, an `Agent` repeats the last refit four times a horizon. Its samples'
+        rounds count on, so a history should then overwrite its oldest rows.
+
         Args:
             task: As in `init`.
             state: The latest.

@@ -27,6 +27,9 @@ class Spec:
         scaling: Where the features lie. Tables work it out, and a run measures it if it is None.
         bulk: `[1 + K, 2]`, the share of each end of the ranges that is reached without a table's
             outliers; None is all of it.
+        arm_costs: `[K, A, 4]`, what a table or a log knows of each arm's costs, for an `Agent`'s
+            holds: their mean, standard deviation and greatest, each over the length of the range,
+            and the number of costs that these stand for.
         restricts_arms: True if the environment defines `available_arms`.
         delays: From `envs.delayed`; None if feedback comes at once.
     """
@@ -40,6 +43,7 @@ class Spec:
     shared_context: bool = static(default=False, kw_only=True)
     scaling: Scaling | None = derived()
     bulk: Array | None = derived()
+    arm_costs: Array | None = derived()
     restricts_arms: bool = static(default=False, kw_only=True)
     delays: Delays | None = field(default=None, kw_only=True)
 

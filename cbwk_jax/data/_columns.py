@@ -20,6 +20,7 @@ _MONTH = (
 )
 _WEEKDAY = "(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?"
 _YEAR_LAST = rf"(?:{_WEEKDAY}\W+)?(\d{{1,2}})[-/.](\d{{1,2}})[-/.](?:\d\d){{1,2}}{_TIME}"
+_DAY_AND_MONTH = r"^(\D*)(\d{1,2})([-/.])(\d{1,2})([-/.]\d\d)"
 # These only tell dates from categories. pandas reads them.
 _DATES = (
     rf"(?:{_WEEKDAY}\W+)?\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}",
@@ -133,16 +134,18 @@ def outcomes(column: pd.Series) -> np.ndarray:
     return finite(column)
 
 
-def _is_day_first(column: pd.Series, texts: pd.Series) -> bool:
+def is_day_first(column: pd.Series) -> bool | None:
+    """Of its dates that end with the year; None if it has none."""
+    texts = column.astype(str).str.strip()
     parts = texts.str.extract(f"^{_YEAR_LAST}$", re.IGNORECASE).astype(float)
     day_first, month_first = ((parts[i] > 12).any() for i in range(2))
     if day_first == month_first:
         fault = "{} could have its day or its month first; write dates like 2026-03-02"
         refuse(column, parts[0].notna(), fault)
-    return bool(day_first)
+    return bool(day_first) if day_first or month_first else None
 
 
-def as_dates(column: pd.Series) -> pd.Series | None:
+def as_dates(column: pd.Series, day_first: bool | None = None) -> pd.Series | None:
     """Dates that are text or objects; or None for anything else."""
     import pandas as pd
 
@@ -151,8 +154,10 @@ def as_dates(column: pd.Series) -> pd.Series | None:
     texts = filled(column).astype(str).str.strip()
     is_partial = texts.str.fullmatch(r"\D*\d{1,2}\D*")
     refuse(column, is_partial, "{} could hold a day or a year; write dates like 2026-03-02")
-    order = {"format": "mixed", "dayfirst": _is_day_first(column, texts)}
-    dates = pd.to_datetime(texts, errors="coerce", utc=True, **order)
+    if is_day_first(column) if day_first is None else day_first:
+        # pandas would also swap the day and the month of a date that begins with its year.
+        texts = texts.str.replace(_DAY_AND_MONTH, r"\1\4\3\2\5", regex=True)
+    dates = pd.to_datetime(texts, errors="coerce", utc=True, format="mixed")
     refuse(column, dates.isna(), "{} is not a date, as most of the column is")
     return dates
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN, _HEADER_LINES = 50, 200
-_COMMA_NUMBER = r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?"
+COMMA_NUMBER = r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 
 
@@ -83,7 +83,8 @@ def _decimal_mark(path: Path, cells: pd.Series, separator: str) -> str:
 
 def with_decimal_points(
     path: Path, numbers: pd.DataFrame, separator: str, decimal: str | None
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, str]:
+    """The numbers, and the mark that they had."""
     cells = numbers.stack()
     decimal = decimal or _decimal_mark(path, cells, separator)
     other = "," if decimal == "." else "."
@@ -97,9 +98,11 @@ def with_decimal_points(
             f"{path}, column {column!r}, row {row}: {stray.iloc[0]!r} has {other!r}, but the "
             f"decimal mark is {decimal!r}; remove thousands separators, or set --decimal"
         )
-    if decimal == ".":
-        return numbers
-    return numbers.apply(lambda c: c.mask(c.str.fullmatch(_COMMA_NUMBER), c.str.replace(",", ".")))
+    if decimal == ",":
+        numbers = numbers.apply(
+            lambda c: c.mask(c.str.fullmatch(COMMA_NUMBER), c.str.replace(",", "."))
+        )
+    return numbers, decimal
 
 
 def columns(

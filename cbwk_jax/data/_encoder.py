@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import reprlib
 import warnings
 from collections.abc import Mapping
@@ -12,9 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.data import _columns
+from cbwk_jax.data import _columns, _header
 from cbwk_jax.data._blocks import into_blocks
+from cbwk_jax.data._csv import COMMA_NUMBER
 from cbwk_jax.data._layouts import ARM
+
+_TRUTHS = {"true": 1, "false": 0}
 
 
 def arranged(columns: np.ndarray, form: str, norm: float | None = None) -> tuple[np.ndarray, float]:
@@ -34,7 +38,7 @@ def arranged(columns: np.ndarray, form: str, norm: float | None = None) -> tuple
 
 def _as_number(text: Any) -> float | None:
     try:
-        return float(text)
+        return float(_TRUTHS.get(text.strip().casefold(), text) if isinstance(text, str) else text)
     except (TypeError, ValueError):
         return None
 
@@ -43,7 +47,8 @@ def _as_number(text: Any) -> float | None:
 class Coding:
     """One column's: an indicator for each of its `levels`, or (x − centre) · gain.
 
-    x is a number, a date or duration in its `unit`, or (vector − origin) @ axes.
+    x is a number, a date or duration in its `unit`, or (vector − origin) @ axes. `day_first` is
+    None unless the column had dates like 25/03/2026.
     """
 
     kind: str
@@ -53,10 +58,11 @@ class Coding:
     axes: Any = None
     centre: Any = None
     gain: Any = None
+    day_first: bool | None = None
 
     @functools.cached_property
     def _places(self) -> dict[Any, int]:
-        """A row of a frame of numbers has 3.0 for the category 3."""
+        """A row may have 3.0 for the category 3, and True for `true`."""
         numbers = {_as_number(level): i for i, level in enumerate(self.levels)}
         numbers.pop(None, None)
         return numbers | {_columns.spelling(level): i for i, level in enumerate(self.levels)}
@@ -66,7 +72,7 @@ class Coding:
 
         column = pd.Series([value], name=name)
         if self.kind == "date":
-            dates = _columns.as_dates(column)
+            dates = _columns.as_dates(column, self.day_first)
             length = None if dates is None else dates[0] - pd.Timestamp(0, tz="UTC")
         else:
             seconds = _columns.in_seconds(column)
@@ -75,7 +81,9 @@ class Coding:
 
     def apply(self, name: str, value: Any) -> np.ndarray:
         if self.levels and value is not None and value == value:
-            place = self._places.get(_columns.spelling(value), self._places.get(_as_number(value)))
+            text = _columns.spelling(value)
+            forms = text, _columns.spelling(text.strip()), _as_number(value)
+            place = next((self._places[form] for form in forms if form in self._places), None)
             if place is None:
                 warnings.warn(f"{name!r} has a new category, so no indicator is set", stacklevel=4)
             return np.arange(len(self.levels)) == place
@@ -93,30 +101,43 @@ class Coding:
 
 
 def _cell(row: Any, name: str) -> Any:
-    """A name like `usage.usd` reaches into dicts."""
+    """A name like `usage.usd` reaches into dicts. As in a file, case need not match."""
     if name in row:
         return row[name]
     for key in (key for key in row.keys() if str(name).startswith(f"{key}.")):  # noqa: SIM118
         if isinstance(row[key], Mapping):
             return _cell(row[key], name.removeprefix(f"{key}."))
+    alike = [key for key in row.keys() if _header.key(key) == _header.key(name)]  # noqa: SIM118
+    if len(alike) == 1:
+        return row[alike[0]]
     raise ValueError(f"the row lacks {name!r}; it has {reprlib.repr(list(row.keys()))}")
+
+
+def _with_a_point(name: str, text: str) -> str:
+    if "." in text:
+        raise ValueError(f"the row's {name!r} is {text!r}, but the file's decimal mark was ','")
+    return text.replace(",", ".") if re.fullmatch(COMMA_NUMBER, text) else text
 
 
 @dataclass(frozen=True, repr=False)
 class Encoder:
-    """The `form` is `"shared"`, `"blocks"` or `"indicators"`."""
+    """The `form` is `"shared"`, `"blocks"` or `"indicators"`. `decimal` is the file's mark."""
 
     arms: list[str]
     codings: dict[str, Coding]
     form: str
     norm: float
+    decimal: str = "."
 
     def _of_arm(self, row: Any, arm: str) -> np.ndarray:
         parts = [np.zeros(0)]
         for name, coding in self.codings.items():
             value = _cell(row, name.replace(ARM, arm) if isinstance(name, str) else name)
-            is_by_arm = isinstance(value, Mapping) and self.form != "shared"
-            parts.append(coding.apply(name, _cell(value, arm) if is_by_arm else value))
+            if hasattr(value, "keys") and self.form != "shared":
+                value = _cell({str(key): x for key, x in value.items()}, arm)
+            if self.decimal == "," and coding.kind == "number" and isinstance(value, str):
+                value = _with_a_point(name, value.strip())
+            parts.append(coding.apply(name, value))
         return np.concatenate(parts)
 
     def __call__(self, row: Any) -> np.ndarray:

@@ -118,4 +118,6 @@ def encode(
     form = "shared" if is_shared else "blocks" if per_arm else "indicators"
     features, norm = arranged(columns, form)
     codings = {name: coding for name, (_, coding) in fitted.items()}
-    return features, Encoder(layout.arms, codings, form, norm)
+    return features, Encoder(
+        layout.arms, codings, form, norm, layout.frame.attrs.get("decimal", ".")
+    )

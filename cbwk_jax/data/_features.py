@@ -114,9 +114,11 @@ def read_feature(column: pd.Series, n_contexts: int) -> Feature:
         return _numbers(column)
     if (vectors := _columns.as_vectors(column)) is not None:
         return Feature(without_rounding(vectors, 8), Coding("vector"))
-    for kind, convert in {"duration": _columns.in_seconds, "date": _columns.as_dates}.items():
-        if (times := convert(column)) is not None:
-            return _numbers(times, kind)
+    if (seconds := _columns.in_seconds(column)) is not None:
+        return _numbers(seconds, "duration")
+    if (dates := _columns.as_dates(column)) is not None:
+        found, day_first = _numbers(dates), _columns.is_day_first(column)
+        return replace(found, coding=replace(found.coding, day_first=day_first))
     has_numbers = column.astype(str).drop_duplicates().str.fullmatch(_NEARLY_A_NUMBER).any()
     if has_numbers or _columns.is_mostly(column, f"{_WITH_A_UNIT}|{_BARE_LIST}"):
         return _numbers(column)

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.labels import NULL_ARM, arm_labels
+from cbwk_jax.core.labels import NULL_ARM, arm_labels, by_resource
 from cbwk_jax.core.scaling import Scaling
 from cbwk_jax.data import _columns, _features, _layouts
+from cbwk_jax.data._arm_costs import logged_costs
 from cbwk_jax.data._blocks import block_scaling
 from cbwk_jax.data._encoder import Encoder
 from cbwk_jax.data._encoding import encode
@@ -219,9 +220,11 @@ def read_log(
     if spec is None:
         encoded, encoder = encode(layout, seen, kinds, components, offered, per_arm, "prefer")
         encoded, values = checks.array("features", encoded), outcomes[:, None]
+        cost_range = by_resource("cost_range", cost_range, resources, len(resources))
         ranges = checked_ranges(reward_range, cost_range, values[..., 0], values[..., 1:])
         spec = _spec(encoded, encoder.form, ranges, resources, len(names))
-        spec = replace(spec, bulk=table_bulk((reward_range, cost_range), values))
+        known = logged_costs(chosen, outcomes[:, 1:], len(names), ranges)
+        spec = replace(spec, bulk=table_bulk((reward_range, cost_range), values), arm_costs=known)
     else:
         encoded, encoder = _as_logged(layout, seen[0], spec), None
     mask = None if offered.all() else offered

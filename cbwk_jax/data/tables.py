@@ -82,7 +82,8 @@ def read_columns(
     else:
         frame, separator = _csv.columns(path, _text(path, encoding), wanted, optional, separator)
         numbers = list(dict.fromkeys(numbers))
-        frame[numbers] = _csv.with_decimal_points(path, frame[numbers], separator, decimal)
+        frame[numbers], mark = _csv.with_decimal_points(path, frame[numbers], separator, decimal)
+        frame.attrs["decimal"] = mark
         return frame
     frame = flattened(frame, wanted)
     places = positions(path, frame.columns, wanted, optional)

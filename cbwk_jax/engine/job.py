@@ -13,6 +13,7 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import n_bytes
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.labels import by_resource, is_labelled
 from cbwk_jax.core.periods import MOST_PERIODS
 from cbwk_jax.engine.delays import empty_buffer
 from cbwk_jax.engine.edits import has_users_code, notice_env_edits
@@ -59,9 +60,32 @@ class Rules:
         return Problem(env.spec, budgets, self.horizon, periods=periods, carry_over=carry_over)
 
 
-def checked_budgets(budgets: Any, k: int) -> Any:
+def _is_list_of_budgets(series: Any, spec: Spec) -> bool:
+    """A Series may name its budgets in place of the resources, as in small and large."""
+    keys, k = list(series.keys()), spec.n_resources
+    could_be_resources = len(keys) == k > 1 and all(isinstance(key, str) for key in keys)
+    return not could_be_resources and not set(map(str, keys)) & set(spec.resource_names or ())
+
+
+def budgets_by_name(budgets: Any, spec: Spec) -> Any:
+    """Budgets that are labelled by resource as rows in the spec's order, and others as they are."""
+    resources = spec.resource_names, spec.n_resources
+    if isinstance(budgets, list | tuple):
+        return [by_resource("budgets", row, *resources) for row in budgets]
+    is_series = getattr(budgets, "ndim", 0) == 1
+    if not is_labelled(budgets) or (is_series and _is_list_of_budgets(budgets, spec)):
+        return budgets
+    columns = by_resource("budgets", budgets, *resources)
+    shapes = {checks.array("budgets", column).shape for column in columns} - {()}
+    if len(shapes) > 1 or any(len(shape) > 1 for shape in shapes):
+        raise ValueError("budgets must give each resource one number, or lists of one length")
+    xp = jnp if checks.traced(columns) else np
+    return xp.column_stack(xp.broadcast_arrays(*map(xp.asarray, columns)))
+
+
+def checked_budgets(budgets: Any, spec: Spec) -> Any:
     """`[n, K]`."""
-    amounts = checks.array("budgets", budgets, above=0)
+    amounts, k = checks.array("budgets", budgets_by_name(budgets, spec), above=0), spec.n_resources
     if amounts.ndim not in (1, 2) or amounts.shape[1:] not in ((), (k,)) or not amounts.size:
         raise ValueError(
             f"budgets must have shape [n], or [n, {k}] for this environment's {k} resource(s), "
@@ -70,9 +94,11 @@ def checked_budgets(budgets: Any, k: int) -> Any:
     return amounts[:, None].repeat(k, axis=1) if amounts.ndim == 1 else amounts
 
 
-def one_budget(budgets: Any, spec: Spec) -> list[Any]:
+def one_budget(budgets: Any, spec: Spec, may_be_zero: bool = False) -> list[Any]:
     """`[K]`, for one run. They stay in float64, so that an agent can count exactly."""
-    if (shape := checks.array("budgets", budgets, above=0).shape) not in ((spec.n_resources,), ()):
+    budgets = by_resource("budgets", budgets, spec.resource_names, spec.n_resources)
+    shape = checks.array("budgets", budgets, above=None if may_be_zero else 0, at_least=0).shape
+    if shape not in ((spec.n_resources,), ()):
         raise ValueError(
             f"budgets must be one number for each of {spec.n_resources} resource(s), "
             f"got shape {list(shape)}"
@@ -86,7 +112,7 @@ def checked_problem(
     spec: Any, horizon: Any, budgets: Any, periods: Any = None, carry_over: Any = False
 ) -> Problem:
     """What a run, an agent and an evaluation all need. Its budgets are still stacked, `[n, K]`."""
-    amounts = checked_budgets(budgets, checks.kind("spec", spec, Spec, "env.spec").n_resources)
+    amounts = checked_budgets(budgets, checks.kind("spec", spec, Spec, "env.spec"))
     horizon = checks.count("horizon", horizon)
     most = min(horizon, MOST_PERIODS)
     if periods is None or (periods := checks.count("periods", periods, at_most=most)) == 1:

@@ -158,6 +158,7 @@ def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
     ranges = _holding([env.spec.ranges for env in worlds])
     spec = replace(
         with_ranges(worlds[0].spec, ranges, _holding([env.spec.usual_ranges for env in worlds])),
+        arm_costs=None,
         arm_names=shared.get("arm_names"),
         resource_names=shared.get("resource_names"),
         restricts_arms=any(env.spec.restricts_arms for env in worlds),

@@ -11,6 +11,8 @@ import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
+from cbwk_jax.core.labels import by_name, by_resource, is_labelled
+from cbwk_jax.data._arm_costs import table_costs
 from cbwk_jax.data._ranges import (
     STOPPING_PAYS,
     checked_ranges,
@@ -50,6 +52,20 @@ def _mask(available: Any) -> Any:
         if not mask.any():
             raise ValueError("available must allow some arm in some context")
     return mask != 0
+
+
+def _columns_by_arm(rewards: Any, available: Any, arm_names: Any) -> list[Any]:
+    """Data frames whose columns are the arms, put in the arms' order."""
+    if arm_names is None and is_labelled(rewards):
+        arm_names = rewards.keys()
+    names = [] if arm_names is None else list(map(str, arm_names))
+
+    def ordered(what: str, given: Any) -> Any:
+        if is_labelled(given) and set(map(str, given.keys())) & set(names):
+            return np.column_stack(by_name(what, given, names))
+        return given
+
+    return [ordered("rewards", rewards), ordered("available", available)]
 
 
 def _filled_in(means: Any, mask: Any) -> Any:
@@ -109,6 +125,12 @@ def table(
     """
     if checks.choice("order", order, ORDERS) != "random" and weights is not None:
         raise ValueError(f"weights cannot go with order={order!r}, which plays no row twice")
+    arm_names = None if arm_names is None else list(arm_names)
+    resource_names = None if resource_names is None else list(resource_names)
+    rewards, available = _columns_by_arm(rewards, available, arm_names)
+    if is_labelled(cost_range):
+        names = None if resource_names is None else list(map(str, resource_names))
+        cost_range = by_resource("cost_range", cost_range, names, np.shape(costs)[-1])
     mask = None if available is None else _mask(available)
     rewards, costs = _filled_in(rewards, mask), _filled_in(costs, mask)
     rewards, costs = checks.array("rewards", rewards), checks.array("costs", costs)
@@ -147,7 +169,8 @@ def table(
     xp = jnp if checks.traced(rewards, costs) else np
     outcomes = xp.concatenate([rewards[..., None], costs], axis=2)
     bulk = table_bulk((reward_range, cost_range), outcomes, noise, fields["weights"])
-    fields["spec"] = replace(fields["spec"], bulk=bulk)
+    arm_costs = table_costs(costs, mask, fields["weights"], noise, ranges)
+    fields["spec"] = replace(fields["spec"], bulk=bulk, arm_costs=arm_costs)
     fields["outcomes"] = jnp.asarray(outcomes.reshape(x * a, -1))
     is_by_round = weights is not None and fields["weights"].ndim == 2
     if order == "random" and mask is None and not is_by_round:

@@ -72,9 +72,8 @@ class BoostedTrees(Oracle):
         return Estimate.around(means, width, task.ranges)
 
     def update(self, task: Task, state: Trees, sample: Sample) -> Trees:
-        return replace(
-            state, history=state.history.add(sample), pulls=count_pull(state.pulls, sample)
-        )
+        history = state.history.add(sample, self.refit_rounds(task.horizon))
+        return replace(state, history=history, pulls=count_pull(state.pulls, sample))
 
     def refit(self, task: Task, state: Trees, rounds: Array) -> Trees:
         history = state.history

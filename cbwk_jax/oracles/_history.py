@@ -32,7 +32,10 @@ def checked_schedule(first_refit: Any, growth: Any) -> tuple[int, float]:
 
 @component
 class History:
-    """A row per round up to the last refit. Rows not yet written have weight 0."""
+    """A row per round up to the last refit. Rows not yet written have weight 0.
+
+    Later rounds overwrite the oldest, so an agent that runs on can refit on recent ones.
+    """
 
     features: Array
     values: Array
@@ -40,17 +43,19 @@ class History:
 
     @staticmethod
     def empty(task: Task, refits: tuple[int, ...]) -> History:
-        # Rounds after the last refit land on a last, spare row, which no fit reads.
+        # Samples of weight 0 land on a last, spare row.
         n = (max(refits, default=0) // CHUNK + 1) * CHUNK
         return History(
             jnp.zeros((n, task.n_features)), jnp.zeros((n, task.n_targets)), jnp.zeros(n)
         )
 
-    def add(self, sample: Sample) -> History:
+    def add(self, sample: Sample, refits: tuple[int, ...]) -> History:
         row = History(sample.features, sample.values, sample.weight)
+        place = lax.rem(jnp.asarray(sample.round, jnp.int32), jnp.int32(max(refits, default=1)))
+        place = jnp.where(sample.weight > 0, place, len(self.weights) - 1)
         return jax.tree.map(
             lambda rows, new: lax.dynamic_update_index_in_dim(
-                rows, new.astype(rows.dtype), sample.round, 0
+                rows, new.astype(rows.dtype), place, 0
             ),
             self,
             row,

@@ -84,7 +84,8 @@ class Logistic(Oracle):
 
     def update(self, task: Task, state: Fitted, sample: Sample) -> Fitted:
         design = state.design.absorb(sample.weight * sample.features, jnp.zeros(0))
-        return Fitted(state.history.add(sample), state.theta, design)
+        history = state.history.add(sample, self.refit_rounds(task.horizon))
+        return Fitted(history, state.theta, design)
 
     def refit(self, task: Task, state: Fitted, rounds: Array) -> Fitted:
         shares = ((state.history.values - task.usual_ranges[:, 0]) / task.scales).T

@@ -99,7 +99,8 @@ class Neural(Oracle):
     def update(self, task: Task, state: Network, sample: Sample) -> Network:
         features = sample.weight * embed(state.layers, sample.features[None])[0]
         head = state.head.absorb(features, sample.weight * sample.values)
-        return replace(state, history=state.history.add(sample), head=head)
+        history = state.history.add(sample, self.refit_rounds(task.horizon))
+        return replace(state, history=history, head=head)
 
     def refit(self, task: Task, state: Network, rounds: Array) -> Network:
         history = state.history

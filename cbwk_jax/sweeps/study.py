@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.labels import by_resource
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.storage import lock
 from cbwk_jax.sweeps import cells, dataset, study_folder
@@ -130,10 +131,11 @@ def _amounts(
     budgets: Mapping[str, Any], env: Environment, horizon: int
 ) -> tuple[np.ndarray, dict[str, int]]:
     """The different budgets `[n, K]`, and each name's place among them."""
-    k = checks.kind("each env", env, Environment, "envs.linear()").spec.n_resources
-    rows = {}
+    spec = checks.kind("each env", env, Environment, "envs.linear()").spec
+    k, rows = spec.n_resources, {}
     for name, rule in budgets.items():
         amount = rule(horizon) if callable(rule) else rule
+        amount = by_resource(f"budget {name!r}", amount, spec.resource_names, k)
         if checks.array(f"budget {name!r}", amount, above=0).shape not in ((), (k,)):
             raise ValueError(f"budget {name!r} must give one number or {k}, got {amount!r}")
         rows[name] = tuple(np.broadcast_to(np.asarray(amount, float), k))

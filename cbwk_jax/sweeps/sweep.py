@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cbwk_jax.engine.job import checked_job
+from cbwk_jax.engine.job import budgets_by_name, checked_job
 from cbwk_jax.sweeps import dataset, store, study_folder
 from cbwk_jax.sweeps.cautions import warn_of_edges, warn_of_flags
 from cbwk_jax.sweeps.grids import Grid, Tuning, expand
@@ -61,7 +61,9 @@ def sweep(
     job = checked_job(env, horizon, budgets, n_trials, seed, 0, periods, carry_over)
     options = Options(stop, regret, batch_size, str(note), devices, engine)
     folder = None if out is None else Path(out).expanduser()
-    runner = SweepRunner(job, expand(policies), budgets, folder, options)
+    runner = SweepRunner(
+        job, expand(policies), budgets_by_name(budgets, job.env.spec), folder, options
+    )
     with progress_bar([runner], progress) as bar:
         results = dataset.assemble(*runner.run(bar))
     warn_of_flags(results)
