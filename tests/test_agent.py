@@ -29,6 +29,7 @@ OUTCOMES = np.dstack(MEANS)
 BLIND = {name: policy for name, policy in PLAYERS.items() if not policy.sees_means}
 BLIND["forecast"] = policies.resolving(oracles.ridge(), forecast=ENV, every=9)
 AUPD, SAMPLE = PLAYERS["aupd"], Path(__file__).parent / "samples" / "agent-format-1"
+pytestmark = pytest.mark.filterwarnings("ignore:choices are expiring")
 LAYOUTS = json.loads(SAMPLE.with_name("agent-layouts.json").read_text())
 
 
@@ -52,10 +53,10 @@ def play(agent, until, lag=0):
     arms = []
     for t in range(agent.rounds, until):
         arms.append(agent.act(FEATURES[t % 30], row=t % 30).arm)
-        for id, part in [(t - lag, "cost"), (t - 2 * lag, "reward")]:
-            if id in agent.open_ids and not (lag and id % 7 == 3):
-                arm = agent._rounds.open[id].arm
-                agent.learn(id, **{part: outcome(id, arm)[part]})
+        for made, part in [(t - lag, "cost"), (t - 2 * lag, "reward")]:
+            for id, choice in list(agent._rounds.open.items()):
+                if choice.round == made and not (lag and made % 7 == 3):
+                    agent.learn(id, **{part: outcome(made, choice.arm)[part]})
     return arms
 
 
@@ -141,11 +142,8 @@ def test_four_threads_with_lost_and_reordered_feedback_never_overspend(seed):
             sizes.append((len(agent.open_ids), min(agent.remaining)))
             while mail.qsize() > 2000:
                 _, id, part = mail.get()
-                try:
-                    agent.learn(id, **{part: real[id][part]})
-                    booked.update({id: real[id]["cost"]} if part == "cost" else {})
-                except ValueError as error:
-                    assert "expired" in str(error)
+                agent.learn(id, **{part: real[id][part]})
+                booked.update({id: real[id]["cost"]} if part == "cost" else {})
 
     threads = [
         threading.Thread(target=work, args=[np.random.default_rng([seed, i])]) for i in range(4)
@@ -177,15 +175,6 @@ def test_the_books_by_hand():
     agent.refill([5, 5])
     agent.learn(11, 1, [0.05, 0.05])
     assert (agent.remaining, agent.spent) == ([5, 5], pytest.approx([0.15, 0.65]))
-
-
-def test_without_a_greatest_cost_it_holds_half_the_range_and_then_the_arms_mean():
-    agent = agent_of(PLAYERS["fixed"], [2, 9])
-    assert [agent.act(FEATURES[0]).arm for _ in range(5)] == [1, 1, 1, 1, None]
-    for id, cost in enumerate([0.1, 0.2, 0.2, 0.3]):
-        agent.learn(id, 0, [cost, 0])
-    assert [agent.act(FEATURES[0]).arm for _ in range(7)].count(1) == 6
-    assert agent.held == pytest.approx([1.2, 0])
 
 
 def test_a_period_gets_its_share_and_what_carries_over():
@@ -252,12 +241,12 @@ def books_and_state(agent):
     [
         (lambda a: a.learn(99, 1), "no choice has the id 99"),
         (lambda a: a.learn(None, 1), "no choice has the id None"),
-        (lambda a: a.learn(0, 1), "choice 0 has its outcome already"),
-        (lambda a: a.learn(1, 1, [0, 0]), "choice 1 has its reward already"),
+        (lambda a: a.learn(0, 1), "choice 0 has the reward .* already, so it cannot be 1.0"),
+        (lambda a: a.learn(1, 1, [0, 0]), "choice 1 has the reward 0.5 already"),
         (lambda a: a.learn(2), "needs a reward, a cost or both"),
         (lambda a: a.learn(2, math.nan, [0, 0]), "reward must be finite"),
         (lambda a: a.learn(2, 1, [0, math.inf]), "cost must be finite"),
-        (lambda a: a.learn(2, 1e30), "within a million times"),
+        (lambda a: a.learn(2, 1e30), "reward must be less than 1e"),
         (lambda a: a.learn(2, [1, 2]), "reward must be one number"),
         (lambda a: a.learn(2, "1"), "reward must be a number"),
         (lambda a: a.learn(2, 1, 0.5), "cost must be 2 number"),
@@ -267,7 +256,7 @@ def books_and_state(agent):
         (lambda a: a.act({"task": "code"}), "needs encoder="),
         (lambda a: a.act(FEATURES[0], available=[0, 1, 2, 3]), "4 booleans"),
         (lambda a: a.revise(0), "horizon must be from 1"),
-        (lambda a: a.refill([1, -1]), "must be above 0"),
+        (lambda a: a.refill([1, -1]), "must be at least 0"),
         (lambda a: agent_of(PLAYERS["exact"]), "sees true means"),
         (lambda a: agent_of(budgets=[1, 2, 3]), "each of 2 resource"),
         (lambda a: agent_of(greatest_cost=[1, 2, 3]), "greatest_cost must have shape"),

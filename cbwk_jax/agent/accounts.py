@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from cbwk_jax.agent.costs import KNOWN, ArmCosts, OpenCosts
 from cbwk_jax.engine.steps import PendingCosts
 
 UNITS = 2.0**150  # in 1; every float32 is a whole number of them
+_ROUNDING = 1 - 1e-6  # a spec's costs are float32
 
 
 @dataclass(slots=True)
@@ -17,50 +20,86 @@ class Account:
     Attributes:
         limit: This period's budget.
         left: What the costs heard so far leave of the `limit`.
-        needs: What each arm needs to be played: its greatest cost if that `is_stated`, and
-            otherwise the mean of its costs so far, of which there are `counts`.
-        greatest_need: No arm has needed more.
-        guess: What an arm holds before its first cost is known.
-        held: What this period's open choices hold of what is `left`.
+        stated: Each arm's greatest cost, if the caller gave them.
+        greatest_need: No arm needs more than this to be played.
+        n_open: This period's choices whose costs have yet to come.
+        held: The sum of what each of those holds.
         spent: Since the start.
         pending: Spending as the policy knows it.
     """
 
     limit: int
     left: int
-    needs: list[float]
-    counts: list[int]
-    is_stated: bool
-    greatest_need: float
-    guess: float
+    arms: list[ArmCosts]
+    stated: list[float] | None
+    greatest_need: float = 0.0
+    n_open: int = 0
     held: int = 0
     spent: int = 0
     pending: PendingCosts = field(default_factory=PendingCosts)
 
-    @staticmethod
-    def of(limit: int, greatest: list[float] | None, guess: float, n_arms: int) -> Account:
-        """An arm without a cost so far needs only that something is left, and holds the `guess`."""
-        needs = greatest or [1e-12 * limit / UNITS] * n_arms
-        return Account(limit, limit, needs, [0] * n_arms, bool(greatest), max(needs), guess)
+    def __post_init__(self) -> None:
+        self.state(self.stated)
 
-    def can_pay(self, amount: float) -> bool:
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> Account:
+        parts: Any = {"arms": [ArmCosts(**x) for x in stored["arms"]]}
+        return Account(**(stored | parts | {"pending": PendingCosts(**stored["pending"])}))
+
+    def state(self, greatest: list[float] | None) -> None:
+        self.stated = greatest
+        self.greatest_need = max(greatest or [max(arm.most, arm.top) for arm in self.arms])
+
+    @property
+    def bound(self) -> int:
+        """What is kept back for the open choices together."""
+        if self.stated:
+            return self.held
+        return int(OpenCosts.of(self.arms, self.held / UNITS).bound * UNITS)
+
+    def _fits(self, amount: float) -> bool:
         """The sum is rounded once, so ten times 0.1 fits into 1. What is free always fits."""
         total = self.limit - self.left + self.held + int(amount * UNITS)
         return amount <= 0 or float(total) <= float(self.limit)
 
-    def hear(self, arm: int, mean: float, n: int = 1) -> None:
-        """Take in the mean of n costs."""
-        self.counts[arm] += n
-        self.needs[arm] += (mean - self.needs[arm]) * (n / self.counts[arm])
-        if mean > self.greatest_need:
-            self.greatest_need = mean
+    def _admits(self, open: OpenCosts, arm: ArmCosts, held: float) -> bool:
+        left = self.left / UNITS
+        if arm.most <= 0 or open.with_another(arm, held).bound * _ROUNDING <= left:
+            return True
+        if arm.count >= KNOWN or arm.n_open:
+            return False
+        # An arm that is not yet known may be tried, one choice at a time.
+        spare = left - open.bound * _ROUNDING
+        return arm.greatest <= max(spare, 0) / _ROUNDING if arm.count else spare > 0
+
+    def payable(self) -> list[bool]:
+        if self.stated:
+            return list(map(self._fits, self.stated))
+        open = OpenCosts.of(self.arms, self.held / UNITS)
+        return [self._admits(open, arm, arm.usual) for arm in self.arms]
+
+    def can_hold(self, arm: int, amount: float) -> bool:
+        """For an arm that is `payable`, where the policy expects more than its usual cost."""
+        own = self.arms[arm]
+        if self.stated or amount <= own.usual:
+            return True
+        return self._admits(OpenCosts.of(self.arms, self.held / UNITS), own, amount)
+
+    def hear(self, arm: int, cost: float) -> None:
+        self.arms[arm].hear(cost)
+        if cost > self.greatest_need and not self.stated:
+            self.state(None)
 
     def refill(self, amount: int, carry_over: bool) -> None:
         if carry_over:
             self.limit, self.left = self.limit + amount, self.left + amount
         else:
             self.limit = self.left = amount
-            self.held = self.pending.spent = 0
+            self.held = self.n_open = self.pending.spent = 0
+        for arm in self.arms:
+            arm.n_open *= carry_over
+            arm.reconsider(amount / UNITS)
+        self.state(self.stated)
 
 
 # For each account: its number, and what one choice has held and estimated in it.
@@ -76,58 +115,97 @@ class Accounts:
     each: list[Account]
     opening: int = 0
 
-    def can_pay(self, arm: int) -> bool:
-        return all(account.can_pay(account.needs[arm]) for account in self.each)
+    def payable(self) -> list[bool]:
+        return list(map(all, zip(*(account.payable() for account in self.each), strict=True)))
 
     def outlook(self) -> tuple[list[float], bool]:
         """What the policy is shown as remaining, and whether some arm may be too expensive."""
         shown, is_tight = [], False
         for account in self.each:
-            shown.append((account.limit - account.pending.spent) / UNITS)
-            is_tight |= (account.left - account.held) / UNITS <= account.greatest_need
+            left = account.left
+            shown.append((account.limit - account.pending.spent) / UNITS if left >= 0 else 0.0)
+            if account.stated:
+                is_tight |= (left - account.held) / UNITS <= account.greatest_need
+            else:
+                is_tight |= left / UNITS <= (account.n_open + 1) * account.greatest_need
         return shown, is_tight
 
-    def hold(self, arm: int, estimates: Sequence[float]) -> Reservations | None:
-        """Reserve money for the arm, or return None if it cannot be paid for.
+    def amounts(self, arm: int, estimates: Sequence[float]) -> list[float]:
+        """What a choice holds. An estimate may be a lower bound, so it may hold more."""
+        amounts = []
+        for k, account in enumerate(self.each):
+            if arm == len(account.arms):
+                amounts.append(0.0)
+            elif account.stated:
+                amounts.append(account.stated[arm])
+            else:
+                own, estimate = account.arms[arm], estimates[k]
+                amounts.append(min(estimate, own.most) if estimate > own.usual else own.usual)
+        return amounts
 
-        An estimate may be a lower bound, so more than that may be held.
-        """
+    def can_hold(self, arm: int, amounts: Sequence[float]) -> bool:
+        each = zip(self.each, amounts, strict=True)
+        return arm == len(self.each[0].arms) or all(x.can_hold(arm, held) for x, held in each)
+
+    def hold(self, arm: int, amounts: Sequence[float], estimates: Sequence[float]) -> Reservations:
         reservations = []
         for k, account in enumerate(self.each):
-            amount, estimate = account.needs[arm], estimates[k]
-            if account.is_stated:
-                pass
-            elif not account.counts[arm]:
-                amount = max(estimate, account.guess)
-            elif estimate > amount and not account.can_pay(amount := estimate):
-                return None
-            reservations.append(
-                (k, int(amount * UNITS) if amount > 0 else 0, int(estimate * UNITS))
-            )
-        for k, held, estimated in reservations:
-            account = self.each[k]
-            account.held += held
-            account.pending.add(estimated)
+            held = estimated = 0
+            if arm < len(account.arms):
+                held, estimated = int(amounts[k] * UNITS), int(estimates[k] * UNITS)
+                account.held += held
+                account.n_open += 1
+                account.arms[arm].n_open += 1
+                account.pending.add(estimated)
+            reservations.append((k, held, estimated))
         return reservations
 
     def settle(
-        self, opening: int, arm: int, reservations: Reservations, costs: list[float] | None
-    ) -> bool:
-        """Book the `costs`, or what was held if None. Return whether one was above its limit."""
-        is_too_expensive = False
+        self,
+        opening: int,
+        arm: int,
+        reservations: Reservations,
+        costs: Sequence[float],
+        believed: Sequence[float],
+    ) -> None:
+        """Book the `costs` in place of the holds. The policy is charged the `believed` ones."""
+        is_current = opening == self.opening
         for k, held, estimated in reservations:
-            account = self.each[k]
-            cost = held if costs is None else int(costs[k] * UNITS)
+            account, cost = self.each[k], int(costs[k] * UNITS)
             account.spent += cost
-            error, is_current = cost - estimated, opening == self.opening
-            account.pending.correct(error, error if is_current else 0)
+            error = cost - estimated
+            told = error if believed is costs else int(believed[k] * UNITS) - estimated
+            account.pending.correct(told, error if is_current else 0)
             if is_current:
                 account.left -= cost
-                account.held -= held
-            if account.is_stated:
-                is_too_expensive |= cost > held
-            elif costs is not None and arm < len(account.needs):
+                if arm < len(account.arms):
+                    account.held -= held
+                    account.n_open -= 1
+                    account.arms[arm].n_open -= 1
+
+    def rebook(
+        self,
+        opening: int,
+        booked: Sequence[float],
+        costs: Sequence[float],
+        believed: Sequence[float],
+    ) -> None:
+        """Replace the costs that were `booked` when a choice closed without its own."""
+        for account, before, cost, told in zip(self.each, booked, costs, believed, strict=True):
+            error = int(cost * UNITS) - int(before * UNITS)
+            in_period = error * (opening == self.opening)
+            account.spent += error
+            account.left -= in_period
+            account.pending.correct(int(told * UNITS) - int(before * UNITS), in_period)
+
+    def hear(self, arm: int, costs: Sequence[float]) -> bool:
+        """Learn from reported costs. Return whether one was above the greatest stated."""
+        is_too_expensive = False
+        for k, account in enumerate(self.each):
+            if arm < len(account.arms):
                 account.hear(arm, costs[k])
+                if account.stated:
+                    is_too_expensive |= costs[k] > account.stated[arm]
         return is_too_expensive
 
     def charge(self, reservations: Reservations) -> list[float]:

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import OrderedDict
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from cbwk_jax.agent.accounts import Reservations
+from cbwk_jax.agent.accounts import UNITS, Reservations
+from cbwk_jax.data.events import Id
+
+REMEMBERED = 10_000  # closed choices of each kind
+EXPIRED, CANCELLED = "expired", "cancelled"
 
 
 class Choice(NamedTuple):
     """`arm` is an index, or None if nothing can be paid for; then `id` is None too."""
 
-    id: int | None
+    id: int | str | None
     arm: int | None
     probability: float
 
 
 @dataclass(slots=True)
-class OpenChoice:
-    """A choice that awaits its `reward` or its `cost`.
+class KeptChoice:
+    """A choice, with as much of its outcome as has come.
 
-    `sample` holds the bytes of its `PendingSample`, which the latest choice does not have yet.
-    Only an agent with a log keeps the `request`.
+    Attributes:
+        opening: Its period, as `Accounts` counts them.
+        reward: As the policy is taught it, like the `cost`.
+        outliers: The reward or the cost as it was reported, where that differs.
+        fingerprint: A hash of its features, if its id is the caller's.
+        fate: `EXPIRED` or `CANCELLED`, if it closed without a whole outcome.
+        sample: The bytes of its `PendingSample`, once its round has ended and while it is open.
     """
 
     arm: int
@@ -29,17 +39,54 @@ class OpenChoice:
     reward_estimate: float
     opening: int
     reservations: Reservations
+    round: int
+    time: float
     reward: float | None = None
     cost: list[float] | None = None
+    outliers: dict[str, Any] | None = None
+    fingerprint: int | None = None
+    fate: str | None = None
     sample: bytes = b""
-    request: bytes = b""
 
-    def fields(self) -> list[Any]:
-        """As JSON holds them."""
-        plain = self.arm, self.probability, self.reward_estimate, self.opening, self.reservations
-        return [*plain, self.reward, self.cost, self.sample.hex(), self.request.hex()]
+    def reported(self, part: str) -> Any:
+        return (self.outliers or {}).get(part, getattr(self, part))
+
+    @property
+    def held(self) -> list[float]:
+        return [held / UNITS for _, held, _ in self.reservations]
+
+    @property
+    def booked(self) -> list[float]:
+        """What stands in the accounts for a closed choice whose cost has not come."""
+        return [0.0 if self.fate == CANCELLED else held for held in self.held]
+
+    def as_json(self) -> list[Any]:
+        return [*(getattr(self, name) for name in _PLAIN_FIELDS), self.sample.hex()]
 
     @staticmethod
-    def of(*fields: Any) -> OpenChoice:
-        given: list[Any] = [*fields[:-2], *map(bytes.fromhex, fields[-2:])]
-        return OpenChoice(*given)
+    def from_json(*stored: Any) -> KeptChoice:
+        given: list[Any] = [*stored[:-1], bytes.fromhex(stored[-1])]
+        return KeptChoice(*given)
+
+
+_PLAIN_FIELDS = [x.name for x in fields(KeptChoice)][:-1]
+Choices = OrderedDict[Id, KeptChoice]
+
+
+@dataclass(slots=True)
+class ClosedChoices:
+    """The latest, so that a repeated call is harmless and a late cost can be booked."""
+
+    paid: Choices = field(default_factory=OrderedDict)
+    unpaid: Choices = field(default_factory=OrderedDict)
+
+    def add(self, id: Id, choice: KeptChoice) -> None:
+        choice.sample, own = b"", self.unpaid
+        if choice.cost is not None:
+            choice.reservations, own = [], self.paid
+        own[id] = choice
+        if len(own) > REMEMBERED:
+            own.popitem(last=False)
+
+    def get(self, id: Id) -> KeptChoice | None:
+        return self.paid.get(id) or self.unpaid.get(id)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, field
 
 from cbwk_jax.core.periods import period_start
+
+_REMEMBERED = 7  # periods
 
 
 @dataclass(slots=True)
@@ -12,6 +15,7 @@ class Clock:
     """`horizon` rounds are expected from round `start` on, and this `period` lasts until `end`.
 
     Once traffic has left the first schedule, the policy plans again in round `next_plan`.
+    `lengths` are the rounds between the latest refills.
     """
 
     horizon: int
@@ -22,6 +26,7 @@ class Clock:
     start: int = 0
     period: int = 0
     refitted: int = -1
+    lengths: list[int] = field(default_factory=list)
 
     @staticmethod
     def of(horizon: int, periods: int) -> Clock:
@@ -33,6 +38,17 @@ class Clock:
     def expect(self, start: int, horizon: int) -> None:
         self.start, self.horizon, self.next_plan = start, horizon, max(self.round, 1)
         self.end = self._period_end()
+
+    def recent_lengths(self, guess: int) -> list[int]:
+        """With the period that now ends. The first may be partial, so counts as the `guess`."""
+        if not (length := self.round - self.start):
+            return self.lengths
+        return [*self.lengths, length if self.lengths else max(length, guess)][-_REMEMBERED:]
+
+    def forecast(self, guess: int) -> int:
+        """Of the next period. It rises at once, since one that is too low refuses requests."""
+        lengths = self.recent_lengths(guess) or [guess]
+        return min(max(lengths[-1], statistics.median_low(lengths)), 2**30)
 
     def turns(self) -> bool:
         """Begin the next period, if it is due."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,20 +11,28 @@ import jax
 import numpy as np
 
 from cbwk_jax.agent import steps
+from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.exploration import Exploration
 from cbwk_jax.agent.steps import AgentState, Moment, Request
 from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.traces import program_hash
 from cbwk_jax.engine.in_place import PackedBuffer, blank, bound, on_host, stage_of
 from cbwk_jax.engine.segments import due_rounds
 from cbwk_jax.engine.steps import sample_targets
-from cbwk_jax.types import Decision, EarlyFeedback, Policy, Problem
+from cbwk_jax.types import Decision, EarlyFeedback, Policy
 
 
 class CompiledPolicy:
-    def __init__(self, policy: Policy, problem: Problem, seed: Any, explore: Any) -> None:
+    """`policy` is the caller's, and `live` is the same with its oracles wrapped for an agent."""
+
+    def __init__(
+        self, policy: Policy, live: Policy, config: AgentConfig, has_first_defaults: bool
+    ) -> None:
+        self.policy, self.has_first_defaults = policy, has_first_defaults
+        problem = config.problem()
         spec, whole, flag = problem.spec, np.int32(0), np.bool_(False)
         each, mask = np.zeros(spec.n_resources), np.zeros(spec.n_actions, bool)
-        features = np.zeros(steps.features_shape(spec))
+        features = np.zeros(config.features_shape)
         kinds: list[Any] = [
             (Request, features, mask, mask),
             (Moment, whole, whole, whole, each),
@@ -33,15 +42,25 @@ class CompiledPolicy:
         self.request, self.moment, self.decision, self.feedback = buffers = [
             PackedBuffer(kind(*fields)) for kind, *fields in kinds
         ]
-        given = on_host((policy, problem, seed, explore, each + 1))
+        self.usual_costs, exploration = None, None
+        if config.explore:
+            self.usual_costs = PackedBuffer(np.zeros((spec.n_resources, spec.n_arms)))
+            exploration = Exploration(on_host(config.explore), self.usual_costs.arrays)
+        given: Any = (
+            *on_host((live, problem, np.uint32(config.seed))),
+            exploration,
+            on_host(each + 1),
+        )
         agent = AgentState(*given, *(x.arrays for x in buffers))
         state, sample = steps.later_shapes.eval_shape(abstract(agent))
         self.sample, self.features = PackedBuffer(sample), np.asarray(agent.request.features)
         self.masks = self.request.memory[self.features.nbytes :]
         self.agent = agent = replace(agent, state=blank(state), sample=self.sample.arrays)
 
-        self.targets, self.sees_row = sample_targets(policy, problem), policy.sees_row
-        self.refits, self.replans = due_rounds(policy, problem)
+        self.targets, self.sees_row = sample_targets(live, problem), live.sees_row
+        self.refits, self.replans = due_rounds(live, problem)
+        self.horizon, has_history = problem.horizon, problem.horizon in live.refit_rounds(problem)
+        self.refit_gap = max(problem.horizon // 4, 1) if has_history and self.refits else 0
         self.pauses = self.refits | self.replans
         # All are compiled now, so that no request waits for it.
         self.choose, self.end_round = bound(steps.choose, agent), bound(steps.end_round, agent)
@@ -49,6 +68,9 @@ class CompiledPolicy:
         self.replan = bound(steps.replan, agent)
         if self.refits:
             self.refit = bound(steps.refit, agent)
+
+    def is_late_refit(self, round: int) -> bool:
+        return round >= self.horizon and not (round - self.horizon) % self.refit_gap
 
     def pace_to(self, rate: np.ndarray) -> None:
         """Show the policy budgets with this rate, in each resource that has something left."""
@@ -80,7 +102,10 @@ class CompiledPolicy:
             for i, leaf in enumerate(jax.tree.leaves(group))
         }
 
+    @functools.cached_property
     def computation(self) -> str:
+        """A hash of what the policy computes, whatever share it explores."""
+        shapes = abstract(replace(self.agent, exploration=None))
         used = steps.choose, steps.end_round, steps.replan, *map(steps.LEARN.get, self.targets)
         used += (steps.refit,) * bool(self.refits)
-        return program_hash([stage_of(abstract(self.agent), step).jaxpr for step in used])
+        return program_hash([stage_of(shapes, step).jaxpr for step in used])

@@ -1,46 +1,67 @@
-"""What an agent is set up with, and the checks of what it is then told."""
+"""What an agent is set up with."""
 
 from __future__ import annotations
 
 import functools
-import math
 import reprlib
+import zoneinfo
 from dataclasses import dataclass, replace
-from decimal import Decimal
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 
+from cbwk_jax.agent import calendar, outliers
 from cbwk_jax.agent.accounts import UNITS
-from cbwk_jax.agent.steps import as_live, features_shape
+from cbwk_jax.agent.steps import as_live
 from cbwk_jax.core import checks
-from cbwk_jax.core.labels import arm_labels
+from cbwk_jax.core.labels import action_labels, arm_labels, by_name, by_resource, is_labelled
 from cbwk_jax.data._encoder import Encoder
+from cbwk_jax.data.events import cost_keys, features_shape
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, one_budget
 from cbwk_jax.types import Policy, Problem, Spec
 
-_NUMBERS = float, int, np.floating, Decimal
 LONGEST_WAIT = 10**6  # requests, and so open choices
-# One value far past these would overflow the policy's sums, and spoil every later choice.
-_LARGEST, _LARGEST_SQUARE, _MOST_RANGES = 1e15, 1e30, 1e6
+LARGEST = 1e15  # a value past this would overflow the policy's sums
+_IDLE_RATE = 0.1  # of a cost's scale: what a policy is shown for a budget of 0, since it divides
+_NOT_SETTINGS = ("spec", "encoder", "explore", "n_past")
 
 
 @dataclass(frozen=True)
 class AgentConfig:
+    """Either `expire_after` or `expire_seconds` is None. `greatest_cost` is `[A, K]`."""
+
     spec: Spec
     horizon: int
     budgets: list[float]
     seed: int
     periods: int
     carry_over: bool
-    expire_after: int
+    expire_after: int | None
     explore: float
     encoder: Encoder | None
+    greatest_cost: list[list[float]] | None
+    default_reward: float | None
+    every: str | None
+    timezone: str
+    expire_seconds: float | None = None
     n_past: int = 0
 
+    def settings(self) -> dict[str, Any]:
+        """Those that all workers share, as JSON holds them."""
+        return {x: getattr(self, x) for x in self.__dataclass_fields__ if x not in _NOT_SETTINGS}
+
+    @staticmethod
+    def layout(spec: Spec) -> dict[str, Any]:
+        sizes = {"features": features_shape(spec), "resources": cost_keys(spec)}
+        return {"arms": action_labels(spec), **sizes}
+
     def problem(self) -> Problem:
-        given = as_live(self.spec), self.horizon, [self.budgets], self.periods, self.carry_over
+        horizon = checks.count("horizon", self.horizon)
+        idle = _IDLE_RATE * horizon * np.asarray(self.spec.scales[1:], float)
+        budgets = np.where(np.array(self.budgets) > 0, self.budgets, idle)
+        given = as_live(self.spec), horizon, [budgets], self.periods, self.carry_over
         stacked = checked_problem(*given)
         return replace(stacked, budgets=stacked.budgets[0])
 
@@ -54,83 +75,88 @@ class AgentConfig:
         """One period's share of the budgets."""
         return [int(amount * UNITS) // self.periods for amount in self.budgets]
 
+    @property
+    def stated(self) -> list[Any]:
+        """For each resource, the list of the arms' greatest costs, or None."""
+        if self.greatest_cost is None:
+            return [None] * len(self.budgets)
+        return np.transpose(self.greatest_cost).tolist()
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        return action_labels(self.spec)
+
+    @functools.cached_property
+    def actions(self) -> dict[str, int]:
+        return {name: i for i, name in enumerate(self.labels)}
+
     @functools.cached_property
     def every_action(self) -> bytes:
         return bytes([1] * self.spec.n_actions)
 
     @functools.cached_property
-    def _shape(self) -> tuple[int, ...]:
+    def features_shape(self) -> tuple[int, ...]:
         return features_shape(self.spec)
 
     @functools.cached_property
-    def _largest(self) -> list[float]:
-        ranges = np.asarray(self.spec.ranges).tolist()
-        return [max(-low, high) + _MOST_RANGES * (high - low or 1) for low, high in ranges]
-
-    def checked_features(self, features: Any) -> np.ndarray:
-        if type(features) is not np.ndarray or features.dtype.kind != "f":
-            if features is None and self._shape == (1,):
-                features = [1.0]
-            elif hasattr(features, "keys") and self.encoder:
-                features = self.encoder(features)
-            elif isinstance(features, dict):
-                raise ValueError("features are a row, so the agent needs encoder=")
-            features = checks.array("features", features)
-        if features.shape != self._shape:
-            wanted, found = list(self._shape), list(features.shape)
-            raise ValueError(f"features must have shape {wanted}, got {found}")
-        if not (flat := features.ravel()).dot(flat) < _LARGEST_SQUARE:
-            checks.array("features", features, at_least=-_LARGEST, at_most=_LARGEST)
-        return features
-
-    def checked_mask(self, available: Any) -> bytes:
-        mask, n = np.asarray(available), self.spec.n_arms
-        if mask.shape != (n,) or mask.dtype != bool:
-            raise ValueError(f"available must be {n} booleans, got {reprlib.repr(available)}")
-        return mask.tobytes() + self.every_action[n:]
-
-    def _amount(self, name: str, value: Any, target: int) -> float:
-        if type(value) is not float:
-            if not isinstance(value, _NUMBERS):
-                checks.number(name, value)
-            value = float(value)
-        if not abs(value) <= self._largest[target]:
-            rule = "within a million times the spec's range" if math.isfinite(value) else "finite"
-            raise ValueError(f"{name} must be {rule}, got {value:g}")
-        return value
-
-    def checked_outcome(self, reward: Any, cost: Any) -> tuple[float | None, list[float] | None]:
-        if reward is None and cost is None:
-            raise ValueError("learn needs a reward, a cost or both")
-        if cost is not None:
-            if type(cost) is not list:
-                cost = cost.tolist() if hasattr(cost, "tolist") else cost
-                cost = cost if isinstance(cost, list | tuple) else [cost]
-            if len(cost) != (k := len(self.budgets)):
-                raise ValueError(f"cost must be {k} number(s), got {reprlib.repr(cost)}")
-            given, cost = cost, []
-            for value in given:
-                cost.append(self._amount("cost", value, 1 + len(cost)))
-        return None if reward is None else self._amount("reward", reward, 0), cost
+    def fences(self) -> list[tuple[float, float]]:
+        return outliers.fences(self.spec)
 
 
-def checked_greatest(greatest: Any, spec: Spec) -> list[Any]:
-    """For each resource, the list of the arms' greatest costs, or None."""
-    a, k = spec.n_arms, spec.n_resources
+def checked_greatest(greatest: Any, spec: Spec) -> list[list[float]] | None:
+    """`[A, K]`. Labels may be the arms' or the resources', or one inside the other."""
+    a, k, arms, what = spec.n_arms, spec.n_resources, arm_labels(spec), "greatest_cost"
+
+    def of_one(value: Any, n: int) -> np.ndarray:
+        if (shape := checks.array(what, value, at_least=0).shape) not in ((), (n,)):
+            raise ValueError(f"each entry of {what} must be 1 or {n} numbers, got {list(shape)}")
+        return np.broadcast_to(np.asarray(value, float), n)
+
     if greatest is None:
-        return [None] * k
-    if hasattr(greatest, "keys"):
-        by_name, names = {str(x): cost for x, cost in greatest.items()}, arm_labels(spec)
-        if not set(names) <= set(by_name):
-            raise ValueError(f"greatest_cost must name the arms {names}, got {list(by_name)}")
-        greatest = np.reshape([by_name[name] for name in names], (a, -1))
-    shape = checks.array("greatest_cost", greatest, at_least=0).shape
+        return None
+    if is_labelled(greatest):
+        keys = set(map(str, greatest.keys()))
+        if keys & set(arms) or len(keys) != k:
+            own = {name: value for name, value in greatest.items() if str(name) in arms}
+            rows = (by_resource(what, x, spec.resource_names, k) for x in by_name(what, own, arms))
+            return [of_one(row, k).tolist() for row in rows]
+        columns = by_resource(what, greatest, spec.resource_names, k)
+        return np.transpose([of_one(by_name(what, x, arms), a) for x in columns]).tolist()
+    shape = checks.array(what, greatest, at_least=0).shape
     if shape not in ((), (k,), (a, k), *[(a,)] * (k == 1)):
-        raise ValueError(
-            f"greatest_cost must have shape [], [{k}] or [{a}, {k}], got {list(shape)}"
-        )
-    rows = np.asarray(greatest, float).reshape(-1, k if shape else 1)
-    return np.broadcast_to(rows, (a, k)).T.tolist()
+        raise ValueError(f"{what} must have shape [], [{k}] or [{a}, {k}], got {list(shape)}")
+    table = np.asarray(greatest, float).reshape(-1, k if shape else 1)
+    return np.broadcast_to(table, (a, k)).tolist()
+
+
+def checked_changes(spec: Spec, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a running agent can change, from any of them as the caller gave them."""
+    found = dict(given)
+    if "budgets" in given:
+        found["budgets"] = one_budget(given["budgets"], spec, may_be_zero=True)
+    if "greatest_cost" in given:
+        found["greatest_cost"] = checked_greatest(given["greatest_cost"], spec)
+    if (reward := given.get("default_reward")) is not None:
+        checks.number("default_reward", reward, at_least=-LARGEST, at_most=LARGEST)
+        found["default_reward"] = float(reward)
+    if isinstance(wait := given.get("expire_after"), timedelta):
+        checks.number("expire_after, in seconds,", wait.total_seconds(), above=0)
+        found |= {"expire_after": None, "expire_seconds": wait.total_seconds()}
+    elif "expire_after" in given:
+        wait = checks.count("expire_after, if not a timedelta,", wait, at_most=LONGEST_WAIT)
+        found |= {"expire_after": wait, "expire_seconds": None}
+    return found
+
+
+def _check_calendar(config: AgentConfig) -> None:
+    if config.every is not None:
+        checks.choice("every", config.every, calendar.LENGTHS)
+        if config.periods > 1:
+            raise ValueError("periods go by requests and every by the calendar, so give only one")
+    try:
+        zoneinfo.ZoneInfo(config.timezone)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"timezone must be like Europe/Paris, got {config.timezone!r}") from None
 
 
 def checked_config(config: AgentConfig) -> AgentConfig:
@@ -141,14 +167,17 @@ def checked_config(config: AgentConfig) -> AgentConfig:
         raise TypeError(
             f"encoder must be envs.encoder(env) or a log's, got {reprlib.repr(config.encoder)}"
         )
-    config = replace(config, budgets=one_budget(config.budgets, spec))
+    names = "budgets", "greatest_cost", "default_reward", "expire_after"
+    config = replace(config, **checked_changes(spec, {x: getattr(config, x) for x in names}))
     problem = config.problem()
-    return replace(
+    config = replace(
         config,
         horizon=problem.horizon,
         seed=int(checks.word("seed", config.seed)),
         periods=problem.periods or 1,
         carry_over=bool(config.carry_over),
-        expire_after=checks.count("expire_after", config.expire_after, at_most=LONGEST_WAIT),
         explore=float(config.explore),
+        timezone=str(config.timezone),
     )
+    _check_calendar(config)
+    return config

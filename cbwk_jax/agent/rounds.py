@@ -6,17 +6,33 @@ Arguments are already checked, and the caller holds the lock.
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from cbwk_jax.agent.accounts import UNITS, Accounts
-from cbwk_jax.agent.choices import OpenChoice
+from cbwk_jax.agent.calendar import Arrivals
+from cbwk_jax.agent.choices import CANCELLED, EXPIRED, Choices, ClosedChoices, KeptChoice
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.outliers import Outliers
+from cbwk_jax.data.events import Id
 
 _MOST_ROUNDS = 2**31 - 1  # that a policy can count
+
+
+@dataclass(slots=True)
+class Counts:
+    """Since the start. `plays` has an entry for each action."""
+
+    plays: list[int]
+    refusals: int = 0
+    expiries: int = 0
+    missing_rewards: int = 0
+    cancellations: int = 0
+    above_greatest_cost: int = 0
 
 
 @dataclass(slots=True)
@@ -30,36 +46,41 @@ class Rounds:
     compiled: CompiledPolicy
     accounts: Accounts
     clock: Clock
-    open: dict[int, OpenChoice] = field(default_factory=dict)
-    latest: OpenChoice | None = None
+    counts: Counts
+    arrivals: Arrivals | None = None
+    outliers: Outliers = field(default_factory=Outliers)
+    open: Choices = field(default_factory=OrderedDict)
+    closed: ClosedChoices = field(default_factory=ClosedChoices)
+    latest: KeptChoice | None = None
+    next_id: int = 0
     reward_correction: float = 0.0  # as in the engine's `DelayBuffer`
 
-    def begin(self, row: int) -> bool:
+    def begin(self, features: np.ndarray, row: int, time: float) -> bool:
         """Begin a new round, and say whether some arm may be too expensive."""
         clock, compiled = self.clock, self.compiled
         if self.latest:
             self.end()
-        if self.open and (lost := self.open.pop(clock.round - self.config.expire_after, None)):
-            self._expire(lost)
         if clock.round >= clock.end:
             self._turn_periods()
+        if self.arrivals:
+            self.arrivals.count(time)
         remaining, is_tight = self.accounts.outlook()
         compiled.moment.write(clock.round & _MOST_ROUNDS, clock.rounds_left(), row, *remaining)
         if clock.round in compiled.pauses or clock.round >= clock.next_plan:
             self._between_rounds()
+        if compiled.refit_gap and compiled.is_late_refit(clock.round):
+            compiled.refit()
+        compiled.features[...] = features
         return is_tight
 
-    def choose(self, features: np.ndarray, available: bytes, row: int) -> OpenChoice | None:
+    def choose(self, available: bytes, is_tight: bool, time: float) -> KeptChoice | None:
         """The policy's choice among the arms that can be paid for."""
-        compiled, accounts, n, allowed = (
-            self.compiled,
-            self.accounts,
-            self.config.spec.n_arms,
-            available,
-        )
-        if self.begin(row):
-            allowed = bytes(available[a] and accounts.can_pay(a) for a in range(n)) + available[n:]
-        compiled.features[...] = features
+        compiled, accounts, allowed = self.compiled, self.accounts, available
+        n = self.config.spec.n_arms
+        if is_tight:
+            allowed = bytes(map(min, available, accounts.payable())) + available[n:]
+        if compiled.usual_costs:
+            compiled.usual_costs.write(*[arm.usual for x in accounts.each for arm in x.arms])
         while True:
             compiled.masks[:] = available + allowed
             if 1 not in (allowed if allowed == available else allowed[:n]):
@@ -70,38 +91,80 @@ class Rounds:
                 raise RuntimeError(f"the policy met a NaN, or chose an arm that it cannot: {arm}")
             if not allowed[arm]:
                 break
-            reservations = (
-                accounts.hold(arm, costs) if arm < n else [(k, 0, 0) for k in range(len(costs))]
-            )
-            if reservations:
-                self.latest = OpenChoice(arm, probability, reward, accounts.opening, reservations)
-                self.open[self.clock.round] = self.latest
-                self.clock.round += 1
-                return self.latest
+            amounts = accounts.amounts(arm, costs)
+            if not is_tight or accounts.can_hold(arm, amounts):
+                return self.play(arm, probability, reward, costs, amounts, time)
             allowed = allowed[:arm] + b"\0" + allowed[arm + 1 :]
-        self._skip()
+        self.skip()
         return None
 
-    def hear(self, id: int, reward: float | None, cost: list[float] | None) -> bool:
-        """Take in an outcome, and return whether its cost was above the greatest stated."""
-        choice, is_too_expensive = self.open[id], False
+    def play(
+        self,
+        arm: int,
+        probability: float,
+        reward: float,
+        costs: list[float],
+        held: list[float],
+        time: float,
+    ) -> KeptChoice:
+        """Hold the money for a decision with these estimates. The caller gives it an id."""
+        accounts, clock = self.accounts, self.clock
+        money = accounts.hold(arm, held, costs)
+        choice = KeptChoice(arm, probability, reward, accounts.opening, money, clock.round, time)
+        self.latest = choice
+        self.counts.plays[arm] += 1
+        clock.round += 1
+        return choice
+
+    def skip(self) -> None:
+        compiled, zeros = self.compiled, [0.0] * len(self.accounts.each)
+        compiled.decision.write(0, 0.0, *zeros, 1.0)
+        compiled.feedback.write(0.0, *zeros, False, True)
+        compiled.end_round()
+        compiled.learn(compiled.targets, 0.0, zeros, False)
+        self.counts.refusals += 1
+        self.clock.round += 1
+
+    def take_in(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
+        """Note an outcome on its choice, and learn what it says of the arm's costs."""
+        fences, is_odd = self.config.fences, bool(self.outliers.running)
         if reward is not None:
             choice.reward = reward
+            is_odd |= not fences[0][0] <= reward <= fences[0][1]
         if cost is not None:
             choice.cost = cost
-            is_too_expensive = self.accounts.settle(
-                choice.opening, choice.arm, choice.reservations, cost
-            )
-        if is_whole := choice.reward is not None and choice.cost is not None:
-            del self.open[id]
+            self.counts.above_greatest_cost += self.accounts.hear(choice.arm, cost)
+            for k, amount in enumerate(cost, 1):
+                is_odd |= not fences[k][0] <= amount <= fences[k][1]
+        if is_odd and choice.arm < self.config.spec.n_arms:
+            self._temper(choice, reward, cost)
+
+    def _temper(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
+        def believed(target: int, value: float) -> float:
+            plays = self.counts.plays[choice.arm]
+            return self.outliers.believed(self.config.spec, target, choice.arm, value, plays)
+
+        if reward is not None and (own := believed(0, reward)) != reward:
+            choice.reward, choice.outliers = own, {**(choice.outliers or {}), "reward": reward}
+        if cost and (each := [believed(k, x) for k, x in enumerate(cost, 1)]) != cost:
+            choice.cost, choice.outliers = each, {**(choice.outliers or {}), "cost": cost}
+
+    def hear(self, id: Id, reward: float | None, cost: list[float] | None) -> None:
+        """Take in the parts of an open choice's outcome that are new."""
+        choice = self.open[id]
+        self.take_in(choice, reward, cost)
+        if cost is not None and choice.cost is not None:
+            self.accounts.settle(choice.opening, choice.arm, choice.reservations, cost, choice.cost)
+        is_whole = choice.reward is not None and choice.cost is not None
         if choice is not self.latest:
             self.end()
             self.deliver(choice, reward is not None, cost is not None, observed=True)
-            if reward is not None:
-                self.reward_correction += reward - choice.reward_estimate
+            if reward is not None and choice.reward is not None:
+                self.reward_correction += choice.reward - choice.reward_estimate
         elif is_whole:
             self.end()
-        return is_too_expensive
+        if is_whole:
+            self.closed.add(id, self.open.pop(id))
 
     def end(self) -> None:
         if (choice := self.latest) is None:
@@ -119,9 +182,52 @@ class Rounds:
             choice.sample = compiled.sample.memory.tobytes()
             self.deliver(choice, reward is not None, cost is not None, observed=True)
 
+    def deliver(self, choice: KeptChoice, reward: bool, cost: bool, observed: bool) -> None:
+        """Teach the parts that are new, or the whole once it is in, as the policy wants."""
+        compiled, targets = self.compiled, ("reward",) * reward + ("costs",) * cost
+        if compiled.targets == ("all",):
+            targets = ("all",) * (not observed or None not in (choice.reward, choice.cost))
+        if targets and choice.sample:  # a choice from another policy's file has none
+            compiled.sample.memory[:] = choice.sample
+            costs = choice.cost or [0.0] * len(choice.reservations)
+            compiled.learn(targets, choice.reward or 0.0, costs, observed)
+
+    def close(self, id: Id, fate: str, default_reward: float | None = None) -> None:
+        """End an open choice whose outcome is not whole."""
+        self.end()
+        choice, counts = self.open.pop(id), self.counts
+        choice.fate, reward, cost = fate, choice.reward, choice.cost
+        is_null = choice.arm == self.config.spec.n_arms
+        counts.cancellations += fate == CANCELLED
+        counts.expiries += fate == EXPIRED
+        counts.missing_rewards += fate == EXPIRED and reward is None and not is_null
+        if cost is None:
+            booked = choice.booked
+            self.accounts.settle(choice.opening, choice.arm, choice.reservations, booked, booked)
+        if default_reward is None or is_null:
+            self.deliver(choice, reward is None, cost is None, observed=False)
+        else:
+            self._teach_default(choice, default_reward)
+        choice.reward, choice.cost = reward, cost
+        self.closed.add(id, choice)
+
+    def _teach_default(self, choice: KeptChoice, default_reward: float) -> None:
+        """A policy that only learns from whole outcomes gets the usual cost for a missing one."""
+        is_silent, is_unpaid = choice.reward is None, choice.cost is None
+        is_whole = self.compiled.targets == ("all",)
+        if is_silent:
+            choice.reward = default_reward
+            self.reward_correction += default_reward - choice.reward_estimate
+        if is_unpaid and is_whole:
+            choice.cost = [account.arms[choice.arm].usual for account in self.accounts.each]
+        self.deliver(choice, is_silent, False, observed=True)
+        if is_unpaid and not is_whole:
+            self.deliver(choice, False, True, observed=False)
+
     def expect(self, start: int, horizon: int) -> None:
         """Spread what is left over a new forecast."""
         clock, config = self.clock, self.config
+        self.end()
         clock.expect(start, horizon)
         self._turn_periods()
         to_come = np.array(config.share, float) / UNITS * (clock.periods - 1 - clock.period)
@@ -141,26 +247,3 @@ class Rounds:
             clock.planned()
         elif is_new and clock.round in compiled.replans:
             compiled.replan()
-
-    def _skip(self) -> None:
-        compiled, zeros = self.compiled, [0.0] * len(self.accounts.each)
-        compiled.decision.write(0, 0.0, *zeros, 1.0)
-        compiled.feedback.write(0.0, *zeros, False, True)
-        compiled.end_round()
-        compiled.learn(compiled.targets, 0.0, zeros, False)
-        self.clock.round += 1
-
-    def deliver(self, choice: OpenChoice, reward: bool, cost: bool, observed: bool) -> None:
-        """Teach the parts that are new, or the whole once it is in, as the policy wants."""
-        compiled, targets = self.compiled, ("reward",) * reward + ("costs",) * cost
-        if compiled.targets == ("all",):
-            targets = ("all",) * (not observed or None not in (choice.reward, choice.cost))
-        if targets:
-            compiled.sample.memory[:] = choice.sample
-            costs = choice.cost or [0.0] * len(choice.reservations)
-            compiled.learn(targets, choice.reward or 0.0, costs, observed)
-
-    def _expire(self, choice: OpenChoice) -> None:
-        if choice.cost is None:
-            self.accounts.settle(choice.opening, choice.arm, choice.reservations, None)
-        self.deliver(choice, choice.reward is None, choice.cost is None, observed=False)

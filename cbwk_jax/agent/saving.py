@@ -2,138 +2,194 @@
 
 from __future__ import annotations
 
+import io
 import json
+import uuid
 import zipfile
-from dataclasses import asdict, fields, replace
+from collections import OrderedDict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import jax
 import numpy as np
 
 from cbwk_jax.agent.accounts import Account, Accounts
-from cbwk_jax.agent.choices import OpenChoice
+from cbwk_jax.agent.calendar import Arrivals
+from cbwk_jax.agent.choices import ClosedChoices, KeptChoice
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
-from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.agent.outliers import Outliers
+from cbwk_jax.agent.rounds import Counts, Rounds
+from cbwk_jax.agent.starting import compiled_for
+from cbwk_jax.agent.warm_start import learn_from_past
 from cbwk_jax.core.description import description
 from cbwk_jax.core.files import written_whole
-from cbwk_jax.core.scaling import Scaling
+from cbwk_jax.core.traces import digest
 from cbwk_jax.data._encoder import Encoder
+from cbwk_jax.data.events import Event, spec_as_json, spec_from_json
 from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.engine.in_place import on_host
-from cbwk_jax.engine.steps import PendingCosts
 from cbwk_jax.storage import identity, migrations
-from cbwk_jax.types import Policy, Spec
+from cbwk_jax.types import Policy, Sample
 
-FORMAT = 3
+FORMAT = 4
 _HEADER = "cbwk_agent"
-_SHAPES = ("n_arms", "n_features", "null_arm", "arm_names", "resource_names", "shared_context")
-_SCALING = [field.name for field in fields(Scaling) if field.name != "in_blocks"]
 Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 
-def contents(rounds: Rounds, has_first_defaults: bool) -> Contents:
+def new_position() -> dict[str, Any]:
+    """In a log that has no line yet. `agent` tells its lines from those of others."""
+    return {"agent": uuid.uuid4().hex[:16], "number": 0, "path": None}
+
+
+def contents(rounds: Rounds, log: Any = None, past: Sample | None = None) -> Contents:
     """A copy, so that the agent can go on while it is written."""
-    config, spec = rounds.config, rounds.config.spec
-    settings = asdict(replace(config, spec=None, encoder=None))  # type: ignore[arg-type]
+    config, compiled = rounds.config, rounds.compiled
+    own = {"explore": config.explore, "n_past": config.n_past}
+    groups = {"open": rounds.open, "paid": rounds.closed.paid, "unpaid": rounds.closed.unpaid}
     header = {
         "format": FORMAT,
-        "config": settings | {"encoder": config.encoder and config.encoder.as_json()},
-        "spec": {name: getattr(spec, name) for name in _SHAPES},
-        "in_blocks": spec.scaling and spec.scaling.in_blocks,
-        "accounts": asdict(rounds.accounts),
-        "clock": asdict(rounds.clock),
-        "open": [[id, *choice.fields()] for id, choice in rounds.open.items()],
-        "latest": rounds.latest and rounds.clock.round - 1,
+        "policy": description({"policy": compiled.policy}),
+        "computation": has_users_code(compiled.policy) and compiled.computation,
+        "build": identity.build(),
+        "has_first_defaults": compiled.has_first_defaults,
+        "config": config.settings() | own,
+        "spec": spec_as_json(config.spec),
+        "encoder": config.encoder and config.encoder.as_json(),
+        "log": log or new_position(),
+        **{
+            name: asdict(getattr(rounds, name))
+            for name in ("accounts", "clock", "counts", "outliers")
+        },
+        "arrivals": rounds.arrivals and asdict(rounds.arrivals),
+        **{name: [[id, *x.as_json()] for id, x in own.items()] for name, own in groups.items()},
+        "has_latest": rounds.latest is not None,
+        "next_id": rounds.next_id,
         "reward_correction": rounds.reward_correction,
-        "has_first_defaults": has_first_defaults,
     }
-    arrays = rounds.compiled.arrays() | {"spec.ranges": spec.ranges, "spec.bulk": spec.bulk}
-    arrays |= {f"spec.scaling.{name}": getattr(spec.scaling, name, None) for name in _SCALING}
-    return header, on_host({name: x for name, x in arrays.items() if x is not None})
+    examples = {f"past.{i}": x for i, x in enumerate(jax.tree.leaves(past))}
+    return header, on_host(compiled.arrays() | examples)
 
 
-def _is_an_agent(path: Path) -> bool:
+def _write(file: IO[bytes], made: Contents) -> None:
+    text = np.frombuffer(json.dumps(made[0]).encode(), np.uint8)
+    np.savez(file, allow_pickle=False, **{_HEADER: text}, **made[1])
+
+
+def as_bytes(made: Contents) -> bytes:
+    _write(file := io.BytesIO(), made)
+    return file.getvalue()
+
+
+def _is_an_agent(source: Path | IO[bytes]) -> bool:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(source) as archive:
             return f"{_HEADER}.npy" in archive.namelist()
     except zipfile.BadZipFile:
         return False
 
 
-def write(path: Path, policy: Policy, compiled: CompiledPolicy, made: Contents) -> None:
+def write(path: Path, made: Contents) -> None:
     if path.is_file() and path.stat().st_size and not _is_an_agent(path):
         raise ValueError(f"{path} holds something other than an agent; name another file")
-    header, arrays = made[0] | {"policy": description({"policy": policy})}, made[1]
-    header["computation"] = has_users_code(policy) and compiled.computation()
-    header["build"] = identity.build()
-    text = np.frombuffer(json.dumps(header).encode(), np.uint8)
     with written_whole(path) as file:
-        np.savez(file, allow_pickle=False, **{_HEADER: text}, **arrays)
+        _write(file, made)
 
 
 class Stored:
-    """A file that was saved with this call's policy. It carries on with the `policy` of its day."""
+    """A saved agent of any format. `name` is what errors call it."""
 
-    def __init__(self, path: Path, policy: Policy) -> None:
-        if not _is_an_agent(path):
-            raise ValueError(f"{path} is not a saved agent, or is cut short")
+    def __init__(self, saved: bytes, name: Any) -> None:
+        if not _is_an_agent(io.BytesIO(saved)):
+            raise ValueError(f"{name} is not a saved agent, or is cut short")
         try:
-            with np.load(path, allow_pickle=False) as file:
-                self.arrays = dict(file)
-            self.header = json.loads(self.arrays.pop(_HEADER).tobytes())
+            with np.load(io.BytesIO(saved), allow_pickle=False) as file:
+                self._arrays = dict(file)
+            header = json.loads(self._arrays.pop(_HEADER).tobytes())
         except (zipfile.BadZipFile, ValueError, EOFError) as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
-        if (version := self.header["format"]) > FORMAT:
-            raise ValueError(f"{path} has format {version}, from a later release; upgrade cbwk-jax")
-        self.path, self.is_old = path, version < FORMAT
-        if self.is_old:
-            self.header = migrations.agent_header(self.header)
-            self.arrays = migrations.agent_spec(self.arrays)
-        self.has_first_defaults, stored = self.header["has_first_defaults"], self.header["policy"]
-        if self.has_first_defaults:
-            policy = migrations.first_agent_policy(policy, stored)
-        self.policy = policy
-        if self.is_old:
-            self._refuse(migrations.differences_by_class(stored, {"policy": policy}))
-        else:
-            self._refuse(identity.differences(stored, description({"policy": policy})))
+            raise ValueError(f"{name} is damaged: {error}") from None
+        self._name, self._format, self.hash = name, header["format"], digest(saved)
+        if self._format > FORMAT:
+            raise ValueError(
+                f"{name} has format {self._format}, from a later release; upgrade cbwk-jax"
+            )
+        if self._format < FORMAT:
+            header, self._arrays = migrations.upgraded_agent(header, self._arrays, self.hash)
+        self._header, self.log = header, header["log"]
+        self.earlier: list[Event] = header.get("earlier", [])
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
-            raise ValueError(f"{self.path} holds another policy: {'; '.join(differences[:3])}")
+            raise ValueError(f"{self._name} holds another policy: {'; '.join(differences[:3])}")
 
-    def config(self) -> AgentConfig:
-        header, scaling = self.header, None
-        if header["in_blocks"] is not None:
-            held: Any = {name: self.arrays.get(f"spec.scaling.{name}") for name in _SCALING}
-            scaling = Scaling(**held, in_blocks=header["in_blocks"])
-        shapes: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in header["spec"].items()}
-        ranges, bulk = self.arrays["spec.ranges"], self.arrays.get("spec.bulk")
-        spec = Spec(ranges, scaling=scaling, bulk=bulk, **shapes)
-        encoder = (text := header["config"]["encoder"]) and Encoder.from_json(text)
-        return AgentConfig(**(header["config"] | {"spec": spec, "encoder": encoder}))
+    def _config(self, explore: float | None) -> AgentConfig:
+        header = self._header
+        encoder = header["encoder"] and Encoder.from_json(header["encoder"])
+        config = AgentConfig(spec_from_json(header["spec"]), encoder=encoder, **header["config"])
+        return config if explore is None else replace(config, explore=explore)
 
-    def rounds(self, config: AgentConfig, compiled: CompiledPolicy) -> Rounds:
-        header, own = self.header, compiled.arrays()
+    def _rounds(self, config: AgentConfig, compiled: CompiledPolicy) -> Rounds:
+        header, accounts = self._header, self._header["accounts"]
+        open, *closed = (
+            OrderedDict((id, KeptChoice.from_json(*own)) for id, *own in header[name])
+            for name in ("open", "paid", "unpaid")
+        )
+        return Rounds(
+            config,
+            compiled,
+            Accounts([*map(Account.from_json, accounts["each"])], accounts["opening"]),
+            Clock(**header["clock"]),
+            Counts(**header["counts"]),
+            header["arrivals"] and Arrivals(**header["arrivals"]),
+            Outliers(**header["outliers"]),
+            open,
+            ClosedChoices(*closed),
+            next(reversed(open.values())) if header["has_latest"] else None,
+            header["next_id"],
+            header["reward_correction"],
+        )
+
+    def rounds(self, policy: Policy, explore: float | None = None) -> Rounds:
+        """It carries on with the defaults of its day, and raises ValueError for another policy."""
+        header, is_old = self._header, self._format < 3
+        if header["has_first_defaults"]:
+            policy = migrations.first_agent_policy(policy, header["policy"])
+        if is_old:
+            self._refuse(migrations.differences_by_class(header["policy"], {"policy": policy}))
+        else:
+            self._refuse(identity.differences(header["policy"], description({"policy": policy})))
+        config = self._config(explore)
+        compiled = compiled_for(policy, config, header["has_first_defaults"])
         is_compared = header["computation"] and header["build"] == identity.build()
-        if is_compared and header["computation"] != compiled.computation():
+        if is_compared and header["computation"] != compiled.computation:
             self._refuse(["its code, or a value that it reads, has changed"])
-        arrays = migrations.agent_arrays(self.arrays, own) if self.is_old else self.arrays
+        own = compiled.arrays()
+        arrays = migrations.agent_arrays(self._arrays, own) if is_old else self._arrays
         stored, given = (
-            {k: f"{x.dtype}{list(x.shape)}" for k, x in each.items() if not k.startswith("spec.")}
+            {k: f"{x.dtype}{list(x.shape)}" for k, x in each.items() if not k.startswith("past.")}
             for each in (arrays, own)
         )
         self._refuse(identity.differences(stored, given))
         for name, array in own.items():
             array[...] = arrays[name]
-        choices = {id: OpenChoice.of(*own) for id, *own in header["open"]}
-        each = (x | {"pending": PendingCosts(**x["pending"])} for x in header["accounts"]["each"])
-        accounts = Accounts([Account(**own) for own in each], header["accounts"]["opening"])
-        clock, latest = Clock(**header["clock"]), choices.get(header["latest"])
-        rounds = Rounds(config, compiled, accounts, clock, choices, latest)
-        rounds.reward_correction = header["reward_correction"]
-        if self.is_old:
-            migrations.agent_open_choices(rounds, self.arrays)
+        rounds = self._rounds(config, compiled)
+        if is_old:
+            migrations.agent_open_choices(rounds, self._arrays)
+        return rounds
+
+    def rounds_for_another(self, policy: Policy, explore: float | None) -> Rounds:
+        """Its accounts and choices, under a policy that starts afresh from the past data."""
+        past: Any = [x for name, x in self._arrays.items() if name.startswith("past.")]
+        config = replace(self._config(explore), n_past=len(past[0]) if past else 0)
+        rounds = self._rounds(config, compiled := compiled_for(policy, config, False))
+        compiled.start(rounds.clock.rounds_left(), rounds.accounts.outlook()[0])
+        if past:
+            learn_from_past(compiled, on_host(Sample(*past, is_past=True)))
+        rounds.latest = None
+        for choice in rounds.open.values():
+            choice.sample = b""
+        if rounds.clock.round:
+            rounds.expect(rounds.clock.start, rounds.clock.horizon)
         return rounds

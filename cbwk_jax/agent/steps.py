@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.arrays import select
+from cbwk_jax.agent.exploration import Exploration
+from cbwk_jax.core.arrays import select, take
 from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.messages import PendingSample
@@ -32,12 +33,7 @@ from cbwk_jax.types import (
 
 def as_live(spec: Spec) -> Spec:
     """Any arm may be missing, and a reward and its costs may come late and apart."""
-    return replace(spec, restricts_arms=True, delays=Delays(Delay(2), Delay(1)))
-
-
-def features_shape(spec: Spec) -> tuple[int, ...]:
-    """The shape of one request's features."""
-    return (spec.n_features,) if spec.shared_context else (spec.n_arms, spec.n_features)
+    return replace(spec, restricts_arms=True, delays=Delays(Delay(2), Delay(1)), arm_costs=None)
 
 
 @component
@@ -64,7 +60,7 @@ class AgentState:
     """A policy, its `state`, and the values that pass between it and Python.
 
     Attributes:
-        explore: The share of uniform choices, if any.
+        exploration: None if it never explores.
         change: For the next `Budget`.
         feedback: What is known as a round ends, or a late outcome.
         sample: The round of a choice, and its pending sample.
@@ -73,7 +69,7 @@ class AgentState:
     policy: Policy
     problem: Problem
     seed: Array
-    explore: Array | None
+    exploration: Exploration | None
     change: Array
     request: Request
     moment: Moment
@@ -109,14 +105,17 @@ def choose(agent: AgentState) -> AgentState:
         return decide(agent.policy, agent.now, agent.state, agent.observation(allowed), draws)
 
     own = decision = among(agent.request.allowed)
-    if agent.explore is not None:
+    if (exploration := agent.exploration) is not None:
         # Given the policy's own draw, this is each arm's probability, whatever the policy.
         arms = agent.request.allowed[: spec.n_arms]
-        share, (arm, chance) = agent.explore * arms.any(), any_allowed(arms, draws, "explored arm")
+        arm, chance = any_allowed(arms, draws, "explored arm")
+        left = agent.moment.remaining, agent.moment.rounds_left
+        shares = arms * exploration.shares(arms, *left, spec.null_arm)
         forced = replace(among(jnp.arange(spec.n_actions) == arm), arm=arm)
-        decision = select(draws.uniform("explore") < share, forced, own)
-        chance = share * chance * (decision.arm < spec.n_arms)
-        decision = replace(decision, probability=chance + (1 - share) * (decision.arm == own.arm))
+        decision = select(draws.uniform("explore") < take(shares, arm), forced, own)
+        explored = chance * (shares * (jnp.arange(spec.n_arms) == decision.arm)).sum()
+        followed = (1 - chance * shares.sum()) * (decision.arm == own.arm)
+        decision = replace(decision, probability=jnp.minimum(explored + followed, 1.0))
     return replace(agent, decision=decision)
 
 
@@ -137,7 +136,8 @@ LEARN = {targets: partial(_learn, targets=targets) for targets in ("reward", "co
 
 
 def refit(agent: AgentState) -> AgentState:
-    return replace(agent, state=agent.policy.refit(agent.now, agent.state, agent.round))
+    rounds = jnp.minimum(agent.moment.round, agent.problem.horizon)
+    return replace(agent, state=agent.policy.refit(agent.now, agent.state, rounds))
 
 
 def replan(agent: AgentState) -> AgentState:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax.agent.accounts import Accounts
 from cbwk_jax.agent.compiled import CompiledPolicy
-from cbwk_jax.agent.steps import AgentState, features_shape
+from cbwk_jax.agent.steps import AgentState
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import describe
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.labels import arm_labels
+from cbwk_jax.core.labels import arm_labels, by_resource, is_labelled
+from cbwk_jax.data.events import features_shape
 from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import bound, on_host
 from cbwk_jax.types import (
@@ -97,8 +97,8 @@ def _arrays_of(log: Log, spec: Spec) -> tuple[Any, ...]:
     return log.features, log.arms, log.outcomes[:, 0], log.outcomes[:, 1:]
 
 
-def checked_past(past: Any, spec: Spec) -> Sample:
-    """Samples, stacked, whose rounds lead up to 0."""
+def checked_past(past: Any, spec: Spec) -> Sample | None:
+    """Samples, stacked, whose rounds lead up to 0; or None if there is nothing to learn."""
     past = _arrays_of(past, spec) if isinstance(past, Log) else past
     if not isinstance(past, tuple | list) or len(past) != 4:
         raise TypeError("past must come from read_log, or be (features, arms, rewards, costs)")
@@ -106,12 +106,18 @@ def checked_past(past: Any, spec: Spec) -> Sample:
     checks.refuse_entries("past arms", arms, arms % 1 != 0, "an index")
     n, arms = arms.size, arms.astype(np.int32)
     features = checks.array("past features", np.ones((n, 1)) if past[0] is None else past[0])
-    rewards, costs = checks.array("past rewards", past[2]), checks.array("past costs", past[3])
+    costs = past[3]
+    if is_labelled(costs) and getattr(costs, "ndim", 2) == 2:
+        costs = np.transpose(
+            by_resource("past costs", costs, spec.resource_names, spec.n_resources)
+        )
+    rewards, costs = checks.array("past rewards", past[2]), checks.array("past costs", costs)
     costs = costs[:, None] if costs.ndim == 1 else costs
     found = [list(x.shape) for x in (features, arms, rewards, costs)]
     if found != (wanted := [[n, *features_shape(spec)], [n], [n], [n, spec.n_resources]]):
         raise ValueError(f"past's arrays must have the shapes {wanted}, got {found}")
-    rows = np.flatnonzero(arms < spec.n_arms)
+    if not len(rows := np.flatnonzero(arms < spec.n_arms)):
+        return None
     features = features[rows] if spec.shared_context else features[rows, arms[rows]]
     values, rounds = np.column_stack([rewards, costs])[rows], np.arange(-len(rows), 0)
     return on_host(Sample(features, arms[rows], values, np.ones(len(rows)), rounds, is_past=True))  # type: ignore[arg-type]
@@ -126,10 +132,5 @@ def _learn_from_past(arrays: tuple[AgentState, Sample]) -> tuple[AgentState, Sam
     return replace(agent, state=lax.fori_loop(0, len(samples.arm), step, agent.state)), samples
 
 
-def learn_from_past(compiled: CompiledPolicy, accounts: Accounts, samples: Sample) -> None:
+def learn_from_past(compiled: CompiledPolicy, samples: Sample) -> None:
     bound(_learn_from_past, (compiled.agent, samples))()
-    for arm in np.unique(samples.arm).tolist():
-        costs = np.asarray(samples.values[samples.arm == arm, 1:], float)
-        for account, mean in zip(accounts.each, costs.mean(axis=0).tolist(), strict=True):
-            if not account.is_stated:
-                account.hear(arm, mean, len(costs))

@@ -13,13 +13,16 @@ from cbwk_jax.offline.evaluation import METHODS, evaluate
 
 _COLUMNS = (
     "arm", "probability", "reward", "costs", "features", "categories", "components",
-    "available", "arms", "null_arm", "separator", "decimal", "encoding",
+    "available", "arms", "null_arm", "separator", "decimal", "encoding", "default_reward",
+    "drop_missing",
 )  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="CSV, JSON Lines or Parquet; a row for each choice")
+    add(
+        "file", metavar="FILE", help="CSV, JSON Lines or Parquet, a row for each choice; or a store"
+    )
     add("--out", type=Path, help="also write the table to this new CSV file")
 
     add = parser.add_argument_group("columns").add_argument
@@ -29,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--costs", nargs="+", default=["cost"], help="one for each resource")
     add("--arms", nargs="+", help="all the arms, if the log may lack some")
     add("--available", metavar="PATTERN", help="True or False for each arm, as in available.{arm}")
+    add("--default-reward", type=float, help="for an agent's choices whose rewards never came")
+    add("--drop-missing", action="store_true", help="leave those choices out instead")
     shared.add_features(add)
 
     add = parser.add_argument_group("the runs to estimate").add_argument

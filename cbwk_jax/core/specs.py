@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import field
+from typing import Any
 
 from jax import Array
 
@@ -147,7 +148,7 @@ class Task:
         return span(self.usual_ranges)
 
 
-def span(ranges: Array) -> Array:
+def span(ranges: Any) -> Any:
     """The length of each range, or 1 where it has none, so that it can divide."""
     length = ranges[..., 1] - ranges[..., 0]
     return length * (length > 0) + (length <= 0)

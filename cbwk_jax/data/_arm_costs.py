@@ -23,19 +23,19 @@ def _statistics(costs: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
     return [mean, np.average((costs - mean) ** 2, 0, weights), costs.max(axis=0)]
 
 
-def _packed(mean: Any, variance: Any, greatest: Any, counts: Any, ranges: Any) -> np.ndarray:
+def _packed(mean: Any, variance: Any, greatest: Any, counts: Any, ranges: Any) -> Any:
     amounts = [x / span(np.asarray(ranges))[1:] for x in (mean, np.sqrt(variance), greatest)]
     each = np.dstack([*amounts, np.broadcast_to(counts[:, None], mean.shape)])
     return checks.array("arm_costs", each.swapaxes(0, 1).clip(-1e30, 1e30))
 
 
-def logged_costs(arms: np.ndarray, costs: np.ndarray, n_arms: int, ranges: Any) -> np.ndarray:
+def logged_costs(arms: np.ndarray, costs: np.ndarray, n_arms: int, ranges: Any) -> Any:
     found = [_statistics(costs, (arms == arm).astype(float)) for arm in range(n_arms)]
     mean, variance, greatest = np.swapaxes(found, 0, 1)
     return _packed(mean, variance, greatest, np.bincount(arms, minlength=n_arms)[:n_arms], ranges)
 
 
-def table_costs(costs: Any, mask: Any, weights: Any, noise: Any, ranges: Any) -> np.ndarray | None:
+def table_costs(costs: Any, mask: Any, weights: Any, noise: Any, ranges: Any) -> Any:
     """From means `[X, A, K]`. An arm whose means are all 0 stays free, whatever the noise."""
     if checks.traced(costs, mask, weights, noise, ranges):
         return None
@@ -44,8 +44,8 @@ def table_costs(costs: Any, mask: Any, weights: Any, noise: Any, ranges: Any) ->
     weights = weights[:, None] * (np.ones(a) if mask is None else np.asarray(mask))
     found = [_statistics(np.asarray(costs[:, arm]), weights[:, arm]) for arm in range(a)]
     mean, variance, greatest = np.swapaxes(found, 0, 1)
-    scale, bernoulli = read_noise(noise, 1 + k)
-    scale, is_coin = np.asarray(scale[1:], float), np.array(bernoulli or [False] * (1 + k))[1:]
+    given, bernoulli = read_noise(noise, 1 + k)
+    scale, is_coin = np.asarray(given[1:], float), np.array(bernoulli or [False] * (1 + k))[1:]
     is_paid = greatest > 0
     variance = np.where(is_coin, (mean * (1 - mean)).clip(0), variance + is_paid * scale**2)
     greatest = np.where(is_coin, is_paid, greatest + is_paid * _NOISE_REACH * scale)

@@ -17,6 +17,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, by_resource
 from cbwk_jax.core.scaling import Scaling
 from cbwk_jax.data import _columns, _features, _layouts
+from cbwk_jax.data._agent_log import AgentLog, store_lines
 from cbwk_jax.data._arm_costs import logged_costs
 from cbwk_jax.data._blocks import block_scaling
 from cbwk_jax.data._encoder import Encoder
@@ -24,7 +25,9 @@ from cbwk_jax.data._encoding import encode
 from cbwk_jax.data._header import ColumnError
 from cbwk_jax.data._layouts import listed, spelled_out
 from cbwk_jax.data._ranges import STOPPING_PAYS, checked_ranges, table_bulk
-from cbwk_jax.data.tables import read_columns
+from cbwk_jax.data.database import is_store
+from cbwk_jax.data.events import KIND, cost_keys
+from cbwk_jax.data.tables import holds_records, named_columns, read_columns, records
 from cbwk_jax.types import Spec
 
 if TYPE_CHECKING:
@@ -58,10 +61,6 @@ class Log:
 
     def __repr__(self) -> str:
         return f"<log of {len(self.arms):,} choices among {list(self.spec.arm_names or ())}>"
-
-
-def cost_keys(spec: Spec) -> list[str]:
-    return list(spec.resource_names or map(str, range(spec.n_resources)))
 
 
 def columns_of(spec: Spec) -> tuple[list[str], list[str], list[str], str]:
@@ -114,14 +113,33 @@ def _available(layout: _layouts.Layout, name: Any, arm: pd.Series, arms: np.ndar
     return mask
 
 
-def _read(log: Any, texts: list[str], numbers: list[str], **options: Any) -> pd.DataFrame:
+def _opened(log: Any, encoding: str | None) -> AgentLog | pd.DataFrame | None:
+    """What is read whole: an agent's events, or other records. A CSV file is read by column."""
     import pandas as pd
 
     if isinstance(log, pd.DataFrame):
-        return _columns.holding("log", log, [*texts, *numbers])
+        return log
     if not isinstance(log, str | os.PathLike):
         raise TypeError(f"log must be a data frame or a file's path, got {reprlib.repr(log)}")
+    if is_store(log):
+        return AgentLog.of(enumerate(store_lines(log)))
+    if not holds_records(Path(log)):
+        return None
+    lines = records(Path(log), encoding)
+    if any(KIND in line for line in lines.values()):
+        return AgentLog.of(lines.items())
+    return pd.DataFrame(list(lines.values()), list(lines))
+
+
+def _read(
+    log: Any, whole: pd.DataFrame | None, texts: list[str], numbers: list[str], **options: Any
+) -> pd.DataFrame:
+    if whole is log:
+        return _columns.holding("log", log, [*texts, *numbers])
     try:
+        if whole is not None:
+            name = "the store" if is_store(log) else log
+            return named_columns(name, whole, list(dict.fromkeys([*texts, *numbers])))
         return read_columns(Path(log), texts, numbers, **options)
     except ColumnError as error:
         advice = "name those of arm, probability, reward, costs and features"
@@ -167,6 +185,8 @@ def read_log(
     available: str | None = None,
     arms: Sequence[str] | None = None,
     spec: Spec | None = None,
+    default_reward: float | None = None,
+    drop_missing: bool = False,
     null_arm: bool = False,
     reward_range: Any = None,
     cost_range: Any = None,
@@ -177,7 +197,7 @@ def read_log(
     """A log with a row for each choice, for `evaluate` and for an `Agent`'s spec and past.
 
     Args:
-        log: A data frame, or a file of CSV, JSON Lines or Parquet.
+        log: A data frame, or a file of CSV, JSON Lines or Parquet; or an agent's store or log.
         arm: The column of the chosen arms. The label `(null)` is the null arm.
         probability: The column of the probabilities with which they were chosen.
         reward: The column of rewards.
@@ -187,7 +207,9 @@ def read_log(
         available: Columns of True and False, by a name like `available.{arm}`.
         arms: All the arms in their order, if the log may lack some.
         spec: That of the `Agent` that wrote the log. It gives the columns, the arms and the ranges,
-            and features are then taken as they are.
+            and features are then taken as they are. A store, or a log with its start, holds it.
+        default_reward: For an agent's choices whose rewards never came; by default the agent's.
+        drop_missing: Leave those out instead, which is right only if chance picked them.
         null_arm: Let policies pass, even if the log never did.
         reward_range: As in `envs.table`, like `cost_range`. By default they hold the log's values.
         separator: For a CSV file, like `decimal` and `encoding`, as in `cbwk run`.
@@ -195,11 +217,16 @@ def read_log(
     kinds, resources = listed(categories), listed(costs)
     seen = list(dict.fromkeys(listed(features) + kinds))
     components = None if components is None else checks.count("components", components)
+    if default_reward is not None:
+        checks.number("default_reward", default_reward)
+    if isinstance(whole := _opened(log, encoding), AgentLog):
+        spec = whole.spec if spec is None and not seen and arms is None else spec
+        whole = whole.frame(default_reward, drop_missing)
     if spec is not None:
         if seen or arms is not None:
             raise ValueError("spec gives the arms and features of an agent's log, so name neither")
         arms, resources, seen, available = columns_of(checks.kind("spec", spec, Spec, "agent.spec"))
-    columns = partial(_read, log, separator=separator, decimal=decimal, encoding=encoding)
+    columns = partial(_read, log, whole, separator=separator, decimal=decimal, encoding=encoding)
     numeric = [probability, reward, *resources, *(x for x in seen if x not in kinds)]
     texts, names = [arm, *kinds, *listed(available)], list(map(str, listed(arms)))
     if not names and any(_layouts.ARM in str(name) for name in numeric + texts):

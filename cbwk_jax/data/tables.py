@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 from cbwk_jax.data import _csv
 from cbwk_jax.data._columns import flattened
 from cbwk_jax.data._header import positions
+from cbwk_jax.data.events import KIND
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_RELEASED_LINE = r'^\{"id": \d+, "arm": .*, "available": \{'
 
 
 def _text(path: Path, encoding: str | None) -> str:
@@ -37,15 +40,27 @@ def _text(path: Path, encoding: str | None) -> str:
         ) from None
 
 
-def _records(path: Path, text: str) -> pd.DataFrame:
-    """One object on each line, numbered by line; or one list of them."""
-    import pandas as pd
+def _is_torn(line: str, text: str) -> bool:
+    """Whether an agent was stopped while it wrote this line."""
+    start, line = f'{{"{KIND}": "', line.strip("\0")
+    if start.startswith(line[: len(start)]):
+        return start in text
+    is_last = text.rstrip("\0").endswith(line) or f"{line}\n{start}" in text
+    return (
+        is_last and bool(re.search(_RELEASED_LINE, text[:99999])) and '{"id": '.startswith(line[:7])
+    )
 
+
+def records(path: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
+    """One object on each line, numbered by line; or one list of them."""
+    text = _text(path, encoding)
     is_list, records = text.lstrip().startswith("["), dict[int, Any]()
     for number, line in enumerate([text] if is_list else text.split("\n"), 1):
         try:
             records |= {number: json.loads(line)} if line.strip() else {}
         except json.JSONDecodeError as error:
+            if not is_list and _is_torn(line, text):
+                continue
             place = f"line {number + error.lineno - 1}"
             raise ValueError(f"{path}, {place} is not JSON: {error.msg}") from None
     records = dict(enumerate(records[1], 1)) if is_list else records
@@ -53,7 +68,23 @@ def _records(path: Path, text: str) -> pd.DataFrame:
         raise ValueError(f"{path}, row {number} is not an object with named fields")
     if not records:
         raise ValueError(f"{path} is empty")
-    return pd.DataFrame(list(records.values()), list(records))
+    return records
+
+
+def _kind(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def holds_records(path: Path) -> bool:
+    return path.is_file() and _kind(path) in (".jsonl", ".ndjson", ".json")
+
+
+def named_columns(
+    path: Any, frame: pd.DataFrame, wanted: Sequence[str], optional: Sequence[str] = ()
+) -> pd.DataFrame:
+    frame = flattened(frame, wanted)
+    places = positions(path, frame.columns, wanted, optional)
+    return frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
 
 
 def read_columns(
@@ -72,19 +103,16 @@ def read_columns(
     if not path.is_file():
         raise FileNotFoundError(f"FILE {str(path)!r} is not a file")
     wanted = list(dict.fromkeys([*names, *numbers]))
-    kind = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
-    if kind in (".parquet", ".pq"):
+    if _kind(path) in (".parquet", ".pq"):
         frame = pd.read_parquet(path)
         frame = frame.reset_index(drop=frame.index.names == [None], allow_duplicates=True)
         frame = frame.set_axis(frame.index + 1)
-    elif kind in (".jsonl", ".ndjson", ".json"):
-        frame = _records(path, _text(path, encoding))
+    elif holds_records(path):
+        frame = pd.DataFrame(list((found := records(path, encoding)).values()), list(found))
     else:
         frame, separator = _csv.columns(path, _text(path, encoding), wanted, optional, separator)
         numbers = list(dict.fromkeys(numbers))
         frame[numbers], mark = _csv.with_decimal_points(path, frame[numbers], separator, decimal)
         frame.attrs["decimal"] = mark
         return frame
-    frame = flattened(frame, wanted)
-    places = positions(path, frame.columns, wanted, optional)
-    return frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
+    return named_columns(path, frame, wanted, optional)

@@ -1,13 +1,14 @@
-"""All that this package knows of older formats: sweeps 1 to 3, and agents 1 and 2.
+"""All that this package knows of older formats: sweeps 1 to 3, and agents 1 to 3.
 
-They describe a built-in part by its private classes and fields, so renaming one of those needs an
-entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
+The older ones describe a built-in part by its private classes and fields, so renaming one of those
+needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -21,8 +22,9 @@ from cbwk_jax.benchmarks.solving import has_path
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.labels import variant_name
+from cbwk_jax.core.labels import action_labels, variant_name
 from cbwk_jax.core.traces import as_numpy, digest
+from cbwk_jax.data.events import Event, spec_from_json
 from cbwk_jax.engine.in_place import PackedBuffer
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.measuring import Measured
@@ -31,7 +33,7 @@ from cbwk_jax.oracles._bayes import Bayes
 from cbwk_jax.policies._auto import Auto
 from cbwk_jax.policies._hedge import LagrangeHedge
 from cbwk_jax.storage.identity import are_equal, differences
-from cbwk_jax.types import Environment, Policy, span
+from cbwk_jax.types import Environment, Policy, Spec, span
 
 Manifest = dict[str, Any]
 Batch = dict[str, np.ndarray]
@@ -298,12 +300,10 @@ def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
     return policy
 
 
-def agent_header(header: dict[str, Any]) -> dict[str, Any]:
+def _as_format_3(header: dict[str, Any], arrays: Batch) -> tuple[dict[str, Any], Batch]:
     def account(old: dict[str, Any]) -> dict[str, Any]:
-        spent = old["limit"] - old["left"] + old.pop("estimated")
-        pending = {"spent": spent, "correction": old.pop("untold")}
-        changed = {"greatest_need": old.pop("dearest"), "pending": pending}
-        return old | changed
+        spent = old["limit"] - old["left"] + old["estimated"]
+        return old | {"pending": {"spent": spent, "correction": old["untold"]}}
 
     books = header["books"]
     return header | {
@@ -313,12 +313,73 @@ def agent_header(header: dict[str, Any]) -> dict[str, Any]:
         "reward_correction": 0.0,
         "has_first_defaults": header.get("has_first_defaults", True),
         "computation": False,
-    }
+    }, {name.removeprefix("desk.").removeprefix("problem."): x for name, x in arrays.items()}
 
 
-def agent_spec(arrays: Batch) -> Batch:
-    """The arrays, with those of the spec under their present names."""
-    return {name.removeprefix("desk.").removeprefix("problem."): x for name, x in arrays.items()}
+def _agent_spec(header: dict[str, Any], arrays: Batch) -> dict[str, Any]:
+    def named(prefix: str) -> dict[str, Any]:
+        own = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+        return {name: x.tolist() for name, x in own.items() if "." not in name}
+
+    scaling = named("spec.scaling.") | {"in_blocks": header["in_blocks"]}
+    has_scaling = header["in_blocks"] is not None
+    return header["spec"] | named("spec.") | {"scaling": scaling if has_scaling else None}
+
+
+def _agent_account(old: dict[str, Any], top: float, open_arms: list[int]) -> dict[str, Any]:
+    """Only each arm's mean cost was kept, so it counts for ten costs at most."""
+
+    def costs(arm: int, need: float, count: int) -> dict[str, Any]:
+        mean, n = need * bool(count), min(count, 10)
+        known = {"mean": mean, "recent": mean, "greatest": mean, "count": n}
+        return {"top": top, "n_open": open_arms.count(arm), **known}
+
+    arms = [costs(arm, *x) for arm, x in enumerate(zip(old["needs"], old["counts"], strict=True))]
+    kept = {name: old[name] for name in ("limit", "left", "held", "spent", "pending")}
+    stated = old["needs"] if old["is_stated"] else None
+    return kept | {"arms": arms, "stated": stated, "n_open": sum(x["n_open"] for x in arms)}
+
+
+def _unlogged_choices(header: dict[str, Any], spec: Spec, now: float) -> Iterator[Event]:
+    """A log once gained a choice's line only with its whole outcome."""
+    for id, arm, probability, _, _, money, reward, cost, _, request in header["open"]:
+        if request := bytes.fromhex(request):
+            n, labels = len(request) - 2 * spec.n_actions, action_labels(spec)
+            absent = [name for name, byte in zip(labels, request[n:], strict=False) if not byte]
+            data = {"arm": labels[arm], "probability": min(probability, 1.0), "absent": absent}
+            data |= {"reward": reward, "cost": cost, "held": [x[1] / 2.0**150 for x in money]}
+            yield Event("earlier", now, id, data, request[:n])
+
+
+def upgraded_agent(
+    header: dict[str, Any], arrays: Batch, hash: str
+) -> tuple[dict[str, Any], Batch]:
+    """As format 4. Before format 3, the arrays and the open choices need the two steps below."""
+    header, arrays = _as_format_3(header, arrays) if header["format"] < 3 else (header, arrays)
+    config, spec, now = dict(header["config"]), _agent_spec(header, arrays), time.time()
+    opening, encoder = header["accounts"]["opening"], config.pop("encoder")
+    unpaid = [x[1] for x in header["open"] if x[4] == opening and x[7] is None]
+    each = zip(header["accounts"]["each"], spec["ranges"][1:], strict=True)
+    accounts = [_agent_account(old, top, unpaid) for old, (_, top) in each]
+    greatest = accounts[0]["stated"] and np.transpose([x["stated"] for x in accounts]).tolist()
+    added = {"greatest_cost": greatest, "default_reward": None, "every": None, "timezone": "UTC"}
+    del config["spec"]
+    return header | {
+        "config": config | added,
+        "spec": spec,
+        "encoder": encoder,
+        "log": {"agent": hash[:16], "number": 0, "path": None},
+        "accounts": {"each": accounts, "opening": opening},
+        "counts": {"plays": [0] * (spec["n_arms"] + spec["null_arm"])},
+        "outliers": {},
+        "arrivals": None,
+        "open": [[*x[:6], x[0], now, *x[6:8], None, None, None, x[8]] for x in header["open"]],
+        "paid": [],
+        "unpaid": [],
+        "has_latest": header["latest"] is not None,
+        "next_id": header["clock"]["round"],
+        "earlier": list(_unlogged_choices(header, spec_from_json(spec), now)),
+    }, {name: x for name, x in arrays.items() if not name.startswith("spec.")}
 
 
 def _under(prefix: str, arrays: Batch) -> list[np.ndarray]:

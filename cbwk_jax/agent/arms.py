@@ -1,0 +1,88 @@
+"""Adding an arm to a running agent. What the policy knows of the others stays."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from cbwk_jax.agent.compiled import CompiledPolicy
+from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.agent.starting import arm_costs, compiled_for
+from cbwk_jax.core.labels import arm_labels
+from cbwk_jax.types import Spec
+
+_ADVICE = "make a new agent, with this one's log as past"
+
+
+def spec_with_arm(config: AgentConfig, name: str) -> Spec:
+    spec = config.spec
+    if config.encoder and config.encoder.form == "indicators":
+        raise ValueError(f"features that were read with per_arm=False fix the arms; {_ADVICE}")
+    block = len(spec.scaling.centre) if spec.scaling and spec.scaling.in_blocks else 0
+    known: Any = (
+        None if spec.arm_costs is None else np.pad(spec.arm_costs, ((0, 0), (0, 1), (0, 0)))
+    )
+    sizes: Any = {"n_arms": spec.n_arms + 1, "n_features": spec.n_features + block}
+    return replace(spec, arm_names=(*arm_labels(spec), name), arm_costs=known, **sizes)
+
+
+def _places(old: int, new: int, before: Spec, after: Spec) -> np.ndarray:
+    """Where an axis's entries go as it grows. The null arm stays last."""
+    places = np.arange(old)
+    if (old, new) == (before.n_actions, after.n_actions):
+        return places + (places == before.n_arms)
+    known = [(old, old), (before.n_arms, after.n_arms), (before.n_features, after.n_features)]
+    if (old, new) not in known:
+        raise ValueError(f"this policy's state cannot take another arm; {_ADVICE}")
+    return places
+
+
+def _copy_into(new: Any, old: Any, before: Spec, after: Spec) -> None:
+    for target, source in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
+        sizes = zip(source.shape, target.shape, strict=True)
+        target[np.ix_(*(_places(*pair, before, after) for pair in sizes))] = source
+
+
+def grown(rounds: Rounds, spec: Spec, greatest: Any) -> tuple[AgentConfig, CompiledPolicy]:
+    """It changes nothing, and raises ValueError if the policy cannot take the arm."""
+    before, old = rounds.config, rounds.compiled
+    encoder = before.encoder and replace(before.encoder, arms=arm_labels(spec))
+    stated = before.greatest_cost and [*before.greatest_cost, greatest]
+    config = replace(before, spec=spec, encoder=encoder, greatest_cost=stated)
+    new = compiled_for(old.policy, config, old.has_first_defaults)
+    new.start(rounds.clock.rounds_left(), rounds.accounts.outlook()[0])
+    for name in ("state", "sample"):
+        _copy_into(getattr(new.agent, name), getattr(old.agent, name), before.spec, spec)
+    return config, new
+
+
+def add_arm(rounds: Rounds, spec: Spec, greatest: Any) -> None:
+    (config, new), old, before = grown(rounds, spec, greatest), rounds.compiled, rounds.config.spec
+    rounds.end()
+    # The null arm's index moves, and a pending sample may hold it. Its outcome is known anyway.
+    for id, choice in [x for x in rounds.open.items() if x[1].arm == before.n_arms]:
+        zeros = None if choice.cost else [0.0] * before.n_resources
+        rounds.hear(id, 0.0 if choice.reward is None else None, zeros)
+    for choice in (*rounds.closed.paid.values(), *rounds.closed.unpaid.values()):
+        choice.arm += choice.arm == before.n_arms
+
+    def kept(compiled: CompiledPolicy) -> Any:
+        return compiled.agent.state, compiled.agent.problem.budgets, compiled.agent.change
+
+    _copy_into(kept(new), kept(old), before, spec)
+    if len(new.sample.memory) != len(old.sample.memory):
+        for choice in (choice for choice in rounds.open.values() if choice.sample):
+            old.sample.memory[:] = choice.sample
+            _copy_into(new.sample.arrays, old.sample.arrays, before, spec)
+            choice.sample = new.sample.memory.tobytes()
+    rounds.config, rounds.compiled = config, new
+    rounds.counts.plays.insert(before.n_arms, 0)
+    for account, costs, stated in zip(
+        rounds.accounts.each, arm_costs(spec), config.stated, strict=True
+    ):
+        account.arms.append(costs[-1])
+        account.state(stated)

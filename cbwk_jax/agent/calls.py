@@ -1,0 +1,180 @@
+"""What an agent does when it is called, and the events that it records. The journal is entered."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from cbwk_jax.agent.calendar import period_around
+from cbwk_jax.agent.choices import CANCELLED, REMEMBERED, Choice, KeptChoice
+from cbwk_jax.agent.config import LONGEST_WAIT
+from cbwk_jax.agent.journal import Journal
+from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.data.events import Event, Id
+
+_NOTHING = Choice(None, None, 1.0)
+_TOO_EXPENSIVE = "a cost passed greatest_cost, so the budget may not hold"
+_FAR = (
+    "an outcome of the arm {!r} was far outside the spec's range. It is booked in full, but may "
+    "teach less than that; status() counts such outcomes"
+)
+
+
+def _expire(journal: Journal, now: float, is_request: bool) -> None:
+    rounds, config = journal.rounds, journal.rounds.config
+    wait = config.expire_after or LONGEST_WAIT
+    while rounds.open:
+        id, choice = next(iter(rounds.open.items()))
+        is_due = config.expire_seconds is not None and now - choice.time >= config.expire_seconds
+        if not (is_due or (is_request and rounds.clock.round - choice.round >= wait)):
+            return
+        known = {"reward": choice.reported("reward"), "held": choice.held}
+        journal.record(Event("expiry", now, id, known | {"default_reward": config.default_reward}))
+
+
+def _follow_calendar(journal: Journal, now: float) -> None:
+    rounds, config, arrivals = journal.rounds, journal.rounds.config, journal.rounds.arrivals
+    assert arrivals and config.every
+    clock, end, n = rounds.clock, arrivals.end, 0
+    while now >= end:
+        (start, end), n = period_around(end, config.every, config.timezone), n + 1
+    if n:
+        budgets = [amount * (n if config.carry_over else 1) for amount in config.budgets]
+        data = {"budgets": budgets, "horizon": clock.forecast(config.horizon)}
+        journal.record(Event("period", now, None, data | {"start": start, "end": end}))
+    if left := arrivals.revised(now, clock.round, clock.end - clock.round):
+        journal.record(Event("forecast", now, None, {"horizon": clock.round - clock.start + left}))
+
+
+def keep_time(journal: Journal, is_request: bool = False) -> float:
+    """Do what has fallen due, and return the time."""
+    now, rounds = journal.now(), journal.rounds
+    if rounds.open:
+        _expire(journal, now, is_request)
+    if rounds.arrivals:
+        _follow_calendar(journal, now)
+    return now
+
+
+def _choice_event(rounds: Rounds, id: Id | None, row: int, now: float) -> Event:
+    config, masks, data = rounds.config, rounds.compiled.masks.tobytes(), dict[str, Any]()
+    if id is not None:
+        choice, (_, *estimates, _) = rounds.open[id], rounds.compiled.decision.read()
+        data = {"arm": config.labels[choice.arm], "probability": choice.probability}
+        data |= {"estimates": estimates, "held": choice.held, "period": choice.opening}
+        if choice.fingerprint is not None:
+            data["fingerprint"] = choice.fingerprint
+    if 0 in masks:
+        arms = list(zip(config.labels, masks, masks[len(config.labels) :], strict=False))
+        data["absent"] = [name for name, is_there, _ in arms if not is_there]
+        data["unaffordable"] = [name for name, is_there, fits in arms if is_there and not fits]
+    if row:
+        data["row"] = row
+    kind = "refusal" if id is None else "choice"
+    return Event(kind, now, id, data, rounds.compiled.features.tobytes())
+
+
+def _made_before(id: str, choice: KeptChoice, fingerprint: int) -> Choice:
+    if choice.fate == CANCELLED:
+        raise ValueError(f"choice {id!r} was cancelled, so a new request needs a new id")
+    if choice.fingerprint != fingerprint:
+        raise ValueError(f"the id {id!r} was used for a request with other features")
+    return Choice(id, choice.arm, choice.probability)
+
+
+def act(
+    journal: Journal, features: np.ndarray, available: bytes, row: int, id: Id | None
+) -> Choice:
+    rounds, fingerprint = journal.rounds, None
+    if isinstance(id, str):
+        fingerprint = xxhash.xxh32_intdigest(features.astype(np.float32).tobytes())
+        if earlier := rounds.open.get(id) or journal.closed_choice(id):
+            return _made_before(id, earlier, fingerprint)
+    now = keep_time(journal, is_request=True)
+    choice = rounds.choose(available, rounds.begin(features, row, now), now)
+    if choice is None:
+        id = None
+    else:
+        id, choice.fingerprint = rounds.next_id if id is None else id, fingerprint
+        rounds.open[id] = choice
+    rounds.next_id += 1
+    if journal.events is not None:
+        journal.events.append(_choice_event(rounds, id, row, now))
+    return _NOTHING if choice is None else Choice(id, choice.arm, choice.probability)
+
+
+def _closed(journal: Journal, id: Id) -> KeptChoice:
+    if choice := journal.closed_choice(id):
+        return choice
+    limit = f", or it closed before the last {REMEMBERED:,}, and only a store remembers more"
+    is_long = journal.rounds.clock.round > REMEMBERED and not journal.remembers_all
+    raise ValueError(f"no choice has the id {id!r}{limit * is_long}")
+
+
+def _if_new(id: Id, choice: KeptChoice, part: str, value: Any) -> Any:
+    if value is None or (before := choice.reported(part)) is None:
+        return value
+    if before != value:
+        raise ValueError(f"choice {id!r} has the {part} {before} already, so it cannot be {value}")
+    return None
+
+
+def _record_late(journal: Journal, id: Id, choice: KeptChoice, news: dict[str, Any]) -> None:
+    data = {"arm": journal.rounds.config.labels[choice.arm], "period": choice.opening}
+    journal.record(Event("late", journal.now(), id, data | {"booked": choice.booked} | news))
+
+
+def _parts(reward: float | None, cost: list[float] | None) -> dict[str, Any]:
+    return {name: x for name, x in [("reward", reward), ("cost", cost)] if x is not None}
+
+
+def learn(journal: Journal, id: Id, reward: float | None, cost: list[float] | None) -> str | None:
+    """Return a warning, if the outcome deserves one."""
+    rounds = journal.rounds
+    choice = (open := rounds.open.get(id)) or _closed(journal, id)
+    if choice.reward is not None or choice.cost is not None:
+        reward, cost = _if_new(id, choice, "reward", reward), _if_new(id, choice, "cost", cost)
+        if reward is None and cost is None:
+            return None
+    too_expensive, far = rounds.counts.above_greatest_cost, rounds.outliers.count
+    if open is None:
+        _record_late(journal, id, choice, _parts(reward, cost))
+    else:
+        rounds.hear(id, reward, cost)
+        if journal.events is not None:
+            journal.events.append(Event("outcome", journal.now(), id, _parts(reward, cost)))
+    if rounds.counts.above_greatest_cost > too_expensive:
+        return _TOO_EXPENSIVE
+    return _FAR.format(rounds.config.labels[choice.arm]) if rounds.outliers.count > far else None
+
+
+def cancel(journal: Journal, id: Id) -> None:
+    choice = (open := journal.rounds.open.get(id)) or _closed(journal, id)
+    if choice.fate == CANCELLED:
+        return
+    if choice.cost is not None:
+        raise ValueError(f"choice {id!r} has its cost already, so it cannot be cancelled")
+    if open:
+        journal.record(Event("cancellation", journal.now(), id, {}))
+    else:
+        _record_late(journal, id, choice, {"is_cancelled": True})
+
+
+def refill(journal: Journal, budgets: list[float], horizon: int | None) -> None:
+    rounds = journal.rounds
+    horizon = horizon or rounds.clock.forecast(rounds.config.horizon)
+    journal.record(Event("period", journal.now(), None, {"budgets": budgets, "horizon": horizon}))
+
+
+def revise(journal: Journal, horizon: int | None, changes: dict[str, Any]) -> None:
+    now, rounds = keep_time(journal), journal.rounds
+    if changes:
+        settings = replace(rounds.config, **changes).settings()
+        data = {"settings": settings, "has_budgets": "budgets" in changes}
+        journal.record(Event("settings", now, None, data))
+    if horizon:
+        usual = {"usual": horizon} if rounds.arrivals else {}
+        journal.record(Event("forecast", now, None, {"horizon": horizon} | usual))

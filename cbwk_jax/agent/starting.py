@@ -1,0 +1,73 @@
+"""A new agent's rounds."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbwk_jax.agent.accounts import Account, Accounts
+from cbwk_jax.agent.calendar import Arrivals, period_around
+from cbwk_jax.agent.clock import Clock
+from cbwk_jax.agent.compiled import CompiledPolicy
+from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.costs import ArmCosts
+from cbwk_jax.agent.rounds import Counts, Rounds
+from cbwk_jax.agent.warm_start import learn_from_past, with_warm_start
+from cbwk_jax.data._arm_costs import logged_costs
+from cbwk_jax.types import Oracle, OracleWrapper, Policy, Sample, Spec, State, Task, component, span
+
+
+@component
+class RefitsOn(OracleWrapper):
+    """An oracle that takes a refit at the horizon to mean its last refit, made again."""
+
+    def refit_rounds(self, horizon: int) -> tuple[int, ...]:
+        return *self.oracle.refit_rounds(horizon), horizon
+
+    def refit(self, task: Task, state: State, rounds: Array) -> State:
+        last = max(self.oracle.refit_rounds(task.horizon))
+        return self.oracle.refit(task, state, jnp.where(rounds == task.horizon, last, rounds))
+
+
+def compiled_for(policy: Policy, config: AgentConfig, has_first_defaults: bool) -> CompiledPolicy:
+    def wrapped(part: object) -> object:
+        if isinstance(part, Oracle) and part.refit_rounds(config.horizon):
+            return RefitsOn(part)
+        return part
+
+    live = with_warm_start(config.checked_policy(policy), config.horizon, config.n_past)
+    live = jax.tree.map(wrapped, live, is_leaf=lambda part: isinstance(part, Oracle))
+    return CompiledPolicy(policy, live, config, has_first_defaults)
+
+
+def arm_costs(spec: Spec) -> list[list[ArmCosts]]:
+    """For each resource and arm. A spec whose arms were changed by hand knows nothing of them."""
+    ranges, shape = np.asarray(spec.ranges, float)[1:], (spec.n_resources, spec.n_arms, 4)
+    known = (
+        np.array(spec.arm_costs, float)
+        if getattr(spec.arm_costs, "shape", None) == shape
+        else np.zeros(shape)
+    )
+    known[..., :3] *= span(ranges)[:, None, None]
+    each = zip(ranges[:, 1].tolist(), known.tolist(), strict=True)
+    return [[ArmCosts.of(top, *arm) for arm in arms] for top, arms in each]
+
+
+def new_rounds(policy: Policy, config: AgentConfig, past: Sample | None, now: float) -> Rounds:
+    spec, compiled = config.spec, compiled_for(policy, config, False)
+    if past is not None and spec.arm_costs is None:
+        seen = np.asarray(past.arm), np.asarray(past.values)[:, 1:]
+        spec = replace(spec, arm_costs=logged_costs(*seen, spec.n_arms, spec.ranges))
+    each = zip(config.share, arm_costs(spec), config.stated, strict=True)
+    accounts = Accounts([Account(limit, limit, arms, stated) for limit, arms, stated in each])
+    clock, arrivals = Clock.of(config.horizon, config.periods), None
+    if config.every:
+        arrivals = Arrivals(*period_around(now, config.every, config.timezone), now, config.horizon)
+    compiled.start(clock.rounds_left(), accounts.outlook()[0])
+    if past is not None:
+        learn_from_past(compiled, past)
+    return Rounds(config, compiled, accounts, clock, Counts([0] * spec.n_actions), arrivals)

@@ -1,0 +1,208 @@
+"""An agent that its workers share. The database holds the events, and each worker follows them.
+
+A call takes the database's lock, applies the events of the others, and adds its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import reprlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cbwk_jax.agent import replay, saving
+from cbwk_jax.agent.choices import KeptChoice
+from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.journal import Journal, Now, fresh_id, start_event
+from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.core.description import description
+from cbwk_jax.core.traces import digest
+from cbwk_jax.data.database import BATCH, Database, event_of
+from cbwk_jax.data.events import Event, Id, check_format, spec_from_json
+from cbwk_jax.types import Policy, Sample
+
+SNAPSHOT_GAP = 10_000  # events, at the least
+_BAD_CALLS = ValueError, TypeError, RuntimeError, Warning  # which leave the agent whole
+_STORES: weakref.WeakSet[Store] = weakref.WeakSet()
+_FORKING: list[Store] = []
+
+
+def _before_fork() -> None:
+    """Neither database's connection may be shared with a child, or even closed by one."""
+    for store in sorted(_STORES, key=id):
+        store._lock.acquire()
+        _FORKING.append(store)
+        store._database.close()
+
+
+def _after_fork() -> None:
+    for store in [_FORKING.pop() for _ in range(len(_FORKING))]:
+        store._lock.release()
+
+
+@functools.cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+        )
+
+
+def create(
+    database: Database,
+    rounds: Rounds,
+    now: float,
+    past: Sample | None = None,
+    origin: str | None = None,
+    earlier: Sequence[Event] = (),
+) -> None:
+    """The first event holds the agent as it began. `origin` is the hash of a file that moves in."""
+    start = start_event(rounds.config, now)
+    agent = saving.as_bytes(saving.contents(rounds, past=past))
+    database.create([start._replace(data=start.data | {"origin": origin}, payload=agent), *earlier])
+
+
+class Store(Journal):
+    """`explore` is this worker's own, or None for that of the first."""
+
+    events: list[Event]
+    remembers_all = True
+
+    def __init__(self, database: Database, policy: Policy, explore: float | None, now: Now) -> None:
+        super().__init__(now)
+        self._database, self._policy, self._explore, self.events = database, policy, explore, []
+        self._key = digest(json.dumps(description({"policy": policy})).encode())
+        self._is_stale, self._last, self._snapshot_due = True, (0, 0.0), 0
+        self._catch_up()
+        self._keep_snapshot()
+        _watch_forks()
+        _STORES.add(self)
+
+    def _start(self) -> Event:
+        if (start := self._database.start()) is None:
+            raise ValueError(f"{self._database.name} holds no agent's store")
+        check_format(self._database.name, start.data)
+        return start
+
+    def _restore(self) -> None:
+        """From the policy's snapshot. That is a cache, so if it does not open, from the start."""
+        start, name = self._start().payload or b"", self._database.name
+        for number, agent in [*self._database.snapshots(self._key), (0, start)]:
+            with contextlib.suppress(ValueError, IndexError):
+                return self._go_on(saving.Stored(agent, name).rounds, number, len(agent))
+        self._go_on(saving.Stored(start, name).rounds_for_another, 0, len(start))
+
+    def _go_on(self, rounds_of: Callable[..., Rounds], number: int, n_bytes: int) -> None:
+        self._is_stale, self._last = True, (number, self._database.since(number, 1)[0][2])
+        self.rounds = rounds_of(self._policy, self._explore)
+        self._is_stale, self._snapshot_due = False, number + self._gap(n_bytes)
+
+    def _gap(self, n_bytes: int) -> int:
+        """Taking snapshots should cost a small share of the time, however large they are."""
+        return max(SNAPSHOT_GAP, n_bytes // 500)
+
+    def _new_rows(self) -> list[Any]:
+        """The store may have been put back to a backup, so our last event must still be there."""
+        rows = self._database.since(self._last[0])
+        self._is_stale = not rows or (rows[0][0], rows[0][2]) != self._last
+        return [] if self._is_stale else rows[1:]
+
+    def _follow(self, rows: Sequence[Any]) -> None:
+        self._is_stale = True  # unless all of them are applied
+        for row in rows:
+            replay.apply(self.rounds, event_of(row))
+        self._last, self._is_stale = (rows[-1][0], rows[-1][2]), False
+
+    def _catch_up(self) -> None:
+        """Without the lock, so that a worker who is far behind delays no other."""
+        while True:
+            is_far = not self._is_stale and (
+                self._database.snapshot_number(self._key) > self._last[0] + SNAPSHOT_GAP
+            )
+            if self._is_stale or is_far:
+                self._restore()
+            while rows := self._new_rows():
+                self._follow(rows)
+                if len(rows) < BATCH // 2:
+                    return
+            if not self._is_stale:
+                return
+
+    def __enter__(self) -> Rounds:
+        self._lock.acquire()
+        try:
+            while True:
+                if not self._is_stale:
+                    self._database.lock()
+                    rows = self._new_rows()
+                    # Adding an arm compiles, which takes seconds.
+                    is_slow = len(rows) == BATCH - 1 or any(row[1] == "arm" for row in rows)
+                    if not (self._is_stale or is_slow):
+                        break
+                    self._database.commit()
+                self._catch_up()
+            if rows:
+                self._follow(rows)
+            self.rounds.next_id = max(self.rounds.next_id, fresh_id())
+        except BaseException:
+            self._database.close()
+            self._lock.release()
+            raise
+        return self.rounds
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        events, number = self.events, self._last[0]
+        # If the commit fails, this worker has changes that the store may lack.
+        self._is_stale = bool(events) or not (kind is None or issubclass(kind, OSError))
+        try:
+            if kind is not None and not issubclass(kind, _BAD_CALLS):
+                return self._database.close()
+            for number, event in enumerate(events, self._last[0] + 1):
+                self._database.append(number, event)
+            self._database.commit()
+            self._last, self._is_stale = (number, events[-1].time) if events else self._last, False
+            if number >= self._snapshot_due:
+                self._keep_snapshot()
+        except BaseException:
+            self._database.close()
+            raise
+        finally:
+            events.clear()
+            self._lock.release()
+
+    def _keep_snapshot(self) -> None:
+        """A failure costs only time, at the next opening."""
+        number, due = self._last[0], self._snapshot_due
+        if number < due:
+            return
+        self._snapshot_due = number + SNAPSHOT_GAP
+        with contextlib.suppress(OSError):
+            if not due - SNAPSHOT_GAP < self._database.snapshot_number(self._key) <= number:
+                agent = saving.as_bytes(saving.contents(self.rounds))
+                self._database.keep_snapshot(self._key, number, agent)
+                self._snapshot_due = number + self._gap(len(agent))
+
+    def closed_choice(self, id: Id) -> KeptChoice | None:
+        found = self.rounds.closed.get(id)
+        return found or replay.recorded_choice(self.rounds.config, self._database.events_of(id))
+
+    def check_settings(self, given: AgentConfig) -> None:
+        """A worker may join with the settings that the store began with, or with its latest."""
+        start, now = self._start().data, self.rounds.config
+        first = start["settings"] | AgentConfig.layout(spec_from_json(start["spec"]))
+        latest = now.settings() | AgentConfig.layout(now.spec)
+        for name, value in (given.settings() | AgentConfig.layout(given.spec)).items():
+            if value not in (first[name], latest[name]):
+                raise ValueError(
+                    f"the store {self._database.name} has {name}={reprlib.repr(latest[name])}, and "
+                    f"this call has {reprlib.repr(value)}. To change a running agent, use "
+                    "Agent.open and then revise or add_arm; for a new one, name another store"
+                )
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
