@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import multiprocessing
 import tempfile
 import warnings
@@ -79,6 +80,7 @@ def coupons(folder: Path, seeds: range) -> None:
                 agent.learn(choice.id, is_used, is_used * faces[choice.arm])
         found.append([agent.status()["refusals"], agent.spent[0] / 1000])
     refused, spent = np.transpose(found)
+    print(f"from 85 to 102% in {((spent >= 0.85) & (spent <= 1.02)).sum()} of {len(spent)} runs")
     print(
         f"refused {refused.max():.0f}; spent {spent.min():.3f} to {spent.max():.3f}, {shown(spent)}"
     )
@@ -124,25 +126,34 @@ def arrivals(day: datetime, n: int, has_peak: bool, random: Any) -> Iterator[flo
 
 
 def busy_days(folder: Path, seeds: range) -> None:
-    """Ten days, of which the fourth has 23 or 25 hours. The forecast is 2,000 requests and $1."""
-    for has_peak in (False, True):
+    """Ten days, of which the fourth has 23 or 25 hours. The forecast is 2,000 requests a day.
+
+    Beside it plays an agent that is told each day's number of requests.
+    """
+    for budget, has_peak in itertools.product((1, 0.4), (False, True)):
         found, now = [], [0.0]
         for seed in seeds:
             router = Router(folder / "llm-routing.csv", seed)
             first = datetime(2026, *[(3, 26), (10, 22)][seed % 2], tzinfo=PARIS)
             now[0], daily = first.timestamp(), {"every": "day", "timezone": "Europe/Paris"}
-            agent = cb.Agent(
-                AUTO, router.log.spec, 2000, [1], seed, clock=lambda now=now: now[0], **daily
-            )
+            given = AUTO, router.log.spec, 2000, [budget], seed
+            agent, told = cb.Agent(*given, clock=lambda x=now: x[0], **daily), cb.Agent(*given)
             for day, n in enumerate(router.random.choice([1000, 1400, 2000, 2800, 4000], 10)):
                 times, done = arrivals(first + timedelta(day), n, has_peak, router.random), []
+                told.refill(horizon=n)
                 for now[0] in times:
-                    done.append(router.request(agent))
-                found.append([*np.mean(done, axis=0) * [1, n, 1], day, n])
-        quality, spent, answered, *_ = np.transpose(found)
+                    done.append([*router.request(agent), *router.request(told)[:2]])
+                found.append([n, *np.mean(done, axis=0) * [1, n / budget, 1, 1, n / budget]])
+        columns = ["requests", "quality", "spent", "answered", "told quality", "told spent"]
+        days = pd.DataFrame(found, columns=columns).assign(over_90=lambda x: x.spent > 0.9)
+        least, most = days.answered.min(), days.spent.max()
+        print(f"${budget} a day, peak={has_peak}: answered ≥ {least:.4f}; spent ≤ {most:.4f}")
         print(
-            f"{len(found)} days, peak={has_peak}: refused at most {1 - answered.min():.4f}; spent "
-            f"{spent.min():.3f} to {spent.max():.3f}, {shown(spent)}; quality {shown(quality)}"
+            days.groupby("requests")
+            .mean()
+            .assign(least=days.groupby("requests").spent.min())
+            .round(3)
+            .to_string()
         )
 
 
@@ -193,7 +204,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=20)
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "an outcome of the arm|os.fork")
+    warnings.filterwarnings("ignore", "an outcome of the arm|os.fork|.task. has a new")
     for name in options.cases:
         print(name, flush=True)
         CASES[name](options.folder, range(options.first_seed, options.first_seed + options.seeds))

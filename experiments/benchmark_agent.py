@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import tempfile
+import time
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
 import psutil
-from common import BETA, REG, machine, reference_table, side_by_side
+from common import BETA, REG, machine, reference_table, side_by_side, timed
 
 import cbwk_jax as cb
 
@@ -28,8 +32,8 @@ def new_agent(policy: Any, features: np.ndarray, means: np.ndarray, **options: A
     return cb.Agent(policy, spec, horizon, 0.6 * horizon, **options)
 
 
-def ours(policy: Any, features: np.ndarray, means: np.ndarray) -> Job:
-    agent, outcomes = new_agent(policy, features, means), means.tolist()
+def ours(policy: Any, features: np.ndarray, means: np.ndarray, **options: Any) -> Job:
+    agent, outcomes = new_agent(policy, features, means, **options), means.tolist()
 
     def play() -> float:
         total = 0.0
@@ -93,43 +97,64 @@ def mabwiser(features: np.ndarray, means: np.ndarray) -> Job:
     return play
 
 
-def speed(repeats: int) -> None:
+def speed(repeats: int, folder: Path, postgresql: str | None) -> None:
     tables = {
         "the reference table": reference_table(),
         "4 arms that share 10 features": shared_table(4, 10),
         "3 arms that share 25 features": shared_table(3, 25),
     }
-    for name, table in tables.items():
+    for i, (name, table) in enumerate(tables.items()):
         jobs = {
             "aupd": ours(cb.policies.aupd(cb.oracles.ridge()), *table),
             "auto": ours(cb.policies.auto(), *table),
+            "auto on SQLite": ours(cb.policies.auto(), *table, store=folder / f"{i}.db"),
+            "auto with a log": ours(cb.policies.auto(), *table, log=folder / f"{i}.jsonl"),
             "Vowpal Wabbit": vowpal_wabbit(*table),
             "MABWiser": mabwiser(*table),
         }
+        if postgresql and not i:
+            jobs["auto on PostgreSQL"] = ours(cb.policies.auto(), *table, store=postgresql)
         found = side_by_side(jobs, repeats)
         each = {peer: 1e6 * x["seconds"] / len(table[0]) for peer, x in found.items()}
-        print(name, *(f"{peer} {time:.1f} µs" for peer, time in each.items()), sep="; ")
+        print(name, *(f"{peer} {x:.1f} µs" for peer, x in each.items()), sep="; ")
 
 
-def memory() -> None:
+def memory(store: Any) -> None:
     """A tenth of the outcomes never come."""
     features, means = shared_table(4, 10)
-    agent = new_agent(cb.policies.auto(), features, means)
+    agent, times = new_agent(cb.policies.auto(), features, means, store=store), np.zeros(10**5)
     for t in range(1, 10**6 + 1):
-        choice = agent.act(features[t % 1000])
+        start, choice = time.perf_counter(), agent.act(features[t % 1000])
         if t % 10 and choice.arm is not None:
-            agent.learn(choice.id, *means[t % 1000, choice.arm])
-        if t in (10**5, 10**6):
-            print(f"{t:,} requests: {psutil.Process().memory_info().rss / 2**20:.1f} MB")
+            agent.learn(choice.id, *means[t % 1000, choice.arm].tolist())
+        times[t % len(times)] = 1e6 * (time.perf_counter() - start)
+        if t in (2 * 10**5, 10**6):
+            print(
+                f"{t:,} requests: {psutil.Process().memory_info().rss / 2**20:.0f} MB; the last "
+                f"{len(times):,} took {times.mean():.0f} µs on average, "
+                f"{np.quantile(times, 0.99):.0f} at the 99th percentile, {times.max():.0f} at most"
+            )
+    if store:
+        other = cb.policies.paced(cb.oracles.ridge())
+        for name, policy in {"its own policy": cb.policies.auto(), "another": other}.items():
+            seconds = timed(lambda policy=policy: cb.Agent.open(store, policy))[0]
+            print(f"opened with {name} in {seconds:.1f} s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--memory", action="store_true", help="play a million requests instead")
+    parser.add_argument("--postgresql", metavar="URL", help="of an empty database, to time it too")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "choices are expiring")
     print(machine())
-    memory() if options.memory else speed(options.repeats)
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.memory:
+            return speed(options.repeats, Path(folder), options.postgresql)
+        for name, store in {"without a store": None, "on SQLite": Path(folder, "a.db")}.items():
+            print(name)
+            memory(store)
 
 
 if __name__ == "__main__":

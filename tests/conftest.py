@@ -12,7 +12,7 @@ from hypothesis import settings
 import cbwk_jax as cb
 from cbwk_jax.engine import devices, verification
 from cbwk_jax.kernel import native, program
-from tests import gpu, lanes
+from tests import gpu, lanes, postgres
 
 # Three devices, so that most numbers of trials need padding.
 jax.config.update("jax_num_cpu_devices", 3)
@@ -124,6 +124,21 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the real data in ../shared/data is absent")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def server():
+    if postgres.programs() is None:
+        pytest.skip("this needs PostgreSQL's initdb and pg_ctl")
+    with postgres.running() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request, tmp_path):
+    """The place of an agent's store, of each kind."""
+    is_file = request.param == "sqlite"
+    return str(tmp_path / "agent.db") if is_file else request.getfixturevalue("server").database()
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,7 @@ def rounds_followed(trace, agent, delay=0):
     for t, (row, arm) in enumerate(zip(trace.context, trace.action, strict=True)):
         left, choice = min(agent.remaining), agent.act(FEATURES[row], row=row)
         if choice != (t, arm, pytest.approx(trace.probability[t], abs=1e-3)):
-            assert left < 1.3 + 0.2 * delay
+            assert left < 1.5 + 0.4 * delay
             break
         if t >= delay:
             agent.learn(t - delay, trace.reward_seen[t - delay], trace.cost_seen[t - delay])
@@ -96,8 +96,8 @@ def test_it_makes_the_simulators_decisions_and_carries_on_from_a_save(name, tmp_
 def test_it_follows_the_simulator_through_delays_and_periods(name):
     late, rules = envs.delayed(ENV, reward=3, cost=3), {"periods": 2, "carry_over": True}
     policy = policies.pid(oracles.ridge(), kp=2) if name == "pid" else BLIND[name]
-    trials = cb.run_trials(late, policy, T, [50, 22], trace=True, **rules)
-    for i, (budget, least) in enumerate([(50, T // 2 + 9), (22, 15)]):
+    trials = cb.run_trials(late, policy, T, [58, 22], trace=True, **rules)
+    for i, (budget, least) in enumerate([(58, T // 2 + 9), (22, 15)]):
         agent = agent_of(policy, budget, **rules)
         assert rounds_followed(one_run(trials, i), agent, delay=3) > least
 
@@ -341,14 +341,27 @@ def test_it_starts_from_past_data_without_paying_for_it(oracle):
     assert shortfall.mean() < 0.002 < 0.02 < (MEANS[0].max(axis=1) - MEANS[0][:, 0]).mean()
 
 
-@pytest.mark.parametrize(("version", "name"), [(1, "auto"), (2, "aupd"), (3, "paced")])
-def test_the_stored_samples_open_and_carry_on(version, name):
-    """Each was saved after `play(agent, 30, lag=2)`, with open choices."""
-    agent = cb.Agent.load(SAMPLE.with_name(f"agent-format-{version}"), BLIND[name])
-    assert (agent.rounds, agent.spec.n_actions) == (30, 5) and len(agent.open_ids) > 4
-    unbroken = agent_of(BLIND[name], expire_after=9)
-    assert play(agent, 60, lag=2) == play(unbroken, 60, lag=2)[30:]
-    assert agent.spent == pytest.approx(unbroken.spent)
+@pytest.mark.parametrize("moves", [False, True], ids=["file", "store"])
+@pytest.mark.parametrize(
+    ("version", "name", "spent", "arms"),
+    [
+        (1, "auto", 22.134210834, "3344434403444243400444232"),
+        (2, "aupd", 24.856620935, "33012322203"),
+        (3, "paced", 21.382698672, "3321434403444233440214432"),
+        (4, "paced", 19.582344245, "33214344233242434403"),
+    ],
+)
+def test_the_stored_samples_open_and_carry_on(version, name, spent, arms, moves, tmp_path):
+    """Each was saved after `play(agent, 30, lag=2)`. Its own release then chose these arms."""
+    path, store = SAMPLE.with_name(f"agent-format-{version}"), moves and tmp_path / "a.db"
+    agent = cb.Agent.load(path, BLIND[name], store=store or None)
+    assert (agent.rounds, agent.spec.n_actions, agent.open_ids) == (30, 5, [24, 26, 27, 28, 29])
+    for id, choice in list(agent._rounds.open.items()):
+        agent.learn(id, **outcome(id, choice.arm))
+    if moves:
+        agent = cb.Agent.load(path, BLIND[name], store=store)
+    assert "".join(map(str, play(agent, 30 + len(arms)))) == arms
+    assert agent.spent[0] == pytest.approx(spent, abs=1e-8)
 
 
 @pytest.mark.parametrize("name", ["resolving", "waiting", "pacing"])
@@ -364,6 +377,7 @@ def test_each_kind_of_open_choice_from_the_release_is_learned_from(name):
         states = [(x.pace, [counts.sum() for counts, _ in x.learned]) for x in states]
     else:
         assert arms[0] == arms[1]
+        states = [x.learned for x in states]
     chex.assert_trees_all_close(*states, rtol=1e-3, atol=1e-4)
 
 

@@ -232,9 +232,10 @@ class Agent:
         """
         if not isinstance(name, str) or name in ("", NULL_ARM):
             raise ValueError(f"an arm's name must be a str other than {NULL_ARM}, got {name!r}")
-        # It compiles first, so that no request waits for that.
-        if data := _new_arm(self._rounds.config, name, greatest_cost):
-            arms.grown(self._rounds, *data)
+        with self._journal as rounds:
+            data, copy = _new_arm(rounds.config, name, greatest_cost), replace(rounds)
+        if data:  # it compiles outside the lock, so that no request waits for that
+            arms.grown(copy, *data)
         with self._journal as rounds:
             if data := _new_arm(rounds.config, name, greatest_cost):
                 own = {"format": FORMAT, "spec": spec_as_json(data[0]), "greatest_cost": data[1]}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 KNOWN = 30  # costs, before which an arm may yet cost the top of the range
 _WINDOW, _RECENT = 1000, 20  # costs, in the long and the short running mean
 _SURPRISE = 2  # times the greatest cost so far
-_DEVIATIONS = 3
+_DEVIATIONS = 2.5
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class ArmCosts:
                     self.surprises += 1
                     if self.surprises == 1:
                         return
-                self.count = min(self.count, KNOWN // 3)
+                self.count = 0  # the costs so far say little about those to come
             self.greatest = cost
         if self.count < _WINDOW:
             self.count += 1
@@ -104,6 +104,6 @@ class OpenCosts(NamedTuple):
 
     @property
     def bound(self) -> float:
-        """The mean plus three deviations or one jump, but no more than the greatest costs."""
+        """The mean plus 2.5 deviations or one jump, but no more than the greatest costs."""
         margin = max(_DEVIATIONS * math.sqrt(max(self.variance, 0)), self.jump)
         return min(self.most, self.mean + margin)

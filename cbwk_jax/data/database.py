@@ -15,6 +15,7 @@ from cbwk_jax.data.events import Event, Id
 
 BATCH = 1000  # events in one read
 _WAIT = 30  # seconds, for another worker's lock or a silent server
+_POLL = 0.0005  # seconds
 _SQLITE_HEADER = b"SQLite format 3\0"
 _COLUMNS = "SELECT number, kind, time, id, data, payload FROM cbwk_events"
 _STATEMENTS = {
@@ -34,6 +35,10 @@ _LOCKS = {
     "postgresql": f"{_BEGIN}; SELECT 1 FROM cbwk_events WHERE number = 0 FOR UPDATE",
 }
 _LOCKS_TO_CREATE = _LOCKS | {"postgresql": f"{_BEGIN}; SELECT pg_advisory_xact_lock(1667397483)"}
+_HAS_TABLES = {
+    "sqlite": "SELECT 1 FROM sqlite_master WHERE name = 'cbwk_events'",
+    "postgresql": "SELECT 1 WHERE to_regclass('cbwk_events') IS NOT NULL",
+}
 _SESSIONS = {
     "sqlite": ["PRAGMA synchronous = NORMAL"],
     # A worker that freezes while it has the lock must not stop the others for good.
@@ -111,7 +116,7 @@ class Database:
         self._kind = url.get_backend_name()
         options: dict[str, Any] = {"poolclass": sql.NullPool, "isolation_level": "AUTOCOMMIT"}
         if self._kind == "sqlite":
-            self.name, given = str(place), {"timeout": _WAIT, "check_same_thread": False}
+            self.name, given = str(place), {"timeout": 0, "check_same_thread": False}
             options["paramstyle"] = "named"
         else:
             self.name = str(url.set(drivername="postgresql", query={}))  # it hides the password
@@ -137,20 +142,34 @@ class Database:
         cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
         return OSError(f"could not use the store {self.name}: {cause}")
 
+    def _connect(self) -> None:
+        self.close()
+        self._connection = self._engine.connect()
+        cursor = self._connection.connection.cursor()
+        for setting in _SESSIONS[self._kind]:
+            cursor.execute(setting)
+        self._cursor = cursor
+
     def _run(self, statement: str, values: Any = None) -> Any:
-        """On the driver's own cursor, since SQLAlchemy's layer would double an agent's time."""
-        try:
-            if self._cursor is None:
-                self._connection = self._engine.connect()
-                self._cursor = self._connection.connection.cursor()
-                for setting in _SESSIONS[self._kind]:
-                    self._cursor.execute(setting)
-            if values is None:
-                return self._cursor.execute(statement)
-            self._cursor.execute(statement, values)
-            return self._cursor.fetchall() if self._cursor.description else None
-        except self._errors as error:
-            raise self._failure(error) from None
+        """On the driver's own cursor, since SQLAlchemy's layer would double an agent's time.
+
+        SQLite's own wait for a lock sleeps so long that busy workers would starve the others.
+        """
+        deadline = None
+        while True:
+            try:
+                if self._cursor is None:
+                    self._connect()
+                if values is None:
+                    return self._cursor.execute(statement)
+                self._cursor.execute(statement, values)
+                return self._cursor.fetchall() if self._cursor.description else None
+            except self._errors as error:
+                deadline = deadline or time.monotonic() + _WAIT
+                is_busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+                if not is_busy or time.monotonic() > deadline:
+                    raise self._failure(error) from None
+                time.sleep(_POLL)
 
     def lock(self) -> None:
         """Begin a transaction. A connection that was lost while it lay idle is opened again."""
@@ -195,31 +214,15 @@ class Database:
 
     def start(self) -> Event | None:
         """The first event, if an agent has been here. It creates nothing."""
-        import sqlalchemy as sql
-
         if self._kind == "sqlite" and not os.path.exists(self._engine.url.database or ""):
             return None
-        self._run("SELECT 1", {})
-        try:
-            has_tables = sql.inspect(self._connection).has_table("cbwk_events")
-        except self._errors as error:
-            raise self._failure(error) from None
+        has_tables = self._run(_HAS_TABLES[self._kind], {})
         return next(map(event_of, self.since(0, 1)), None) if has_tables else None
-
-    def _use_write_ahead_log(self) -> None:
-        """SQLite does not wait for the lock that this needs, so workers that start at once must."""
-        for _ in range(100):
-            with contextlib.suppress(OSError):
-                self._run("PRAGMA journal_mode = WAL", {})
-                return
-            time.sleep(0.02)
-        self._run("PRAGMA journal_mode = WAL", {})
 
     def create(self, events: Sequence[Event]) -> None:
         """Make the tables with these first events, unless another worker just has."""
-        self._run("SELECT 1", {})
         if self._kind == "sqlite":
-            self._use_write_ahead_log()
+            self._run("PRAGMA journal_mode = WAL", {})
         self._run(_LOCKS_TO_CREATE[self._kind])
         try:
             _tables().create_all(self._connection)

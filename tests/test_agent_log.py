@@ -1,0 +1,106 @@
+"""Without a store: the log, and what it recovers."""
+
+import errno
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cbwk_jax as cb
+from tests.test_agent import AUPD, BLIND, ENV, FEATURES, SAMPLE, agent_of, outcome, play
+
+pytestmark = pytest.mark.filterwarnings("ignore:choices are expiring")
+
+
+@pytest.fixture
+def files(tmp_path):
+    return tmp_path / "agent", tmp_path / "log.jsonl"
+
+
+def test_load_recovers_all_that_was_logged_since_the_save(files):
+    (saved, log), options = files, {"expire_after": 9, "default_reward": 0.0}
+    agent, unbroken = agent_of(log=log, **options), agent_of(**options)
+    play(agent, 10, lag=2)
+    agent.save(saved)
+    play(agent_of(log=log), 5)  # another agent's lines
+    for until in (25, 40, 55):
+        for each in (agent, unbroken):
+            play(each, until, lag=2)
+            each.refill([9, 9])
+        assert cb.Agent.load(saved, AUPD).status() == unbroken.status()  # it knows its log
+        agent = cb.Agent.load(saved, AUPD, log=log)
+    assert play(agent, 70, lag=2) == play(unbroken, 70, lag=2) and agent.spent == unbroken.spent
+
+
+def test_no_id_is_given_twice_after_a_load(files):
+    (agent := agent_of(budgets=999)).save(files[0])
+    agents = [agent, None, None]
+    ids = []
+    for agent in (x or cb.Agent.load(files[0], AUPD) for x in agents):
+        ids += [agent.act(FEATURES[0]).id for _ in range(50)]
+    assert len(set(ids)) == 150 and max(ids) < 2**53
+    with pytest.raises(ValueError, match="no choice has the id 3"):
+        agent.learn(3, 1)
+
+
+@pytest.mark.parametrize("kept", [3, 30, -1])
+def test_a_torn_last_line_costs_that_line_only(files, kept):
+    saved, log = files
+    (agent := agent_of(log=log, greatest_cost=1)).save(saved)
+    play(agent, 5)
+    spent, choice = agent.spent, agent.act(FEATURES[0])
+    agent.learn(choice.id, 1, [0.5, 0.5])
+    *whole, last = log.read_text().splitlines()
+    log.write_text("\n".join([*whole, last[:kept]]))
+    assert len(cb.read_log(log).arms) == 5
+    agent = cb.Agent.load(saved, AUPD, log=log)
+    assert (agent.spent, agent.held, agent.open_ids) == (spent, [1, 1], [choice.id])
+    agent.learn(choice.id, 1, [0.5, 0.5])
+    assert len(cb.read_log(log).arms) == 6 and cb.Agent.load(saved, AUPD).held == [0, 0]
+
+
+def test_a_log_that_lacks_events_is_refused(files):
+    saved, log = files
+    (agent := agent_of(log=log)).save(saved)
+    play(agent, 3)
+    log.unlink()
+    play(agent, 6)
+    with pytest.raises(ValueError, match="lacks this agent's events 2 to 10"):
+        cb.Agent.load(saved, AUPD, log=log)
+    assert len(cb.read_log(log, spec=ENV.spec).arms) == 3
+
+
+def test_a_full_disk_is_named_and_a_retry_books_once(files, monkeypatch):
+    saved, log = files
+    (agent := agent_of(log=log, greatest_cost=1)).save(saved)
+
+    def full(*given, **named):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", full)
+        for id in "ab":
+            with pytest.raises(OSError, match="could not write .*log.jsonl: No space left"):
+                agent.act(FEATURES[0], id=id)
+    agent.act(FEATURES[0], id="a")
+    assert agent.open_ids == cb.Agent.load(saved, AUPD).open_ids == ["a"]
+
+
+def test_the_releases_log_goes_on_with_its_open_choices(files):
+    """The release wrote both after `play(agent, 12, lag=2)`."""
+    log, saved = files[1], SAMPLE.with_name("agent-format-1-logging")
+    text = saved.with_suffix(".jsonl").read_text()
+    old, policy = list(map(json.loads, text.splitlines())), BLIND["uniform"]
+    log.write_text(text + text[:40])
+    assert cb.read_log(log, spec=ENV.spec).outcomes[:, 0].tolist() == [x["reward"] for x in old]
+    for _ in range(2):
+        agent = cb.Agent.load(saved, policy, log=log)
+    open = {id: choice.arm for id, choice in agent._rounds.open.items()}
+    for id, arm in open.items():
+        agent.learn(id, **outcome(id, arm))
+    ids, found = [*(x["id"] for x in old), *open], cb.read_log(log)
+    assert sorted(ids) == list(range(12))
+    np.testing.assert_allclose(found.features, FEATURES[ids], 1e-6)
+    wanted = [outcome(id, arm)["cost"] for id, arm in zip(ids, found.arms, strict=True)]
+    np.testing.assert_allclose(found.outcomes[:, 1:], wanted)
