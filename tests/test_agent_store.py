@@ -6,6 +6,8 @@ import json
 import multiprocessing
 import os
 import random
+import subprocess
+import sys
 import time
 
 import jax
@@ -276,3 +278,19 @@ def test_what_is_no_store_is_refused_and_left_alone(tmp_path):
     agent_of(store=tmp_path / "a.db").save(tmp_path / "copy")
     with pytest.raises(ValueError, match="holds another agent than"):
         cb.Agent.load(tmp_path / "copy", AUPD, store=tmp_path / "a.db")
+
+
+def test_reading_a_store_does_not_drop_the_locks_that_keep_it_whole(tmp_path):
+    """Closing any plain handle on a file drops the process's locks. Another process would then
+    take itself for the last user, and delete the write-ahead log."""
+    agent = agent_of(store=(path := tmp_path / "a.db"))
+    play(agent, 3)
+    cb.read_log(path)
+    for mistake in (agent.save, lambda path: cb.Agent.load(path, AUPD)):
+        with pytest.raises(ValueError, match="is a database"):
+            mistake(path)
+    count = "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1]).execute(sys.argv[2]))"
+    command = [sys.executable, "-c", count, path, "SELECT count(*) FROM cbwk_events"]
+    for n in (3, 6):
+        play(agent, n)
+        assert subprocess.check_output(command, text=True).strip() == f"({1 + 3 * n},)"

@@ -188,6 +188,9 @@ def test_from_a_log_to_an_agent_whose_own_log_can_be_judged(tmp_path):
         agent.learn(choice.id, cost=COSTS[kind, choice.arm])
         agent.learn(choice.id, reward=REWARDS[kind, choice.arm])
     lines = pd.DataFrame(map(json.loads, path.read_text().splitlines()))
+    with pytest.raises(ValueError, match="pass its path"):
+        cb.read_log(lines)
+    lines = lines[lines.pop("cbwk_event") == "choice"].assign(reward=1, cost=1)
     is_best = (lines.arm == "b") == kinds
     np.testing.assert_allclose(lines.probability, np.where(is_best, 0.8, 0.2), 1e-6)
     assert is_best.mean() == pytest.approx(0.8, abs=0.02)

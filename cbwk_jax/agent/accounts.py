@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import trunc
 from typing import Any
 
 from cbwk_jax.agent.costs import KNOWN, ArmCosts, OpenCosts
@@ -85,11 +86,6 @@ class Account:
             return True
         return self._admits(OpenCosts.of(self.arms, self.held / UNITS), own, amount)
 
-    def hear(self, arm: int, cost: float) -> None:
-        self.arms[arm].hear(cost)
-        if cost > self.greatest_need and not self.stated:
-            self.state(None)
-
     def refill(self, amount: int, carry_over: bool) -> None:
         if carry_over:
             self.limit, self.left = self.limit + amount, self.left + amount
@@ -131,32 +127,31 @@ class Accounts:
         return shown, is_tight
 
     def amounts(self, arm: int, estimates: Sequence[float]) -> list[float]:
-        """What a choice holds. An estimate may be a lower bound, so it may hold more."""
-        amounts = []
-        for k, account in enumerate(self.each):
-            if arm == len(account.arms):
-                amounts.append(0.0)
-            elif account.stated:
+        """What a choice of a real arm holds. An estimate may be a lower bound on that."""
+        amounts: list[float] = []
+        for account in self.each:
+            own, estimate = account.arms[arm], estimates[len(amounts)]
+            if account.stated:
                 amounts.append(account.stated[arm])
+            elif estimate <= own.usual:
+                amounts.append(own.usual)
             else:
-                own, estimate = account.arms[arm], estimates[k]
-                amounts.append(min(estimate, own.most) if estimate > own.usual else own.usual)
+                amounts.append(estimate if estimate < own.most else max(own.most, 0.0))
         return amounts
 
     def can_hold(self, arm: int, amounts: Sequence[float]) -> bool:
-        each = zip(self.each, amounts, strict=True)
-        return arm == len(self.each[0].arms) or all(x.can_hold(arm, held) for x, held in each)
+        return all(x.can_hold(arm, held) for x, held in zip(self.each, amounts, strict=True))
 
     def hold(self, arm: int, amounts: Sequence[float], estimates: Sequence[float]) -> Reservations:
+        if arm == len(self.each[0].arms):  # the null arm
+            return [(k, 0, 0) for k in range(len(self.each))]
         reservations = []
         for k, account in enumerate(self.each):
-            held = estimated = 0
-            if arm < len(account.arms):
-                held, estimated = int(amounts[k] * UNITS), int(estimates[k] * UNITS)
-                account.held += held
-                account.n_open += 1
-                account.arms[arm].n_open += 1
-                account.pending.add(estimated)
+            held, estimated = trunc(amounts[k] * UNITS), trunc(estimates[k] * UNITS)
+            account.held += held
+            account.n_open += 1
+            account.arms[arm].n_open += 1
+            account.pending.add(estimated)
             reservations.append((k, held, estimated))
         return reservations
 
@@ -169,16 +164,16 @@ class Accounts:
         believed: Sequence[float],
     ) -> None:
         """Book the `costs` in place of the holds. The policy is charged the `believed` ones."""
-        is_current = opening == self.opening
+        is_current, is_real = opening == self.opening, arm < len(self.each[0].arms)
         for k, held, estimated in reservations:
-            account, cost = self.each[k], int(costs[k] * UNITS)
+            account, cost = self.each[k], trunc(costs[k] * UNITS)
             account.spent += cost
             error = cost - estimated
             told = error if believed is costs else int(believed[k] * UNITS) - estimated
             account.pending.correct(told, error if is_current else 0)
             if is_current:
                 account.left -= cost
-                if arm < len(account.arms):
+                if is_real:
                     account.held -= held
                     account.n_open -= 1
                     account.arms[arm].n_open -= 1
@@ -197,16 +192,6 @@ class Accounts:
             account.spent += error
             account.left -= in_period
             account.pending.correct(int(told * UNITS) - int(before * UNITS), in_period)
-
-    def hear(self, arm: int, costs: Sequence[float]) -> bool:
-        """Learn from reported costs. Return whether one was above the greatest stated."""
-        is_too_expensive = False
-        for k, account in enumerate(self.each):
-            if arm < len(account.arms):
-                account.hear(arm, costs[k])
-                if account.stated:
-                    is_too_expensive |= costs[k] > account.stated[arm]
-        return is_too_expensive
 
     def charge(self, reservations: Reservations) -> list[float]:
         """What the policy is told that a round cost: its estimate, and the errors found since."""

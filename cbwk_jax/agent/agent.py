@@ -329,7 +329,7 @@ class Agent:
             store: A new store to move into. The same call again joins it.
             clock: As for a new agent.
         """
-        stored, now = saving.Stored(Path(path).read_bytes(), path), clock or time.time
+        stored, now = saving.read(Path(path)), clock or time.time
         file, position = None if log is None else log_file.checked_log(log), dict(stored.log)
         database = None if store is None else Database(store)
         if database is None or database.start() is None:

@@ -93,7 +93,7 @@ def act(
         fingerprint = xxhash.xxh32_intdigest(features.astype(np.float32).tobytes())
         if earlier := rounds.open.get(id) or journal.closed_choice(id):
             return _made_before(id, earlier, fingerprint)
-    now = keep_time(journal, is_request=True)
+    now = keep_time(journal, True) if rounds.open or rounds.arrivals else journal.now()
     choice = rounds.choose(available, rounds.begin(features, row, now), now)
     if choice is None:
         id = None
@@ -103,7 +103,9 @@ def act(
     rounds.next_id += 1
     if journal.events is not None:
         journal.events.append(_choice_event(rounds, id, row, now))
-    return _NOTHING if choice is None else Choice(id, choice.arm, choice.probability)
+    return (
+        _NOTHING if choice is None else tuple.__new__(Choice, (id, choice.arm, choice.probability))
+    )
 
 
 def _closed(journal: Journal, id: Id) -> KeptChoice:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-KNOWN = 30  # costs, before which an arm may yet cost the top of the range
-_WINDOW, _RECENT = 1000, 20  # costs, in the long and the short running mean
+KNOWN = 30.0  # costs, before which an arm may yet cost the top of the range
+_WINDOW, _RECENT = 1000.0, 20.0  # costs, in the long and the short running mean
 _SURPRISE = 2  # times the greatest cost so far
 _DEVIATIONS = 2.5
 
@@ -44,12 +44,12 @@ class ArmCosts:
 
     def plan(self) -> None:
         usual, most, rise = self.mean, self.greatest, self.recent - self.mean
-        if rise > 0 and rise * rise * _RECENT > 4 * self.variance:  # more than chance explains
+        if rise > 0.0 and rise * rise * _RECENT > 4.0 * self.variance:  # more than chance explains
             usual = self.recent
         if self.count < KNOWN:
             most = max(most, self.top)
             usual += (1 - self.count / KNOWN) * (most - usual)
-        self.usual, self.most = usual if usual > 0 else 0.0, most
+        self.usual, self.most = usual if usual > 0.0 else 0.0, most
 
     def hear(self, cost: float) -> None:
         """One surprise may be a wrong price, and is passed over. A second is a change of price."""
@@ -61,11 +61,10 @@ class ArmCosts:
                         return
                 self.count = 0  # the costs so far say little about those to come
             self.greatest = cost
-        if self.count < _WINDOW:
-            self.count += 1
-        n, step = self.count, cost - self.mean
-        self.mean += step / n
-        self.variance += (step * (cost - self.mean) - self.variance) / n
+        self.count = n = self.count + 1.0 if self.count < _WINDOW else _WINDOW
+        step = cost - self.mean
+        self.mean = mean = self.mean + step / n
+        self.variance += (step * (cost - mean) - self.variance) / n
         self.recent += (cost - self.recent) / (n if n < _RECENT else _RECENT)
         self.plan()
 

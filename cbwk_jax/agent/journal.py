@@ -21,7 +21,7 @@ Now = Callable[[], float]
 def start_event(config: AgentConfig, now: float) -> Event:
     spec = events.spec_as_json(config.spec)
     data = {"format": events.FORMAT, "settings": config.settings(), "spec": spec}
-    return Event("start", now, None, data)
+    return Event("start", now, None, data | {"explore": config.explore})
 
 
 def fresh_id() -> int:

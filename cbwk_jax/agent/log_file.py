@@ -33,7 +33,8 @@ def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]
         return
     own = f'"agent": "{agent}", "number": '.encode()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        if (place := text.rfind(own + b"%d," % number)) < 0 > (place := text.find(own)):
+        place = text.rfind(own + b"%d," % number)
+        if (place := text.find(own) if place < 0 else place) < 0:
             return
         text.seek(text.rfind(b"\n", 0, place) + 1)
         for line in iter(text.readline, b""):

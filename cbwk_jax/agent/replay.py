@@ -85,7 +85,7 @@ def _restate_holds(rounds: Rounds) -> None:
     accounts = rounds.accounts
     for account, greatest in zip(accounts.each, rounds.config.stated, strict=True):
         account.state(greatest)
-    for choice in rounds.open.values():
+    for choice in (x for x in rounds.open.values() if x.arm < rounds.config.spec.n_arms):
         if choice.cost is None and choice.opening == accounts.opening:
             amounts = accounts.amounts(choice.arm, choice.held)
             for k, held, estimated in choice.reservations:

@@ -91,8 +91,8 @@ class Rounds:
                 raise RuntimeError(f"the policy met a NaN, or chose an arm that it cannot: {arm}")
             if not allowed[arm]:
                 break
-            amounts = accounts.amounts(arm, costs)
-            if not is_tight or accounts.can_hold(arm, amounts):
+            amounts = accounts.amounts(arm, costs) if arm < n else []
+            if not is_tight or arm == n or accounts.can_hold(arm, amounts):
                 return self.play(arm, probability, reward, costs, amounts, time)
             allowed = allowed[:arm] + b"\0" + allowed[arm + 1 :]
         self.skip()
@@ -127,16 +127,23 @@ class Rounds:
 
     def take_in(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
         """Note an outcome on its choice, and learn what it says of the arm's costs."""
-        fences, is_odd = self.config.fences, bool(self.outliers.running)
+        fences, arm, is_odd = self.config.fences, choice.arm, self.outliers.running != []
+        is_real = arm < self.config.spec.n_arms
         if reward is not None:
             choice.reward = reward
             is_odd |= not fences[0][0] <= reward <= fences[0][1]
         if cost is not None:
             choice.cost = cost
-            self.counts.above_greatest_cost += self.accounts.hear(choice.arm, cost)
-            for k, amount in enumerate(cost, 1):
-                is_odd |= not fences[k][0] <= amount <= fences[k][1]
-        if is_odd and choice.arm < self.config.spec.n_arms:
+            for k, account in enumerate(self.accounts.each if is_real else ()):
+                amount, (low, high) = cost[k], fences[k + 1]
+                account.arms[arm].hear(amount)
+                if account.stated:
+                    self.counts.above_greatest_cost += amount > account.stated[arm]
+                elif amount > account.greatest_need:
+                    account.state(None)
+                if not low <= amount <= high:
+                    is_odd = True
+        if is_odd and is_real:
             self._temper(choice, reward, cost)
 
     def _temper(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
@@ -164,7 +171,8 @@ class Rounds:
         elif is_whole:
             self.end()
         if is_whole:
-            self.closed.add(id, self.open.pop(id))
+            del self.open[id]
+            self.closed.add(id, choice)
 
     def end(self) -> None:
         if (choice := self.latest) is None:

@@ -28,6 +28,7 @@ from cbwk_jax.core.description import description
 from cbwk_jax.core.files import written_whole
 from cbwk_jax.core.traces import digest
 from cbwk_jax.data._encoder import Encoder
+from cbwk_jax.data.database import is_store
 from cbwk_jax.data.events import Event, spec_as_json, spec_from_json
 from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.engine.in_place import on_host
@@ -91,7 +92,18 @@ def _is_an_agent(source: Path | IO[bytes]) -> bool:
         return False
 
 
+def _refuse_store(path: Path) -> None:
+    if is_store(path):
+        raise ValueError(f"{path} is a database, not a saved agent; Agent.open joins a store")
+
+
+def read(path: Path) -> Stored:
+    _refuse_store(path)
+    return Stored(path.read_bytes(), path)
+
+
 def write(path: Path, made: Contents) -> None:
+    _refuse_store(path)
     if path.is_file() and path.stat().st_size and not _is_an_agent(path):
         raise ValueError(f"{path} holds something other than an agent; name another file")
     with written_whole(path) as file:

@@ -76,9 +76,12 @@ class Store(Journal):
         super().__init__(now)
         self._database, self._policy, self._explore, self.events = database, policy, explore, []
         self._key = digest(json.dumps(description({"policy": policy})).encode())
-        self._is_stale, self._last, self._snapshot_due = True, (0, 0.0), 0
+        if explore is None:
+            self._explore = self._start().data["explore"]
+        self._is_stale, self._last, self._snapshot, self._gap = True, (0, 0.0), 0, SNAPSHOT_GAP
         self._catch_up()
-        self._keep_snapshot()
+        if self._last[0] >= self._snapshot + self._gap:
+            self._keep_snapshot()
         _watch_forks()
         _STORES.add(self)
 
@@ -99,11 +102,12 @@ class Store(Journal):
     def _go_on(self, rounds_of: Callable[..., Rounds], number: int, n_bytes: int) -> None:
         self._is_stale, self._last = True, (number, self._database.since(number, 1)[0][2])
         self.rounds = rounds_of(self._policy, self._explore)
-        self._is_stale, self._snapshot_due = False, number + self._gap(n_bytes)
+        self._is_stale = False
+        self._note_snapshot(number, n_bytes)
 
-    def _gap(self, n_bytes: int) -> int:
-        """Taking snapshots should cost a small share of the time, however large they are."""
-        return max(SNAPSHOT_GAP, n_bytes // 500)
+    def _note_snapshot(self, number: int, n_bytes: int) -> None:
+        """Taking them should cost a small share of the time, however large they are."""
+        self._snapshot, self._gap = number, max(SNAPSHOT_GAP, n_bytes // 500)
 
     def _new_rows(self) -> list[Any]:
         """The store may have been put back to a backup, so our last event must still be there."""
@@ -121,7 +125,7 @@ class Store(Journal):
         """Without the lock, so that a worker who is far behind delays no other."""
         while True:
             is_far = not self._is_stale and (
-                self._database.snapshot_number(self._key) > self._last[0] + SNAPSHOT_GAP
+                self._database.snapshot_number(self._key) > self._last[0] + self._gap
             )
             if self._is_stale or is_far:
                 self._restore()
@@ -165,8 +169,8 @@ class Store(Journal):
                 self._database.append(number, event)
             self._database.commit()
             self._last, self._is_stale = (number, events[-1].time) if events else self._last, False
-            if number >= self._snapshot_due:
-                self._keep_snapshot()
+            if number >= self._snapshot + self._gap:
+                self._keep_snapshot(unless_recent=True)
         except BaseException:
             self._database.close()
             raise
@@ -174,17 +178,15 @@ class Store(Journal):
             events.clear()
             self._lock.release()
 
-    def _keep_snapshot(self) -> None:
+    def _keep_snapshot(self, unless_recent: bool = False) -> None:
         """A failure costs only time, at the next opening."""
-        number, due = self._last[0], self._snapshot_due
-        if number < due:
-            return
-        self._snapshot_due = number + SNAPSHOT_GAP
+        number = self._snapshot = self._last[0]
         with contextlib.suppress(OSError):
-            if not due - SNAPSHOT_GAP < self._database.snapshot_number(self._key) <= number:
-                agent = saving.as_bytes(saving.contents(self.rounds))
-                self._database.keep_snapshot(self._key, number, agent)
-                self._snapshot_due = number + self._gap(len(agent))
+            if unless_recent and self._database.snapshot_number(self._key) > number - self._gap:
+                return
+            agent = saving.as_bytes(saving.contents(self.rounds))
+            self._database.keep_snapshot(self._key, number, agent)
+            self._note_snapshot(number, len(agent))
 
     def closed_choice(self, id: Id) -> KeptChoice | None:
         found = self.rounds.closed.get(id)
@@ -193,6 +195,8 @@ class Store(Journal):
     def check_settings(self, given: AgentConfig) -> None:
         """A worker may join with the settings that the store began with, or with its latest."""
         start, now = self._start().data, self.rounds.config
+        if given.encoder and not now.encoder:
+            raise ValueError(f"the store {self._database.name} was made without an encoder")
         first = start["settings"] | AgentConfig.layout(spec_from_json(start["spec"]))
         latest = now.settings() | AgentConfig.layout(now.spec)
         for name, value in (given.settings() | AgentConfig.layout(given.spec)).items():

@@ -67,6 +67,7 @@ class AgentLog:
             self.longest_wait = max(self.longest_wait, self.n_choices - row["nth"])
         elif kind == "expiry":
             row |= {"has_expired": True, "default_reward": line["default_reward"]}
+            row["held"] = line["held"]
         elif kind == "cancellation" or line.get("is_cancelled"):
             row["is_cancelled"] = True
 
@@ -84,15 +85,9 @@ class AgentLog:
 
         rows = {number: row for number, row in self.rows.items() if "is_cancelled" not in row}
         for row in (row for row in rows.values() if row["arm"] == NULL_ARM and not is_whole(row)):
-            row |= {"reward": row["reward"] or 0.0, "cost": row["cost"] or self._held(row)}
+            row |= {"reward": row["reward"] or 0.0, "cost": row["cost"] or row["held"]}
         is_fair = all(is_whole(row) for row in rows.values() if is_old(row))
         return {n: row for n, row in rows.items() if is_old(row) or (is_fair and is_whole(row))}
-
-    def _held(self, row: Line) -> Any:
-        names = getattr(self.spec, "resource_names", None) or map(str, range(len(row["held"])))
-        return (
-            row["held"][0] if len(row["held"]) == 1 else dict(zip(names, row["held"], strict=True))
-        )
 
     def frame(self, default_reward: float | None, drop_missing: bool) -> pd.DataFrame:
         """A cost that never came is what its choice held, as in the agent's own accounts."""
@@ -104,7 +99,7 @@ class AgentLog:
         for row in rows.values():
             rewards = row["reward"], default_reward, row.get("default_reward"), self.default_reward
             row["reward"] = next((reward for reward in rewards if reward is not None), None)
-            row["cost"] = self._held(row) if row["cost"] is None else row["cost"]
+            row["cost"] = row["held"] if row["cost"] is None else row["cost"]
         if missing := sum(row["reward"] is None for row in rows.values()):
             raise ValueError(
                 f"{missing:,} of the log's {len(rows):,} choices have no reward. If silence means "

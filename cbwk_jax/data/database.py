@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import reprlib
+import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,6 @@ from cbwk_jax.data.events import Event, Id
 BATCH = 1000  # events in one read
 _WAIT = 30  # seconds, for another worker's lock or a silent server
 _POLL = 0.0005  # seconds
-_SQLITE_HEADER = b"SQLite format 3\0"
 _COLUMNS = "SELECT number, kind, time, id, data, payload FROM cbwk_events"
 _STATEMENTS = {
     "since": f"{_COLUMNS} WHERE number >= :number ORDER BY number LIMIT :limit",
@@ -50,12 +50,16 @@ _SESSIONS = {
 
 
 def is_store(place: Any) -> bool:
+    """Only SQLite may look at the file, since closing another handle on it would drop its locks."""
     if isinstance(place, str) and "://" in place:
         return True
     if not (isinstance(place, str | os.PathLike) and os.path.isfile(place)):
         return False
-    with open(place, "rb") as file:
-        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+    try:
+        with contextlib.closing(sqlite3.connect(place)) as connection:
+            return connection.execute("PRAGMA page_count").fetchone()[0] > 0
+    except sqlite3.Error as error:
+        return error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CANTOPEN")
 
 
 def _url(place: Any) -> Any:

@@ -19,6 +19,7 @@ FORMAT = 1
 KIND = "cbwk_event"  # the first key of each line
 CHOICES = ("choice", "refusal", "earlier")  # the kinds that have features
 Id = int | str
+_BY_RESOURCE = ("cost", "held")
 _SHAPES = ("n_arms", "n_features", "null_arm", "arm_names", "resource_names", "shared_context")
 
 
@@ -55,8 +56,9 @@ def cost_keys(spec: Spec) -> list[str]:
 def as_line(event: Event, spec: Spec) -> dict[str, Any]:
     """Its fields, with arms and resources by name. Features stay arrays."""
     line = {"time": event.time, "id": event.id, **event.data}
-    if (cost := line.get("cost")) is not None:
-        line["cost"] = cost[0] if len(cost) == 1 else dict(zip(cost_keys(spec), cost, strict=True))
+    for key in _BY_RESOURCE:
+        if each := line.get(key):
+            line[key] = each[0] if len(each) == 1 else dict(zip(cost_keys(spec), each, strict=True))
     if event.kind in CHOICES:
         arms, features, absent = arm_labels(spec), features_of(event, spec), line.pop("absent", ())
         by_arm = None if spec.shared_context else dict(zip(arms, features, strict=True))
@@ -67,8 +69,9 @@ def as_line(event: Event, spec: Spec) -> dict[str, Any]:
 
 def from_line(line: dict[str, Any]) -> Event:
     data, payload = dict(line), None
-    if (cost := data.get("cost")) is not None:
-        data["cost"] = list(cost.values()) if isinstance(cost, dict) else [cost]
+    for key in _BY_RESOURCE:
+        if (each := data.get(key)) is not None:
+            data[key] = list(each.values()) if isinstance(each, dict) else [each]
     if (features := data.pop("features", None)) is not None:
         rows = list(features.values()) if isinstance(features, dict) else features
         payload = np.array(rows, np.float64).tobytes()

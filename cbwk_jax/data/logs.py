@@ -118,6 +118,8 @@ def _opened(log: Any, encoding: str | None) -> AgentLog | pd.DataFrame | None:
     import pandas as pd
 
     if isinstance(log, pd.DataFrame):
+        if KIND in log.columns:
+            raise ValueError("log is a frame of an agent's events; pass its path instead")
         return log
     if not isinstance(log, str | os.PathLike):
         raise TypeError(f"log must be a data frame or a file's path, got {reprlib.repr(log)}")
