@@ -8,7 +8,9 @@ nav:
   - Sweeps: sweeps.md
   - Studies, tuning and figures: studies.md
   - Your own data: data.md
-  - Logs and the agent: live.md
+  - From a log to an agent: live.md
+  - The agent: agent.md
+  - The agent's store and speed: ledger.md
   - Your own parts: extending.md
   - The paper: paper.md
   - auto, paced and the leaderboard: auto.md

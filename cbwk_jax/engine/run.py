@@ -45,7 +45,8 @@ def run_trials(
         env: From `cbwk_jax.envs`, or your own.
         policy: From `cbwk_jax.policies`, or your own.
         horizon: Rounds per trial, T.
-        budgets: Positive amounts, `[n]`, or `[n, K]` for unequal budgets.
+        budgets: Positive amounts, `[n]`, or `[n, K]` for unequal budgets. A dict, a Series or a
+            data frame that is labelled by resource is read by name.
         n_trials: Trials per budget. Every budget and policy meets the same draws.
         seed: From 0 to 2³² − 1.
         first_trial: The number of the first trial; draws depend on it and not on the batch.
