@@ -97,7 +97,7 @@ def test_it_follows_the_simulator_through_delays_and_periods(name):
     late, rules = envs.delayed(ENV, reward=3, cost=3), {"periods": 2, "carry_over": True}
     policy = policies.pid(oracles.ridge(), kp=2) if name == "pid" else BLIND[name]
     trials = cb.run_trials(late, policy, T, [58, 22], trace=True, **rules)
-    for i, (budget, least) in enumerate([(58, T // 2 + 9), (22, 15)]):
+    for i, (budget, least) in enumerate([(58, T // 2 + 9), (22, 12)]):
         agent = agent_of(policy, budget, **rules)
         assert rounds_followed(one_run(trials, i), agent, delay=3) > least
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -104,3 +105,47 @@ def test_the_releases_log_goes_on_with_its_open_choices(files):
     np.testing.assert_allclose(found.features, FEATURES[ids], 1e-6)
     wanted = [outcome(id, arm)["cost"] for id, arm in zip(ids, found.arms, strict=True)]
     np.testing.assert_allclose(found.outcomes[:, 1:], wanted)
+
+
+@pytest.mark.filterwarnings("ignore:an outcome of the arm|a cost passed")
+@pytest.mark.parametrize("seed", range(4))
+def test_any_order_of_calls_gives_the_same_accounts_in_a_store_and_from_a_log(seed, files):
+    random, (saved, log), now = np.random.default_rng(seed), files, [0.0]
+    options = {"expire_after": 6, "clock": lambda: now[0], "carry_over": seed > 1}
+    logged = agent_of(budgets=8, log=log, **options)
+    logged.save(saved)
+    workers = [agent_of(budgets=8, store=log.with_suffix(".db"), **options) for _ in range(2)]
+    costs, given = {}, []
+
+    def on_both(name, *arguments, **named):
+        found = []
+        for agent in (logged, workers[random.integers(2)]):
+            try:
+                found.append(getattr(agent, name)(*arguments, **named))
+            except ValueError as error:
+                found.append(str(error))
+        assert found[0] == found[1]
+        return found[0]
+
+    for t in range(400):
+        now[0], kind = t, random.random()
+        id = given[-min(random.geometric(0.2), len(given))] if given else "none"
+        if kind < 0.4:
+            if (choice := on_both("act", FEATURES[t % 30], id=str(t))).arm is not None:
+                given.append(choice.id)
+                costs[choice.id] = (random.random(2) * random.choice([0.5, 0.5, 9])).tolist()
+        elif kind < 0.9:
+            on_both("learn", id, **random.choice([{"reward": 0.5}, {"cost": costs.get(id, 0)}]))
+        elif kind < 0.94:
+            on_both("cancel", id)
+        elif kind < 0.98:
+            on_both("refill")
+        else:
+            changes = [{"greatest_cost": random.random()}, {"budgets": 9}, {"default_reward": 0}]
+            on_both("revise", **random.choice([*changes, {"expire_after": timedelta(seconds=9)}]))
+    for id, cost in costs.items():
+        on_both("learn", id, cost=cost)
+    assert logged.spent == pytest.approx(np.sum(list(costs.values()), axis=0), rel=1e-12)
+    assert logged.held == [0, 0] and len(given) > 30
+    for agent in [*workers, cb.Agent.load(saved, AUPD, clock=options["clock"])]:
+        assert agent.status() == logged.status()

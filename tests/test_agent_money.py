@@ -125,19 +125,26 @@ def test_exploration_is_paced_and_its_probabilities_are_right():
     assert (abs(found.size() - 8000 * wanted) < 3 * np.sqrt(8000 * wanted)).all()
 
 
-@pytest.mark.parametrize("n_wrong", [1, 2])
-def test_a_mispriced_call_is_booked_and_reported_and_its_arm_comes_back(n_wrong):
+@pytest.mark.parametrize(("arm", "n_wrong"), [(1, 1), (2, 1), (2, 2)])
+def test_a_mispriced_call_is_booked_and_reported_and_its_arm_comes_back(arm, n_wrong):
     agent = three_arms()
-    for choice in [agent.act(available=ONLY_LAST) for _ in range(n_wrong)]:
-        with pytest.warns(match="arm '2' was far outside"):
-            agent.learn(choice.id, 0.9, 6)
-        agent.learn(choice.id, 0.9, 6)
+    for choice in [agent.act(available=np.arange(3) == arm) for _ in range(n_wrong)]:
+        with pytest.warns(match=f"arm '{arm}' was far outside"):
+            agent.learn(choice.id, REWARDS[arm], 6)
+        agent.learn(choice.id, REWARDS[arm], 6)
     assert serve(agent, T - n_wrong)[-1] == T - n_wrong
     assert (agent.spent, agent.status()["out_of_range"]) == ([6 * n_wrong], n_wrong)
     for _ in range(n_wrong):
         agent.refill()
         plays = serve(agent, T)
-    assert plays[2] > 100 and plays[-1] < 5
+    assert plays[arm] > [0, 700, 120][arm] and plays[-1] < 5  # the best mix is 833 and 167
+
+
+def test_a_wrong_reward_does_not_shut_its_arm_out():
+    agent = three_arms(50)
+    with pytest.warns(match="far outside"):
+        agent.learn(agent.act(available=ONLY_LAST).id, -900, 0.01)
+    assert serve(agent, 500)[2] > 400
 
 
 def clicks(agent, n):
@@ -315,7 +322,8 @@ def test_a_new_arm_goes_before_the_null_arm_or_is_refused(name, tmp_path):
             agent.add_arm("new")
         assert agent.spec.n_arms == 4 and play(agent, 30, lag=2)
         return
-    nulls = agent.status()["plays"]["(null)"]
+    agent.act(FEATURES[0], available=[False] * 4, row=0)
+    assert (nulls := agent.status()["plays"]["(null)"])
     agent.add_arm("new")
     agent.save(tmp_path / "a")
     agent = cb.Agent.load(tmp_path / "a", BLIND[name])

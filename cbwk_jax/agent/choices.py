@@ -28,7 +28,8 @@ class KeptChoice:
     Attributes:
         opening: Its period, as `Accounts` counts them.
         reward: As the policy is taught it, like the `cost`.
-        outliers: The reward or the cost as it was reported, where that differs.
+        outliers: The reward or the cost as it was reported, where that differs. Under `untaught`
+            are the targets of the samples that must teach nothing.
         fingerprint: A hash of its features, if its id is the caller's.
         fate: `EXPIRED` or `CANCELLED`, if it closed without a whole outcome.
         sample: The bytes of its `PendingSample`, once its round has ended and while it is open.

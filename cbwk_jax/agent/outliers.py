@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cbwk_jax.agent.accounts import UNITS
+from cbwk_jax.agent.choices import KeptChoice
 from cbwk_jax.types import Spec, span
 
 _FAR, _FURTHEST_TAUGHT = 3, 10  # lengths of the range, beyond its end
@@ -26,9 +28,13 @@ class Outliers:
     count: int = 0
     running: list[list[int]] = field(default_factory=list)
 
-    def believed(self, spec: Spec, target: int, arm: int, value: float, plays: int) -> float:
-        """The value to teach. A lone outlier counts as the end of the range, unless its arm has
-        been played so often that it does no harm. One that repeats counts for more."""
+    def believed(self, spec: Spec, target: int, arm: int, value: float, plays: int) -> float | None:
+        """The value to teach. An outlier stands if its arm has been played so often that it does no
+        harm, and one that repeats counts for much.
+
+        Otherwise good news counts as the end of the range. Bad news gives None, to teach nothing,
+        since the arm would not be played again to correct it.
+        """
         (low, high), key = np.asarray(spec.ranges[target], float).tolist(), [target, arm]
         end, length = min(max(value, low), high), high - low or 1.0
         excess, is_repeated = abs(value - end) / length, key in self.running
@@ -38,6 +44,24 @@ class Outliers:
             return value
         self.count += 1
         self.running.append(key)
-        harmless = plays / _PLAYS_PER_LENGTH
-        taught = max(harmless, _FURTHEST_TAUGHT) if is_repeated else harmless * (excess <= harmless)
-        return value if excess <= taught else end + (value - end) * taught / excess
+        if excess <= (most := max(plays / _PLAYS_PER_LENGTH, is_repeated * _FURTHEST_TAUGHT)):
+            return value
+        if is_repeated:
+            return end + (value - end) * most / excess
+        is_bad_news = value > high if target else value < low
+        return None if is_bad_news else end
+
+    def temper(self, spec: Spec, choice: KeptChoice, part: str, plays: int) -> None:
+        """Put what the policy is to hear in place of the choice's new reward or cost."""
+        reported, costs = getattr(choice, part), [x / UNITS for *_, x in choice.reservations]
+        values = {0: reported} if part == "reward" else dict(enumerate(reported, 1))
+        estimates = [choice.reward_estimate, *(costs or [0.0] * spec.n_resources)]
+        believed = {k: self.believed(spec, k, choice.arm, x, plays) for k, x in values.items()}
+        if believed == values:
+            return
+        choice.outliers = {**(choice.outliers or {}), part: reported}
+        if None in believed.values():
+            own = "reward" if part == "reward" else "costs"
+            choice.outliers["untaught"] = [*choice.outliers.get("untaught", ["all"]), own]
+        told = [estimates[k] if x is None else x for k, x in believed.items()]
+        setattr(choice, part, told[0] if part == "reward" else told)

@@ -144,17 +144,9 @@ class Rounds:
                 if not low <= amount <= high:
                     is_odd = True
         if is_odd and is_real:
-            self._temper(choice, reward, cost)
-
-    def _temper(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
-        def believed(target: int, value: float) -> float:
-            plays = self.counts.plays[choice.arm]
-            return self.outliers.believed(self.config.spec, target, choice.arm, value, plays)
-
-        if reward is not None and (own := believed(0, reward)) != reward:
-            choice.reward, choice.outliers = own, {**(choice.outliers or {}), "reward": reward}
-        if cost and (each := [believed(k, x) for k, x in enumerate(cost, 1)]) != cost:
-            choice.cost, choice.outliers = each, {**(choice.outliers or {}), "cost": cost}
+            for part, value in [("reward", reward), ("cost", cost)]:
+                if value is not None:
+                    self.outliers.temper(self.config.spec, choice, part, self.counts.plays[arm])
 
     def hear(self, id: Id, reward: float | None, cost: list[float] | None) -> None:
         """Take in the parts of an open choice's outcome that are new."""
@@ -184,7 +176,7 @@ class Rounds:
         charged = self.accounts.charge(choice.reservations)
         compiled.feedback.write(known, *charged, True, cost is not None)
         compiled.end_round()
-        if reward is not None and cost is not None:
+        if reward is not None and cost is not None and not choice.outliers:
             compiled.learn(compiled.targets, reward, cost, True)
         else:
             choice.sample = compiled.sample.memory.tobytes()
@@ -198,7 +190,11 @@ class Rounds:
         if targets and choice.sample:  # a choice from another policy's file has none
             compiled.sample.memory[:] = choice.sample
             costs = choice.cost or [0.0] * len(choice.reservations)
-            compiled.learn(targets, choice.reward or 0.0, costs, observed)
+            untaught = choice.outliers.get("untaught", ()) if choice.outliers else ()
+            for each in targets:
+                compiled.learn(
+                    [each], choice.reward or 0.0, costs, observed and each not in untaught
+                )
 
     def close(self, id: Id, fate: str, default_reward: float | None = None) -> None:
         """End an open choice whose outcome is not whole."""
