@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import tempfile
 import time
 import warnings
@@ -97,6 +98,15 @@ def mabwiser(features: np.ndarray, means: np.ndarray) -> Job:
     return play
 
 
+def together(name: str, job: Job, n_requests: int) -> None:
+    """Four forked workers, each of which plays the job five times."""
+    fork = multiprocessing.get_context("fork")
+    workers = [fork.Process(target=lambda: [job() for _ in range(5)]) for _ in range(4)]
+    seconds = timed(lambda: [[x.start() for x in workers], [x.join() for x in workers]])[0]
+    assert not any(worker.exitcode for worker in workers)
+    print(f"  {name}, four workers: {20 * n_requests / seconds:.0f} requests a second")
+
+
 def speed(repeats: int, folder: Path, postgresql: str | None) -> None:
     tables = {
         "the reference table": reference_table(),
@@ -117,6 +127,8 @@ def speed(repeats: int, folder: Path, postgresql: str | None) -> None:
         found = side_by_side(jobs, repeats)
         each = {peer: 1e6 * x["seconds"] / len(table[0]) for peer, x in found.items()}
         print(name, *(f"{peer} {x:.1f} µs" for peer, x in each.items()), sep="; ")
+        for peer in (peer for peer in jobs if " on " in peer and not i):
+            together(peer, jobs[peer], len(table[0]))
 
 
 def memory(store: Any) -> None:
@@ -147,7 +159,7 @@ def main() -> None:
     parser.add_argument("--memory", action="store_true", help="play a million requests instead")
     parser.add_argument("--postgresql", metavar="URL", help="of an empty database, to time it too")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "choices are expiring")
+    warnings.filterwarnings("ignore", "choices are expiring|os.fork")
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         if not options.memory:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class KeptChoice:
         return [0.0 if self.fate == CANCELLED else held for held in self.held]
 
     def as_json(self) -> list[Any]:
-        return [*(getattr(self, name) for name in _PLAIN_FIELDS), self.sample.hex()]
+        return [*_plain_fields(self), self.sample.hex()]
 
     @staticmethod
     def from_json(*stored: Any) -> KeptChoice:
@@ -70,7 +71,7 @@ class KeptChoice:
         return KeptChoice(*given)
 
 
-_PLAIN_FIELDS = [x.name for x in fields(KeptChoice)][:-1]
+_plain_fields = operator.attrgetter(*(x.name for x in fields(KeptChoice)[:-1]))
 Choices = OrderedDict[Id, KeptChoice]
 
 
@@ -88,6 +89,12 @@ class ClosedChoices:
         own[id] = choice
         if len(own) > REMEMBERED:
             own.popitem(last=False)
+
+    def before(self, round: int) -> ClosedChoices:
+        groups = (
+            {id: x for id, x in own.items() if x.round < round} for own in (self.paid, self.unpaid)
+        )
+        return ClosedChoices(*map(OrderedDict, groups))
 
     def get(self, id: Id) -> KeptChoice | None:
         return self.paid.get(id) or self.unpaid.get(id)

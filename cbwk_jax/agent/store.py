@@ -12,6 +12,7 @@ import os
 import reprlib
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from cbwk_jax.agent import replay, saving
@@ -63,7 +64,14 @@ def create(
     """The first event holds the agent as it began. `origin` is the hash of a file that moves in."""
     start = start_event(rounds.config, now)
     agent = saving.as_bytes(saving.contents(rounds, past=past))
-    database.create([start._replace(data=start.data | {"origin": origin}, payload=agent), *earlier])
+    database.create(
+        [
+            start._replace(
+                data=start.data | {"origin": origin, "round": rounds.clock.round}, payload=agent
+            ),
+            *earlier,
+        ]
+    )
 
 
 class Store(Journal):
@@ -74,10 +82,13 @@ class Store(Journal):
 
     def __init__(self, database: Database, policy: Policy, explore: float | None, now: Now) -> None:
         super().__init__(now)
-        self._database, self._policy, self._explore, self.events = database, policy, explore, []
+        self._database, self._policy, self.events = database, policy, []
         self._key = digest(json.dumps(description({"policy": policy})).encode())
-        if explore is None:
-            self._explore = self._start().data["explore"]
+        start = self._start().data
+        self._explore, self._first_round = (
+            start["explore"] if explore is None else explore,
+            start["round"],
+        )
         self._is_stale, self._last, self._snapshot, self._gap = True, (0, 0.0), 0, SNAPSHOT_GAP
         self._catch_up()
         if self._last[0] >= self._snapshot + self._gap:
@@ -184,7 +195,9 @@ class Store(Journal):
         with contextlib.suppress(OSError):
             if unless_recent and self._database.snapshot_number(self._key) > number - self._gap:
                 return
-            agent = saving.as_bytes(saving.contents(self.rounds))
+            # Closed choices are found among the events, but for those that came from a file.
+            closed = self.rounds.closed.before(self._first_round)
+            agent = saving.as_bytes(saving.contents(replace(self.rounds, closed=closed)))
             self._database.keep_snapshot(self._key, number, agent)
             self._note_snapshot(number, len(agent))
 
