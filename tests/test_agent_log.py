@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 from datetime import timedelta
 from pathlib import Path
 
@@ -70,6 +71,9 @@ def test_a_log_that_lacks_events_is_refused(files):
     with pytest.raises(ValueError, match="lacks this agent's events 2 to 10"):
         cb.Agent.load(saved, AUPD, log=log)
     assert len(cb.read_log(log, spec=ENV.spec).arms) == 3
+    log.write_text(log.read_text().replace('"arm"', '"model"'))
+    with pytest.raises(ValueError, match="not as the agent wrote it: KeyError.'arm'"):
+        cb.read_log(log)
 
 
 def test_a_full_disk_is_named_and_a_retry_books_once(files, monkeypatch):
@@ -149,3 +153,18 @@ def test_any_order_of_calls_gives_the_same_accounts_in_a_store_and_from_a_log(se
     assert logged.held == [0, 0] and len(given) > 30
     for agent in [*workers, cb.Agent.load(saved, AUPD, clock=options["clock"])]:
         assert agent.status() == logged.status()
+
+
+@pytest.mark.parametrize("suffix", [".db", ".jsonl"])
+def test_the_stored_sample_of_each_kind_of_event_opens(suffix, tmp_path):
+    """After a refill, a paid 0.5 late, b paid 0.25, c was cancelled, and an arm was added."""
+    path = shutil.copy(SAMPLE.with_name(f"store-format-1{suffix}"), tmp_path)
+    assert cb.read_log(path).outcomes.tolist() == [[1, 0.5, 0.25], [0.5, 0.25, 0.125], [0, 0, 0]]
+    if suffix == ".db":
+        agents = [cb.Agent.open(path, BLIND[name]) for name in ("paced", "aupd")]
+    else:
+        agents = [cb.Agent.load(SAMPLE.with_name("agent-format-4"), BLIND["paced"], log=path)]
+    for agent in agents:
+        assert (agent.remaining, agent.spec.arm_names[4]) == ([8.25, 3.125], "new")
+        agent.learn("b", cost=[0.25, 0.125])
+        assert [agent.status()[x] for x in ("requests", "refusals", "cancellations")] == [36, 2, 1]

@@ -1,6 +1,7 @@
 """One ledger for all workers, in SQLite and in PostgreSQL."""
 
 import collections
+import ctypes
 import itertools
 import json
 import multiprocessing
@@ -146,6 +147,20 @@ def test_forked_workers_share_a_store_and_are_refused_without_one(store):
         if place:
             assert sum(found) == 10 and (agent.held, agent.rounds) == ([10, 10], 60)
     assert all("give it a store=" in message for message in found)
+
+
+def test_a_fork_that_runs_no_hooks_opens_its_own_connection(server):
+    agent, backend = agent_of(store=server.database()), "SELECT pg_backend_pid()"
+    parents = agent._journal._database._run(backend, {})
+    if not (child := ctypes.PyDLL(None).fork()):
+        is_own = False
+        try:
+            agent.act(FEATURES[0], id="child")
+            is_own = agent._journal._database._run(backend, {}) != parents
+        finally:
+            os._exit(not is_own)
+    assert os.waitpid(child, 0)[1] == 0 and agent.open_ids == ["child"]
+    assert agent._journal._database._run(backend, {}) == parents
 
 
 def test_a_full_disk_is_named_and_a_retry_books_once(tmp_path):

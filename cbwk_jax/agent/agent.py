@@ -118,6 +118,7 @@ class Agent:
             shared.create(database, new_rounds(policy, config, samples, now()), now(), samples)
         self._use(joined := shared.Store(database, policy, config.explore, now))
         joined.check_settings(config)
+        joined.close()  # a server may fork next
 
     def _use(self, journal: Journal) -> Agent:
         self._journal, self._saving, self._has_warned = journal, threading.Lock(), False

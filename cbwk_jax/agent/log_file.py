@@ -15,7 +15,7 @@ import numpy as np
 from cbwk_jax.agent import replay
 from cbwk_jax.agent.journal import Journal, Now, start_event
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.data.events import KIND, Event, as_line, from_line
+from cbwk_jax.data.events import KIND, Event, as_line, as_written, from_line
 
 
 def checked_log(log: Any) -> Path:
@@ -52,7 +52,8 @@ def recover(rounds: Rounds, path: Path, agent: str, number: int) -> int:
                 "spending cannot be recovered; if the log was rotated, join its parts in order"
             )
         if line["number"] > number:
-            replay.apply(rounds, from_line(line))
+            with as_written(path):
+                replay.apply(rounds, from_line(line))
             number += 1
     return number
 

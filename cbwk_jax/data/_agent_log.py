@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax.core.labels import NULL_ARM
+from cbwk_jax.core.labels import NULL_ARM, arm_labels
 from cbwk_jax.data.database import Database
 from cbwk_jax.data.events import KIND, as_line, check_format, spec_from_json
 from cbwk_jax.types import Spec
@@ -108,17 +108,17 @@ class AgentLog:
             )
         if not rows:
             raise ValueError("the log has no choice with an outcome yet")
-        _with_later_arms(list(rows.values()))
+        if self.spec:
+            _with_later_arms(rows.values(), self.spec)
         columns = {name: [row.get(name) for row in rows.values()] for name in _COLUMNS}
         return pd.DataFrame(columns, list(rows))
 
 
-def _with_later_arms(rows: list[Line]) -> None:
+def _with_later_arms(rows: Iterable[Line], spec: Spec) -> None:
     """An arm that was added later was not available before, and its features were 0."""
-    last = rows[-1]
-    for row in (row for row in rows if row["available"].keys() < last["available"].keys()):
-        row["available"] = dict.fromkeys(last["available"], False) | row["available"]
+    absent = dict.fromkeys(arm_labels(spec), False)
+    for row in (row for row in rows if row["available"].keys() < absent.keys()):
+        row["available"] = absent | row["available"]
         if isinstance(row["features"], dict):
-            width = len(next(iter(last["features"].values())))
-            own = {arm: row["features"].get(arm, []) for arm in last["features"]}
-            row["features"] = {arm: np.pad(x, (0, width - len(x))) for arm, x in own.items()}
+            own = {arm: row["features"].get(arm, []) for arm in absent}
+            row["features"] = {a: np.pad(x, (0, spec.n_features - len(x))) for a, x in own.items()}

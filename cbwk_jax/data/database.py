@@ -17,6 +17,8 @@ from cbwk_jax.data.events import Event, Id
 BATCH = 1000  # events in one read
 _WAIT = 30  # seconds, for another worker's lock or a silent server
 _POLL = 0.0005  # seconds
+# A server that forks from C runs no hooks. Closing these would close them for the parent too.
+_INHERITED: list[Any] = []
 _COLUMNS = "SELECT number, kind, time, id, data, payload FROM cbwk_events"
 _STATEMENTS = {
     "since": f"{_COLUMNS} WHERE number >= :number ORDER BY number LIMIT :limit",
@@ -133,13 +135,16 @@ class Database:
         self._sql = {k: str(sql.text(x).compile(self._engine)) for k, x in _STATEMENTS.items()}
         self._connection: Any = None
         self._cursor: Any = None
+        self._process = os.getpid()
         self._errors = (sql.exc.SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error)
 
     def close(self) -> None:
         """It also ends a transaction, unwritten."""
         connection, self._connection, self._cursor = self._connection, None, None
-        if connection is not None:
+        if connection is not None and self._process == os.getpid():
             connection.invalidate()
+        elif connection is not None:
+            _INHERITED.append(connection)
 
     def _failure(self, error: Exception) -> OSError:
         self.close()
@@ -148,7 +153,7 @@ class Database:
 
     def _connect(self) -> None:
         self.close()
-        self._connection = self._engine.connect()
+        self._connection, self._process = self._engine.connect(), os.getpid()
         cursor = self._connection.connection.cursor()
         for setting in _SESSIONS[self._kind]:
             cursor.execute(setting)
@@ -162,7 +167,7 @@ class Database:
         deadline = None
         while True:
             try:
-                if self._cursor is None:
+                if self._cursor is None or self._process != os.getpid():
                     self._connect()
                 if values is None:
                     return self._cursor.execute(statement)

@@ -5,7 +5,9 @@ docs/ledger.md lists their kinds and fields.
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -36,6 +38,17 @@ class Event(NamedTuple):
 def check_format(what: Any, start: dict[str, Any]) -> None:
     if start["format"] > FORMAT:
         raise ValueError(f"{what} is from a later release; upgrade cbwk-jax")
+
+
+@contextlib.contextmanager
+def as_written(what: Any) -> Iterator[None]:
+    """For events from a text file, which may have been edited."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise ValueError(
+            f"{what} has an event that is not as the agent wrote it: {error!r}"
+        ) from None
 
 
 def features_shape(spec: Spec) -> tuple[int, ...]:

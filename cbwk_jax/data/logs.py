@@ -26,7 +26,7 @@ from cbwk_jax.data._header import ColumnError
 from cbwk_jax.data._layouts import listed, spelled_out
 from cbwk_jax.data._ranges import STOPPING_PAYS, checked_ranges, table_bulk
 from cbwk_jax.data.database import is_store
-from cbwk_jax.data.events import KIND, cost_keys
+from cbwk_jax.data.events import KIND, as_written, cost_keys
 from cbwk_jax.data.tables import holds_records, named_columns, read_columns, records
 from cbwk_jax.types import Spec
 
@@ -129,7 +129,8 @@ def _opened(log: Any, encoding: str | None) -> AgentLog | pd.DataFrame | None:
         return None
     lines = records(Path(log), encoding)
     if any(KIND in line for line in lines.values()):
-        return AgentLog.of(lines.items())
+        with as_written(log):
+            return AgentLog.of(lines.items())
     return pd.DataFrame(list(lines.values()), list(lines))
 
 
@@ -223,7 +224,8 @@ def read_log(
         checks.number("default_reward", default_reward)
     if isinstance(whole := _opened(log, encoding), AgentLog):
         spec = whole.spec if spec is None and not seen and arms is None else spec
-        whole = whole.frame(default_reward, drop_missing)
+        with as_written("the log"):
+            whole = whole.frame(default_reward, drop_missing)
     if spec is not None:
         if seen or arms is not None:
             raise ValueError("spec gives the arms and features of an agent's log, so name neither")

@@ -44,7 +44,7 @@ def _is_torn(line: str, text: str) -> bool:
     """Whether an agent was stopped while it wrote this line."""
     start, line = f'{{"{KIND}": "', line.strip("\0")
     if start.startswith(line[: len(start)]):
-        return start in text
+        return start in text and line.count(start) < 2
     is_last = text.rstrip("\0").endswith(line) or f"{line}\n{start}" in text
     return (
         is_last and bool(re.search(_RELEASED_LINE, text[:99999])) and '{"id": '.startswith(line[:7])
