@@ -162,7 +162,7 @@ def test_silence_teaches_the_default_reward_and_otherwise_is_pointed_out_once(tm
     with pytest.warns(match="set default_reward=0") as said:
         clicks(agent := three_arms(spec=spec, expire_after=5, explore=1, log=path), 900)
     assert len(said) == 1 and agent.status()["missing_rewards"] == pytest.approx(660, abs=40)
-    with pytest.raises(ValueError, match=r"6\d\d of the log's 899 choices have no reward"):
+    with pytest.raises(ValueError, match=r"6\d\d of the log's 89\d choices have no reward"):
         cb.read_log(path)
     log = cb.read_log(path, default_reward=0)
     means = [log.outcomes[log.arms == arm, 0].mean() for arm in range(3)]

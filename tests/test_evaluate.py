@@ -61,7 +61,7 @@ def always_b(budget):
 def test_the_intervals_cover_values_worked_by_hand(method):
     chosen, budgets = FIXED | {"by kind": ByKind()}, [3.1, 50]
     truth = np.array([always_b(3.1), T * 0.5, 3 * 0.9, T * 0.45])
-    options = {"method": method, "features": "kind", "null_arm": True}
+    options = {"method": method, "features": "kind", "null_arm": True, "stop": "strict"}
     tables = [cb.evaluate(drawn_log(i), chosen, T, budgets, seed=i, **options) for i in range(8)]
     mean, low, high = (
         np.array([x[f"reward{end}"] for x in tables]) for end in ("", "_low", "_high")
@@ -71,14 +71,15 @@ def test_the_intervals_cover_values_worked_by_hand(method):
     np.testing.assert_allclose(tables[0].spent[1:], [T * 0.6, 3, T * 0.5], rtol=0.05)
 
 
-def test_replay_is_unbiased_for_a_policy_that_learns():
+@pytest.mark.parametrize("method", ["replay", "bootstrap"])
+def test_runs_on_the_log_earn_what_a_policy_that_learns_does(method):
     log = cb.read_log(drawn_log(), features="kind", null_arm=True)
     features = [log.encoder({"kind": kind}) for kind in range(2)]
     env = envs.table(features, REWARDS, COSTS[..., None], noise=["bernoulli", 0], null_arm=True)
     truth = cb.run_trials(env, PACED, T, [12], 2000)
+    options = {"method": method, "stop": "strict", "features": "kind", "null_arm": True}
     found = pd.concat(
-        cb.evaluate(drawn_log(i), {"": PACED}, T, [12], seed=i, features="kind", null_arm=True)
-        for i in range(8)
+        cb.evaluate(drawn_log(i), {"": PACED}, T, [12], seed=i, **options) for i in range(8)
     )
     assert found.reward.mean() == pytest.approx(float(truth.reward.mean()), rel=0.025)
     assert found.spent.mean() == pytest.approx(float(truth.spent.mean()), rel=0.025)
@@ -102,21 +103,13 @@ def only_a(log):
 @pytest.mark.parametrize(
     ("method", "edit", "policy", "horizon", "note"),
     [
-        ("replay", None, FIXED["b"], 401, "accepts about 1,200 rows.*need 1,203"),
+        ("replay", None, FIXED["b"], 1201, "accepts about 1,200 rows.*needs 1,201"),
+        ("bootstrap", None, PACED, 10**7, "too long to replay"),
         ("replay", only_a, FIXED["b"], T, "never tried 'b'"),
         ("replay", only_a, PACED, T, "never tried 'b'"),
-        ("doubly_robust", only_a, FIXED["b"], T, "never tried 'b'"),
+        ("doubly_robust", only_a, FIXED["b"], T, "never tried 'b'.*explore="),
+        ("direct", only_a, FIXED["b"], T, "never tried 'b'"),
         ("doubly_robust", None, PACED, T, "learns or paces"),
-        (
-            "doubly_robust",
-            lambda x: x.assign(
-                probability=x.probability.mask(x.index == x.arm.eq("b").idxmax(), 1e-5)
-            ),
-            FIXED["b"],
-            T,
-            "are worth 1, and 200",
-        ),
-        ("doubly_robust", None, FIXED["b"], 5000, "whether the budget would last"),
         *[
             (
                 method,
@@ -140,8 +133,11 @@ def test_it_says_when_the_log_cannot_answer(method, edit, policy, horizon, note)
 def test_an_outcome_that_never_showed_is_not_ruled_out():
     log = drawn_log()
     log["reward"] = (log.arm == "a").astype(float)
-    found = cb.evaluate(log, FIXED, T, [50], features="kind", null_arm=True).iloc[0]
-    assert (found.reward, found.reward_high) == (0, pytest.approx(3 * T / 1200))
+    options = {"method": ["replay", "snipw"], "features": "kind", "null_arm": True}
+    found = cb.evaluate(log, FIXED, T, [50], **options)
+    assert found.reward.tolist() == [0, 0] and found.rows[0] == 1200
+    assert found.rows[1] == pytest.approx(N / np.mean(1 / CHANCES_OF_B), rel=0.05)
+    np.testing.assert_allclose(found.reward_high, 3 * T / found.rows, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,8 @@ def _choice_event(rounds: Rounds, id: Id | None, row: int, now: float) -> Event:
         data |= {"estimates": estimates, "held": choice.held, "period": choice.opening}
         if choice.fingerprint is not None:
             data["fingerprint"] = choice.fingerprint
+        if rounds.compiled.explored:
+            data["explored"] = [round(share, 6) for share in rounds.compiled.explored.read()]
     if 0 in masks:
         arms = list(zip(config.labels, masks, masks[len(config.labels) :], strict=False))
         data["absent"] = [name for name, is_there, _ in arms if not is_there]

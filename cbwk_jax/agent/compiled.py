@@ -42,9 +42,10 @@ class CompiledPolicy:
         self.request, self.moment, self.decision, self.feedback = buffers = [
             PackedBuffer(kind(*fields)) for kind, *fields in kinds
         ]
-        self.usual_costs, exploration = None, None
+        self.usual_costs, self.explored, exploration = None, None, None
         if config.explore:
             self.usual_costs = PackedBuffer(np.zeros((spec.n_resources, spec.n_arms)))
+            self.explored = PackedBuffer(np.zeros(spec.n_arms))
             exploration = Exploration(on_host(config.explore), self.usual_costs.arrays)
         given: Any = (
             *on_host((live, problem, np.uint32(config.seed))),
@@ -52,6 +53,7 @@ class CompiledPolicy:
             on_host(each + 1),
         )
         agent = AgentState(*given, *(x.arrays for x in buffers))
+        agent = replace(agent, explored=self.explored.arrays if self.explored else None)
         state, sample = steps.later_shapes.eval_shape(abstract(agent))
         self.sample, self.features = PackedBuffer(sample), np.asarray(agent.request.features)
         self.masks = self.request.memory[self.features.nbytes :]
@@ -105,7 +107,7 @@ class CompiledPolicy:
     @functools.cached_property
     def computation(self) -> str:
         """A hash of what the policy computes, whatever share it explores."""
-        shapes = abstract(replace(self.agent, exploration=None))
+        shapes = abstract(replace(self.agent, exploration=None, explored=None))
         used = steps.choose, steps.end_round, steps.replan, *map(steps.LEARN.get, self.targets)
         used += (steps.refit,) * bool(self.refits)
         return program_hash([stage_of(shapes, step).jaxpr for step in used])

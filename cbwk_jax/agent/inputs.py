@@ -26,8 +26,8 @@ def _names_arms(given: Any, config: AgentConfig) -> bool:
 def _as_array(config: AgentConfig, features: Any) -> np.ndarray:
     spec, is_frame = config.spec, getattr(features, "ndim", 0) == 2 and hasattr(features, "iloc")
     if features is None and config.features_shape == (1,):
-        features = [1.0]
-    elif is_frame:  # its rows are the arms
+        return np.ones(1)
+    if is_frame:  # its rows are the arms
         if _names_arms(features.T, config):
             features = by_name("the rows of features", features.T, arm_labels(spec))
     elif hasattr(features, "keys") and config.encoder:

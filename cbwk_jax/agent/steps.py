@@ -61,6 +61,7 @@ class AgentState:
 
     Attributes:
         exploration: None if it never explores.
+        explored: Its latest `shares`, for the log.
         change: For the next `Budget`.
         feedback: What is known as a round ends, or a late outcome.
         sample: The round of a choice, and its pending sample.
@@ -77,6 +78,7 @@ class AgentState:
     feedback: EarlyFeedback
     state: State = None
     sample: tuple[Array, PendingSample] | None = None
+    explored: Array | None = None
 
     @property
     def round(self) -> Array:
@@ -116,6 +118,7 @@ def choose(agent: AgentState) -> AgentState:
         explored = chance * (shares * (jnp.arange(spec.n_arms) == decision.arm)).sum()
         followed = (1 - chance * shares.sum()) * (decision.arm == own.arm)
         decision = replace(decision, probability=jnp.minimum(explored + followed, 1.0))
+        agent = replace(agent, explored=shares)
     return replace(agent, decision=decision)
 
 

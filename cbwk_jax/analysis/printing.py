@@ -1,10 +1,12 @@
-"""Tables for people to read: each interval as ± half its width, in the digits that it supports."""
+"""Tables for people to read: each interval as ± its longer side, in the digits that it supports."""
 
 from __future__ import annotations
 
 import math
 import re
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,20 +17,23 @@ _ROOTS = {"√": "", "∛": "[3]", "∜": "[4]"}
 _ROOT = re.compile(r"([√∛∜])\s*(?:\(([^()]*)\)|([^\W_]+(?:\.\d+)?))?")
 
 
-def plus_minus(mean: float, half: float) -> str:
-    """Two digits of the half-width, and the mean to match."""
+def plus_minus(mean: float, half: float, digits: int = 0) -> str:
+    """Two digits of the half-width, and the mean to match, or to at least so many `digits`."""
     if not math.isfinite(mean):
         return "nan"
     unit = max(half if half > 0 else 0, abs(mean) * 10.0 ** (2 - _MOST_DIGITS)) or 1
+    if digits and abs(mean) > unit / 100:
+        unit = min(unit, abs(mean) * 10.0 ** (2 - digits))
     decimals = max(1 - math.floor(math.log10(unit)), 1)
     return f"{mean:.{decimals}f}" + (f" ± {half:.{decimals}f}" if math.isfinite(half) else "")
 
 
-def with_half_widths(table: pd.DataFrame) -> pd.DataFrame:
+def with_half_widths(table: pd.DataFrame, digits: int = 0) -> pd.DataFrame:
     shown = table.copy()
     for name in (name for name in _WITH_INTERVALS if f"{name}_low" in table):
-        half = (shown.pop(f"{name}_high") - shown.pop(f"{name}_low")) / 2
-        shown[name] = list(map(plus_minus, table[name], half))
+        high, low = shown.pop(f"{name}_high"), shown.pop(f"{name}_low")
+        half = np.maximum(high - table[name], table[name] - low)
+        shown[name] = [plus_minus(x, h, digits) for x, h in zip(table[name], half, strict=True)]
     return shown
 
 

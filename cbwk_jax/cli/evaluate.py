@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from cbwk_jax import policies
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output
 from cbwk_jax.data.logs import read_log
-from cbwk_jax.offline.evaluation import METHODS, evaluate
+from cbwk_jax.offline.evaluation import STOPS, evaluate
+from cbwk_jax.offline.methods import METHODS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _COLUMNS = (
-    "arm", "probability", "reward", "costs", "features", "categories", "components",
+    "arm", "probability", "reward", "features", "categories", "components",
     "available", "arms", "null_arm", "separator", "decimal", "encoding", "default_reward",
     "drop_missing",
 )  # fmt: skip
+_RUN = ("method", "stop", "periods", "carry_over", "seed")
+_SHOWN_ARMS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,24 +35,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--arm", default="arm", help="names the arm that was chosen")
     add("--probability", default="probability", help="with which it was chosen")
     add("--reward", default="reward", help="holds the reward")
-    add("--costs", nargs="+", default=["cost"], help="one for each resource")
+    add("--costs", nargs="*", help="one for each resource; None is cost, if the log has it")
     add("--arms", nargs="+", help="all the arms, if the log may lack some")
     add("--available", metavar="PATTERN", help="True or False for each arm, as in available.{arm}")
-    add("--default-reward", type=float, help="for an agent's choices whose rewards never came")
+    add("--default-reward", type=float, help="for choices that have no reward")
     add("--drop-missing", action="store_true", help="leave those choices out instead")
     shared.add_features(add)
 
     add = parser.add_argument_group("the runs to estimate").add_argument
-    add("--horizon", type=int, required=True, help="rounds in one run")
-    shared.add_budgets(add)
-    add("--method", choices=METHODS, default="replay", help="doubly_robust is for fixed arms")
+    add("--horizon", type=int, help="rounds in one run; None gives a mean per round")
+    shared.add_budgets(add, required=False)
+    add("--stop", choices=STOPS, default="fallback", help="go on with the arms that fit, or end")
+    add("--periods", type=int, help="split the budgets evenly over so many")
+    add("--carry-over", action="store_true", help="add what a period leaves to the next")
+    add(
+        "--method",
+        nargs="+",
+        action="extend",
+        choices=METHODS,
+        metavar="METHOD",
+        help=f"{', '.join(METHODS)}; None picks one for each policy",
+    )
     add(
         "--policies",
         nargs="*",
         choices=shared.POLICIES,
         metavar="POLICY",
-        help=f"{', '.join(shared.POLICIES)}; None is auto, or with doubly_robust none. "
-        "Each fixed arm is always shown",
+        help=f"{', '.join(shared.POLICIES)}; None is auto, if there is a horizon and the method "
+        "can follow it. The fixed arms are always shown",
+    )
+    add(
+        "--tables",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="TABLE",
+        help="policies as files of probabilities: a column for each arm, and any to join on",
     )
     shared.add_oracle(add)
     add("--seed", type=int, default=0, help="of all draws")
@@ -54,20 +78,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_csv(parser)
 
 
+def _tables(paths: list[Path], taken: Any) -> dict[str, Path]:
+    """By the names of their files, unless two policies would then share one."""
+    for path in (path for path in paths if not path.is_file()):
+        raise FileNotFoundError(f"--tables {path} is not a file")
+    names = [path.stem for path in paths]
+    is_clear = len({*names, *taken}) == len(names) + len(taken)
+    return {path.stem if is_clear else f"table {path}": path for path in paths}
+
+
+def _print(table: pd.DataFrame, arms: list[str], is_per_round: bool) -> None:
+    """Of many fixed arms, only those that come out best at some budget."""
+    table = table.dropna()
+    fixed = table[table.policy.isin(arms)].sort_values("reward", ascending=False, kind="stable")
+    groups = [name for name in ("budget", "method") if name in table]
+    best = fixed.groupby(groups).head(_SHOWN_ARMS).policy
+    shown = table[~table.policy.isin(arms) | table.policy.isin(best)]
+    output.print_table(shown.drop(columns=["note", *["rounds"] * is_per_round]), digits=3)
+    if is_per_round:
+        print("These are means per round.")
+    if hidden := table.policy.nunique() - shown.policy.nunique():
+        print(f"{hidden} more fixed arms came out lower; --out writes them all.")
+    for (method, note), own in shown[shown.note != ""].groupby(["method", "note"]):
+        print(f"For {', '.join(own.policy.unique())} by {method}, {note}.")
+
+
 def main(options: argparse.Namespace) -> None:
     if options.out and (options.out.exists() or not options.out.absolute().parent.is_dir()):
         raise ValueError(f"--out {options.out} must be a new file, in a folder that exists")
-    usual = ["auto"] if options.method == "replay" else []
-    names, k = usual if options.policies is None else options.policies, len(options.costs)
-    chosen, budgets = shared.named_policies(options, names, k), shared.budgets(options, k)
+    if options.budgets and options.horizon is None:
+        raise ValueError("--budgets need a --horizon, the number of rounds that they are for")
+    follows = not options.method or {"replay", "bootstrap"} >= set(options.method)
+    usual = ["auto"] if follows and options.horizon is not None else []
+    names, k = usual if options.policies is None else options.policies, len(options.costs or "1")
+    chosen: dict[str, Any] = shared.named_policies(options, names, k)
+    chosen |= _tables(options.tables, chosen)
+    budgets = shared.budgets(options, k) if options.budgets else None
     columns = {name: getattr(options, name) for name in _COLUMNS}
+    columns |= {} if options.costs is None else {"costs": options.costs}
     log = read_log(options.file, per_arm=not options.shared_features, **columns)
-    chosen |= {f"always {arm}": policies.fixed(arm) for arm in log.spec.arm_names or ()}
-    table = evaluate(
-        log, chosen, options.horizon, budgets, method=options.method, seed=options.seed
-    )
+    fixed = {f"always {arm}": {arm: 1.0} for arm in log.spec.arm_names or ()}
+    run = {name: getattr(options, name) for name in _RUN}
+    table = evaluate(log, chosen | fixed, options.horizon, budgets, **run)
     if table.reward.isna().all():
         raise ValueError("the log cannot answer for any policy")
-    output.print_table(table.dropna().drop(columns="note"))
+    _print(table, list(fixed), options.horizon is None)
     if options.out:
         output.write_table(table, options.out)

@@ -31,12 +31,12 @@ def add_features(add: Add) -> None:
     add("--shared-features", action="store_true", help="one model for all arms, not one each")
 
 
-def add_budgets(add: Add) -> None:
+def add_budgets(add: Add, required: bool = True) -> None:
     add(
         "--budgets",
         nargs="+",
         type=budget,
-        required=True,
+        required=required,
         help="totals, in the costs' units; 5/20 gives one per resource",
     )
 

@@ -29,11 +29,11 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
         table.map(as_text).rename(columns=as_text).to_csv(file, index=False, float_format="%.8g")
 
 
-def print_table(table: pd.DataFrame) -> None:
+def print_table(table: pd.DataFrame, digits: int = 0) -> None:
     """A grid's parameters are in its policies' names already."""
     parameters = table.loc[:, "family":].columns if "family" in table else []
     shown = table.drop(columns=[name for name in parameters if name != "choice"])
-    print(with_half_widths(shown).to_string(index=False, float_format="{:.5g}".format))
+    print(with_half_widths(shown, digits).to_string(index=False, float_format="{:.5g}".format))
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:

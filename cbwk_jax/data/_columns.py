@@ -134,6 +134,22 @@ def outcomes(column: pd.Series) -> np.ndarray:
     return finite(column)
 
 
+def typed(frame: pd.DataFrame) -> pd.DataFrame:
+    """A CSV file's columns of numbers, or of True and False, as those. Other frames have types."""
+    import pandas as pd
+
+    def own(column: pd.Series) -> pd.Series:
+        cells = column.mask(column == "")
+        truths = cells.str.casefold().map({"true": True, "false": False})
+        texts = cells.str.replace(frame.attrs["decimal"], ".")
+        kinds = (truths, pd.to_numeric(texts, errors="coerce"))
+        return next((x for x in kinds if x.count() == cells.count()), cells)
+
+    if "decimal" not in frame.attrs:
+        return frame
+    return pd.DataFrame({name: own(column) for name, column in frame.items()}, frame.index)
+
+
 def is_day_first(column: pd.Series) -> bool | None:
     """Of its dates that end with the year; None if it has none."""
     texts = column.astype(str).str.strip()

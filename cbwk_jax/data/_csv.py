@@ -106,7 +106,12 @@ def with_decimal_points(
 
 
 def columns(
-    path: Path, text: str, wanted: Sequence[str], optional: Sequence[str], separator: str | None
+    path: Path,
+    text: str,
+    wanted: Sequence[str],
+    optional: Sequence[str],
+    separator: str | None,
+    keep_others: bool,
 ) -> tuple[pd.DataFrame, str]:
     """The wanted columns as text, with rows numbered as in a spreadsheet; and the separator."""
     import pandas as pd
@@ -119,7 +124,7 @@ def columns(
     finally:
         csv.field_size_limit(limit)
     header = rows.pop(0)[2] if rows else []
-    places = positions(path, header, wanted, optional)
+    places = positions(path, header, wanted, optional, keep_others)
     if not rows:
         raise ValueError(f"{path} has a header and no rows")
     # Some programs end the header, or every other row, with a separator.
@@ -133,4 +138,4 @@ def columns(
             raise ValueError(f"{path}, line {line} has only {len(row)} of {n} cells")
     cells = {name: [row[i].strip() for *_, row in rows] for name, i in places.items()}
     frame = pd.DataFrame(cells, [number for number, *_ in rows], dtype=str)
-    return frame[(frame != "").any(axis=1)], start.separator
+    return frame[(frame.filter(wanted) != "").any(axis=1)], start.separator

@@ -20,9 +20,16 @@ def key(name: Any) -> str:
 
 
 def positions(
-    path: Path, header: Sequence[Any], wanted: Sequence[str], optional: Sequence[str]
+    path: Path,
+    header: Sequence[Any],
+    wanted: Sequence[str],
+    optional: Sequence[str],
+    keep_others: bool = False,
 ) -> dict[str, int]:
-    """Where each wanted column is: by its exact name, or else ignoring case and outer spaces."""
+    """Where each wanted column is: by its exact name, or else ignoring case and outer spaces.
+
+    The others follow, if they are kept and have a name of their own.
+    """
     places = {}
     for name in wanted:
         found = [i for i, cell in enumerate(header) if cell == name]
@@ -35,4 +42,9 @@ def positions(
                 "name columns with --context, --arm, --reward, --costs and --features. If each arm "
                 "has its own columns, list them with --arms; give one price each with --prices",
             )
+    if keep_others:
+        names, taken = [str(cell).strip() for cell in header], set(places.values())
+        for i, name in enumerate(names):
+            if name and i not in taken and names.count(name) == 1:
+                places.setdefault(name, i)
     return places

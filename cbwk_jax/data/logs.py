@@ -17,14 +17,16 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, by_resource
 from cbwk_jax.core.scaling import Scaling
 from cbwk_jax.data import _columns, _features, _layouts
-from cbwk_jax.data._agent_log import AgentLog, store_lines
+from cbwk_jax.data._agent_log import AgentLog, silence, store_lines
 from cbwk_jax.data._arm_costs import logged_costs
 from cbwk_jax.data._blocks import block_scaling
 from cbwk_jax.data._encoder import Encoder
 from cbwk_jax.data._encoding import encode
 from cbwk_jax.data._header import ColumnError
 from cbwk_jax.data._layouts import listed, spelled_out
+from cbwk_jax.data._log_ids import is_released_log, refuse_repeats
 from cbwk_jax.data._ranges import STOPPING_PAYS, checked_ranges, table_bulk
+from cbwk_jax.data._sampling import Sampling
 from cbwk_jax.data.database import is_store
 from cbwk_jax.data.events import KIND, as_written, cost_keys
 from cbwk_jax.data.tables import holds_records, named_columns, read_columns, records
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 
 MOST_ARMS = 1000
 _ROUNDING = 1e-6  # by which a probability may pass 1
+_IF_ANY = ("cost",)  # the default, which a log need not have
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +52,9 @@ class Log:
         probabilities: `[n]`.
         outcomes: `[n, 1 + K]`, reward first.
         available: `[n, A]`, or None if every arm always was.
+        has_costs: If not, the spec has one resource, whose costs are all 0.
+        others: The columns but those of the arm, its probability and its outcomes.
+        sampling: What an agent's log says of how its rows came to be; None for other logs.
     """
 
     spec: Spec
@@ -58,6 +64,18 @@ class Log:
     probabilities: np.ndarray
     outcomes: np.ndarray
     available: np.ndarray | None
+    has_costs: bool
+    others: pd.DataFrame
+    sampling: Sampling | None
+
+    def since_last_arm(self) -> Log:
+        """Without the rows from before an agent's last `add_arm`, in which a policy lacked it."""
+        if not (self.sampling and (first := self.sampling.first)):
+            return self
+        names = "features", "arms", "probabilities", "outcomes", "available", "others"
+        rows: Any = {name: x[first:] for name in names if (x := getattr(self, name)) is not None}
+        sampling = replace(self.sampling, exposures=self.sampling.exposures[first:], first=0)
+        return replace(self, **rows, sampling=sampling)
 
     def __repr__(self) -> str:
         return f"<log of {len(self.arms):,} choices among {list(self.spec.arm_names or ())}>"
@@ -137,16 +155,34 @@ def _opened(log: Any, encoding: str | None) -> AgentLog | pd.DataFrame | None:
 def _read(
     log: Any, whole: pd.DataFrame | None, texts: list[str], numbers: list[str], **options: Any
 ) -> pd.DataFrame:
-    if whole is log:
-        return _columns.holding("log", log, [*texts, *numbers])
+    """All columns, with the wanted ones under the names that were asked for."""
+    wanted, optional = list(dict.fromkeys([*texts, *numbers])), options["optional"]
     try:
+        if whole is log:
+            return _columns.holding("log", log, [x for x in wanted if x not in optional])
         if whole is not None:
             name = "the store" if is_store(log) else log
-            return named_columns(name, whole, list(dict.fromkeys([*texts, *numbers])))
-        return read_columns(Path(log), texts, numbers, **options)
+            return named_columns(name, whole, wanted, optional, keep_others=True)
+        return read_columns(Path(log), texts, numbers, keep_others=True, **options)
     except ColumnError as error:
         advice = "name those of arm, probability, reward, costs and features"
         raise ValueError(f"{error.args[0]}; {advice}") from None
+
+
+def _with_rewards(
+    frame: pd.DataFrame, name: str, default: float | None, drop_missing: bool
+) -> pd.DataFrame:
+    if not (is_missing := _columns.is_blank(frame[name])).any():
+        return frame
+    if drop_missing:
+        return frame[~is_missing]
+    if default is None:
+        place = f"column {name!r}, row {frame.index[is_missing.argmax()]}: the cell is empty"
+        raise ValueError(f"{place}. {silence(is_missing.sum(), len(frame))}")
+    frame, rewards = frame.copy(), np.full(len(frame), float(default))
+    rewards[~is_missing] = _columns.outcomes(frame[name][~is_missing].infer_objects())
+    frame[name] = rewards
+    return frame
 
 
 def _spec(features: np.ndarray, form: str, ranges: Any, resources: list[str], n_arms: int) -> Spec:
@@ -180,7 +216,7 @@ def read_log(
     arm: str = "arm",
     probability: str = "probability",
     reward: str = "reward",
-    costs: str | Sequence[str] = "cost",
+    costs: str | Sequence[str] | None = _IF_ANY,
     features: str | Sequence[str] = (),
     categories: str | Sequence[str] = (),
     components: int | None = None,
@@ -204,14 +240,14 @@ def read_log(
         arm: The column of the chosen arms. The label `(null)` is the null arm.
         probability: The column of the probabilities with which they were chosen.
         reward: The column of rewards.
-        costs: A column for each resource.
+        costs: A column for each resource, or None. The default is `cost`, if the log has it.
         features: As in `envs.from_frame`, like `categories`, `components` and `per_arm`. A name
             may hold `{arm}`.
         available: Columns of True and False, by a name like `available.{arm}`.
         arms: All the arms in their order, if the log may lack some.
         spec: That of the `Agent` that wrote the log. It gives the columns, the arms and the ranges,
             and features are then taken as they are. A store, or a log with its start, holds it.
-        default_reward: For an agent's choices whose rewards never came; by default the agent's.
+        default_reward: For choices that have no reward; in an agent's log, by default its own.
         drop_missing: Leave those out instead, which is right only if chance picked them.
         null_arm: Let policies pass, even if the log never did.
         reward_range: As in `envs.table`, like `cost_range`. By default they hold the log's values.
@@ -222,28 +258,42 @@ def read_log(
     components = None if components is None else checks.count("components", components)
     if default_reward is not None:
         checks.number("default_reward", default_reward)
+    sampling, optional = None, list(_IF_ANY) if costs is _IF_ANY else []
     if isinstance(whole := _opened(log, encoding), AgentLog):
         spec = whole.spec if spec is None and not seen and arms is None else spec
         with as_written("the log"):
-            whole = whole.frame(default_reward, drop_missing)
+            whole, sampling = whole.table(default_reward, drop_missing)
+    elif whole is not None and is_released_log(whole):
+        sampling = Sampling.of_release(whole, drop_missing)
     if spec is not None:
         if seen or arms is not None:
             raise ValueError("spec gives the arms and features of an agent's log, so name neither")
         arms, resources, seen, available = columns_of(checks.kind("spec", spec, Spec, "agent.spec"))
-    columns = partial(_read, log, whole, separator=separator, decimal=decimal, encoding=encoding)
+        optional = []
+    options: Any = {"separator": separator, "decimal": decimal, "encoding": encoding}
+    columns: Any = partial(_read, log, whole, optional=optional, **options)
     numeric = [probability, reward, *resources, *(x for x in seen if x not in kinds)]
     texts, names = [arm, *kinds, *listed(available)], list(map(str, listed(arms)))
     if not names and any(_layouts.ARM in str(name) for name in numeric + texts):
         names = _arms(columns([arm], [probability])[arm], None)[0]
     frame = columns(spelled_out(texts, names), spelled_out(numeric, names))
-    if frame.empty or not resources:
-        raise ValueError(f"log needs rows and costs, got {len(frame)} rows and costs={costs}")
+    frame = _with_rewards(frame, reward, default_reward, drop_missing)
+    if frame.empty:
+        raise ValueError("log needs rows, got 0 rows")
+    if sampling is None:
+        refuse_repeats(frame, [arm, *seen])
+    resources = [name for name in resources if name in frame]
+    others = frame.drop(
+        columns=[x for x in (arm, probability, reward, *resources) if x not in seen]
+    )
     names, chosen = _arms(frame[arm], arms)
     chances = _probabilities(frame[probability])
     outcomes = np.column_stack([_columns.outcomes(frame[x]) for x in [reward, *resources]])
+    if not (has_costs := bool(resources)):
+        outcomes, resources = np.pad(outcomes, ((0, 0), (0, 1))), ["cost"]
     is_null = chosen == len(names)
     _columns.refuse(frame[arm], is_null & outcomes.any(axis=1), "{} must earn and cost 0")
-    if outcomes[:, 0].min() < 0 >= outcomes[:, 0].max():
+    if has_costs and outcomes[:, 0].min() < 0 >= outcomes[:, 0].max():
         warnings.warn(STOPPING_PAYS, stacklevel=2)
 
     layout = _layouts.wide(frame, [], names)
@@ -266,4 +316,4 @@ def read_log(
         restricts_arms=mask is not None,
         delays=None,
     )
-    return Log(spec, encoder, encoded, chosen, chances, outcomes, mask)
+    return Log(spec, encoder, encoded, chosen, chances, outcomes, mask, has_costs, others, sampling)

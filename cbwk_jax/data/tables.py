@@ -80,10 +80,14 @@ def holds_records(path: Path) -> bool:
 
 
 def named_columns(
-    path: Any, frame: pd.DataFrame, wanted: Sequence[str], optional: Sequence[str] = ()
+    path: Any,
+    frame: pd.DataFrame,
+    wanted: Sequence[str],
+    optional: Sequence[str] = (),
+    keep_others: bool = False,
 ) -> pd.DataFrame:
     frame = flattened(frame, wanted)
-    places = positions(path, frame.columns, wanted, optional)
+    places = positions(path, frame.columns, wanted, optional, keep_others)
     return frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
 
 
@@ -96,6 +100,7 @@ def read_columns(
     decimal: str | None,
     encoding: str | None,
     optional: Sequence[str] = (),
+    keep_others: bool = False,
 ) -> pd.DataFrame:
     """Columns of `names`, and of what may be `numbers`, under the names that were asked for."""
     import pandas as pd
@@ -110,9 +115,11 @@ def read_columns(
     elif holds_records(path):
         frame = pd.DataFrame(list((found := records(path, encoding)).values()), list(found))
     else:
-        frame, separator = _csv.columns(path, _text(path, encoding), wanted, optional, separator)
-        numbers = list(dict.fromkeys(numbers))
+        text = _text(path, encoding)
+        frame, separator = _csv.columns(path, text, wanted, optional, separator, keep_others)
+        if not (numbers := [name for name in dict.fromkeys(numbers) if name in frame]):
+            return frame
         frame[numbers], mark = _csv.with_decimal_points(path, frame[numbers], separator, decimal)
         frame.attrs["decimal"] = mark
         return frame
-    return named_columns(path, frame, wanted, optional)
+    return named_columns(path, frame, wanted, optional, keep_others)

@@ -2,126 +2,216 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import reprlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from cbwk_jax.agent.config import checked_greatest
+from cbwk_jax.agent.starting import arm_costs
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import resource_labels
 from cbwk_jax.core.summaries import budget_labels
+from cbwk_jax.data import _columns
+from cbwk_jax.data._layouts import listed
 from cbwk_jax.data.logs import Log, read_log
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem
-from cbwk_jax.offline.doubly_robust import DoublyRobust
-from cbwk_jax.offline.estimates import Answer, UnanswerableError
-from cbwk_jax.offline.replay import Replay
+from cbwk_jax.offline import given
+from cbwk_jax.offline.estimates import Answer, Question, UnanswerableError
+from cbwk_jax.offline.methods import METHODS, Candidate, Estimator
 from cbwk_jax.policies._fixed import Fixed
-from cbwk_jax.types import Environment, Policy, Problem, Spec
+from cbwk_jax.types import Environment, Policy, Problem
 
 if TYPE_CHECKING:
     import pandas as pd
 
-METHODS: dict[str, Any] = {"replay": Replay, "doubly_robust": DoublyRobust}
+STOPS = ("fallback", "strict")
+_AMPLE = 1000  # times the most that a run could spend: what a policy is shown without budgets
 
 
-def _check(name: str, policy: Any, problem: Problem) -> None:
+def _check(policy: Policy, problem: Problem) -> None:
     arms = problem.spec.arm_names or ()
     try:
         check_policy("it", policy, problem, has_means=False)
         notice_policy_edits(policy, problem)
     except ValueError as error:
-        raise ValueError(f"policy {name!r} cannot play the log's arms {arms}: {error}") from None
+        raise ValueError(f"it cannot play the log's arms {arms}: {error}") from None
     if policy.sees_row:
-        raise ValueError(f"policy {name!r} needs a forecast's rows, which a log does not have")
+        raise ValueError("it needs a forecast's rows, which a log does not have")
     is_indexed = isinstance(policy, Fixed) and policy.index is not None and policy.index < len(arms)
-    if is_indexed and all(map(str.isdecimal, arms)) and arms[policy.index] != str(policy.index):
+    if is_indexed and all(map(str.isdecimal, arms)) and arms[policy.index] != str(policy.index):  # type: ignore[attr-defined]
         raise ValueError(
-            f"policy {name!r} has the index {policy.index}, which is not that label among the "
+            f"it has the index {policy.index}, which is not that label among the "  # type: ignore[attr-defined]
             f"log's arms {arms}; give the label as text"
         )
     for part in jax.tree.leaves(policy, lambda part: isinstance(part, Environment)):
         if isinstance(part, Environment) and (own := part.spec.arm_names) not in (None, arms):
-            raise ValueError(f"policy {name!r} has the arms {own}, and the log {arms}; pass arms=")
+            raise ValueError(f"it has the arms {own}, and the log {arms}; pass arms=")
 
 
-def _row(answer: Answer, spec: Spec) -> dict[str, Any]:
-    """By the rule of three, an outcome that so many rows never showed may still be that likely."""
-    unseen = 3 * np.ptp(spec.ranges[0]) * answer.rounds / answer.rows
-    half = np.maximum(answer.half_width, unseen)
-    names = resource_labels(spec)
+def _candidates(policies: Mapping[str, Any], log: Log, problem: Problem) -> dict[str, Candidate]:
+    """A function or a table becomes probabilities, so that its faults show before long work."""
+    rows, found = functools.cache(lambda: _columns.typed(log.others)), dict[str, Candidate]()
+    for name, policy in policies.items():
+        try:
+            if isinstance(policy, Policy):
+                _check(policy, problem)
+                found[name] = policy
+            else:
+                table = given.probabilities(policy, log, rows)
+                found[name] = table[log.sampling.first :] if log.sampling else table
+        except ValueError as error:
+            where = "".join(f". {note}" for note in getattr(error, "__notes__", ()))
+            raise ValueError(f"policy {name!r}: {error}{where}") from error
+    return found
+
+
+def _greatest_costs(log: Log) -> np.ndarray:
+    """`[A, K]`, as an `Agent` with the log's spec would take them once it had heard the log."""
+    known, tops = arm_costs(log.spec), np.asarray(log.spec.ranges, float)[1:, 1]
+    greatest = np.array([[x.greatest if x.count else -np.inf for x in own] for own in known]).T
+    is_real = log.arms < log.spec.n_arms
+    np.maximum.at(greatest, log.arms[is_real], log.outcomes[is_real, 1:])
+    return np.where(np.isfinite(greatest), greatest, tops)
+
+
+def _unlimited(log: Log, horizon: int, greatest: np.ndarray) -> Question:
+    most = np.maximum(abs(greatest).max(axis=0), np.asarray(log.spec.scales, float)[1:])
+    stacked = checked_problem(log.spec, horizon, [np.minimum(_AMPLE * horizon * most, 1e30)])
+    return Question(replace(stacked, budgets=stacked.budgets[0]), "never", greatest)
+
+
+def _row(answer: Answer, log: Log, rounds: int) -> dict[str, Any]:
+    """With its totals over so many `rounds`."""
+    names = resource_labels(log.spec)
     spent = ["spent"] if len(names) == 1 else [f"spent {name}" for name in names]
-    return {
+    totals = {
         "reward": answer.reward,
-        "reward_low": answer.reward - half,
-        "reward_high": answer.reward + half,
+        "reward_low": answer.reward - answer.half_width,
+        "reward_high": answer.reward + answer.half_width + answer.above,
         "rounds": answer.rounds,
-        **dict(zip(spent, map(float, answer.spent), strict=True)),
-        "rows": np.round(answer.rows),
+        **(dict(zip(spent, answer.spent, strict=True)) if log.has_costs else {}),
     }
+    return {name: float(x) / rounds for name, x in totals.items()} | {"rows": np.round(answer.rows)}
+
+
+def _answered(
+    estimator: Estimator, policy: Candidate, question: Question, method: str | None
+) -> tuple[str, Answer]:
+    method = method or estimator.usual_method(policy, question)
+    try:
+        return method, estimator(method, policy, question)
+    except UnanswerableError as refusal:
+        nothing = np.full(question.problem.spec.n_resources, np.nan)
+        return method, Answer(np.nan, np.nan, nothing, np.nan, np.nan, note=str(refusal))
+
+
+def _warn_of_refusals(rows: list[dict[str, Any]]) -> None:
+    """Once for each reason."""
+    refused: dict[str, dict[str, None]] = {}
+    for row in (row for row in rows if np.isnan(row["reward"])):
+        refused.setdefault(row["note"], {})[repr(row["policy"])] = None
+    for note, names in refused.items():
+        who = ", ".join(names) if len(names) <= 5 else f"{len(names)} policies"
+        warnings.warn(f"the log cannot answer for {who}: {note}", stacklevel=3)
 
 
 def evaluate(
     log: Any,
-    policies: Mapping[str, Policy],
-    horizon: int,
-    budgets: Any,
+    policies: Mapping[str, Any],
+    horizon: int | None = None,
+    budgets: Any = None,
     *,
-    method: str = "replay",
+    method: str | Sequence[str] | None = None,
+    stop: str = "fallback",
+    periods: int | None = None,
+    carry_over: bool = False,
+    greatest_cost: Any = None,
     seed: int = 0,
     **columns: Any,
 ) -> pd.DataFrame:
-    """What each policy would earn and spend in a run from the start, under the strict stop.
+    """What each policy would earn and spend as a new `Agent`, on requests like the log's.
 
     The log's rows must be alike in distribution: their order is not used.
 
     Args:
-        log: A data frame, a file of CSV, JSON Lines or Parquet, or a `read_log`.
-        policies: By name.
-        horizon: The rounds of one run.
-        budgets: As in `run_trials`.
-        method: `"replay"` suits any policy, and needs rows for three whole runs.
-            `"doubly_robust"` uses all rows, for a policy that neither learns nor paces.
+        log: A data frame, a file of CSV, JSON Lines or Parquet, a store, or a `read_log`.
+        policies: By name. Each is a policy; a function from a row to an arm, or to probabilities
+            by arm; a dict of such probabilities; or a table of them, as `[rows, arms]`, a data
+            frame or a file. A frame or a file may have columns of the log to be joined on.
+        horizon: The rounds of one run. Without it, the result is a mean per round.
+        budgets: As in `run_trials`. Without them, spending has no limit.
+        method: `"ipw"`, `"snipw"`, `"direct"` or `"doubly_robust"` for a policy that neither
+            learns nor paces; `"replay"` or `"bootstrap"` for any; or a list of these. By default
+            each policy gets one that suits it and the log.
+        stop: `"fallback"`: a policy goes on among the arms that it can still pay for.
+            `"strict"`: the first round that would overdraw a budget ends the run, or its period.
+        periods: As in `run_trials`, like `carry_over`.
+        greatest_cost: As for an `Agent`. By default it is each arm's greatest in the log.
         seed: Of the shuffles, the folds and the policies' draws.
         **columns: For `read_log`, such as `arm`, `probability`, `reward`, `costs` and `features`.
 
     Returns:
-        A row for each policy and budget, with `reward` and its 95% interval, `rounds`, `spent` and
-        the `rows` that the estimate is worth. Where the log cannot answer, these are NaN, and both
-        `note` and a warning say why.
+        A row for each policy, budget and method, with `reward` and its 95% interval, the `rounds`
+        that are answered, `spent`, the `rows` that the estimate is worth, and the `method`. Where
+        the log cannot answer, the numbers are NaN, and both `note` and a warning say why.
+
+    Examples:
+        >>> import pandas as pd
+        >>> import cbwk_jax as cb
+        >>> log = pd.DataFrame({"arm": list("abab"), "reward": [1, 0, 1, 1], "probability": 0.5})
+        >>> cb.evaluate(log, {"mix": {"a": 0.8, "b": 0.2}}, method="ipw").reward.round(9).item()
+        0.9
     """
     import pandas as pd
 
-    kind = METHODS[checks.choice("method", method, list(METHODS))]
-    seed = int(checks.word("seed", seed))
+    methods: list[Any] = [checks.choice("method", x, METHODS) for x in listed(method)] or [None]
+    seed, stop = int(checks.word("seed", seed)), checks.choice("stop", stop, STOPS)
     if not isinstance(policies, Mapping) or not policies:
         raise TypeError(
             f"policies must be a dict of names and policies, got {reprlib.repr(policies)}"
         )
-    checks.count("horizon", horizon)  # before a long read
+    length = 1 if horizon is None else checks.count("horizon", horizon)  # before a long read
+    if budgets is not None and horizon is None:
+        raise ValueError("budgets need a horizon, the number of rounds that they are for")
+    if budgets is None and (periods is not None or greatest_cost is not None):
+        raise ValueError("periods and greatest_cost need budgets")
     if isinstance(log, Log) and columns:
         raise TypeError(f"log is read already, so it takes no {', '.join(columns)}")
-    log = log if isinstance(log, Log) else read_log(log, **columns)
-    stacked = checked_problem(log.spec, horizon, budgets)
-    spec, amounts = log.spec, np.asarray(stacked.budgets)
-    problems = [replace(stacked, budgets=row) for row in stacked.budgets]
-    for name, policy in policies.items():
-        _check(name, policy, problems[0])
+    whole = log if isinstance(log, Log) else read_log(log, **columns)
+    if budgets is not None and not whole.has_costs:
+        raise ValueError("budgets need costs, and the log has none; name their columns with costs=")
 
-    estimator, rows = kind(log, seed), []
-    for name, policy in policies.items():
-        for label, problem in zip(
-            budget_labels(amounts.astype(str).astype(float)), problems, strict=True
+    log = whole.since_last_arm()
+    stated = checked_greatest(greatest_cost, log.spec)
+    greatest = _greatest_costs(log) if stated is None else np.array(stated)
+    questions: list[tuple[dict[str, Any], Question]] = [({}, _unlimited(log, length, greatest))]
+    if budgets is not None:
+        spec = replace(log.spec, restricts_arms=log.spec.restricts_arms or stop == "fallback")
+        stacked, questions = checked_problem(spec, length, budgets, periods, carry_over), []
+        labels = budget_labels(np.asarray(stacked.budgets).astype(str).astype(float))
+        for label, row in zip(labels, stacked.budgets, strict=True):
+            question = Question(replace(stacked, budgets=row), stop, greatest)
+            questions.append(({"budget": label}, question))
+    candidates = _candidates(policies, whole, questions[0][1].problem)
+
+    estimator, rows = Estimator(log, seed), []
+    for name, (budget, question), asked in itertools.product(candidates, questions, methods):
+        policy, rounds, note = candidates[name], 1, ""
+        if horizon is None and (
+            asked in ("replay", "bootstrap") or not estimator.is_rule(policy, question)
         ):
-            try:
-                answer, note = estimator(policy, problem), ""
-            except UnanswerableError as refusal:
-                nothing = np.full(spec.n_resources, np.nan)
-                answer, note = Answer(np.nan, np.nan, nothing, np.nan, np.nan), str(refusal)
-                warnings.warn(f"the log cannot answer for {name!r}: {note}", stacklevel=2)
-            rows.append({"policy": name, "budget": label, **_row(answer, spec), "note": note})
+            question = _unlimited(log, rounds := estimator.usual_horizon(asked), greatest)
+            note = f"it is the mean over a first run of {rounds:,} rounds"
+        used, answer = _answered(estimator, policy, question, asked)
+        said = {"method": used, "note": answer.note or note}
+        rows.append({"policy": name, **budget, **_row(answer, log, rounds), **said})
+    _warn_of_refusals(rows)
     return pd.DataFrame(rows)

@@ -1,0 +1,99 @@
+"""Cross-fitted replay, on rows that are drawn with replacement in proportion to their weights 1/p.
+
+Half of the log is then a model of the world that assumes nothing, and no row is thrown away. A
+policy learns in that half, and is paid on the rows of the other. Having learned some noise, it
+earns a little less than it would in the world. Paid on its own half it earns more, so the interval
+reaches up to that.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cbwk_jax.core.summaries import half_width
+from cbwk_jax.offline.estimates import Answer, UnanswerableError, unseen_share
+from cbwk_jax.offline.runs import Runner
+from cbwk_jax.offline.weights import Weights
+
+_SPLITS = 16
+_USUAL_RUNS, _MOST_RUNS, _CHEAP_ROWS = 4, 64, 20_000  # in each half; short runs get more
+_SPARE = 3  # times the rows that a run should need
+_MOST_ROOM = 5 * 10**7
+_TRIES = 3
+
+
+def _masses(weights: Weights) -> np.ndarray:
+    """Any row can stand for a round in which no arm is played, with weight 1."""
+    return np.maximum(weights.values, 1)
+
+
+def room(weights: Weights, horizon: int) -> int:
+    """The rows to draw at a time."""
+    needed = _SPARE * (horizon + 100) * 2 ** int(np.ceil(np.log2(_masses(weights).mean() + 0.5)))
+    if needed > _MOST_ROOM:
+        raise UnanswerableError(f"horizon={horizon} is too long to replay among so many arms")
+    return needed
+
+
+def _halves(weights: Weights, random: np.random.RandomState) -> list[np.ndarray]:
+    """An arm that has rows keeps some in each."""
+    n = len(weights.values)
+    halves = [first := random.permutation(n) < n // 2, ~first]
+    for own in weights.own:
+        for half in halves:
+            half[own] |= not half[own].any()
+    return halves
+
+
+class _Sampler:
+    def __init__(self, runner: Runner, weights: Weights, seed: int) -> None:
+        self._runner, self._masses = runner, _masses(weights)
+        self._room, self._number = room(weights, runner.horizon), 0
+        self.random = np.random.RandomState(seed)
+
+    def _show(self, kept: np.ndarray, which: int) -> None:
+        masses = self._masses[rows := np.flatnonzero(kept)]
+        order = rows.repeat(self.random.multinomial(self._room, masses / masses.sum()))
+        self.random.shuffle(order)
+        self._runner.show(order, self.random.rand(len(order)) * self._masses[order], which)
+
+    def runs(self, learned: np.ndarray, paid: np.ndarray, n: int) -> np.ndarray:
+        """The totals of n runs that learn from some rows, and are paid on the same or others."""
+        totals, failures = list[np.ndarray](), 0
+        while len(totals) < n:
+            self._show(paid, 0)
+            self._show(learned, 1)
+            while len(totals) < n and self._runner.used < 0.5:
+                self._number += 1
+                if (found := self._runner.play(self._number)) is not None:
+                    totals.append(found)
+                elif (failures := failures + 1) > _TRIES * n:
+                    raise UnanswerableError("too few of the log's rows agree with it")
+        return np.array(totals)
+
+
+def halving_variance(first: np.ndarray, second: np.ndarray) -> float:
+    """(V₁ − V₂)²/4: two halves differ twice as much as the whole log errs (McCarthy 1969)."""
+    return float(((first - second) ** 2).mean() / 4)
+
+
+def bootstrap(runner: Runner, weights: Weights, reach: float, seed: int) -> Answer:
+    sampler, n_arms = _Sampler(runner, weights, seed), len(weights.rows)
+    # With so many runs on a half, their own noise is about that of its rows.
+    most = np.clip(_CHEAP_ROWS / (runner.horizon * n_arms), _USUAL_RUNS, _MOST_RUNS)
+    each = int(np.clip(weights.rows.max() / runner.horizon / 2, 2, most))
+    splits = (_halves(weights, sampler.random) for _ in range(_SPLITS))
+    runs = np.array([[[sampler.runs(a, b, each) for b in own] for a in own] for own in splits])
+    (own, crossed), (crossed_back, other) = runs[..., 0].mean(axis=-1).transpose(1, 2, 0)
+    of_runs = runs[..., 0].var(axis=-1, ddof=1).mean() / each
+    of_halves = (halving_variance(own, other) + halving_variance(crossed, crossed_back)) / 2
+    variance = max(of_halves - of_runs / 2, of_halves / 4) + of_runs / (2 * _SPLITS)
+    gap = max((own + other).mean() - (crossed + crossed_back).mean(), 0) / 2
+
+    mean, rows = runs[:, [0, 1], [1, 0]].mean(axis=(0, 1, 2)), len(weights.values)
+    (reward, *spent, rounds), plays = mean[:-n_arms], mean[-n_arms:]
+    if plays.any():
+        rows = 1 / ((plays / plays.sum()) ** 2 / np.maximum(weights.rows, 1)).sum()
+    unseen = reach * plays.sum() * unseen_share(rows)
+    half = np.hypot(half_width(np.sqrt(variance * _SPLITS), _SPLITS), unseen)
+    return Answer(reward, half, np.array(spent), rounds, rows, above=np.hypot(half, gap) - half)

@@ -1,0 +1,218 @@
+"""Policies as people have them: a function of a row, or a table of probabilities.
+
+Each becomes the probability of every action in every row, `[n, A + 1]`, with the null arm last.
+"""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cbwk_jax.core.labels import NULL_ARM, arm_labels, is_labelled
+from cbwk_jax.data import _columns
+from cbwk_jax.data._header import key
+from cbwk_jax.data.logs import Log
+from cbwk_jax.data.tables import read_columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROUNDING = 0.025  # by which a row's probabilities may miss 1
+
+
+class Row(dict[Any, Any]):
+    """A row of the log, whose cells are also its attributes."""
+
+    def __missing__(self, name: Any) -> Any:
+        raise KeyError(
+            f"a policy sees the columns {list(self)}, and not {name!r}; it never sees the logged "
+            "arm, its probability or its outcomes"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+
+class Actions:
+    """The places of a log's arms, by their labels however those are spelled."""
+
+    def __init__(self, log: Log) -> None:
+        self.names = arm_labels(log.spec)
+        self._places = {_columns.spelling(x): i for i, x in enumerate([*self.names, NULL_ARM])}
+        self._takes_indices = not any(
+            _columns.spelling(x).lstrip("-").isdecimal() for x in self.names
+        )
+        self._known: dict[Any, int] = {}
+
+    def __contains__(self, label: Any) -> bool:
+        return _columns.spelling(label) in self._places
+
+    def place(self, label: Any) -> int:
+        """None is the null arm. A whole number is an index, unless some arm's label is one."""
+        if (own := (type(label), label)) not in self._known:
+            self._known[own] = self._look_up(NULL_ARM if label is None else label)
+        return self._known[own]
+
+    def _look_up(self, label: Any) -> int:
+        if isinstance(label, bool | np.bool_) and label not in self:
+            label = int(label)
+        if label in self:
+            return self._places[_columns.spelling(label)]
+        is_index = self._takes_indices and isinstance(label, int | np.integer)
+        if is_index and 0 <= label < len(self.names):
+            return int(label)
+        raise ValueError(
+            f"{label!r} is not one of the log's arms {reprlib.repr(self.names)}; list an arm that "
+            "the log never tried under arms="
+        )
+
+    def fill(self, row: np.ndarray, choice: Any) -> None:
+        """From one arm, from probabilities by arm, or from a list of them."""
+        if is_labelled(choice):
+            for label, chance in choice.items():
+                row[self.place(label)] += chance
+        elif isinstance(choice, str) or not np.ndim(choice):
+            row[self.place(choice.item() if hasattr(choice, "item") else choice)] = 1
+        else:
+            row[:] = self.widened(np.asarray(choice, float)[None])[0]
+
+    def widened(self, table: np.ndarray) -> np.ndarray:
+        if table.ndim != 2 or table.shape[1] - len(self.names) not in (0, 1):
+            raise ValueError(
+                f"it must give a probability for each of the arms {reprlib.repr(self.names)}, "
+                f"got shape {list(table.shape[1:])}"
+            )
+        return np.pad(table, ((0, 0), (0, len(self.names) + 1 - table.shape[1])))
+
+
+def _normalised(table: np.ndarray, labels: Any) -> np.ndarray:
+    sums = table.sum(axis=1)
+    for i in np.flatnonzero(~(abs(sums - 1) <= _ROUNDING) | (table < 0).any(axis=1)):
+        raise ValueError(
+            f"its probabilities must be at least 0 and sum to 1, but for row {labels[i]} the "
+            f"least is {table[i].min():g} and the sum is {sums[i]:g}"
+        )
+    return table / sums[:, None]
+
+
+def _of_function(
+    function: Callable[[Row], Any], rows: pd.DataFrame, actions: Actions
+) -> np.ndarray:
+    table, names = np.zeros((len(rows), len(actions.names) + 1)), list(rows.columns)
+    for own, (label, *cells) in zip(table, rows.itertuples(name=None), strict=True):
+        try:
+            actions.fill(own, function(Row(zip(names, cells, strict=True))))
+        except Exception as error:
+            error.add_note(f"It was given row {label} of the log.")
+            raise
+    return _normalised(table, rows.index)
+
+
+def _keys(frame: pd.DataFrame) -> pd.MultiIndex:
+    import pandas as pd
+
+    def spelled(column: pd.Series) -> np.ndarray:
+        codes, values = column.factorize(use_na_sentinel=False)
+        return np.array(list(map(_columns.spelling, values)), object)[codes]
+
+    return pd.MultiIndex.from_arrays([spelled(column) for _, column in frame.items()])
+
+
+def _joined(keys: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
+    """For each row of the log, the place of the table's row with the same keys."""
+    own, names = _keys(keys), list(keys.columns)
+    for i in np.flatnonzero(own.duplicated()):
+        raise ValueError(f"it has several rows for {dict(zip(names, own[i], strict=True))}")
+    places = own.get_indexer(wanted := _keys(rows))
+    for i in np.flatnonzero(places < 0):
+        missing = dict(zip(names, wanted[i], strict=True))
+        raise ValueError(f"it has no row for {missing}, which row {rows.index[i]} of the log has")
+    return places
+
+
+def _aligned(own: pd.Index, wanted: pd.Index) -> np.ndarray:
+    """By position where pandas numbered the table's rows itself, and else by label."""
+    is_numbered = own.dtype.kind == "i" and (own == np.arange(len(own))).all()
+    has_labels = own.is_unique and wanted.isin(own).all()
+    if own.equals(wanted):
+        return np.arange(len(own))
+    if has_labels and is_numbered and len(own) == len(wanted):
+        raise ValueError(
+            "its index numbers its rows in order, and the log's has the same numbers in another "
+            "order. Give it the log's index, or pass .to_numpy() to go by position"
+        )
+    if has_labels and not is_numbered:
+        return own.get_indexer(wanted)
+    if len(own) != len(wanted) or not (is_numbered or own.is_monotonic_increasing):
+        raise ValueError(
+            f"its {len(own):,} rows do not match the log's {len(wanted):,}. Give it a row for each "
+            "of the log's, in their order or with their index, or a column to join on"
+        )
+    return np.arange(len(own))
+
+
+def _of_frame(frame: pd.DataFrame, rows: pd.DataFrame, actions: Actions) -> np.ndarray:
+    known = {key(name): name for name in rows.columns}
+    if any(key(name) in known for name in frame.index.names if name is not None):
+        frame = frame.reset_index()
+    arms = [name for name in frame.columns if name in actions]
+    keys = [name for name in frame.columns if name not in actions]
+    if not frame.columns.is_unique:
+        raise ValueError(f"it has two columns of one name, in {reprlib.repr(list(frame.columns))}")
+    if not is_labelled(frame) and not arms:
+        table, keys = actions.widened(frame.to_numpy(float)), []
+    else:
+        for name in (name for name in keys if key(name) not in known):
+            raise ValueError(
+                f"its column {name!r} is neither one of the arms {reprlib.repr(actions.names)} "
+                f"nor one of the log's columns {list(rows.columns)} to join on"
+            )
+        table = np.zeros((len(frame), len(actions.names) + 1))
+        for name in arms:
+            table[:, actions.place(name)] += _columns.finite(frame[name])
+    table = _normalised(table, frame.index)
+    if keys:
+        return table[_joined(_columns.typed(frame[keys]), rows[[known[key(x)] for x in keys]])]
+    return table[_aligned(frame.index, rows.index)]
+
+
+def _of_file(path: Path, rows: pd.DataFrame, actions: Actions) -> np.ndarray:
+    names, usual = [*actions.names, NULL_ARM], dict.fromkeys(["separator", "decimal", "encoding"])
+    frame = read_columns(path, [], names, optional=names, keep_others=True, **usual)
+    if all(name in actions for name in frame.columns) and len(frame) == len(rows):
+        frame = frame.set_axis(rows.index)
+    elif all(name in actions for name in frame.columns):
+        frame = frame.reset_index(drop=True)
+    return _of_frame(frame, rows, actions)
+
+
+def probabilities(given: Any, log: Log, rows: Callable[[], pd.DataFrame]) -> np.ndarray:
+    """`rows` gives the columns that a policy may see."""
+    import pandas as pd
+
+    actions, n = Actions(log), len(log.arms)
+    if callable(given):
+        return _of_function(given, rows(), actions)
+    if isinstance(given, pd.DataFrame):
+        return _of_frame(given, rows(), actions)
+    if isinstance(given, str | os.PathLike):
+        return _of_file(Path(given), rows(), actions)
+    if isinstance(given, Mapping) or np.ndim(given) == 1:
+        actions.fill(mix := np.zeros(len(actions.names) + 1), given)
+        return np.broadcast_to(_normalised(mix[None], [0]), (n, len(mix)))
+    if np.ndim(given) != 2:
+        raise TypeError(
+            "a policy must be one of cbwk_jax.policies, a function of a row, or a table of "
+            f"probabilities, got {reprlib.repr(given)}"
+        )
+    if len(table := actions.widened(np.asarray(given, float))) != n:
+        raise ValueError(f"it must have a row for each of the log's {n:,}, got {len(table):,}")
+    return _normalised(table, range(n))

@@ -1,0 +1,107 @@
+"""Each method on one log, and the choice among them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cbwk_jax.data.logs import Log
+from cbwk_jax.engine.in_place import on_host
+from cbwk_jax.offline import bootstrap, replay, rules, scores
+from cbwk_jax.offline.estimates import Answer, Contexts, Question, UnanswerableError, padded
+from cbwk_jax.offline.runs import Runner
+from cbwk_jax.offline.totals import Mask, totals
+from cbwk_jax.offline.weights import Weights
+from cbwk_jax.types import Policy, span
+
+METHODS = (*scores.METHODS, "replay", "bootstrap")
+Candidate = Policy | np.ndarray  # or the probabilities of a function or a table
+_AMPLE_RUNS = 10  # side by side, for replay to be chosen
+_KEPT_PHASES = 4
+_TRUSTS = "the log cannot check the linear model here, and the interval leaves out its error"
+
+
+class Estimator:
+    def __init__(self, log: Log, seed: int) -> None:
+        self._log, self._seed, self.weights = log, seed, Weights(log)
+        self._scorer = scores.Scorer(log, self.weights, seed)
+        self._latest: Any = None, None, None
+
+    @functools.cached_property
+    def _contexts(self) -> Contexts:
+        return on_host(Contexts.of(self._log))
+
+    def is_rule(self, policy: Candidate, question: Question) -> bool:
+        return not isinstance(policy, Policy) or rules.is_rule(
+            policy, question.problem, self._contexts
+        )
+
+    def usual_method(self, policy: Candidate, question: Question) -> str:
+        if self.is_rule(policy, question):
+            return "doubly_robust"
+        is_ample = replay.accepted_rows(self.weights) >= _AMPLE_RUNS * question.problem.horizon
+        return "replay" if is_ample else "bootstrap"
+
+    def usual_horizon(self, method: str | None) -> int:
+        """For a policy that learns: as long a run as the log can judge without reusing rows."""
+        if method == "replay":
+            return max(replay.accepted_rows(self.weights) // 3, 1)
+        rows = self.weights.rows
+        return max(round(rows[rows > 0].min(initial=len(self._log.arms))), 1)
+
+    def __call__(self, method: str, policy: Candidate, question: Question) -> Answer:
+        if self.weights.bias:
+            raise UnanswerableError(self.weights.bias)
+        if method in scores.METHODS:
+            return self._by_scores(method, policy, question)
+        return self._by_runs(method, policy, question)
+
+    def _rule(self, policy: Candidate, question: Question) -> Callable[[Mask], np.ndarray]:
+        """The latest policy's probabilities are kept, since several methods may ask for them."""
+        if self._latest[0] is not policy or self._latest[1] is not question:
+            if isinstance(policy, Policy):
+                rule = rules.policy_rule(
+                    policy, question.problem, self._log, self._contexts, self._seed
+                )
+            else:
+                rule = rules.table_rule(policy, self._log)
+            kept = functools.lru_cache(_KEPT_PHASES)(lambda mask: rule(np.array(mask)))
+            self._latest = policy, question, kept
+        return self._latest[2]
+
+    def _by_scores(self, method: str, policy: Candidate, question: Question) -> Answer:
+        if not self.is_rule(policy, question):
+            raise UnanswerableError(
+                f"it learns or paces, which {method} cannot follow; use replay or bootstrap"
+            )
+        rule = self._rule(policy, question)
+
+        def by(method: str) -> Answer:
+            round_of = functools.cache(lambda mask: self._scorer(method, rule(mask)))
+            return totals(question, round_of, self._seed)
+
+        answer = by(method)
+        if method != "direct":
+            return answer
+        try:  # its own spread leaves out the model's error, which the weights can bound
+            check = by("doubly_robust")
+        except UnanswerableError:
+            return answer._replace(note=_TRUSTS)
+        half = abs(answer.reward - check.reward) + check.half_width
+        return answer._replace(half_width=max(answer.half_width, half), rows=check.rows)
+
+    def _by_runs(self, method: str, policy: Candidate, question: Question) -> Answer:
+        log, weights, problem = self._log, self.weights, question.problem
+        if not isinstance(policy, Policy):
+            policy = rules.Tabled(padded(policy), log.spec.null_arm)  # type: ignore[arg-type]
+            problem = replace(problem, spec=replace(problem.spec, null_arm=True))
+        is_replay, reach = method == "replay", float(span(np.asarray(log.spec.ranges)[0]))
+        rooms = [len(log.arms)] if is_replay else [bootstrap.room(weights, problem.horizon)] * 2
+        own = question._replace(problem=problem)
+        runner = Runner(policy, own, log, weights, self._contexts, rooms, self._seed)
+        estimate = replay.replay if is_replay else bootstrap.bootstrap
+        return estimate(runner, weights, reach, self._seed)

@@ -1,0 +1,171 @@
+"""A rule is a policy that neither learns nor paces: a probability for each action in each row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cbwk_jax.core.arrays import abstract, take
+from cbwk_jax.core.dependence import sources
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.data.logs import Log
+from cbwk_jax.engine.in_place import bound, on_host
+from cbwk_jax.engine.stages import cached_like_jit
+from cbwk_jax.engine.steps import decide
+from cbwk_jax.offline.estimates import INVALID, Contexts, UnanswerableError
+from cbwk_jax.policies._fixed import Unchanging
+from cbwk_jax.policies._selection import sample
+from cbwk_jax.types import (
+    Budget,
+    Decision,
+    Feedback,
+    Observation,
+    Policy,
+    Problem,
+    component,
+    static,
+)
+
+# From the arms that can be paid for, `[A]`, to `[n, A + 1]`. What a row leaves of 1 is refused.
+Rule = Callable[[np.ndarray], np.ndarray]
+_DRAWS, _FEWEST_DRAWS, _MOST_DRAWS = 10**7, 32, 1024
+
+
+def among_allowed(chances: Any, allowed: Any, null_arm: bool, xp: Any) -> Any:
+    """π(a)/Σπ over the `allowed` arms. If π has none of them, it does what `fixed` does."""
+    n, offered = allowed.shape[-1], xp.concatenate([allowed, allowed[..., :1] | True], axis=-1)
+    total = (kept := chances * offered).sum(axis=-1, keepdims=True)
+    other = xp.arange(n + 1) == (n if null_arm else offered.argmax(axis=-1)[..., None])
+    return xp.where(total > 0, kept / xp.maximum(total, 1e-30), other)
+
+
+def _is_answered(log: Log, payable: np.ndarray) -> np.ndarray:
+    """`[n, 1]`, or `[1]`. An agent refuses a request if it can pay for none of its arms."""
+    available = np.ones_like(payable) if log.available is None else log.available
+    is_empty = ~available.any(axis=-1, keepdims=True)
+    return (available & payable).any(axis=-1, keepdims=True) | (is_empty & log.spec.null_arm)
+
+
+def table_rule(table: np.ndarray, log: Log) -> Rule:
+    def rule(payable: np.ndarray) -> np.ndarray:
+        if log.available is None and payable.all():
+            return table
+        allowed = payable if log.available is None else payable & log.available
+        return among_allowed(table, allowed, log.spec.null_arm, np) * _is_answered(log, payable)
+
+    return rule
+
+
+@component
+class Tabled(Unchanging):
+    """A table as a policy that can be replayed. It needs a null arm, even if the log has none."""
+
+    table: Array
+    falls_to_null: bool = static()
+
+    @property
+    def sees_row(self) -> bool:
+        return True
+
+    def init(self, problem: Problem, draws: Draws) -> None:
+        return None
+
+    def decide(
+        self, problem: Problem, state: None, observation: Observation, draws: Draws
+    ) -> Decision:
+        assert observation.row is not None
+        chances, available = take(self.table, observation.row), observation.available
+        if available is not None:
+            chances = among_allowed(chances, available[:-1], self.falls_to_null, jnp)
+        arm, probability = sample(chances, draws, chances > 0)
+        return Decision(arm, jnp.zeros(()), jnp.zeros_like(problem.budgets), probability)
+
+
+def _shown(policy: Policy, problem: Problem, contexts: Contexts, t: Array, left: Array) -> Any:
+    allowed = jnp.ones(problem.spec.n_arms, bool) if problem.spec.restricts_arms else None
+    return contexts.observation(policy, problem.spec, jnp.int32(0), t, left, allowed)
+
+
+@cached_like_jit
+def _changes(shapes: tuple[Policy, Problem, Contexts], _: None) -> bool:
+    """Whether its arm may depend on the round, on what remains, or on a state that can vary."""
+
+    def arm(t: Array, policy: Policy, problem: Problem, contexts: Contexts) -> Array:
+        draws, left = Draws.for_trial(0, 0), problem.budgets + t
+        seen = _shown(policy, problem, contexts, t.astype(jnp.int32), left)
+        first = policy.init(problem, Draws.for_trial(0, t))
+        decision = decide(policy, problem, first, seen, draws)
+        later = policy.update(problem, first, seen, decision, Feedback(left[0], left))
+        if policy.refit_rounds(problem):
+            later = policy.refit(problem, later, seen.round)
+        if policy.replan_rounds(problem):
+            later = policy.replan(problem, later, Budget(seen.round, left, jnp.ones_like(left)))
+        state = jax.tree.map(lambda a, b: a if a is b else jnp.where(t > 0, a, b), first, later)
+        return decide(policy, problem, state, seen, draws).arm
+
+    return bool(sources(arm, *shapes))
+
+
+@cached_like_jit
+def _is_random(shapes: tuple[Policy, Problem, Contexts], _: None) -> bool:
+    def arm(t: Array, policy: Policy, problem: Problem, contexts: Contexts) -> Array:
+        draws = Draws.for_trial(0, 0)
+        seen = _shown(policy, problem, contexts, jnp.int32(0), problem.budgets)
+        return decide(policy, problem, policy.init(problem, draws), seen, draws.at(t)).arm
+
+    return bool(sources(arm, *shapes))
+
+
+def is_rule(policy: Policy, problem: Problem, contexts: Contexts) -> bool:
+    return not _changes(abstract((policy, problem, contexts)), None)
+
+
+def _count_choices(arrays: Any) -> Any:
+    """How often each action is drawn in each row, and the probability that the policy states."""
+    found, policy, problem, contexts, payable, seed, n, n_draws = arrays
+    draws, spec = Draws.for_trial(seed, 0), problem.spec
+    state, allowed = policy.init(problem, draws), payable if spec.restricts_arms else None
+
+    def one(i: Array, found: Any) -> Any:
+        row, (counts, stated) = i // n_draws, found
+        seen = contexts.observation(policy, spec, row, jnp.int32(0), problem.budgets, allowed)
+        decision = decide(policy, problem, state, seen, draws.at(i))
+        arm = jnp.asarray(decision.arm, jnp.int32)
+        arm = jnp.where((arm >= 0) & (arm < spec.n_actions), arm, spec.n_arms + 1)
+        return counts.at[row, arm].add(1), stated.at[row, arm].set(decision.probability)
+
+    return lax.fori_loop(0, n * n_draws, one, found), *arrays[1:]
+
+
+def _stated_or_drawn(drawn: np.ndarray, stated: np.ndarray, n_draws: int) -> np.ndarray:
+    """The stated probabilities if they are whole and the draws bear them out, else the shares."""
+    is_whole = np.allclose(stated.sum(axis=1), 1, atol=1e-4)
+    fits = ((drawn - stated) ** 2).sum(axis=1).mean() <= 1.5 / n_draws
+    return stated / stated.sum(axis=1, keepdims=True) if is_whole and fits else drawn
+
+
+def policy_rule(policy: Policy, problem: Problem, log: Log, contexts: Contexts, seed: int) -> Rule:
+    """A policy states only its chosen arm's probability, so a random one is asked many times."""
+    n, n_draws = len(log.arms), 1
+    if _is_random(abstract((policy, problem, contexts)), None):
+        n_draws = int(np.clip(_DRAWS // n, _FEWEST_DRAWS, _MOST_DRAWS))
+
+    def rule(payable: np.ndarray) -> np.ndarray:
+        found = on_host(tuple(np.zeros((2, len(contexts.features), len(payable) + 2))))
+        numbers = np.uint32(seed), np.int32(n), np.int32(n_draws)
+        own, *others = on_host(((policy, problem), payable, *numbers))
+        bound(_count_choices, (found, *own, contexts, *others))()
+        is_answered = _is_answered(log, payable)
+        drawn, stated = (x[:n].astype(float) for x in found)
+        chances = _stated_or_drawn(drawn / n_draws, stated, n_draws) * is_answered
+        is_absent = False if log.available is None else ~log.available
+        if chances[:, -1].any() or (chances[:, :-2] * is_absent).any():
+            raise UnanswerableError(INVALID)
+        return chances[:, :-1] * np.append(payable, True)
+
+    return rule

@@ -1,0 +1,115 @@
+"""One round of a policy that neither learns nor paces, by the four standard estimators.
+
+Each gives a score for every row. Their mean is the estimate, and their spread gives its error.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from cbwk_jax.data.logs import Log
+from cbwk_jax.offline.model import Model
+from cbwk_jax.offline.weights import Weights, effective_rows, typical
+
+METHODS = ("ipw", "snipw", "direct", "doubly_robust")
+
+
+def ipw_scores(weights: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """π/p · y (Horvitz and Thompson 1952)."""
+    return weights[:, None] * seen
+
+
+def snipw_scores(weights: np.ndarray, seen: np.ndarray, played: np.ndarray) -> np.ndarray:
+    """Σ π/p · y / Σ π/p, linearised, for the share of each row in which an arm is `played`."""
+    mean, scale = weights @ seen / weights.sum(), played.sum() / weights.sum()
+    return played[:, None] * mean + scale * weights[:, None] * (seen - mean)
+
+
+def direct_scores(expected: np.ndarray, residuals: np.ndarray, leverage: np.ndarray) -> np.ndarray:
+    """Σ π(a|x) m(x, a). The fit's own noise adds to their spread, and not to their mean."""
+    noise = leverage[:, None] * residuals
+    return expected + noise - noise.mean(axis=0)
+
+
+def doubly_robust_scores(
+    expected: np.ndarray, predicted: np.ndarray, weights: np.ndarray, seen: np.ndarray
+) -> np.ndarray:
+    """Σ π(a|x) m(x, a) + π/p · (y − m(x, a)) (Dudík, Langford and Li 2011)."""
+    return expected + weights[:, None] * (seen - predicted)
+
+
+@dataclass(frozen=True)
+class OneRound:
+    """What the log says of a round, while the same arms can be paid for.
+
+    Attributes:
+        scores: `[n, 1 + K]`.
+        outcomes: With their `probabilities`, a distribution whose mean is near that of the scores.
+        played: The chance that an arm is played.
+        answered: The same, counting the null arm.
+        rows: The effective number that agree with the policy.
+        unknown: The chance of a choice that the log says nothing of, for the reason in `fault`.
+    """
+
+    scores: np.ndarray
+    outcomes: np.ndarray
+    probabilities: np.ndarray
+    played: float
+    answered: float
+    rows: float
+    unknown: float
+    fault: str
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.probabilities @ self.outcomes
+
+
+class Scorer:
+    def __init__(self, log: Log, weights: Weights, seed: int) -> None:
+        self._log, self._weights = log, weights
+        self._outcomes = log.outcomes.astype(jnp.result_type(float)).astype(float)  # as booked
+        self._model = Model(log, self._outcomes, seed)
+
+    def _scores(self, method: str, chances: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        if method == "ipw":
+            return ipw_scores(weights, self._outcomes)
+        if method == "snipw" and weights.any():
+            return snipw_scores(weights, self._outcomes, chances.sum(axis=1))
+        expected, predicted = self._model.means(chances)
+        if method == "direct":
+            return direct_scores(expected, *self._model.errors(chances))
+        return doubly_robust_scores(expected, predicted, weights, self._outcomes)
+
+    def _support(self, chances: np.ndarray, weights: np.ndarray) -> tuple[float, str, float, str]:
+        """The share of untried arms and the share by which the weights are off, each with why."""
+        own, shares = self._weights, chances.mean(axis=0)
+        untried, expected = shares * (own.rows == 0), chances @ (own.rows > 0)
+        usual = typical(weights) or shares @ own.usual / max(expected.mean(), 1e-300)
+        gap = abs(weights.mean() - expected.mean()) * own.are_off(weights, expected, usual)
+        fault = own.fault("its choices", weights.mean() / max(expected.mean(), 1e-300))
+        return untried.sum(), own.never_tried(untried.argmax()), gap, fault
+
+    def __call__(self, method: str, actions: np.ndarray) -> OneRound:
+        """From each action's probability, `[n, A + 1]`. What they leave of 1 is refused."""
+        n, arms = len(actions), self._log.arms
+        chances, played = actions[:, :-1], float(actions[:, :-1].sum() / n)
+        weights = actions[np.arange(n), arms] * (arms < chances.shape[1]) * self._weights.values
+        untried, why, gap, fault = self._support(chances, weights)
+        rows = effective_rows(weights) if played else n
+        if weights.any() and not gap:
+            agreeing = np.flatnonzero(weights)
+            outcomes = np.pad(self._outcomes[agreeing], ((0, 1), (0, 0)))
+            shares = weights[agreeing] * (played / weights.sum())
+            probabilities = np.append(shares, (1 - played) * (played < 1 - 1e-9))
+        else:
+            outcomes, probabilities = self._model.means(chances)[0], np.full(n, 1 / n)
+        if method == "direct":  # it takes the model's word where the weights say nothing
+            gap, rows = 0.0, effective_rows(self._model.errors(chances)[1]) if played else n
+        scores, kept = self._scores(method, chances, weights), probabilities > 0
+        distribution = outcomes[kept], probabilities[kept]
+        support = untried + gap, why if untried >= gap else fault
+        return OneRound(scores, *distribution, played, actions.sum() / n, rows, *support)

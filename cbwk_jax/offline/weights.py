@@ -1,0 +1,137 @@
+"""The rows' weights 1/p, and what they show about the log.
+
+E[1(a)/p] = 1 for each arm a, if the rows are a fair sample, p is right, and the logger could pick a
+in every context. A logger that ruled an arm out lowers that arm's mean, and no other. Nothing but
+lost rows or wrong probabilities raises one.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cbwk_jax.core.labels import arm_labels
+from cbwk_jax.data.logs import Log
+
+_MOST_ERRORS = 4.0  # standard errors, by which weights may miss their mean
+_ROUNDING_ERRORS = 3.0  # past which rounding is undone
+_DECIMALS = (2, 3, 4, 5)  # to which probabilities may have been rounded
+_LEAST_SLACK = 1e-3
+_EXPLORE = "To judge other policies, a logger must choose at random: give an Agent explore=0.05"
+
+
+def effective_rows(weights: np.ndarray) -> float:
+    """(Σw)²/Σw² (Kish)."""
+    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
+
+
+def typical(weights: np.ndarray) -> float:
+    """Σw²/Σw."""
+    return float(weights @ weights / max(weights.sum(), 1e-300))
+
+
+def errors_off(weights: np.ndarray, expected: np.ndarray, usual: float, slack: float) -> float:
+    """By how many standard errors the weights' mean passes what is `expected`, beyond the slack.
+
+    Where few rows have weight, their spread says too little, and their `usual` size gives it.
+    """
+    gaps, mean = weights - expected, expected.mean()
+    variance = max(gaps.var(), usual * mean - (expected**2).mean(), 1e-300)
+    excess = max(abs(gaps.mean()) - slack - _LEAST_SLACK * mean, 0.0)
+    return float(np.sign(gaps.mean()) * excess / np.sqrt(variance / len(gaps)))
+
+
+def _unrounded(log: Log) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities, and by what share each may be off. Among three arms, 0.33 is a third."""
+    given = log.probabilities
+    is_round = (np.allclose(given, given.round(d), 1e-7, 0) for d in _DECIMALS)
+    half = next((0.5 * 10.0**-d for d, is_so in zip(_DECIMALS, is_round, strict=True) if is_so), 0)
+    arms = log.spec.n_arms if log.available is None else log.available.sum(axis=1)
+    even = np.broadcast_to(
+        1 / np.maximum(arms + (log.arms == log.spec.n_arms).any(), 1), len(given)
+    )
+    if (abs(given - even) <= half + 1e-9).all():
+        return even, np.zeros(len(given))
+    return given, half / given * (given < 1)
+
+
+class Weights:
+    """Those of one log.
+
+    Attributes:
+        values: `[n]`.
+        own: For each arm, the indices of its rows.
+        rows: For each arm, the effective number of them.
+        usual: For each arm, its `typical` weight.
+        faults: For each arm, why the log cannot speak for it in every context, or nothing.
+        bias: Why the log cannot speak for any policy, or nothing.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self._log, (probabilities, self._slack) = log, _unrounded(log)
+        self.values = (log.sampling.exposures if log.sampling else 1.0) / probabilities
+        self.own = [
+            np.flatnonzero((log.arms == arm) & (self.values > 0)) for arm in range(log.spec.n_arms)
+        ]
+        self.rows = np.array([effective_rows(self.values[own]) for own in self.own])
+        self.usual = np.array([typical(self.values[own]) for own in self.own])
+        every, names = np.arange(log.spec.n_arms), arm_labels(log.spec)
+        errors, means = np.transpose([self._test(every == arm) for arm in every])
+        self.faults = [
+            self.never_tried(int(arm)) if not len(self.own[arm])
+            else self.fault(repr(names[arm]), means[arm]) if errors[arm] < -_MOST_ERRORS
+            else ""
+            for arm in every
+        ]  # fmt: skip
+        self.bias = self._bias(errors, means)
+        for arm in every.tolist():
+            self._undo_rounding(arm)
+
+    def _test(self, arms: np.ndarray, slack: bool = True) -> tuple[float, float]:
+        """The errors by which these arms' weights are off together, and their mean."""
+        log = self._log
+        weights = self.values * np.append(arms, False)[log.arms]
+        offered = arms.sum() if log.available is None else log.available[:, arms].sum(axis=1)
+        expected = np.broadcast_to(offered, len(weights)).astype(float)
+        allowed = slack * weights @ self._slack / len(weights)
+        errors = errors_off(weights, expected, typical(weights), allowed)
+        return errors, weights.sum() / max(expected.sum(), 1)
+
+    def _bias(self, errors: np.ndarray, means: np.ndarray) -> str:
+        """Rows that one arm lacks show in all the others, though maybe in none of them alone."""
+        if self._log.sampling and self._log.sampling.fault:
+            return self._log.sampling.fault
+        others = np.array([not fault for fault in self.faults])
+        worst, (together, mean) = errors.argmax(), self._test(others)
+        if max(errors[worst], together) <= _MOST_ERRORS:
+            return ""
+        which = f"{others.sum()} of its arms"
+        if errors[worst] > _MOST_ERRORS:
+            which, mean = repr(arm_labels(self._log.spec)[worst]), means[worst]
+        return (
+            f"the weights 1/p of {which} average {mean:.2f} and not 1, so rows are missing or the "
+            "probabilities are wrong. That may bias every estimate"
+        )
+
+    def _undo_rounding(self, arm: int) -> None:
+        """Where the weights are surely off, by no more than rounding explains, correct them."""
+        if self._slack[self.own[arm]].any() and not self.faults[arm]:
+            errors, mean = self._test(np.arange(len(self.own)) == arm, slack=False)
+            self.values[self.own[arm]] /= mean if abs(errors) > _ROUNDING_ERRORS else 1.0
+
+    def are_off(self, weights: np.ndarray, expected: np.ndarray, usual: float) -> bool:
+        """For the weights π/p of a policy."""
+        slack = weights @ self._slack / len(weights)
+        return abs(errors_off(weights, expected, usual, slack)) > _MOST_ERRORS
+
+    def _advised(self, fault: str) -> str:
+        is_due = self._log.sampling or (self._log.probabilities == 1).all()
+        return f"{fault}. {_EXPLORE}" if is_due else fault
+
+    def never_tried(self, arm: int) -> str:
+        return self._advised(f"the log never tried {arm_labels(self._log.spec)[arm]!r}")
+
+    def fault(self, what: str, mean: float) -> str:
+        return self._advised(
+            f"the weights 1/p of {what} average {mean:.2f} and not 1, so the logger ruled it out "
+            "in some contexts or its probabilities are wrong"
+        )
