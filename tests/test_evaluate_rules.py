@@ -310,3 +310,11 @@ def test_blank_rewards_need_a_meaning(tmp_path):
         cb.read_log(path)
     np.testing.assert_equal(cb.read_log(path, default_reward=0).outcomes[:, 0], LOG.reward)
     assert len(cb.read_log(path, drop_missing=True).arms) == LOG.reward.sum()
+
+
+def test_a_function_gets_a_files_numbers_as_numbers_despite_a_stray_word(tmp_path):
+    log = LOG.assign(kind=LOG.kind.astype(object).mask(LOG.index == 3, "n/a"), VIP=LOG.kind == 1)
+    log.to_csv(tmp_path / "log.csv", index=False)
+    rules = {"number": lambda row: int(row.kind == 1), "truth": lambda row: row["vip"] is True}
+    found = cb.evaluate(tmp_path / "log.csv", rules, method="snipw")
+    assert found.reward.tolist() == pytest.approx([0.7, 0.7], abs=0.02)

@@ -29,6 +29,7 @@ _DATES = (
     rf"(?:[\W\d]|(?:{_MONTH}|{_WEEKDAY}|st|nd|rd|th|at|of|[ap]m|z|utc|[a-z]{{0,3}}t)(?![a-z]))+",
     _YEAR_LAST,
 )
+_NEARLY_ALL = 0.95
 _FIRST_NUMBER = r"\s*(?:np\.\w+\()?[+-]?\.?\d"
 _VECTOR = rf"\[{_FIRST_NUMBER}.*\]|\({_FIRST_NUMBER}.*,.*\)|\{{{_FIRST_NUMBER}[^:]*\}}"
 
@@ -142,8 +143,12 @@ def typed(frame: pd.DataFrame) -> pd.DataFrame:
         cells = column.mask(column == "")
         truths = cells.str.casefold().map({"true": True, "false": False})
         texts = cells.str.replace(frame.attrs["decimal"], ".")
-        kinds = (truths, pd.to_numeric(texts, errors="coerce"))
-        return next((x for x in kinds if x.count() == cells.count()), cells)
+        for values in (truths, pd.to_numeric(texts, errors="coerce")):
+            if values.count() == cells.count():
+                return values
+            if values.count() >= _NEARLY_ALL * cells.count():  # a stray word stays one
+                return values.astype(object).fillna(cells.astype(object))
+        return cells
 
     if "decimal" not in frame.attrs:
         return frame

@@ -26,9 +26,11 @@ _ROUNDING = 0.025  # by which a row's probabilities may miss 1
 
 
 class Row(dict[Any, Any]):
-    """A row of the log, whose cells are also its attributes."""
+    """A row of the log, whose cells are also its attributes. Their names may differ in case."""
 
     def __missing__(self, name: Any) -> Any:
+        if len(alike := [own for own in self if key(own) == key(name)]) == 1:
+            return self[alike[0]]
         raise KeyError(
             f"a policy sees the columns {list(self)}, and not {name!r}; it never sees the logged "
             "arm, its probability or its outcomes"
