@@ -25,7 +25,8 @@ def path(tmp_path):
 
 
 def agent_of(path, budget=1e6, **options):
-    return cb.Agent(policies.fixed("c"), SPEC, 200, budget, log=path, **{"explore": 0.6} | options)
+    usual = {"explore": 0.6, "clock": lambda: 0.0}
+    return cb.Agent(policies.fixed("c"), SPEC, 200, budget, log=path, **usual | options)
 
 
 def serve(agent, n, rewards=REWARDS, seed=0):

@@ -41,8 +41,8 @@ def test_the_estimators_match_their_formulas():
     np.testing.assert_allclose(found.reward[:2], [ipw, snipw], 1e-9)
     np.testing.assert_allclose(found.reward[2:], direct, 4e-3)  # the folds and the penalty
     np.testing.assert_allclose(found.spent[0], (weights * LOG.cost).mean(), 1e-6)
-    error = (weights * LOG.reward).sem()
-    assert found.reward_high[0] - ipw == pytest.approx(1.96 * error, rel=0.01)
+    errors = (weights * LOG.reward).sem(), (weights * (LOG.reward - snipw)).sem() / weights.mean()
+    np.testing.assert_allclose((found.reward_high - found.reward)[:2] / 1.96, errors, 0.01)
     assert covers(found, (CHANCES * REWARDS).sum() / 2)
     total = cb.evaluate(LOG, {"": CHANCES[LOG.kind]}, 1000, method="ipw")
     assert total.reward[0] == pytest.approx(1000 * ipw)
