@@ -211,3 +211,9 @@ def test_a_learner_gains_nothing_by_learning_the_logs_noise():
     found = cb.evaluate(log, {"": policies.greedy(oracles.ridge())}, 300, features="x").iloc[0]
     assert found.reward == pytest.approx(300 * log.reward.mean(), abs=15)
     assert found.reward_high - found.reward > 1.2 * (found.reward - found.reward_low)
+
+
+def test_without_a_horizon_a_policy_that_learns_by_refits_is_no_rule():
+    trees = policies.greedy(oracles.boosted_trees())
+    with pytest.warns(match="it learns or paces"):
+        assert cb.evaluate(drawn_log(), {"": trees}, method="ipw").reward.isna().all()

@@ -134,7 +134,9 @@ def test_a_log_without_costs_needs_no_budgets_and_no_horizon():
     chosen = FIXED | {"learner": PACED}
     found = cb.evaluate(LOG.drop(columns="cost"), chosen, features="kind", null_arm=True)
     assert found.method.tolist() == ["doubly_robust", "bootstrap"] and "spent" not in found
-    assert covers(found, np.array([0.5, 0.68])) and "first run of 1," in found.note[1]
+    best = REWARDS.max(axis=1).mean()
+    assert found.reward.tolist() == pytest.approx([0.5, best], abs=0.025)
+    assert not found.note[0] and "first run of 1,9" in found.note[1]
     log = cb.read_log(LOG, costs=None)
     assert not log.has_costs and not log.outcomes[:, 1].any()
     with pytest.raises(ValueError, match="budgets need costs"):

@@ -88,6 +88,13 @@ def _unlimited(log: Log, horizon: int, greatest: np.ndarray) -> Question:
     return Question(replace(stacked, budgets=stacked.budgets[0]), "never", greatest)
 
 
+def _at_each_budget(stacked: Question) -> list[tuple[dict[str, Any], Question]]:
+    amounts = stacked.problem.budgets
+    labels = budget_labels(np.asarray(amounts).astype(str).astype(float))
+    each = (stacked._replace(problem=replace(stacked.problem, budgets=row)) for row in amounts)
+    return [({"budget": label}, own) for label, own in zip(labels, each, strict=True)]
+
+
 def _row(answer: Answer, log: Log, rounds: int) -> dict[str, Any]:
     """With its totals over so many `rounds`."""
     names = resource_labels(log.spec)
@@ -178,7 +185,7 @@ def evaluate(
         raise TypeError(
             f"policies must be a dict of names and policies, got {reprlib.repr(policies)}"
         )
-    length = 1 if horizon is None else checks.count("horizon", horizon)  # before a long read
+    horizon = None if horizon is None else checks.count("horizon", horizon)  # before a long read
     if budgets is not None and horizon is None:
         raise ValueError("budgets need a horizon, the number of rounds that they are for")
     if budgets is None and (periods is not None or greatest_cost is not None):
@@ -190,28 +197,24 @@ def evaluate(
         raise ValueError("budgets need costs, and the log has none; name their columns with costs=")
 
     log = whole.since_last_arm()
-    stated = checked_greatest(greatest_cost, log.spec)
+    estimator, stated = Estimator(log, seed), checked_greatest(greatest_cost, log.spec)
     greatest = _greatest_costs(log) if stated is None else np.array(stated)
-    questions: list[tuple[dict[str, Any], Question]] = [({}, _unlimited(log, length, greatest))]
-    if budgets is not None:
+    length = estimator.usual_horizon("replay" in methods) if horizon is None else horizon
+    if budgets is None:
+        questions = [(dict[str, Any](), _unlimited(log, length, greatest))]
+    else:
         spec = replace(log.spec, restricts_arms=log.spec.restricts_arms or stop == "fallback")
-        stacked, questions = checked_problem(spec, length, budgets, periods, carry_over), []
-        labels = budget_labels(np.asarray(stacked.budgets).astype(str).astype(float))
-        for label, row in zip(labels, stacked.budgets, strict=True):
-            question = Question(replace(stacked, budgets=row), stop, greatest)
-            questions.append(({"budget": label}, question))
+        stacked = checked_problem(spec, length, budgets, periods, carry_over)
+        questions = _at_each_budget(Question(stacked, stop, greatest))
     candidates = _candidates(policies, whole, questions[0][1].problem)
 
-    estimator, rows = Estimator(log, seed), []
+    rows = []
     for name, (budget, question), asked in itertools.product(candidates, questions, methods):
-        policy, rounds, note = candidates[name], 1, ""
-        if horizon is None and (
-            asked in ("replay", "bootstrap") or not estimator.is_rule(policy, question)
-        ):
-            question = _unlimited(log, rounds := estimator.usual_horizon(asked), greatest)
-            note = f"it is the mean over a first run of {rounds:,} rounds"
-        used, answer = _answered(estimator, policy, question, asked)
-        said = {"method": used, "note": answer.note or note}
-        rows.append({"policy": name, **budget, **_row(answer, log, rounds), **said})
+        used, answer = _answered(estimator, policy := candidates[name], question, asked)
+        note = answer.note
+        if horizon is None and not note and not estimator.is_rule(policy, question):
+            note = f"it is the mean over a first run of {length:,} rounds"
+        totals = _row(answer, log, length if horizon is None else 1)
+        rows.append({"policy": name, **budget, **totals, "method": used, "note": note})
     _warn_of_refusals(rows)
     return pd.DataFrame(rows)

@@ -46,12 +46,11 @@ class Estimator:
         is_ample = replay.accepted_rows(self.weights) >= _AMPLE_RUNS * question.problem.horizon
         return "replay" if is_ample else "bootstrap"
 
-    def usual_horizon(self, method: str | None) -> int:
-        """For a policy that learns: as long a run as the log can judge without reusing rows."""
-        if method == "replay":
+    def usual_horizon(self, is_replayed: bool) -> int:
+        """For a mean per round: about as long a run as the log holds without reusing rows."""
+        if is_replayed:
             return max(replay.accepted_rows(self.weights) // 3, 1)
-        rows = self.weights.rows
-        return max(round(rows[rows > 0].min(initial=len(self._log.arms))), 1)
+        return max(round(np.median(self.weights.rows)), 1)
 
     def __call__(self, method: str, policy: Candidate, question: Question) -> Answer:
         if self.weights.bias:
