@@ -43,7 +43,7 @@ def _header(path: Path, lines: list[str], wanted: Sequence[str], separators: str
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, int, list[str]]]:
+def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, int, Sequence[str]]]:
     """From the header on, those that are not blank: each one's number, first line and cells."""
     separator, line, width = start.separator, start.line, 0
     reader = csv.reader(lines[line:], delimiter=separator, skipinitialspace=True, strict=True)
@@ -60,7 +60,7 @@ def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, in
             ):
                 raise csv.Error(f"it runs to line {end}, over lines that look like whole rows")
             if "".join(row).strip():
-                yield number, line + 1, row
+                yield number, line + 1, tuple(row)  # the garbage collector then passes it by
             line = end
     except csv.Error as error:
         raise ValueError(f"{path}, line {line + 1} has a stray quote ({error}). {advice}") from None
