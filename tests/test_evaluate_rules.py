@@ -145,6 +145,8 @@ def test_a_log_without_costs_needs_no_budgets_and_no_horizon():
         cb.evaluate(LOG, FIXED, budgets=[9])
     with pytest.raises(ValueError, match="0 columns named 'usd'"):
         cb.read_log(LOG, costs="usd")
+    with pytest.raises(ValueError, match="0 columns named 'cost'"):  # an agent would spend freely
+        cb.read_log(LOG.rename(columns={"cost": "usd"}))
 
 
 @pytest.mark.parametrize("method", [None, *SCORES[:3], "replay", "bootstrap"])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output
-from cbwk_jax.data.logs import read_log
+from cbwk_jax.data.logs import COST_IF_ANY, read_log
 from cbwk_jax.offline.evaluation import STOPS, evaluate
 from cbwk_jax.offline.methods import METHODS
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--arm", default="arm", help="names the arm that was chosen")
     add("--probability", default="probability", help="with which it was chosen")
     add("--reward", default="reward", help="holds the reward")
-    add("--costs", nargs="*", help="one for each resource; None is cost, if the log has it")
+    add("--costs", nargs="*", help="one for each resource; None is cost, needed only with budgets")
     add("--arms", nargs="+", help="all the arms, if the log may lack some")
     add("--available", metavar="PATTERN", help="True or False for each arm, as in available.{arm}")
     add("--default-reward", type=float, help="for choices that have no reward")
@@ -115,7 +115,8 @@ def main(options: argparse.Namespace) -> None:
     chosen |= _tables(options.tables, chosen)
     budgets = shared.budgets(options, k) if options.budgets else None
     columns = {name: getattr(options, name) for name in _COLUMNS}
-    columns |= {} if options.costs is None else {"costs": options.costs}
+    usual_costs = "cost" if budgets else COST_IF_ANY
+    columns["costs"] = usual_costs if options.costs is None else options.costs
     log = read_log(options.file, per_arm=not options.shared_features, **columns)
     fixed = {f"always {arm}": {arm: 1.0} for arm in log.spec.arm_names or ()}
     run = {name: getattr(options, name) for name in _RUN}

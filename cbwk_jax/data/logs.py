@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 MOST_ARMS = 1000
 _ROUNDING = 1e-6  # by which a probability may pass 1
-_IF_ANY = ("cost",)  # the default, which a log need not have
+COST_IF_ANY = ("cost",)  # as `costs`, where no budget depends on them
 
 
 @dataclass(frozen=True, repr=False)
@@ -216,7 +216,7 @@ def read_log(
     arm: str = "arm",
     probability: str = "probability",
     reward: str = "reward",
-    costs: str | Sequence[str] | None = _IF_ANY,
+    costs: str | Sequence[str] | None = "cost",
     features: str | Sequence[str] = (),
     categories: str | Sequence[str] = (),
     components: int | None = None,
@@ -240,7 +240,7 @@ def read_log(
         arm: The column of the chosen arms. The label `(null)` is the null arm.
         probability: The column of the probabilities with which they were chosen.
         reward: The column of rewards.
-        costs: A column for each resource, or None. The default is `cost`, if the log has it.
+        costs: A column for each resource, or None for a log without costs.
         features: As in `envs.from_frame`, like `categories`, `components` and `per_arm`. A name
             may hold `{arm}`.
         available: Columns of True and False, by a name like `available.{arm}`.
@@ -258,7 +258,7 @@ def read_log(
     components = None if components is None else checks.count("components", components)
     if default_reward is not None:
         checks.number("default_reward", default_reward)
-    sampling, optional = None, list(_IF_ANY) if costs is _IF_ANY else []
+    sampling, optional = None, list(COST_IF_ANY) if costs is COST_IF_ANY else []
     if isinstance(whole := _opened(log, encoding), AgentLog):
         spec = whole.spec if spec is None and not seen and arms is None else spec
         with as_written("the log"):

@@ -20,7 +20,7 @@ from cbwk_jax.core.labels import resource_labels
 from cbwk_jax.core.summaries import budget_labels
 from cbwk_jax.data import _columns
 from cbwk_jax.data._layouts import listed
-from cbwk_jax.data.logs import Log, read_log
+from cbwk_jax.data.logs import COST_IF_ANY, Log, read_log
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem
 from cbwk_jax.offline import given
@@ -192,6 +192,8 @@ def evaluate(
         raise ValueError("periods and greatest_cost need budgets")
     if isinstance(log, Log) and columns:
         raise TypeError(f"log is read already, so it takes no {', '.join(columns)}")
+    if budgets is None:
+        columns.setdefault("costs", COST_IF_ANY)
     whole = log if isinstance(log, Log) else read_log(log, **columns)
     if budgets is not None and not whole.has_costs:
         raise ValueError("budgets need costs, and the log has none; name their columns with costs=")
