@@ -11,7 +11,7 @@ from jax import Array
 from cbwk_jax.core.arrays import take
 from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.steps import build_observation
-from cbwk_jax.types import Observation, Policy, Problem, Spec, component
+from cbwk_jax.types import Observation, Policy, Problem, Spec, component, span
 
 INVALID = "the policy met a NaN, or an arm that it cannot play"
 _ROUNDING = 3e-7  # of a budget, so that in float32 ten times 0.1 fits into 1
@@ -55,6 +55,10 @@ def spendable(remaining: Any, allowance: Any) -> Any:
 def payable(greatest: Any, spendable: Any) -> Any:
     """`[..., A]`: an arm's greatest cost must fit, as in an `Agent` that has no choice open."""
     return (greatest <= spendable[..., None, :]).all(axis=-1)
+
+
+def reward_span(spec: Spec) -> float:
+    return float(span(np.asarray(spec.ranges)[0]))
 
 
 def unseen_share(rows: float) -> float:

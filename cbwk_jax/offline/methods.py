@@ -12,11 +12,18 @@ import numpy as np
 from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import on_host
 from cbwk_jax.offline import bootstrap, replay, rules, scores
-from cbwk_jax.offline.estimates import Answer, Contexts, Question, UnanswerableError, padded
+from cbwk_jax.offline.estimates import (
+    Answer,
+    Contexts,
+    Question,
+    UnanswerableError,
+    padded,
+    reward_span,
+)
 from cbwk_jax.offline.runs import Runner
 from cbwk_jax.offline.totals import Mask, totals
 from cbwk_jax.offline.weights import Weights
-from cbwk_jax.types import Policy, span
+from cbwk_jax.types import Policy
 
 METHODS = (*scores.METHODS, "replay", "bootstrap")
 Candidate = Policy | np.ndarray  # or the probabilities of a function or a table
@@ -98,7 +105,7 @@ class Estimator:
         if not isinstance(policy, Policy):
             policy = rules.Tabled(padded(policy), log.spec.null_arm)  # type: ignore[arg-type]
             problem = replace(problem, spec=replace(problem.spec, null_arm=True))
-        is_replay, reach = method == "replay", float(span(np.asarray(log.spec.ranges)[0]))
+        is_replay, reach = method == "replay", reward_span(log.spec)
         rooms = [len(log.arms)] if is_replay else [bootstrap.room(weights, problem.horizon)] * 2
         own = question._replace(problem=problem)
         runner = Runner(policy, own, log, weights, self._contexts, rooms, self._seed)

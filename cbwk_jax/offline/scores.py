@@ -74,15 +74,12 @@ class Scorer:
         self._outcomes = log.outcomes.astype(jnp.result_type(float)).astype(float)  # as booked
         self._model = Model(log, self._outcomes, seed)
 
-    def _scores(self, method: str, chances: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _weighted_scores(self, method: str, chances: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if method == "ipw":
             return ipw_scores(weights, self._outcomes)
         if method == "snipw" and weights.any():
             return snipw_scores(weights, self._outcomes, chances.sum(axis=1))
-        expected, predicted = self._model.means(chances)
-        if method == "direct":
-            return direct_scores(expected, *self._model.errors(chances))
-        return doubly_robust_scores(expected, predicted, weights, self._outcomes)
+        return doubly_robust_scores(*self._model.means(chances), weights, self._outcomes)
 
     def _support(self, chances: np.ndarray, weights: np.ndarray) -> tuple[float, str, float, str]:
         """The share of untried arms and the share by which the weights are off, each with why."""
@@ -108,8 +105,12 @@ class Scorer:
         else:
             outcomes, probabilities = self._model.means(chances)[0], np.full(n, 1 / n)
         if method == "direct":  # it takes the model's word where the weights say nothing
-            gap, rows = 0.0, effective_rows(self._model.errors(chances)[1]) if played else n
-        scores, kept = self._scores(method, chances, weights), probabilities > 0
+            residuals, leverage = self._model.errors(chances)
+            scores = direct_scores(self._model.means(chances)[0], residuals, leverage)
+            gap, rows = 0.0, effective_rows(leverage) if played else n
+        else:
+            scores = self._weighted_scores(method, chances, weights)
+        kept = probabilities > 0
         distribution = outcomes[kept], probabilities[kept]
         support = untried + gap, why if untried >= gap else fault
         return OneRound(scores, *distribution, played, actions.sum() / n, rows, *support)

@@ -21,11 +21,11 @@ from cbwk_jax.offline.estimates import (
     Question,
     UnanswerableError,
     payable,
+    reward_span,
     spendable,
     unseen_share,
 )
 from cbwk_jax.offline.scores import OneRound
-from cbwk_jax.types import span
 
 Mask = tuple[bool, ...]  # the arms that can be paid for
 RoundOf = Callable[[Mask], OneRound]
@@ -180,7 +180,7 @@ def totals(question: Question, round_of: RoundOf, seed: int) -> Answer:
     if sum(unknown) > _MOST_UNKNOWN * sum(paid for _, paid in phases):
         raise UnanswerableError(phases[np.argmax(unknown)][0].fault)
     main, _ = max(phases, key=lambda x: x[1] * x[0].played / max(x[0].rows, 1))
-    reach, rate = float(span(np.asarray(problem.spec.ranges)[0])), np.asarray(problem.rate)
+    reach, rate = reward_span(problem.spec), np.asarray(problem.rate)
     error = np.hypot(
         each[:, 0].std() / max(len(each) - 1, 1) ** 0.5, sum(c * x.error for c, x in parts)
     )
