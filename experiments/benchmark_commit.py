@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import LASTING_RATE, machine, reference_job, side_by_side, timed
+from common import LASTING_RATE, machine, reference_job, reference_table, side_by_side, timed
 
 ROOT, HORIZON = Path(__file__).parents[1], 2000
 HEADLINE = ("reference", "paced", "auto", "agent, auto", "own pacing", "sweep with regret")
@@ -22,6 +22,7 @@ HEADLINE = ("reference", "paced", "auto", "agent, auto", "own pacing", "sweep wi
 
 def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
     """For each name, a function that sets the job up."""
+    import jax
     import jax.numpy as jnp
 
     import cbwk_jax as cb
@@ -41,15 +42,42 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
             target = seen.remaining / (problem.horizon - seen.round)
             return jnp.maximum(state + self.step * (feedback.cost - target), 0)
 
-    def play(env: Any, policy: Any, n: int, budget: float = HORIZON) -> Callable[[], Any]:
-        return lambda: np.mean(np.asarray(cb.run_trials(env, policy, HORIZON, [budget], n).reward))
+    @cb.component
+    class Thompson(cb.types.Policy):
+        """Its state is each arm's successes and failures, from a uniform prior."""
 
-    def table(n: int, policy: Any = None, **shape: int) -> Callable[[], Any]:
+        def init(self, problem: Any, draws: Any) -> Any:
+            return jnp.ones((2, problem.spec.n_arms))
+
+        def decide(self, problem: Any, state: Any, seen: Any, draws: Any) -> Any:
+            key = jax.random.key(draws.bits("thompson"))  # `draws.key` is not in every commit
+            return cb.types.Decision(jax.random.beta(key, *state).argmax(), 0.0, jnp.zeros(1), 1.0)
+
+        def update(self, problem: Any, state: Any, seen: Any, decision: Any, feedback: Any) -> Any:
+            return state.at[:, decision.arm].add(jnp.stack([feedback.reward, 1 - feedback.reward]))
+
+    def play(
+        env: Any, policy: Any, n: int, budget: float = HORIZON, engine: str = "auto"
+    ) -> Callable[[], Any]:
+        job = partial(cb.run_trials, env, policy, HORIZON, [budget], n, engine=engine)
+        return lambda: np.mean(np.asarray(job().reward))
+
+    def table(n: int, policy: Any = None, engine: str = "auto", **shape: int) -> Callable[[], Any]:
         env, aupd = reference_job(**shape)
-        return play(env, policy or aupd, n, HORIZON if shape else LASTING_RATE * HORIZON)
+        return play(env, policy or aupd, n, HORIZON if shape else LASTING_RATE * HORIZON, engine)
 
-    def linear(policy: Any, n: int) -> Callable[[], Any]:
-        return play(cb.envs.linear(null_arm=True, n_resources=2), policy, n)
+    def linear(policy: Any, n: int, engine: str = "auto") -> Callable[[], Any]:
+        return play(cb.envs.linear(null_arm=True, n_resources=2), policy, n, engine=engine)
+
+    def thompson() -> Callable[[], Any]:
+        means, noise = np.linspace(0.3, 0.7, 10)[None], ["bernoulli", 0]
+        env = cb.envs.table(np.ones((1, 10, 1)), means, np.ones((1, 10, 1)), noise=noise)
+        return play(env, Thompson(), 128)
+
+    def embeddings(n: int) -> Callable[[], Any]:
+        x, means = (z[:, :4] for z in reference_table(n_features=384))
+        env = cb.envs.table(x[:, 0], means[..., 0], means[..., 1:], noise=0.1)
+        return play(env, policies.paced(ridge), n)
 
     def sweep() -> Callable[[], Any]:
         env, aupd = cb.envs.linear(null_arm=True, n_resources=2), {"aupd": policies.aupd(ridge)}
@@ -89,6 +117,11 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
         "64 features": partial(table, 64, n_features=64),
         "128 features": partial(table, 32, n_features=128),
         "200 arms, 128 features": partial(table, 16, n_arms=200, n_features=128),
+        "384 shared features": partial(embeddings, 16),
+        "thompson": thompson,
+        "reference, scan": partial(table, 512, engine="scan"),
+        "paced, scan": partial(linear, policies.paced(ridge), 1024, "scan"),
+        "boosted_trees, scan": partial(linear, policies.aupd(oracles.boosted_trees()), 32, "scan"),
         "one trial": partial(table, 1),
         "one trial, 128 features": partial(table, 1, n_features=128),
         "8 trials, 128 features": partial(table, 8, n_features=128),

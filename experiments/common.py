@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -32,9 +33,10 @@ def reference_job(**shape: int) -> tuple[Any, Any]:
     env = cb.envs.table(
         features, means[..., 0], means[..., 1:], noise=NOISE, reward_range=(0, 1), cost_range=(0, 1)
     )
-    return env, cb.policies.aupd(
-        cb.oracles.ridge(beta=BETA, reg=REG, units="raw", prior=0), units="raw"
-    )
+    # `benchmark_commit.py` also calls this in commits that had only the textbook forms.
+    raw: Any = {"units": "raw"} if "units" in inspect.signature(cb.oracles.ridge).parameters else {}
+    start: Any = {"prior": 0} if raw else {}
+    return env, cb.policies.aupd(cb.oracles.ridge(beta=BETA, reg=REG, **raw, **start), **raw)
 
 
 def timed(job: Callable[[], Any]) -> tuple[float, Any]:

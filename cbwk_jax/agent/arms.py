@@ -13,6 +13,7 @@ from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.starting import arm_costs, compiled_for
 from cbwk_jax.core.labels import arm_labels
+from cbwk_jax.oracles._root import Root
 from cbwk_jax.types import Spec
 
 _ADVICE = "make a new agent, with this one's log as past"
@@ -42,7 +43,12 @@ def _places(old: int, new: int, before: Spec, after: Spec) -> np.ndarray:
 
 
 def _copy_into(new: Any, old: Any, before: Spec, after: Spec) -> None:
-    for target, source in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
+    parts = (jax.tree.leaves(tree, lambda part: isinstance(part, Root)) for tree in (new, old))
+    for target, source in zip(*parts, strict=True):
+        if isinstance(target, Root):  # its blocks depend on the number of features
+            _copy_into(whole := target.whole(), source.whole(), before, after)
+            _copy_into(target.blocks, target.like(whole).blocks, before, after)
+            continue
         sizes = zip(source.shape, target.shape, strict=True)
         target[np.ix_(*(_places(*pair, before, after) for pair in sizes))] = source
 

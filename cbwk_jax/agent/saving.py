@@ -35,7 +35,7 @@ from cbwk_jax.engine.in_place import on_host
 from cbwk_jax.storage import identity, migrations
 from cbwk_jax.types import Policy, Sample
 
-FORMAT = 4
+FORMAT = 5
 _HEADER = "cbwk_agent"
 Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
@@ -127,7 +127,7 @@ class Stored:
             raise ValueError(
                 f"{name} has format {self._format}, from a later release; upgrade cbwk-jax"
             )
-        if self._format < FORMAT:
+        if self._format < 4:
             header, self._arrays = migrations.upgraded_agent(header, self._arrays, self.hash)
         self._header, self.log = header, header["log"]
         self.earlier: list[Event] = header.get("earlier", [])
@@ -177,8 +177,9 @@ class Stored:
         is_compared = header["computation"] and header["build"] == identity.build()
         if is_compared and header["computation"] != compiled.computation:
             self._refuse(["its code, or a value that it reads, has changed"])
-        own = compiled.arrays()
-        arrays = migrations.agent_arrays(self._arrays, own) if is_old else self._arrays
+        own, arrays, state = compiled.arrays(), self._arrays, compiled.agent.state
+        arrays = migrations.agent_arrays(arrays, own, state) if is_old else arrays
+        arrays = migrations.agent_roots(arrays, state) if self._format < 5 else arrays
         stored, given = (
             {k: f"{x.dtype}{list(x.shape)}" for k, x in each.items() if not k.startswith("past.")}
             for each in (arrays, own)

@@ -18,6 +18,11 @@ from cbwk_jax.core.component import component
 _SHORT, _THIN = 32, 4
 
 
+def by_compiler(kernel: Callable[[], Any], xla: Callable[[], Any]) -> Any:
+    """One value in two forms, where what the kernel does fastest is slow in XLA."""
+    return jax.lax.platform_dependent(cbwk_kernel=kernel, default=xla)
+
+
 def take(table: Array, *index: Array) -> Array:
     """table[index], for indices known to be in range: the checks cost more than the copy."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -48,7 +53,19 @@ def first_largest(values: Array) -> Array:
 
 def inner_products(few: Array, many: Array) -> Array:
     """`few @ many.T`."""
-    return jnp.stack([many @ row for row in few]) if 0 < len(few) <= _THIN else few @ many.T
+    if not 0 < len(few) <= _THIN:
+        return few @ many.T
+    return by_compiler(lambda: few @ many.T, xla=lambda: jnp.stack([many @ row for row in few]))
+
+
+def vector_matrix(x: Array, matrix: Array) -> Array:
+    """`x @ matrix`. With few columns it is written out, so that it fuses."""
+    return (x[..., None] * matrix).sum(axis=-2) if matrix.shape[1] <= _THIN else x @ matrix
+
+
+def matrix_vector(matrix: Array, x: Array) -> Array:
+    """`matrix @ x`, likewise."""
+    return (matrix * x).sum(axis=1) if len(x) <= _THIN else matrix @ x
 
 
 def n_bytes(tree: Any) -> int:

@@ -27,6 +27,8 @@ def _control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
 def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    if granted := int(os.environ.get("SLURM_CPUS_PER_TASK") or 0):  # not every cluster binds tasks
+        limits.append(granted)
     for folder, is_old in _control_groups("cpu"):
         names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_old else ["cpu.max"]
         with contextlib.suppress(OSError, ValueError):  # no file, or "max"

@@ -29,8 +29,6 @@ from cbwk_jax.kernel import KernelFault, Unsupported
 from cbwk_jax.types import Policy
 
 ENGINES = ("auto", "kernel", "scan")
-# XLA fills its vectors from within one run, if that has large matrix products.
-_FEW_RUNS, _PRODUCTS_PER_IDLE_RUN = 4, 40_000
 _T = TypeVar("_T")
 
 
@@ -127,12 +125,6 @@ class Runner:
         return chunks.play(self.stages, runs, grid, self.bytes_per_trial, n_threads)  # type: ignore[arg-type]
 
 
-def _pays(stages: Stages, runs_per_device: float, is_traced: bool) -> bool:
-    """The scan is faster where the kernel would leave most lanes, or most cores, idle."""
-    few_large_runs = runs_per_device <= min(_FEW_RUNS, stages.products // _PRODUCTS_PER_IDLE_RUN)
-    return not (few_large_runs or (is_traced and stages.calls_xla))
-
-
 def choose_runner(
     engine: str, job: Job, policy: Policy, rules: Rules, devices: tuple[Any, ...]
 ) -> Runner:
@@ -161,8 +153,8 @@ def choose_runner(
             kernel.check(devices[0])
             return replace(runner, config=config._replace(kind=KernelBlock, kernel=kernel))
         stages = Stages.of(run, rules)
-        if engine == "auto" and not _pays(stages, runs_per_device, is_tracing(job, policy)):
-            return None
+        if engine == "auto" and stages.calls_xla and is_tracing(job, policy):
+            return None  # it would have one thread
         verify(stages, job, policy, chunks.lanes_for(stages, n_runs, threads_for(n_bytes)))
         return replace(runner, stages=stages)
 

@@ -29,15 +29,19 @@ from cbwk_jax.types import Policy
 _CHUNK_SECONDS = 0.1
 _SHORTEST_CHUNK = 32  # rounds, over which moving state into and out of the lanes costs little
 _BLOCK_BYTES, _BLOCK_RUNS = 2**27, 512  # the most that a thread works on at once
-_LARGE_ROUND = 40_000  # multiply-adds, from which idle cores cost more than another kernel
+_LARGE_ROUND = 30_000  # multiply-adds, from which idle lanes cost more than another kernel
+_CORE_CACHE = 2**20  # bytes
 
 
 def lanes_for(stages: Stages, n_runs: int, n_threads: int) -> int:
-    """Narrower vectors spread a few large runs over more cores. They change no result."""
-    lanes = native.host().vectors.lanes
-    while stages.products >= _LARGE_ROUND and lanes > 4 and 2 * n_runs <= lanes * n_threads:
-        lanes //= 2
-    return lanes
+    """Large runs play one at a time if they are few, or a vector of them outgrows the cache.
+
+    That changes no result.
+    """
+    lanes, program = native.host().vectors.lanes, stages.advance.program
+    assert program
+    are_few = program.products >= _LARGE_ROUND and 2 * n_runs <= lanes * max(n_threads, 1)
+    return 1 if are_few or lanes * program.matrix_bytes > _CORE_CACHE else lanes
 
 
 def run_columns(job: Job, policy: Policy, grid: tuple[int, ...], first: int, stacked: bool) -> Run:

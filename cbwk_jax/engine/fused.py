@@ -126,11 +126,6 @@ class Stages:
     def calls_xla(self) -> bool:
         return bool(self.start.refusal or (self.refit and self.refit.refusal))
 
-    @property
-    def products(self) -> int:
-        """The multiply-adds in a round's matrix products."""
-        return self.advance.program.products  # type: ignore[union-attr]
-
     def outcome(self) -> Outcome:
         """The shapes of one run's results."""
         (trial, curve, trace), law = self.advance.results, self.start.results[2]

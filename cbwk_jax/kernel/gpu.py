@@ -43,7 +43,7 @@ class GpuKernel:
     def __init__(
         self, program: Program, shared: Sequence[bool], room: int = MOST_NEAR_BYTES
     ) -> None:
-        renderer = InThreads(Plan(program.graph, shared, in_lockstep=False), room)
+        renderer = InThreads(Plan(program.graph, shared, vectors=None), room)
         self.source, self.reads, self.writes = renderer.module(), renderer.reads, renderer.writes
         self.near_bytes, self.far_bytes = renderer.near_bytes, renderer.far_bytes
         self.program, self.shared = program, shared

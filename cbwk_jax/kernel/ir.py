@@ -195,6 +195,15 @@ class Writer:
             f"call {result} @{name}({', '.join(map(str, args))})", element, width, *args
         )
 
+    def gather(self, element: str, base: Value, offsets: Value, alignment: int) -> Value:
+        width = offsets.width
+        places = self.do(f"getelementptr {element}, {base}, {offsets}", "ptr", width)
+        name = f"@llvm.masked.gather.{_suffix(element, width)}.v{width}p0"
+        mask, result = vector_type("i1", width), vector_type(element, width)
+        self.globals[f"declare {result} {name}({places.type}, i32, {mask}, {result})"] = None
+        given = f"{places}, i32 {alignment}, {mask} splat (i1 true), {result} poison"
+        return self.do(f"call {result} {name}({given})", element, width)
+
     def any(self, flags: Value) -> Value:
         name = f"llvm.vector.reduce.or.{_suffix('i1', flags.width)}"
         return self.call(name, "i1", 0, flags) if flags.width else flags

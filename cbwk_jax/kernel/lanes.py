@@ -7,27 +7,39 @@ The function is `work(addresses, n, scratch)`. The plan's input i is, for lane j
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from cbwk_jax.kernel.graph import Node
+from cbwk_jax.kernel.fusion import Fused
+from cbwk_jax.kernel.graph import Node, Shape, resized
 from cbwk_jax.kernel.ir import Value, Writer, i64
-from cbwk_jax.kernel.memory import Memory, item_size, lane_mover, padded
+from cbwk_jax.kernel.memory import Index, Memory, item_size, lane_mover, padded
 from cbwk_jax.kernel.plan import SMALL, Buffer, Plan, lifetimes, overlaid
-from cbwk_jax.kernel.render import Renderer
+from cbwk_jax.kernel.render import Renderer, Tile, even_part, shifted
 
 _LINE = 64  # bytes
+_ROWS = 5  # in a pass of a fused loop, which make one tile of a product
 
 
 class Vectors(NamedTuple):
-    """How many lanes run together, and how many such vectors of float32 the registers hold."""
+    """How many lanes run together, and how many such vectors of float32 the registers hold.
+
+    With `gathers`, one instruction reads an element for each lane faster than a load for each.
+    """
 
     lanes: int
     registers: int
+    gathers: bool = False
+
+
+def _rows_together(loop: Fused) -> int:
+    return even_part(next(iter(loop.axes)).shape[0], _ROWS)
 
 
 class InLanes(Renderer):
     def __init__(self, plan: Plan, vectors: Vectors) -> None:
         super().__init__(plan, vectors.lanes, 3 * vectors.registers // 4, Writer())
+        self._gathers = vectors.gathers
         self._inputs = {plan.buffers[x]: x for x in plan.inputs}
         # Buffers that take turns on the same lines stay in the cache.
         lives = lifetimes(plan)
@@ -54,18 +66,50 @@ class InLanes(Renderer):
         is_worth_it = x.size <= 16 * SMALL or buffer.traffic > 4 * x.size
         return x in self.plan.varying and x.size > 0 and is_worth_it
 
+    def _held(self, x: Node) -> Shape:
+        """The shape of its memory."""
+        loop = self.plan.fused.get(x)
+        if loop and x in loop.local:
+            return padded(resized(x.shape, loop.axes[x], _rows_together(loop)))
+        return padded(x.shape)
+
+    def _tiles_of(self, x: Node, shape: Shape, is_computed: bool) -> Iterator[Tile]:
+        """A table's rows are read a line of the cache at a time."""
+        if is_computed and x.kind == "reshape" and x.dtype.itemsize == 4:
+            return self._tiles(shape, self.lanes, is_flat=True)
+        return super()._tiles_of(x, shape, is_computed)
+
+    def _run_fused(self, loop: Fused) -> None:
+        n = next(iter(loop.axes)).shape[0]
+        for rows in self._runs(n, _rows_together(loop), []):
+            self._first_row = rows[0]
+            for x, axis in loop.axes.items():
+                for tile in self._tiles_of(x, resized(x.shape, axis, len(rows)), True):
+                    tile = tuple(shifted(index, axis, rows[0]) for index in tile)
+                    for index, value in zip(tile, self._compute(x, tile), strict=True):
+                        self._memory(x).store(self.w, self._place(x, index), value)
+
+    def _place(self, x: Node, index: tuple[Index, ...]) -> Index:
+        loop = self.plan.fused.get(x)
+        if loop and x in loop.local:
+            axis, first = loop.axes[x], self._first_row
+            terms = tuple(term for term in index[axis].terms if term not in first.terms)
+            index = *index[:axis], Index(index[axis].start - first.start, terms), *index[axis + 1 :]
+        return super()._place(x, index)
+
     def _bytes(self, x: Node) -> int:
         varying = x in self.plan.varying
         each = item_size(x.dtype, varying) * (self.lanes if varying else 1)
-        return -(-math.prod(padded(x.shape)) * each // _LINE) * _LINE
+        return -(-math.prod(self._held(x)) * each // _LINE) * _LINE
 
     def _allocate(self, x: Node) -> Memory:
         start = self.starts[self.plan.buffers[x]]
         base = self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0)
-        return Memory([base], x.dtype, self.lanes, padded(x.shape), x in self.plan.varying)
+        is_varying = x in self.plan.varying
+        return Memory([base], x.dtype, self.lanes, self._held(x), is_varying, self._gathers)
 
     def _table(self, base: Value, x: Node) -> Memory:
-        return Memory([base], x.dtype, self.lanes, x.shape)
+        return Memory([base], x.dtype, self.lanes, x.shape, gathers=self._gathers)
 
     def _open_input(self, x: Node, position: int, first_lane: Value) -> Value | None:
         """Work on an input where it lies, or on a copy if it is read often. For a copy, this
@@ -74,9 +118,7 @@ class InLanes(Renderer):
         row = w.apply("mul", "i", Value("%n", "i64"), i64(position))
         table = w.pure(f"getelementptr ptr, ptr %addresses, {row}", "ptr", 0, row)
         if x not in self.plan.varying:
-            self.homes[buffer] = Memory(
-                [w.do(f"load ptr, {table}", "ptr", level=0)], x.dtype, self.lanes, x.shape
-            )
+            self.homes[buffer] = self._table(w.do(f"load ptr, {table}", "ptr", level=0), x)
             return None
         table = w.do(f"getelementptr ptr, {table}, {first_lane}", "ptr")
         if self._is_staged(buffer):

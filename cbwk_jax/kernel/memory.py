@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -36,6 +37,16 @@ class Index:
     def __mul__(self, n: int) -> Index:
         return Index(self.start * n, tuple(Term(v, r, f * n) for v, r, f in self.terms))
 
+    @property
+    def width(self) -> int:
+        """0, or how many places it stands for."""
+        return max((term.value.width for term in self.terms), default=0)
+
+    def split(self) -> tuple[Index, Index]:
+        """The part that is one number, and the part that is a vector."""
+        scalars, vectors = ([t for t in self.terms if bool(t.value.width) == k] for k in (0, 1))
+        return Index(self.start, tuple(scalars)), Index(0, tuple(vectors))
+
     def bounds(self) -> tuple[int, int]:
         ends = [term.reach * term.factor for term in self.terms]
         return self.start + sum(min(x, 0) for x in ends), self.start + sum(max(x, 0) for x in ends)
@@ -62,6 +73,12 @@ class Index:
 def computed(w: Writer, value: Value, reach: int) -> Index:
     """An index from an i32 that is known to lie from 0 to `reach`."""
     return Index(0, (Term(value if value.width else w.cast("zext", value, "i64"), reach),))
+
+
+def side_by_side(width: int) -> Index:
+    """0, 1, 2 and so on, across a vector."""
+    counting = Value(f"<{', '.join(f'i32 {i}' for i in range(width))}>", "i32", width)
+    return Index(0, (Term(counting, width - 1),))
 
 
 def flat(index: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -112,6 +129,7 @@ class Memory:
     lanes: int
     shape: tuple[int, ...]
     interleaved: bool = False
+    gathers: bool = False
 
     @property
     def is_scattered(self) -> bool:
@@ -156,21 +174,42 @@ class Memory:
         text = f"load {vector_type(self.element, width)}, {pointer}, align {self.item_size}"
         return w.do(text, self.element, width)
 
+    def _runs(self) -> list[int]:
+        """How many neighbours a lane may read at once, the best first."""
+        run = _CHUNK // self.item_size
+        if self.interleaved or not run <= 4 <= self.lanes or self.lanes.bit_count() > 1:
+            return [1]
+        return [2 * run, run, 1] if self.lanes == 4 * run else [run, 1]
+
+    @property
+    def _may_gather(self) -> bool:
+        is_near = math.prod(self.shape) * self.lanes < 2**31
+        return self.gathers and not self.is_scattered and self.item_size >= 4 and is_near
+
+    def _gathered(self, w: Writer, place: Index) -> Value:
+        shared, own = place.split()
+        offsets = own * self.lanes + side_by_side(self.lanes) if self.interleaved else own
+        (base,) = self._pointers(w, shared)
+        return w.gather(self.element, base, offsets.value(w), self.item_size)
+
     def load(self, w: Writer, places: Sequence[Index]) -> list[Value]:
         found: dict[Index, Value] = {}
-        wanted, run = set(places), _CHUNK // self.dtype.itemsize
-        in_chunks = not self.interleaved and run <= 4 and self.lanes % run == 0
+        wanted = set(places)
         for place in sorted(dict.fromkeys(places), key=lambda place: place.start):
             if place in found:
                 continue
-            pointers, neighbours = self._pointers(w, place), [place + i for i in range(run)]
-            if len(pointers) == 1:
-                found[place] = self._read(w, pointers[0], self.lanes * self.interleaved)
-            elif in_chunks and wanted.issuperset(neighbours):
-                chunks = [self._read(w, pointer, run) for pointer in pointers]
-                found.update(zip(neighbours, _transposed(w, chunks), strict=True))
+            run = next(n for n in self._runs() if all(place + i in wanted for i in range(n)))
+            if not place.width and not self.is_scattered:
+                (pointer,) = self._pointers(w, place)
+                found[place] = self._read(w, pointer, self.lanes * self.interleaved)
+            elif run > 1:
+                chunks = [self._read(w, pointer, run) for pointer in self._pointers(w, place)]
+                columns = _transposed(w, chunks, _CHUNK // self.item_size)
+                found.update((place + i, column) for i, column in enumerate(columns))
+            elif self._may_gather:
+                found[place] = self._gathered(w, place)
             else:
-                found[place] = w.pack([self._read(w, pointer, 0) for pointer in pointers])
+                found[place] = w.pack([self._read(w, p, 0) for p in self._pointers(w, place)])
         if self.dtype.kind == "b":
             test, zero = "lt" if self.interleaved else "ne", Value("0", self.element)
             return [w.apply(test, "i", found[place], zero) for place in places]
@@ -205,9 +244,9 @@ def item_size(dtype: np.dtype, interleaved: bool) -> int:
     return 4 if interleaved and dtype.kind == "b" else dtype.itemsize
 
 
-def _transposed(w: Writer, chunks: list[Value]) -> list[Value]:
-    """From a few neighbouring elements for each lane, to a vector of lanes for each element."""
-    run, lanes = chunks[0].width, len(chunks)
+def _transposed(w: Writer, chunks: list[Value], run: int) -> list[Value]:
+    """From one or two runs of neighbours for each lane, to a vector of lanes for each element."""
+    lanes, n_runs = len(chunks), chunks[0].width // run
 
     def joined(pieces: list[Value]) -> Value:
         if len(pieces) == 1:
@@ -221,12 +260,20 @@ def _transposed(w: Writer, chunks: list[Value]) -> list[Value]:
         )
         return w.shuffle(a, b, list(picks))
 
-    rows = [joined(chunks[i::run]) for i in range(run)]
-    for _ in range(run // 2):
-        rows = [
-            zipped(rows[i], rows[i + run // 2], half) for i in range(run // 2) for half in (0, 1)
-        ]
-    return rows
+    def row(i: int, which: int) -> Value:
+        own = chunks[i::run]
+        if n_runs == 1:
+            return joined(own)
+        picks = [run * (2 * (j // run) + which) + j % run for j in range(lanes)]
+        return w.shuffle(joined(own[:2]), joined(own[2:]), picks)
+
+    columns = []
+    for which in range(n_runs):
+        rows, half = [row(i, which) for i in range(run)], run // 2
+        for _ in range(half):
+            rows = [zipped(rows[i], rows[i + half], side) for i in range(half) for side in (0, 1)]
+        columns += rows
+    return columns
 
 
 def lane_mover(name: str, dtype: np.dtype, lanes: int, inwards: bool) -> str:

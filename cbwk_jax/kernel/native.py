@@ -6,10 +6,8 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import itertools
 import os
 import platform
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,8 +43,7 @@ _ENTRY = {
 }
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 OPTIMISATION = 2  # the level of LLVM's code generator
-_RECIPE = "1"  # part of the cache's key; change it with `machine_code`
-_LOCK, _NAMES = threading.Lock(), itertools.count()
+_RECIPE = "2"  # part of the cache's key; change it with `machine_code`
 
 
 class Target(NamedTuple):
@@ -62,7 +59,8 @@ class Target(NamedTuple):
     def vectors(self) -> Vectors:
         has = self.features.split(",")
         if "+avx512vl" in has:
-            return Vectors(16, 32)
+            # Before Sapphire Rapids, Intel's microcode slows gathers; AMD's are slow too.
+            return Vectors(16, 32, gathers="+avx512fp16" in has)
         if "+avx" in has:
             return Vectors(8, 16)
         return Vectors(4, 32 if self.architecture == "aarch64" else 16)
@@ -94,8 +92,9 @@ def machine_code(work: str, target: Target) -> bytes:
     llvm = llvm_binding()
     # Some processors' defaults would split 512-bit vectors in two.
     features = target.features + ",-prefer-256-bit" * (target.architecture == "x86_64")
+    # The loader may put code and constants any distance apart, which takes the JIT's code model.
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        target.processor, features, opt=OPTIMISATION, reloc="pic", codemodel="small"
+        target.processor, features, OPTIMISATION, "default", "jitdefault", jit=True
     )
     module = llvm.parse_assembly(work + _ENTRY[target.architecture], llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -137,16 +136,14 @@ def cached(recipe: tuple[Any, ...], make: Callable[[], bytes]) -> bytes:
     return code
 
 
-@functools.cache
-def _linker() -> Any:
-    return llvm_binding().create_lljit_compiler(use_jit_link=True)
-
-
 def load(code: bytes) -> Callable[[int, int, int], None]:
     """Calls release the interpreter's lock. The code is unloaded when the function is dropped."""
-    with _LOCK:
-        builder = llvm_binding().JITLibraryBuilder().add_object_img(code).add_current_process()
-        library = builder.export_symbol("entry").link(_linker(), f"kernel{next(_NAMES)}")
-    function = _SIGNATURE(library["entry"])
-    function.library = library  # type: ignore[attr-defined]
+    llvm = llvm_binding()
+    llvm.check_jit_execution()
+    machine = llvm.Target.from_triple(host().triple).create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    function = _SIGNATURE(engine.get_function_address("entry"))
+    function.owners = engine, code  # type: ignore[attr-defined]
     return function

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cbwk_jax.kernel.fusion import Fused, fuse
 from cbwk_jax.kernel.graph import Body, Graph, Node
 
 SMALL = 4  # elements that are worth a register each
@@ -37,11 +38,15 @@ class Buffer:
 class Plan:
     """`varying` nodes differ between lanes. The inputs at the positions `shared` do not.
 
-    Lanes `in_lockstep` stay in a loop until the last of them is done.
+    `vectors` says what a vector holds:
+
+    - `"lanes"` stay in a loop until the last of them is done, and large steps are `fused`.
+    - For `"elements"`, sums and joins are steps of their own, each along the axis that suits it.
+    - `None` is for scalar code.
     """
 
-    def __init__(self, graph: Graph, shared: Sequence[bool], in_lockstep: bool = True) -> None:
-        main = self.main = graph.main
+    def __init__(self, graph: Graph, shared: Sequence[bool], vectors: str | None) -> None:
+        main, self.main, self._vectors = graph.main, graph.main, vectors
         pairs = zip(main.starts, main.ends, strict=False)
         self.written = {start: end for start, end in pairs if end.args[0] is not start}
         self.nodes = self._needed(graph)
@@ -50,7 +55,7 @@ class Plan:
         self.inputs = inputs + [x for x in self.nodes if x.kind == "const" and x.size > _IN_CODE]
         self.masks: dict[Node, tuple[Node, ...]] = {}
         self._find_varying()
-        if in_lockstep:
+        if vectors == "lanes":
             self._mask_loops()
 
         self.uses: dict[Node, dict[Use, float]] = defaultdict(dict)
@@ -64,9 +69,14 @@ class Plan:
             inner = (self.folds[arg] for arg in x.args if arg not in self.kept)
             self.folds[x] = max(inner, default=0) + (x.kind == "fold")
 
+        self.fused: dict[Node, Fused] = {}
         for steps in self.steps.values():
             steps[:] = _interleaved(steps, self.uses)
-        self.time = {x: t for t, x in enumerate(self._in_order(self.main))}
+            if vectors == "lanes":
+                users = {x: {step for step, _ in self.uses[x]} for x in steps}
+                self.fused |= fuse(steps, self.kept, users)
+        time = {x: t for t, x in enumerate(self._in_order(self.main))}
+        self.time = time | {x: time[next(iter(loop.axes))] for x, loop in self.fused.items()}
         self.results = {(x.args[0], x.detail): x for x in self.nodes if x.kind == "result"}
         self.buffers: dict[Node, Buffer] = {}
         for x in self.inputs:
@@ -136,10 +146,14 @@ class Plan:
         uses = self.uses[x]
         if chain > _LONGEST_CHAIN:
             return True
+        reads = sum(uses.values()) / (x.size * _PASSES**x.body.depth or 1)  # of each element
         if x.kind in ("view", "reshape") and len(x.args) == 1:
-            return False
-        repeated = sum(uses.values()) > 1.001 * x.size * _PASSES**x.body.depth
-        if x.size <= SMALL or repeated or len(uses) > _MOST_COPIES:
+            # A table's flat row is kept in the shape that it is used in, which has rows to fuse.
+            is_row = x.kind == "reshape" and self._vectors == "lanes" and _is_gathered(x)
+            return is_row and reads > 1.001
+        if x.size <= SMALL or reads > 1.001 or len(uses) > _MOST_COPIES:
+            return True
+        if self._vectors == "elements" and x.kind in ("fold", "concat") and reads > 0.5:
             return True
         if x.kind == "fold":  # its loop is long code, and is fast only over a whole tile
             # Two nested ones need every register, so their users' constants would make them spill.
@@ -229,6 +243,10 @@ def overlaid(
                 start = max(start, taken + n)
         starts[buffer] = start
     return starts
+
+
+def _is_gathered(x: Node) -> bool:
+    return x.kind in ("view", "reshape") and (len(x.args) > 1 or _is_gathered(x.args[0]))
 
 
 def _is_folded(x: Node) -> bool:

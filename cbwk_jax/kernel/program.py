@@ -24,8 +24,8 @@ class Kernel:
     def __init__(
         self, program: Program, shared: Sequence[bool], target: native.Target, lanes: int
     ) -> None:
-        plan = Plan(program.graph, shared, in_lockstep=lanes > 1)
-        renderer = InLanes(plan, target.vectors._replace(lanes=lanes)) if lanes > 1 else Alone(plan)
+        plan = Plan(program.graph, shared, "lanes" if lanes > 1 else "elements")
+        renderer = (InLanes if lanes > 1 else Alone)(plan, target.vectors)
         self.source = renderer.module()
         self.inputs, self.shared, self.target = renderer.plan.inputs, shared, target
         self.lanes, self.scratch_bytes = lanes, renderer.scratch_bytes
@@ -75,7 +75,6 @@ class Call:
         if not (len(lanes) and self._rows):
             return lambda: None
         n, scratch = len(lanes) + -len(lanes) % self._lanes, self._scratch.ctypes.data
-        assert n == 1 or self._lanes > 1, "the code for one run has no loop over runs"
         lanes = lanes.take(np.arange(n), mode="clip")
         rows = np.array([picked[lanes] for picked in self._rows]).take(self._which, axis=0)
         addresses = self._bases + self._steps * rows
@@ -95,12 +94,23 @@ class Program:
         for start, end in zip(main.starts, main.ends, strict=False):
             if (start.shape, start.dtype) != (end.shape, end.dtype):
                 raise TypeError(f"result {start.detail} is not like the argument that it replaces")
+        self._products = [x for x in self.graph.nodes if x.kind == "fold" and x.args[1:]]
         self._kernels: dict[Any, Kernel] = {}
 
     @functools.cached_property
     def products(self) -> int:
         """The multiply-adds in its matrix products, with each loop counted once."""
-        return sum(x.args[0].size for x in self.graph.nodes if x.kind == "fold" and x.args[1:])
+        return sum(x.args[0].size for x in self._products)
+
+    @functools.cached_property
+    def matrix_bytes(self) -> int:
+        """The size of the arguments and the carried values that those products read in place."""
+
+        def source(x: Node) -> Node:
+            return source(x.args[0]) if x.kind in ("view", "reshape") and len(x.args) == 1 else x
+
+        factors = {source(y) for x in self._products for y in x.args}
+        return sum(x.size * x.dtype.itemsize for x in factors if x.kind in ("input", "carry"))
 
     def kernel(
         self, shared: Sequence[bool], target: native.Target | None = None, lanes: int | None = None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from cbwk_jax.kernel.fusion import Fused
 from cbwk_jax.kernel.graph import Axis, Body, Node, Shape, literal
 from cbwk_jax.kernel.ir import Value, Writer, constant, element_type, i64
 from cbwk_jax.kernel.memory import Index, Registers, Store, Term, computed, flat
@@ -27,6 +28,7 @@ class Renderer:
     """With 0 `lanes` every value is a scalar. `accumulators` is how many fit the registers."""
 
     plain_tile = 4  # elements that are computed together where nothing is summed
+    terms_read_together = 1  # of a sum, for a large tile: more would need too many registers
 
     def __init__(self, plan: Plan, lanes: int, accumulators: int, writer: Writer) -> None:
         self.plan, self.lanes, self.accumulators, self.w = plan, lanes, accumulators, writer
@@ -65,7 +67,10 @@ class Renderer:
 
     def _run(self, body: Body) -> None:
         for x in self.plan.steps[body]:
-            if x.kind == "loop":
+            if x in self.plan.fused:
+                if x is next(iter(self.plan.fused[x].axes)):
+                    self._run_fused(self.plan.fused[x])
+            elif x.kind == "loop":
                 self._loop(x)
             elif x not in self.plan.buffers:
                 everywhere = itertools.product(*(map(Index, range(n)) for n in x.shape))
@@ -84,6 +89,9 @@ class Renderer:
             if end in self.plan.buffers:
                 self._copy(end, start)
 
+    def _run_fused(self, loop: Fused) -> None:
+        raise NotImplementedError
+
     def _copy(self, source: Node, target: Node, axis: int = 0, start: int = 0) -> None:
         if self.plan.buffers.get(source) is not self.plan.buffers[target]:
             self._fill(source, target, self._read, axis, start)
@@ -97,23 +105,38 @@ class Renderer:
         start: int = 0,
     ) -> None:
         memory = self._memory(target)
-        folds = self.plan.folds[source] * (source is target or source not in self.plan.kept)
-        room = self._room(source) // (1 + (folds > 1)) if folds else self.plain_tile
-        for tile in self._tiles(source.shape, 1 if memory.is_scattered else room):
+        is_computed = source is target or source not in self.plan.kept
+        tiles = self._tiles_of(source, source.shape, is_computed)
+        for tile in self._tiles(source.shape, 1) if memory.is_scattered else tiles:
             for index, value in zip(tile, elements(source, tile), strict=True):
-                memory.store(self.w, flat(_shifted(index, axis, start), memory.shape), value)
+                memory.store(self.w, self._place(target, shifted(index, axis, start)), value)
+
+    def _place(self, x: Node, index: tuple[Index, ...]) -> Index:
+        return flat(index, self._home(x).shape)
+
+    def _tiles_of(self, x: Node, shape: Shape, is_computed: bool) -> Iterator[Tile]:
+        """For a step, or for some of its rows."""
+        if folds := self.plan.folds[x] * is_computed:
+            return self._independent_tiles(shape, self._room(x) // (1 + (folds > 1)))
+        return self._independent_tiles(shape, self.plain_tile)
 
     def _room(self, x: Node) -> int:
         return self.accumulators // (2 if x.dtype.itemsize == 8 else 1)
 
-    def _tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
+    def _independent_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
+        """For elements that may be computed in any order, and so side by side."""
+        return self._tiles(shape, room)
+
+    def _tiles(self, shape: Shape, room: int, is_flat: bool = False) -> Iterator[Tile]:
         """Cover a shape with tiles of up to `room` elements. The caller runs inside the loops."""
         sizes = [1] * len(shape)
         for axis in reversed(range(len(shape))):
             # A tile of a product loads least if it is square.
-            has_rows = room > 4 and any(n > 1 for n in shape[:axis])
+            has_rows = room > 4 and not is_flat and any(n > 1 for n in shape[:axis])
             sizes[axis] = even_part(shape[axis], math.isqrt(room) if has_rows else room)
-            room //= sizes[axis]
+            room = 1 if is_flat else room // sizes[axis]
+        if shape:  # with what few rows have left
+            sizes[-1] = max(sizes[-1], even_part(shape[-1], sizes[-1] * room))
 
         def cover(axis: int, runs: list[list[Index]]) -> Iterator[Tile]:
             if axis == len(shape):
@@ -142,7 +165,8 @@ class Renderer:
         (old, new, mask, *offsets), (axes, op), w = x.args, x.detail, self.w
         self._copy(old, x)
         memory = self._memory(x)
-        for tile in self._tiles(new.shape, 4):
+        may_collide = any(offset.shape for offset in offsets)
+        for tile in (self._tiles if may_collide else self._independent_tiles)(new.shape, 4):
             places = self._positions(axes, offsets, tile)
             for index, value, keep in zip(
                 places, self._read(new, tile), self._read(mask, tile), strict=True
@@ -196,7 +220,7 @@ class Renderer:
         if (x, tile) not in known:
             distinct = tuple(dict.fromkeys(tile))
             if home:
-                values = home.load(self.w, [flat(index, home.shape) for index in distinct])
+                values = home.load(self.w, [self._place(x, index) for index in distinct])
             else:
                 values = self._compute(x, distinct)
             found = dict(zip(distinct, values, strict=True))
@@ -237,11 +261,14 @@ class Renderer:
         return tuple(zip(*columns, strict=True)) if axes else ((),) * len(tile)
 
     def _unravel(self, x: Node, index: tuple[Index, ...]) -> tuple[Index, ...]:
-        rest, inner = flat(index, x.shape), []
-        for n in reversed(x.args[0].shape[1:]):
+        """Leading axes that both shapes have keep their indices, as fused loops need."""
+        source = x.args[0].shape
+        same = next(i for i, n in enumerate(source) if x.shape[i : i + 1] != (n,))
+        rest, inner = flat(index[same:], x.shape[same:]), []
+        for n in reversed(source[same + 1 :]):
             rest, position = rest.divmod(self.w, n)
             inner.append(position)
-        return (rest, *reversed(inner))
+        return (*index[:same], rest, *reversed(inner))
 
     def _concat(self, x: Node, tile: Tile) -> list[Value]:
         w, axis, start = self.w, x.detail, 0
@@ -269,14 +296,15 @@ class Renderer:
     def _fold(self, x: Node, tile: Tile) -> list[Value]:
         """One loop for the whole tile, with a running total in a register for each element."""
         (op, start), n, w = x.detail, x.args[0].shape[-1], self.w
-        width = self.lanes * (x in self.plan.varying)
+        width = max([self.lanes * (x in self.plan.varying), *(i.width for i in tile[0])])
         totals = [w.spread(constant(start, x.dtype), width)] * len(tile)
         nested = self.plan.folds[x] > 1
         size = even_part(n, self._room(x) // len(tile) if nested else min(48 // len(tile), 8))
+        together = size if nested or len(tile) < 4 else self.terms_read_together
+        size = min(n, size + -size % self.terms_read_together)
         for run in self._runs(n, size, totals):
-            # Loading for all of a long run at once would need more registers than there are.
-            for group in [run] if nested or len(tile) < 4 else [[k] for k in run]:
-                terms = tuple((*index, k) for k in group for index in tile)
+            for first in range(0, len(run), together):
+                terms = tuple((*index, k) for k in run[first:][:together] for index in tile)
                 columns = [self._read(arg, terms) for arg in x.args]
                 for i, factors in enumerate(zip(*columns, strict=True)):
                     total, how = totals[i % len(tile)], op if len(factors) == 1 else "fma"
@@ -284,5 +312,5 @@ class Renderer:
         return totals
 
 
-def _shifted(index: tuple[Index, ...], axis: int, by: int) -> tuple[Index, ...]:
+def shifted(index: tuple[Index, ...], axis: int, by: Index | int) -> tuple[Index, ...]:
     return tuple(i + by if a == axis else i for a, i in enumerate(index))

@@ -29,6 +29,7 @@ _DTYPES = {
     "complex64",
     *(f"{u}int{8 << i}" for u in ("", "u") for i in range(4)),
 }
+_PLATFORMS = {"cpu", "cbwk_kernel"}  # for `lax.platform_dependent`
 # Hints on placement, speed or derivatives. None of them changes a value here.
 _HARMLESS = {
     "accuracy", "sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices",
@@ -266,7 +267,8 @@ def _scatter(
 
 
 def _platform_index(*, platforms: Sequence[Any]) -> Node:
-    return g.const(next(i for i, p in enumerate(platforms) if p is None or "cpu" in p), g.INT)
+    fits = (p is None or not _PLATFORMS.isdisjoint(p) for p in platforms)
+    return g.const(next(i for i, is_ours in enumerate(fits) if is_ours), g.INT)
 
 
 def _reshape(x: Node, *, new_sizes: g.Shape, dimensions: Any) -> Node:

@@ -56,9 +56,10 @@ class Strided:
     def load(self, w: Writer, places: Sequence[Index]) -> list[Value]:
         note = ", !invariant.load !{}" * self.is_constant
         found = [w.do(f"load {self.element}, {self._at(w, i)}{note}", self.element) for i in places]
-        if self.dtype.kind == "b":
-            return [w.apply("ne", "u", value, Value("0", "i8")) for value in found]
-        return found
+        return [self._as_value(w, x) for x in found]
+
+    def _as_value(self, w: Writer, stored: Value) -> Value:
+        return w.apply("ne", "u", stored, Value("0", "i8")) if self.dtype.kind == "b" else stored
 
     def store(self, w: Writer, place: Index, value: Value) -> None:
         w.do(f"store {w.cast('zext', value, self.element)}, {self._at(w, place)}")

@@ -216,7 +216,7 @@ class Bayes(Oracle):
         x = restored(d, kept, round) / jnp.array(_slopes(task).deviations(d))
 
         def fade(fit: Kalman) -> Kalman:
-            weaker = Kalman(fit.mean, [block / jnp.sqrt(kept) for block in fit.blocks])
+            weaker = Kalman(fit.mean, fit.root.over(jnp.sqrt(kept)))
             return weaker.absorb(x, -(x @ fit.mean), jnp.ones(()), 1.0)
 
         each = jax.vmap(fade) if state.fits.mean.ndim == 2 else jax.vmap(jax.vmap(fade))

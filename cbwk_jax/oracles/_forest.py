@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbwk_jax.core.arrays import take, total
+from cbwk_jax.core.arrays import by_compiler, take, total
 from cbwk_jax.oracles._history import fold_chunks, map_rows
 from cbwk_jax.types import component, static
 
@@ -74,10 +74,23 @@ def histograms(
     return sums.reshape(n_bins, n_nodes, width)
 
 
+def running_totals(histogram: Array) -> tuple[Array, Array]:
+    """The sums and the counts of each bin and those below. They are whole, and so exact."""
+
+    def in_turn() -> tuple[Array, Array]:
+        below = histogram.cumsum(axis=0)
+        return below.real, below.imag
+
+    def as_products() -> tuple[Array, Array]:
+        below = jnp.tri(len(histogram))
+        return jnp.tensordot(below, histogram.real, 1), jnp.tensordot(below, histogram.imag, 1)
+
+    return by_compiler(kernel=in_turn, xla=as_products)
+
+
 def split_gains(histogram: Array, l2: Array) -> Array:
     """`[edge, column]`: how much a split raises Σ over leaves of (Σ residual)²/(count + l2)."""
-    below = jnp.tri(len(histogram))
-    sums, counts = (jnp.tensordot(below, part, 1) for part in (histogram.real, histogram.imag))
+    sums, counts = running_totals(histogram)
     score = sums**2 / (counts + l2) + (sums[-1] - sums) ** 2 / (counts[-1] - counts + l2)
     score = score.sum(axis=1)
     return score[:-1] - score[-1]

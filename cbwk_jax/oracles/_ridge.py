@@ -62,7 +62,7 @@ class Ridge(Oracle):
         need_features("ridge", task)
 
     def init(self, task: Task, draws: Draws) -> LeastSquares:
-        return LeastSquares(jnp.eye(task.n_features) / self._penalties(task), self._start(task))
+        return LeastSquares.of(jnp.eye(task.n_features) / self._penalties(task), self._start(task))
 
     def predict(self, task: Task, state: LeastSquares, observation: Observation) -> Estimate:
         return state.estimate(observation.features, self.beta * task.scales, task.ranges)
@@ -73,7 +73,7 @@ class Ridge(Oracle):
 
     def forget(self, task: Task, state: LeastSquares, kept: Array, round: Array) -> LeastSquares:
         penalty = self._penalties(task) * restored(task.n_features, kept, round)
-        weaker = replace(state, root=state.root / jnp.sqrt(kept))
+        weaker = replace(state, root=state.root.over(jnp.sqrt(kept)))
         return weaker.absorb(penalty, self._start(task) @ penalty)
 
 

@@ -1,4 +1,4 @@
-"""All that this package knows of older formats: sweeps 1 to 3, and agents 1 to 3.
+"""All that this package knows of older formats: sweeps 1 to 3, and agents 1 to 4.
 
 The older ones describe a built-in part by its private classes and fields, so renaming one of those
 needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
@@ -30,6 +30,8 @@ from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.measuring import Measured
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.oracles._bayes import Bayes
+from cbwk_jax.oracles._least_squares import LeastSquares
+from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto import Auto
 from cbwk_jax.policies._hedge import LagrangeHedge
 from cbwk_jax.storage.identity import are_equal, differences
@@ -386,9 +388,28 @@ def _under(prefix: str, arrays: Batch) -> list[np.ndarray]:
     return [array for name, array in arrays.items() if name.startswith(prefix)]
 
 
-def agent_arrays(arrays: Batch, own: Batch) -> Batch:
-    """The arrays by number. `own` are those of the agent that is being loaded."""
-    if len(_under("state", arrays)) > len(_under("state", own)):  # `resolving` kept what remained
+def _former_parts(state: Any) -> list[Any]:
+    """One for each array of formats 1 to 4, in which least squares kept its root whole."""
+    parts = jax.tree.leaves(state, lambda part: isinstance(part, LeastSquares))
+    own = ([x.root, x.coefficients] if isinstance(x, LeastSquares) else [x] for x in parts)
+    return [part for each in own for part in each]
+
+
+def agent_roots(arrays: Batch, state: Any) -> Batch:
+    """As format 5. Arrays that do not fit the `state` are left for the caller to refuse."""
+    stored, parts = _under("state.", arrays), _former_parts(state)
+    shapes = [np.shape(part.whole() if isinstance(part, Root) else part) for part in parts]
+    if shapes != [x.shape for x in stored]:
+        return arrays
+    pairs = zip(parts, stored, strict=True)
+    leaves = jax.tree.leaves([part.like(x) if isinstance(part, Root) else x for part, x in pairs])
+    others = {name: x for name, x in arrays.items() if not name.startswith("state.")}
+    return others | {f"state.{i}": x for i, x in enumerate(leaves)}
+
+
+def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:
+    """The arrays by number. `own` and `state` are those of the agent that is being loaded."""
+    if len(_under("state", arrays)) > len(_former_parts(state)):  # `resolving` kept what remained
         stems = {name.partition(".rules")[0] for name in arrays if ".rules" in name}
         arrays = {k: x for k, x in arrays.items() if k not in {f"{s}.remaining" for s in stems}}
     groups = ("budgets", "change", "request", "moment", "decision", "state")
