@@ -37,7 +37,7 @@ def in_blocks(
 ) -> list[np.ndarray]:
     """Blocks of whole vectors, which shrink towards the end so that threads finish together."""
     lanes, n_threads = lanes or native.host().vectors.lanes, max(n_threads, 1)
-    fewest, blocks = min(4 * lanes, len(runs) / n_threads), []
+    fewest, blocks = min(2 * lanes, len(runs) / n_threads), []
     while len(runs):
         size = lanes * math.ceil(min(max(len(runs) / n_threads / 2, fewest), max(most, 1)) / lanes)
         blocks.append(runs[:size])

@@ -60,7 +60,8 @@ class Call:
         self._function, self._lanes, self.source = kernel.function, kernel.lanes, kernel.source
         self._scratch = np.empty(kernel.scratch_bytes + _ALIGNMENT, np.uint8)
         used = [_checked(x, kernel.shared, arrays, rows) for x in kernel.inputs]
-        self._keep_alive = used
+        self._keep_alive = self._function, self._scratch, used
+        self._last: tuple[Any, Any] = None, None
         distinct = {id(picked): picked for _, picked in used if picked is not None}
         self._rows = list(distinct.values())
         self._which = [0 if r is None else list(distinct).index(id(r)) for _, r in used]
@@ -68,7 +69,9 @@ class Call:
         self._steps = np.array([[0 if r is None else a[:1].nbytes] for a, r in used], np.int64)
 
     def __call__(self, lanes: np.ndarray) -> None:
-        self.prepared(lanes)()
+        if not np.array_equal(lanes, self._last[0]):  # they seldom change between chunks
+            self._last = lanes.copy(), self.prepared(lanes)
+        self._last[1]()
 
     def prepared(self, lanes: np.ndarray) -> Callable[[], None]:
         """What runs these lanes. Copies of the last fill its vector, and write what it writes."""
@@ -80,7 +83,7 @@ class Call:
         addresses = self._bases + self._steps * rows
         scratch += -scratch % _ALIGNMENT
         run = functools.partial(self._function, addresses.ctypes.data, n, scratch)
-        run.keep_alive = self, addresses  # type: ignore[attr-defined]
+        run.keep_alive = self._keep_alive, addresses  # type: ignore[attr-defined]
         return run
 
 
