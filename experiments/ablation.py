@@ -136,7 +136,6 @@ def main() -> None:
     parser.add_argument("--routing", type=Path, help="llm-routing.csv, to ablate on it too")
     parser.add_argument("--time", action="store_true", help="measure the time per round instead")
     options = parser.parse_args()
-    cb.use_all_cores()
     if options.time:
         print(f"paced takes {time_beside_aupd():.2f} of AUPD's time per round")
         return

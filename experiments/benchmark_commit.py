@@ -161,6 +161,7 @@ class Version:
 
     def command(self, cache: str, *words: Any) -> dict[str, Any]:
         variables = os.environ | {"PYTHONPATH": str(self.source), "XDG_CACHE_HOME": cache}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         return {"args": [sys.executable, *map(str, words)], "env": variables, "cwd": cache}
 
     def server(self, cache: str) -> subprocess.Popen[str]:

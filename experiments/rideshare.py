@@ -56,7 +56,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--overwrite", action="store_true")
     options = parser.parse_args()
-    cb.use_all_cores()
     try:
         if not options.tolerance > 0:
             raise ValueError(f"--tolerance must be above 0, got {options.tolerance}")

@@ -224,7 +224,6 @@ def main() -> None:
         output.claim(options.out, ["regret.csv"], options.overwrite)
     except ValueError as error:
         parser.error(str(error))
-    cb.use_all_cores()
     horizons, n = np.unique(options.horizons), options.trials
     middle, grown = horizons[len(horizons) // 2], over_horizons(horizons, n)
     studies = {

@@ -159,11 +159,11 @@ def compilations(monkeypatch):
             if event.endswith("backend_compile_duration"):
                 seen.append(details.get("fun_name"))
 
-        def render(*args, render=program.InLanes):
+        def kernel(*args, kernel=program.Kernel):
             seen.append("kernel")
-            return render(*args)
+            return kernel(*args)
 
-        monkeypatch.setattr(program, "InLanes", render)
+        monkeypatch.setattr(program, "Kernel", kernel)
         jax.monitoring.register_event_duration_secs_listener(listen)
         try:
             yield seen

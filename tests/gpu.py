@@ -9,6 +9,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from cbwk_jax.engine import devices
 from cbwk_jax.kernel import GpuKernel, native
+from cbwk_jax.kernel.cache import cached
 from cbwk_jax.kernel.threads import WARP
 
 POISON, MARGIN = 0xFF, 256  # those bytes make NaNs; the margins show a write out of bounds
@@ -39,7 +40,10 @@ def _function(kernel):
     )
     arguments = ", ".join(f"ptr %p{i}" for i in places)
     driver = _DRIVER.format(loads="\n".join(loads), arguments=arguments, warp=WARP)
-    return native.load(native.cached_machine_code(kernel.source + driver, native.host()))
+    source, host = kernel.source + driver, native.host()
+    return native.load(
+        cached((source, *native.settings(host)), lambda: native.machine_code(source, host))
+    )
 
 
 def _guarded(data):

@@ -331,7 +331,7 @@ def test_other_processors_compile(target, machine, lanes):
     for name in ("functions float32", "reads", "sums", "control"):
         program, outs = program_of(GROUPS[name][0], arguments(name))
         kernel = program.kernel([False] * len(outs) + [True, False], target)
-        code = native.machine_code(kernel.source, target)
+        code = native.machine_code(kernel.render()[0], target)
         assert kernel.lanes == lanes and code[:4] == b"\x7fELF" and code[18] == machine
 
 

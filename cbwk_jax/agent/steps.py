@@ -14,6 +14,7 @@ from cbwk_jax.agent.exploration import Exploration
 from cbwk_jax.core.arrays import select, take
 from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.keys import words_as_keys
 from cbwk_jax.core.messages import PendingSample
 from cbwk_jax.engine.segments import with_settled_types
 from cbwk_jax.engine.steps import build_observation, decide, take_outcome
@@ -152,6 +153,6 @@ def replan(agent: AgentState) -> AgentState:
 @jax.jit
 def later_shapes(agent: AgentState) -> Any:
     """Of the state and the pending sample. It is jitted for its cache of shapes, and never run."""
-    first = start(agent)
+    first = start(words_as_keys(agent))
     later = LEARN["all"](end_round(first))
     return with_settled_types(first.state, later.state), later.sample

@@ -86,7 +86,7 @@ def solve(
 ) -> Solution:
     """Each part leads with `[budget, trial]`. Under a trace, NaN stands for a refusal."""
     check_solvable(job, benchmark)
-    where = choose_devices(devices, job.n_trials)
+    where = choose_devices(devices, job.n_trials, job)
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
     size, is_shared, has_path = _table_size(env, benchmark)
     n = 1 if is_shared else job.n_trials

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -15,7 +17,6 @@ from cbwk_jax.cli import evaluate, paper, report, run
 from cbwk_jax.cli.doctor import command as doctor
 from cbwk_jax.core.machine import cache_folder
 from cbwk_jax.core.version import VERSION
-from cbwk_jax.engine.devices import use_all_cores
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,10 +42,10 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _set_up_jax() -> None:
-    use_all_cores()
     # On some CPUs XLA warns of SIGILL when it loads from its cache. The kernel has its own.
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_max_size", 2**30)
 
 
 def dispatch(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> int:
@@ -69,4 +70,7 @@ def main() -> int:
     """The entry point, which may change global settings because the process is its own."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter of some name
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Tracing and drawing make many objects and little garbage, and none need be freed at the end.
+    gc.set_threshold(200_000, 20, 1000)
+    atexit.register(gc.freeze)
     return dispatch(owns_process=True)

@@ -64,6 +64,10 @@ class Draws:
         offset = np.uint32(zlib.crc32(stream.encode()))
         return threefry(self.seed, self.trial, self.round, index + offset)
 
+    def key(self, stream: str) -> Array:
+        """A key for `jax.random`. What is drawn from it may change with JAX's version."""
+        return jax.random.wrap_key_data(self.bits(stream, (2,)), impl="threefry2x32")
+
     def uniform(self, stream: str, shape: tuple[int, ...] = ()) -> Array:
         """Uniform on (0, 1), in steps of 2⁻²³."""
         return ((self.bits(stream, shape) >> 9).astype(jnp.int32).astype(float) + 0.5) * 2.0**-23

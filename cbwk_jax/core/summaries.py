@@ -20,9 +20,9 @@ def budget_labels(amounts: np.ndarray) -> Any:
 
 def half_width(std: Any, n: Any) -> Any:
     """Half of Student's 95% interval for a mean; NaN for fewer than two trials."""
-    from scipy import stats
+    from scipy.special import stdtrit  # `scipy.stats` takes a second to import
 
-    return stats.t.ppf(0.975, n - 1) * std / np.sqrt(np.maximum(n, 1))
+    return stdtrit(n - 1, 0.975) * std / np.sqrt(np.maximum(n, 1))
 
 
 def interval(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:

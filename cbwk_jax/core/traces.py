@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
 from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.keys import is_key
 
 
 def digest(data: Any) -> str:
@@ -24,8 +24,7 @@ def digest(data: Any) -> str:
 
 
 def as_numpy(value: Any) -> np.ndarray:
-    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(value) if is_key else value, order="C")
+    return np.asarray(jax.random.key_data(value) if is_key(value) else value, order="C")
 
 
 def _joined(*words: Any) -> str:

@@ -25,7 +25,7 @@ from cbwk_jax.engine.job import Job, Rules, bytes_per_trial
 from cbwk_jax.engine.results import Outcome
 from cbwk_jax.engine.stages import stacked, threads_for
 from cbwk_jax.engine.verification import verify
-from cbwk_jax.kernel import KernelFault, Unsupported
+from cbwk_jax.kernel import KernelFault, Refused, Unsupported
 from cbwk_jax.types import Policy
 
 ENGINES = ("auto", "kernel", "scan")
@@ -38,8 +38,7 @@ def try_kernel(
     """What `make` compiles, or None for the scan. `"kernel"` raises ValueError instead."""
     if checks.choice("engine", engine, ENGINES) == "scan":
         return None
-    debugging = jax.config.values["jax_disable_jit"] or jax.debug_nans.value or jax.debug_infs.value
-    if debugging and engine == "auto":
+    if placing.is_debugging() and engine == "auto":
         return None
     on_cpu = placing.on_cpu(devices)
     if not on_cpu and engine == "auto":  # until the GPU's kernel has passed on a card
@@ -55,6 +54,11 @@ def try_kernel(
             raise ValueError(f'{error}. engine="scan" takes any JAX code') from None
         if isinstance(error, KernelFault):
             warnings.warn(f"{error}, so the scan plays instead; please report this", stacklevel=4)
+        elif isinstance(error, Refused):
+            advice = (
+                'The scan plays instead, and is often ten times slower. engine="scan" is silent'
+            )
+            warnings.warn(f"{error}. {advice}", stacklevel=4)
         return None
 
 

@@ -12,9 +12,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cbwk_jax.core.keys import keys_as_words, words_as_keys
 from cbwk_jax.core.machine import device_memory, usable_cores
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.host import is_tracing
+from cbwk_jax.engine.threads import in_threads
 
 AXIS = "trials"
 # The bytes that a block should touch on a CPU, and its fewest and most trials on each device.
@@ -26,8 +28,8 @@ _UNREPORTED_CARD = 2**34
 def use_all_cores() -> int:
     """Give JAX one CPU device per core, and return how many.
 
-    The kernel needs no such line; the scan uses further cores poorly without it. Call this
-    before any JAX computation; it is harmless with a GPU, and when called again.
+    Only a scan inside your own `jit` or `vmap` needs it to use every core. Call this before any
+    JAX computation; it is harmless with a GPU, and when called again.
     """
     cores = usable_cores()
     try:
@@ -40,8 +42,16 @@ def use_all_cores() -> int:
     return cores
 
 
-def choose_devices(devices: Sequence[Any] | None, n_trials: int) -> tuple[Any, ...]:
+def is_debugging() -> bool:
+    return jax.config.values["jax_disable_jit"] or jax.debug_nans.value or jax.debug_infs.value
+
+
+def choose_devices(devices: Sequence[Any] | None, n_trials: int, *inputs: Any) -> tuple[Any, ...]:
+    """By default a lone CPU is listed once for each core, unless JAX is tracing these `inputs`."""
     chosen = tuple(jax.devices() if devices is None else devices)
+    is_lone_cpu = devices is None and len(chosen) == 1 and on_cpu(chosen)
+    if is_lone_cpu and not is_tracing(inputs) and not is_debugging():
+        chosen *= usable_cores()
     if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
         raise ValueError(f"devices must be some of jax.devices(), got {devices!r}")
     # Across processes, every one of them has to take part.
@@ -89,32 +99,51 @@ def spread(
     Results have trials on axis 2, padded to fill the devices. They are NumPy arrays, unless
     the caller is tracing.
     """
+    inputs = keys_as_words(inputs)
+    positions = np.arange(-(-n_trials // len(devices)) * len(devices), dtype=np.int32)
     if is_tracing(inputs):
-        return _jitted(None)(inputs, work, options, n_trials, devices)
-    results = _jitted(devices[0])(_replicate(inputs, devices), work, options, n_trials, devices)
+        return _jitted(None)(inputs, positions, work, options, devices)
+    if len({*devices}) < len(devices):
+        return _in_threads(inputs, np.split(positions, len(devices)), work, options, devices[0])
+    inputs = _replicate((inputs, positions), devices)
+    results = _jitted(devices[0])(*inputs, work, options, devices)
     # Collect only once all are done: a CPU device aborts if it waits long in a collective.
     if spans_processes(devices):
         return multihost_utils.process_allgather(jax.block_until_ready(results), tiled=True)
     return jax.device_get(results)
 
 
+def _in_threads(inputs: Any, shares: list[np.ndarray], work: Any, options: Any, cpu: Any) -> Any:
+    """A CPU device runs one thread's programs in turn, and those of several threads at once."""
+    (inputs, placed), x64 = _replicate((inputs, shares), [cpu]), jax.enable_x64.value
+    compiled = _jitted(cpu).lower(inputs, placed[0], work, options, (cpu,)).compile()
+    results = [None] * len(shares)
+
+    def play(i: int) -> None:
+        with jax.enable_x64(x64):
+            results[i] = jax.device_get(compiled(inputs, placed[i]))
+
+    in_threads(lambda _: play, range(len(shares)), len(shares))
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=2), *results)
+
+
 @functools.cache
-def _jitted(device: Any) -> Callable[..., Any]:
+def _jitted(device: Any) -> Any:
     """Only the outermost `jit` may set compiler options, so a traced call names no device."""
     options = device and compiler_options(device)
-    return jax.jit(_spread, static_argnums=(1, 2, 3, 4), compiler_options=options)
+    return jax.jit(_spread, static_argnums=(2, 3, 4), compiler_options=options)
 
 
 def _spread(
     inputs: Any,
+    positions: jax.Array,
     work: Callable[..., Any],
     options: Any,
-    n_trials: int,
     devices: tuple[Any, ...],
 ) -> Any:
     def share(inputs: Any, positions: jax.Array) -> Any:
         with jax.default_matmul_precision("highest"):  # a GPU would round products to TF32
-            return work(inputs, positions, options)
+            return work(words_as_keys(inputs), positions, options)
 
     if len(devices) > 1:
         share = jax.shard_map(
@@ -124,7 +153,7 @@ def _spread(
             out_specs=PartitionSpec(None, None, AXIS),
             check_vma=False,
         )
-    return share(inputs, jnp.arange(-(-n_trials // len(devices)) * len(devices), dtype=jnp.int32))
+    return share(inputs, positions)
 
 
 def _replicate(tree: Any, devices: Sequence[Any]) -> Any:

@@ -17,6 +17,7 @@ from jax import Array, lax
 from cbwk_jax.core.arrays import Sum, abstract
 from cbwk_jax.core.checks import traced
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.keys import keys_as_words, words_as_keys
 from cbwk_jax.engine.fused import Run, opening
 from cbwk_jax.engine.gpu_scan import GpuBlock
 from cbwk_jax.engine.job import Rules
@@ -90,8 +91,9 @@ class KernelBlock(GpuBlock):
 
     def launch(self, carry: Carry, start: Any, end: Any) -> Carry:
         def call(*arguments: Any) -> Carry:
+            arguments = keys_as_words(arguments)
             results = self.config.kernel(jax.tree.leaves(arguments))
-            return jax.tree.unflatten(jax.tree.structure(carry), results)
+            return words_as_keys(jax.tree.unflatten(jax.tree.structure(arguments[0]), results))
 
         span = jnp.stack([start, end]).astype(jnp.int32)
         arguments = carry, self.env, self.policy, self.inputs, span

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from cbwk_jax.core.checks import traced
+from cbwk_jax.core.keys import keys_as_words, words_as_keys
 
 
 def is_tracing(*values: Any) -> bool:
@@ -39,6 +40,7 @@ class Work:
     results: Any
 
     def __call__(self, inputs: Any) -> Any:
+        inputs = keys_as_words(inputs)
         if not is_tracing(inputs):
             return self.on_host(
                 jax.tree.map(lambda x: np.asarray(x, jnp.result_type(x)), inputs), ()
@@ -68,7 +70,7 @@ def _on_host(*leaves: Any, work: Work, tree: Any, batch: tuple[int, ...]) -> lis
 
 def _in_jax(*leaves: Any, work: Work, tree: Any, batch: tuple[int, ...]) -> list[Any]:
     if not batch:
-        return jax.tree.leaves(work.in_jax(tree.unflatten(leaves)))
+        return jax.tree.leaves(work.in_jax(words_as_keys(tree.unflatten(leaves))))
     axes = tuple(0 if len(x) == batch[0] else None for x in leaves)
     inner = partial(_in_jax, work=work, tree=tree, batch=batch[1:])
     return jax.vmap(inner, axes)(*(x if len(x) == batch[0] else x[0] for x in leaves))

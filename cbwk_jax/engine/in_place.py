@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.keys import keys_as_words
 from cbwk_jax.engine.columns import Column
 from cbwk_jax.engine.stages import Stage, cached_like_jit
 from cbwk_jax.kernel import Call
@@ -27,7 +28,7 @@ class PackedBuffer:
     """A small pytree's `arrays`, side by side in `memory`, so that one call moves them all."""
 
     def __init__(self, shapes: Any) -> None:
-        leaves, structure = jax.tree.flatten(abstract(shapes))
+        leaves, structure = jax.tree.flatten(keys_as_words(abstract(shapes)))
         codes = [f"{x.size}{x.dtype.char}" for x in leaves]
         layout = struct.Struct("".join(codes))
         raw = np.zeros(layout.size + _ALIGNMENT, np.uint8)
@@ -48,11 +49,11 @@ class PackedBuffer:
 
 def on_host(tree: Any) -> Any:
     """A copy that can be written to, in the working precision."""
-    return jax.tree.map(lambda x: np.array(x, jnp.result_type(x), order="C"), tree)
+    return jax.tree.map(lambda x: np.array(x, jnp.result_type(x), order="C"), keys_as_words(tree))
 
 
 def blank(shapes: Any) -> Any:
-    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), keys_as_words(shapes))
 
 
 @cached_like_jit

@@ -75,7 +75,7 @@ def run_trials(
     check_policy("policy", policy, job.problem)
     policy, amounts = without_derivative((policy, job.budgets))
     job = replace(job, budgets=amounts)
-    where = choose_devices(devices, job.n_trials)
+    where = choose_devices(devices, job.n_trials, job, policy)
     rules = job.rules(checks.choice("stop", stop, STOPS), bool(trace))
     _check_results_fit(job, rules, where, recorded_size(job, policy))
     runner = choose_runner(engine, job, policy, rules, where)

@@ -18,9 +18,10 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from cbwk_jax.core.checks import traced
+from cbwk_jax.core.keys import keys_as_words, words_as_keys
 from cbwk_jax.core.machine import free_memory, usable_cores
 from cbwk_jax.engine.compiling import compiler_options
-from cbwk_jax.kernel import Call, KernelFault, Program, Unsupported, native
+from cbwk_jax.kernel import Call, KernelFault, Program, Refused, Unsupported, native
 
 FEW = 16  # runs that go to XLA in one call
 _T = TypeVar("_T")
@@ -71,10 +72,17 @@ def cached_like_jit(make: Callable[[Any, Any], _T]) -> Callable[[Any, Any], _T]:
 
 
 class Stage:
-    """A function whose results replace its first argument. `refusal` says why it is no kernel."""
+    """A function whose results replace its first argument. `refusal` says why it is no kernel.
+
+    Random keys pass in and out as their words.
+    """
 
     def __init__(self, function: Callable[..., Any], *shapes: Any) -> None:
-        self.jaxpr, self.results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+        def on_words(*args: Any) -> Any:
+            return keys_as_words(function(*words_as_keys(args)))
+
+        traced_function = jax.make_jaxpr(on_words, return_shape=True)
+        self.jaxpr, self.results = traced_function(*keys_as_words(shapes))
         if traced(self.jaxpr.consts):
             raise Unsupported("the kernel cannot take a function that closes over a traced value")
         self._x64, self._lock = jax.enable_x64.value, threading.Lock()
@@ -88,7 +96,7 @@ class Stage:
         try:
             yield
         except Unsupported as error:
-            self.refusal = Unsupported(str(error))
+            self.refusal = Refused(str(error))
         except Exception as error:
             self.refusal = KernelFault(f"the kernel's compiler failed with {error!r}")
 
@@ -105,7 +113,7 @@ class Stage:
             if self.program and not self.refusal:
                 with self._or_refused():
                     kernel = self.program.kernel([r is None for r in rows], lanes=lanes)
-                    _ = kernel.function  # this compiles and links it
+                    _ = kernel.loaded  # this compiles and links it
             if self.refusal:
                 return functools.partial(self._run_by_xla, self._by_xla, arrays, rows)
             return Call(kernel, arrays, rows)

@@ -18,13 +18,15 @@ from jax.extend.core import jaxpr_as_fun
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import Sum
+from cbwk_jax.core.keys import keys_as_words
 from cbwk_jax.engine import chunks
 from cbwk_jax.engine.compiling import quick_options
 from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.engine.fused import Stages
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.round import TrialState
-from cbwk_jax.kernel import KernelFault, native
+from cbwk_jax.kernel import KernelFault
+from cbwk_jax.kernel.cache import cached
 from cbwk_jax.types import Policy
 
 _RUNS, _ROUNDS = 6, (0, 1, 2, 3, 5, 8, 13, 21, 34, 55)
@@ -106,8 +108,8 @@ def _verify(stages: Stages, job: Job, policy: Policy, lanes: int) -> None:
     worker = chunks.Worker(stages, columns, outcome, runs, lanes, threading.Event())
     stages.advance.as_kernel()
     if has_users_code((job.env, policy)):
-        key = "verdict", jax.__version__, native.host(), worker.advance.source  # type: ignore[attr-defined]
-        verdict = native.cached(key, lambda: str(_disputed_share(stages, worker, runs)).encode())
+        key = "verdict", jax.__version__, worker.advance.key  # type: ignore[attr-defined]
+        verdict = cached(key, lambda: str(_disputed_share(stages, worker, runs)).encode())
         if float(verdict) > _MOST_DISPUTED:
             raise KernelFault(
                 f"the kernel differs from JAX in {float(verdict):.0%} of the rounds compared"
@@ -127,7 +129,7 @@ def verify(stages: Stages, job: Job, policy: Policy, lanes: int) -> None:
         with jax.enable_x64(x64), jax.default_device(jax.local_devices(backend="cpu")[0]):
             _verify(stages, job, policy, lanes)
 
-    job, policy = jax.tree.map(concrete, (job, policy))
+    job, policy = jax.tree.map(concrete, keys_as_words((job, policy)))
     with ThreadPoolExecutor(1) as thread:
         thread.submit(outside_any_trace, jax.enable_x64.value).result()
     stages.verified.add(lanes)

@@ -29,6 +29,10 @@ class Unsupported(ValueError):
     """The compiler does not take this program. The message says why."""
 
 
+class Refused(Unsupported):
+    """The program has an operation or a type that the compiler lacks."""
+
+
 class KernelFault(Unsupported):
     """The compiler should have taken this program, and went wrong."""
 

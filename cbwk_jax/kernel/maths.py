@@ -157,6 +157,15 @@ def power(x: Node, y: Node) -> Node:
     return where(apply("eq", y, 0) | apply("eq", x, 1), 1, value)
 
 
+def next_after(x: Node, y: Node) -> Node:
+    bits, wanted = _as_kind(x, "i"), _as_kind(y, "i")
+    sign, size, other = wanted & np.iinfo(bits.dtype).min, abs(x), abs(y)
+    shrinks = ((bits ^ wanted) < 0) | (_as_kind(other, "i") < _as_kind(size, "i"))
+    step = _as_kind(where(shrinks, bits - 1, bits + 1), "f")
+    step = where(apply("eq", _as_kind(size, "i"), 0), _as_kind(sign | 1, "f"), step)
+    return where(is_nan(x) | is_nan(y), math.nan, where(apply("eq", x, y), y, step))
+
+
 def tanh(x: Node) -> Node:
     t = expm1(-2 * abs(x))
     return apply("copysign", t / (t + 2), x)

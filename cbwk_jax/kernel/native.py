@@ -1,15 +1,12 @@
-"""From LLVM IR to a function in this process, through a cache in the user's own folder."""
+"""From LLVM IR to a function in this process."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cbwk_jax.kernel.graph import Unsupported
@@ -43,7 +40,6 @@ _ENTRY = {
 }
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 OPTIMISATION = 2  # the level of LLVM's code generator
-_RECIPE = "2"  # part of the cache's key; change it with `machine_code`
 
 
 class Target(NamedTuple):
@@ -107,33 +103,9 @@ def machine_code(work: str, target: Target) -> bytes:
     return machine.emit_object(module)
 
 
-def cached_machine_code(work: str, target: Target) -> bytes:
-    return cached((target, _ENTRY, OPTIMISATION, work), lambda: machine_code(work, target))
-
-
-def cached(recipe: tuple[Any, ...], make: Callable[[], bytes]) -> bytes:
-    """An entry starts with a hash of its key and its bytes, so a damaged one is made again."""
-    key = hashlib.sha256(
-        repr((_RECIPE, llvm_binding().llvm_version_info, *recipe)).encode()
-    ).digest()
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(caches, "cbwk-jax", "kernels", key.hex()[:32])
-
-    def seal(code: bytes) -> bytes:
-        return hashlib.sha256(key + code).digest()
-
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        status, stamp, code = os.fstat(file.fileno()), file.read(32), file.read()
-        only_ours = status.st_uid == os.getuid() and not status.st_mode & 0o022
-        if only_ours and stamp == seal(code):
-            return code
-    code = make()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)
-        with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as entry:
-            entry.write(seal(code) + code)
-    return code
+def settings(target: Target) -> tuple[Any, ...]:
+    """What machine code depends on, besides its program and this package."""
+    return target, target.vectors, OPTIMISATION, llvm_binding().llvm_version_info
 
 
 def load(code: bytes) -> Callable[[int, int, int], None]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cbwk_jax.kernel import native
 from cbwk_jax.kernel.alone import Alone
+from cbwk_jax.kernel.cache import cached, graph_hash
 from cbwk_jax.kernel.graph import Node
 from cbwk_jax.kernel.lanes import InLanes
 from cbwk_jax.kernel.plan import Plan
@@ -18,21 +20,39 @@ from cbwk_jax.kernel.rules import lower
 _ALIGNMENT = 64
 
 
+class Loaded(NamedTuple):
+    function: Callable[[int, int, int], None]
+    inputs: list[Node]
+    scratch_bytes: int
+
+
 class Kernel:
     """Native code for a `Program`, given which of its arguments all lanes share."""
 
     def __init__(
         self, program: Program, shared: Sequence[bool], target: native.Target, lanes: int
     ) -> None:
-        plan = Plan(program.graph, shared, "lanes" if lanes > 1 else "elements")
-        renderer = (InLanes if lanes > 1 else Alone)(plan, target.vectors)
-        self.source = renderer.module()
-        self.inputs, self.shared, self.target = renderer.plan.inputs, shared, target
-        self.lanes, self.scratch_bytes = lanes, renderer.scratch_bytes
+        self._graph, self.shared, self.target, self.lanes = program.graph, shared, target, lanes
+        self.key = program.hash, shared, lanes, *native.settings(target)
+
+    def render(self) -> tuple[str, dict[str, Any]]:
+        """Its LLVM IR, and what a caller must know: its inputs' places in the graph, and room."""
+        plan = Plan(self._graph, self.shared, "lanes" if self.lanes > 1 else "elements")
+        renderer = (InLanes if self.lanes > 1 else Alone)(plan, self.target.vectors)
+        places = {x: i for i, x in enumerate(self._graph.nodes)}
+        needs = {"inputs": [places[x] for x in plan.inputs], "scratch": renderer.scratch_bytes}
+        return renderer.module(), needs
+
+    def _compile(self) -> bytes:
+        source, needs = self.render()
+        return json.dumps(needs).encode() + b"\n" + native.machine_code(source, self.target)
 
     @functools.cached_property
-    def function(self) -> Callable[[int, int, int], None]:
-        return native.load(native.cached_machine_code(self.source, self.target))
+    def loaded(self) -> Loaded:
+        header, _, code = cached(self.key, self._compile).partition(b"\n")
+        needs = json.loads(header)
+        inputs = [self._graph.nodes[i] for i in needs["inputs"]]
+        return Loaded(native.load(code), inputs, needs["scratch"])
 
 
 def _checked(x: Node, shared: Sequence[bool], arrays: Any, rows: Any) -> tuple[np.ndarray, Any]:
@@ -57,9 +77,10 @@ class Call:
     """
 
     def __init__(self, kernel: Kernel, arrays: Sequence[np.ndarray], rows: Sequence[Any]) -> None:
-        self._function, self._lanes, self.source = kernel.function, kernel.lanes, kernel.source
-        self._scratch = np.empty(kernel.scratch_bytes + _ALIGNMENT, np.uint8)
-        used = [_checked(x, kernel.shared, arrays, rows) for x in kernel.inputs]
+        self._function, inputs, scratch_bytes = kernel.loaded
+        self._lanes, self.key = kernel.lanes, kernel.key
+        self._scratch = np.empty(scratch_bytes + _ALIGNMENT, np.uint8)
+        used = [_checked(x, kernel.shared, arrays, rows) for x in inputs]
         self._keep_alive = self._function, self._scratch, used
         self._last: tuple[Any, Any] = None, None
         distinct = {id(picked): picked for _, picked in used if picked is not None}
@@ -99,6 +120,10 @@ class Program:
                 raise TypeError(f"result {start.detail} is not like the argument that it replaces")
         self._products = [x for x in self.graph.nodes if x.kind == "fold" and x.args[1:]]
         self._kernels: dict[Any, Kernel] = {}
+
+    @functools.cached_property
+    def hash(self) -> str:
+        return graph_hash(self.graph)
 
     @functools.cached_property
     def products(self) -> int:

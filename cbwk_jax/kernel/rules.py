@@ -16,9 +16,12 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
+from jax.extend.core.primitives import random_gamma_p
+from jax.extend.random import threefry_prng_impl
 
-from cbwk_jax.kernel import arrays, indexing, linalg, maths
+from cbwk_jax.kernel import arrays, indexing, linalg, maths, random
 from cbwk_jax.kernel import graph as g
 from cbwk_jax.kernel.graph import Graph, Node, Unsupported
 
@@ -27,6 +30,7 @@ _DTYPES = {
     "float32",
     "float64",
     "complex64",
+    random.KEY,
     *(f"{u}int{8 << i}" for u in ("", "u") for i in range(4)),
 }
 _PLATFORMS = {"cpu", "cbwk_kernel"}  # for `lax.platform_dependent`
@@ -46,8 +50,7 @@ def lower(jaxpr: Any) -> Graph:
     graph = Graph()
     with graph.building():
         for i, aval in enumerate(jaxpr.in_avals):
-            _check_type(aval)
-            graph.main.starts.append(g.pinned("input", aval.shape, aval.dtype, (), i))
+            graph.main.starts.append(g.pinned("input", aval.shape, _dtype(aval), (), i))
         g.finish(graph.main, evaluate(jaxpr, *graph.main.starts))
     return graph
 
@@ -73,15 +76,23 @@ def evaluate(closed: Any, *args: Node) -> list[Node]:
 def _constant(value: Any, aval: Any) -> Node:
     if isinstance(value, jax.core.Tracer):
         raise Unsupported("a function closes over a value that is being traced")
-    _check_type(aval)
+    if _dtype(aval) == np.uint64 and str(aval.dtype) == random.KEY:
+        with jax.ensure_compile_time_eval():
+            return random.wrap(g.const(jax.random.key_data(value)))
     return g.const(value, aval.dtype)
 
 
-def _check_type(aval: Any) -> None:
-    if str(getattr(aval, "dtype", aval)) not in _DTYPES:
-        raise Unsupported(f"it has no type {getattr(aval, 'dtype', aval)}")
+def _dtype(aval: Any) -> Any:
+    """As the graph holds it."""
+    dtype = getattr(aval, "dtype", aval)
+    if (name := _name(dtype)) not in _DTYPES:
+        raise Unsupported(f"it has no type {name}")
     if math.prod(aval.shape) >= 2**31:
         raise Unsupported(f"an array of shape {list(aval.shape)} is too large to index")
+    return np.dtype(np.uint64) if name == random.KEY else dtype
+
+
+_name = functools.cache(str)  # NumPy works out a dtype's name anew each time
 
 
 @functools.cache
@@ -101,13 +112,10 @@ def _apply_rule(equation: Any, args: list[Node]) -> Sequence[Node]:
             raise Unsupported(f"it does not know the parameter {key}")
     if missing := [key for key, needed in known.items() if needed and key not in given]:
         raise Unsupported(f"it expects the parameter {missing[0]}")
-    for var in equation.outvars:
-        _check_type(var.aval)
+    expected = [(_dtype(var.aval), var.aval.shape) for var in equation.outvars]
     made = RULES[name](*args, **{key: given[key] for key in known if key in given})
     results = made if equation.primitive.multiple_results else [made]
-    if [(x.shape, x.dtype) for x in results] != [
-        (var.aval.shape, var.aval.dtype) for var in equation.outvars
-    ]:
+    if [(x.dtype, x.shape) for x in results] != expected:
         raise Unsupported("its rule gives another shape or type than JAX")
     return results
 
@@ -228,15 +236,50 @@ def _for_each_matrix(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def rule(*args: Node, **parameters: Any) -> Any:
-        batched: Any = partial(function, **parameters)
-        for _ in args[0].shape[:-2]:
-            batched = jax.vmap(batched)
-        with jax.enable_x64(args[0].dtype.itemsize == 8):
-            jaxpr = jax.make_jaxpr(batched)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args))
-        results = evaluate(jaxpr, *args)
-        return results if len(results) > 1 else results[0]
+        return _traced(partial(function, **parameters), *args, batch=len(args[0].shape) - 2)
 
     return rule
+
+
+def _traced(function: Any, *args: Node, batch: int = 0, is_wide: bool = False) -> Any:
+    """A JAX function of nodes, mapped over so many leading axes."""
+    for _ in range(batch):
+        function = jax.vmap(function)
+    with jax.enable_x64(is_wide or any(x.dtype.itemsize == 8 for x in args)):
+        jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args))
+    results = evaluate(jaxpr, *args)
+    return results if len(results) > 1 else results[0]
+
+
+def _seed(seeds: Node, *, impl: Any) -> Node:
+    return random.wrap(_traced(threefry_prng_impl.seed, seeds, batch=len(seeds.shape)))
+
+
+def _split(key: Node, *, shape: g.Shape) -> Node:
+    split = threefry_prng_impl.split
+    return random.wrap(_traced(lambda x: split(x, shape), random.unwrap(key), batch=len(key.shape)))
+
+
+def _fold_in(*args: Node) -> Node:
+    shape = np.broadcast_shapes(*(x.shape for x in args))
+    key, data = (g.broadcast(x, shape) for x in args)
+    fold_in = threefry_prng_impl.fold_in
+    return random.wrap(_traced(fold_in, random.unwrap(key), data, batch=len(shape)))
+
+
+def _bits(key: Node, *, bit_width: int, shape: g.Shape) -> Node:
+    def draw(words: Any) -> Any:
+        return threefry_prng_impl.random_bits(words, bit_width, shape)
+
+    return _traced(draw, random.unwrap(key), batch=len(key.shape), is_wide=bit_width == 64)
+
+
+def _gamma(key: Node, shapes: Node, *, log_space: bool) -> Node:
+    def draw(words: Any, shapes: Any) -> Any:
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        return random_gamma_p.impl(key, shapes, log_space=log_space)
+
+    return _traced(draw, random.unwrap(key), shapes)
 
 
 def _linear_solve(*args: Node, const_lengths: Any, jaxprs: Any) -> list[Node]:
@@ -280,6 +323,7 @@ def _call(*args: Node, call_jaxpr: Any, num_consts: int = 0) -> list[Node]:
 
 
 _IN_LIBM = "sin cos tan asin acos atan sinh cosh asinh acosh atanh atan2 erf erfc cbrt exp2 log2"
+_IN_LIBM += " lgamma"
 _COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _DIRECT = f"add sub mul max min and or xor eq ne lt le sqrt floor ceil {_IN_LIBM}"
 
@@ -315,6 +359,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "tanh": maths.tanh,
     "logistic": lambda x: 1 / (1 + maths.exp(-x)),
     "erf_inv": maths.erf_inv,
+    "nextafter": maths.next_after,
     "complex": maths.pair,
     "real": partial(maths.half, 0),
     "imag": partial(maths.half, 1),
@@ -363,6 +408,17 @@ RULES: dict[str, Callable[..., Any]] = {
     "lu": _for_each_matrix(linalg.lu),
     "triangular_solve": _for_each_matrix(linalg.triangular_solve),
     "custom_linear_solve": _linear_solve,
+    # Random numbers
+    "random_seed": _seed,
+    "random_split": _split,
+    "random_fold_in": _fold_in,
+    "random_bits": _bits,
+    "random_gamma": _gamma,
+    "random_wrap": random.wrap,
+    "random_unwrap": random.unwrap,
+    "random_clone": lambda key: key,
+    "threefry2x32": random.threefry,
+    "iota_2x32_shape": random.counters,
     # Control
     "jit": lambda *args, jaxpr: evaluate(jaxpr, *args),
     "remat2": lambda *args, jaxpr: evaluate(jaxpr, *args),

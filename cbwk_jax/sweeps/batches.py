@@ -143,7 +143,7 @@ def versions() -> dict[str, str]:
 
 def made_by(devices: tuple[Any, ...], corrections: list[str]) -> str:
     listed = ", ".join(map(" ".join, versions().items()))
-    device = f"{len(devices)} x {devices[0].device_kind}"
+    device = f"{len({*devices})} x {devices[0].device_kind}"
     return json.dumps({"versions": listed, "device": device, "corrections": corrections})
 
 

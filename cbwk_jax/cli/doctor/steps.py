@@ -38,7 +38,8 @@ _BLOCKS = {True: (16, 128, 512), False: (2**12, 2**15, 2**16 - 256)}  # on a CPU
 def _runner(engine: str, n_trials: int = N_TRIALS) -> tuple[Runner, Job]:
     env, policy = reference_job()
     job = checked_job(env, HORIZON, [BUDGET], n_trials, 0, 0)
-    return choose_runner(engine, job, policy, Rules(HORIZON, "strict"), tuple(jax.devices())), job
+    where = placing.choose_devices(None, job.n_trials)
+    return choose_runner(engine, job, policy, Rules(HORIZON, "strict"), where), job
 
 
 def setup() -> Findings:
@@ -151,5 +152,4 @@ STEPS: dict[str, Callable[..., Findings]] = {
 }
 
 if __name__ == "__main__":
-    placing.use_all_cores()
     print(json.dumps(STEPS[sys.argv[1]](*sys.argv[2:])))
