@@ -50,7 +50,7 @@ def _set_up_jax() -> None:
 
 def dispatch(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> int:
     """Run a command, with any error or warning as one line."""
-    arguments = parser().parse_args(argv)
+    arguments = parser().parse_args(argv, argparse.Namespace(owns_process=owns_process))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"cbwk: {message}", file=sys.stderr)  # type: ignore[misc, assignment]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cbwk_jax.analysis.printing import with_half_widths
+from cbwk_jax.cli.processes import in_processes
 from cbwk_jax.core.files import written_whole
-from cbwk_jax.plots._figures import AS_TEXT, panels, save, wrapped
+from cbwk_jax.plots._figures import AS_TEXT, DPI, panels, save, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,13 +49,26 @@ def each(plot: Callable[..., Any], results: xr.Dataset, axis: str) -> list[Calla
 
 def write_panels(results: xr.Dataset, groups: Sequence[Any], path: Path) -> None:
     """Each group of plots starts a row, under the results' note."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    figure = Figure()
+    # With a canvas of its own, at the file's resolution, each text is measured once.
+    figure = FigureCanvasAgg(Figure(dpi=DPI)).figure
     panels(figure, groups, sharey=path.stem.startswith("arm_shares"))
     title = f"{results.attrs['note']}; {results.sizes['trial']} trials".removeprefix("; ")
     figure.suptitle(wrapped(title, 60), fontsize="medium", **AS_TEXT)
+    figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+    figure.set_layout_engine(None)  # or saving would draw it twice
     save(figure, path)
+
+
+def write_figures(results: xr.Dataset, figures: dict[Path, Any], may_fork: bool) -> None:
+    tasks = [partial(write_panels, results, groups, path) for path, groups in figures.items()]
+    if may_fork:
+        importlib.import_module("matplotlib.figure")  # once, for all the processes
+        return in_processes(tasks, [sum(map(len, groups)) for groups in figures.values()])
+    for task in tasks:
+        task()
 
 
 def claim(folder: Path, names: Sequence[str], overwrite: bool) -> None:

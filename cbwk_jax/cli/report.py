@@ -122,12 +122,13 @@ def _figures(results: xr.Dataset) -> dict[str, list[Any]]:
 
 
 def write(
-    results: xr.Dataset, folder: Path, baselines: xr.Dataset | None = None, suffix: str = "png"
+    results: xr.Dataset, folder: Path, baselines: xr.Dataset | None, options: argparse.Namespace
 ) -> None:
+    """The tables come first, since the figures take seconds."""
     is_sweep = "env" not in results.dims
     notes = list(cautions(results)) if is_sweep else []
     results = results if baselines is None else _beside(results, baselines)
-    tables, figures = _tables(results), _figures(results)
+    tables = _tables(results)
     output.print_table(tables["summary"])
     if "growth" in tables:
         print("\nSlope of log regret on log T")
@@ -139,8 +140,9 @@ def write(
 
     for name, table in tables.items():
         output.write_table(table, folder / f"{name}.csv")
-    for name, groups in figures.items():
-        output.write_panels(results, groups, folder / f"{name}.{suffix}")
+    sys.stdout.flush()
+    figures = {folder / f"{name}.{options.format}": x for name, x in _figures(results).items()}
+    output.write_figures(results, figures, may_fork=options.owns_process)
     print(
         f"\nWrote {len(tables)} tables and {len(figures)} figures in {folder}; intervals are 95%."
     )
@@ -151,4 +153,4 @@ def write(
 def main(options: argparse.Namespace) -> None:
     folder = options.folder.expanduser()
     results, fixed = load(folder), folder / BASELINES
-    write(results, folder, load(fixed) if any(fixed.glob("*.npz")) else None, options.format)
+    write(results, folder, load(fixed) if any(fixed.glob("*.npz")) else None, options)

@@ -214,4 +214,4 @@ def main(options: argparse.Namespace) -> None:
     # They are a sweep of their own, so that a folder stored without them gains them too.
     fixed = {"best_arm": policies.best_mix(env, one_arm=True), "best_mix": policies.best_mix(env)}
     baselines = run(fixed, out=folder / report.BASELINES, progress=False)
-    report.write(results, folder, baselines, options.format)
+    report.write(results, folder, baselines, options)

@@ -207,7 +207,9 @@ def check_arithmetic(op: str | None, *dtypes: np.dtype) -> None:
 
 def _map(op: str, dtype: Any, args: Sequence[Node]) -> Node:
     check_arithmetic(op, np.dtype(dtype), args[0].dtype)
-    shape = np.broadcast_shapes(*(x.shape for x in args))
+    if len(shapes := {x.shape for x in args if x.shape}) < 2:
+        return node("map", max(shapes, default=()), dtype, args, op)
+    shape = np.broadcast_shapes(*shapes)
     return node("map", shape, dtype, [broadcast(x, shape) if x.shape else x for x in args], op)
 
 

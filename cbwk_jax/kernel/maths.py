@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.kernel.graph import Node, apply, bitcast, const, convert, full, where
+from cbwk_jax.kernel.graph import Node, apply, bitcast, const, convert, full, literal, where
 
 # Giles 2010, "Approximating the erfinv function": the centre and the tails, highest power first.
 _ERF_INV_CENTRE = (
@@ -73,6 +73,8 @@ def divide(op: str, x: Node, y: Node) -> Node:
 def shift(op: str, x: Node, by: Node) -> Node:
     """A shift by the width or more, or by a negative number, moves every bit out."""
     last = 8 * x.dtype.itemsize - 1
+    if (known := literal(by)) is not None and 0 <= known <= last:
+        return apply(op, x, by)
     within = (by >= 0) & (by <= last)
     moved = apply(op, x, where(within, by, last))
     return moved if op == "ashr" else where(within, moved, 0)

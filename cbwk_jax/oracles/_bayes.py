@@ -89,9 +89,7 @@ class CommonSlopes:
         self, belief: Belief, x: Array, played: Array, error: Array, variance: Array
     ) -> Kalman:
         step = jax.vmap(Kalman.absorb, (0, 0, 0, 0, None))
-        return step(
-            belief.fits, played.sum() * x, error, jnp.maximum(variance, LEAST_NOISE**2), 1.0
-        )
+        return step(belief.fits, x, error, jnp.maximum(variance, LEAST_NOISE**2), played.sum())
 
     def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
         fitted = belief.fits.mean @ belief.features.T
@@ -124,7 +122,8 @@ class OwnSlopes:
         self, belief: Belief, x: Array, played: Array, error: Array, variance: Array
     ) -> Kalman:
         step = jax.vmap(jax.vmap(Kalman.absorb, (0, 0, None, None, 0)))
-        return step(belief.fits, played[:, None] * x[:, None], error, variance, belief.noise.scale)
+        x = x[:, None].repeat(len(played), axis=1)  # as in `project_one`, whose products it shares
+        return step(belief.fits, x, error, variance, played * belief.noise.scale)
 
     def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
         return belief.offset_variance

@@ -30,7 +30,7 @@ class Kalman:
         return x @ self.mean, scale**2 * self.root.variance(x)
 
     def absorb(self, x: Array, error: Array, variance: Array, scale: Array | float) -> Kalman:
-        """An outcome of this `variance` missed θ·x by `error`. A zero `x` changes nothing."""
+        """An outcome of this `variance` missed θ·x by `error`. A zero `scale` changes nothing."""
         whitened = [scale * part for part in self.root.whitened(x)]
         root, gain, variance = self.root.absorb(whitened, variance)
         return Kalman(self.mean + gain * (scale * error / variance), root)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # for users' names
+DPI = 150
 _DASHES = ("-", "--", "-.", ":", (0, (4, 1, 1, 1, 1, 1)))
 _MARKERS = "os^Dv*PX<>hp"
 _PANEL, _MOST_COLUMNS = (4.0, 3.2), 3  # inches, and panels in a row
@@ -142,4 +143,4 @@ def save(plot: Any, path: str | os.PathLike[str]) -> None:
         )
     fonts: Any = {"pdf.fonttype": 42, "ps.fonttype": 42}
     with matplotlib.rc_context(fonts), written_whole(target) as file:
-        figure.savefig(file, format=kind, dpi=150)
+        figure.savefig(file, format=kind, dpi=DPI)
