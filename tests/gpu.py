@@ -89,9 +89,13 @@ def launch(kernel, operands, far):
     return buffer_callback(fill, shapes)(*operands)
 
 
+def _not_for_a_cpu(*args, cpu=None, dependent=lax.platform_dependent, **others):
+    return dependent(*args, **others) if len(others) > 1 else others["default"](*args)
+
+
 def pretend(patch):
     """From here on the CPU's devices take every path that a GPU's would."""
     patch.setattr(devices, "on_cpu", lambda devices: False)
     patch.setattr(GpuKernel, "check", lambda kernel, device: None)
     patch.setattr(GpuKernel, "launch", launch)
-    patch.setattr(lax, "platform_dependent", lambda *args, default, **_: default(*args))
+    patch.setattr(lax, "platform_dependent", _not_for_a_cpu)

@@ -17,7 +17,8 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.core.traces import digest
-from cbwk_jax.storage.migrations import with_first_defaults
+from cbwk_jax.oracles._root import Root
+from cbwk_jax.storage.migrations import _former_parts, with_first_defaults
 from cbwk_jax.types import Decision, Policy, Scaling
 from tests.cases import PLAYERS
 from tests.helpers import linear_arrays, linear_table, one_run
@@ -38,9 +39,9 @@ def agent_of(policy=AUPD, budgets=BUDGETS, **options):
 
 
 def layout(agent):
-    return digest(
-        repr([x.shape for x in jax.tree.leaves(agent._rounds.compiled.agent.state)]).encode()
-    )
+    """As in formats 1 to 4. `test_root.py` holds the blocks that format 5 cuts a root into."""
+    parts = _former_parts(agent._rounds.compiled.agent.state)
+    return digest(repr([(x.whole() if isinstance(x, Root) else x).shape for x in parts]).encode())
 
 
 def outcome(t, arm):
@@ -297,13 +298,13 @@ def test_load_refuses_another_policy_and_save_another_file(tmp_path):
 def own_policy(offset):
     @cb.component
     class Counting(Policy):
-        """Its `jax.random` keeps it off the kernel."""
+        """Its eigenvalues keep it off the kernel."""
 
         def init(self, problem, draws):
             return 0
 
         def decide(self, problem, state, observation, draws):
-            chance = jax.random.uniform(jax.random.key(state))
+            chance = jnp.linalg.eigvalsh(jnp.eye(2) / (1 + state))[0]
             return Decision((state + offset) % 4, 0.0, jnp.zeros(2), chance)
 
         def update(self, problem, state, observation, decision, feedback):

@@ -11,7 +11,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax.cli import dispatch, paper, parser
+from cbwk_jax.cli import dispatch, paper, parser, processes
 from tests.helpers import one_context
 
 SMALL = [
@@ -209,3 +209,26 @@ def test_run_takes_a_world_that_changes(tmp_path, capsys, monkeypatch):
     (tmp_path / "after").write_text((tmp_path / "after").read_text().replace(",1\n", ",-9\n"))
     assert dispatch([*command, str(tmp_path / "a"), "--periods", "1"]) == 2
     assert "regret is left out" in capsys.readouterr().err
+
+
+def test_the_tables_are_out_before_any_figure_is_drawn(tmp_path, monkeypatch, capsys):
+    def drawing(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cli.output, "write_panels", drawing)
+    stored = shutil.copytree(Path(__file__).parent / "samples" / "format-4", tmp_path / "out")
+    assert dispatch(["report", str(stored)]) == 130 and "reward" in capsys.readouterr().out
+    assert (stored / "summary.csv").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_processes_share_the_figures_and_a_helpers_error_is_raised(tmp_path, monkeypatch):
+    def task(name):
+        return lambda: (tmp_path / name).write_text(str(os.getpid()))
+
+    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
+    processes.in_processes([*map(task, "abc")], [1, 2, 1])
+    a, b, c = (int((tmp_path / name).read_text()) for name in "abc")
+    assert a == c != b == os.getpid()
+    with pytest.raises(FileNotFoundError, match="absent"):
+        processes.in_processes([task("absent/a"), task("b")], [1, 2])

@@ -1,5 +1,6 @@
 import platform
 from dataclasses import replace
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax.engine import compiling
+from cbwk_jax.engine import compiling, devices
+from cbwk_jax.engine.threads import in_threads
 from cbwk_jax.types import Decision, Estimate
 from tests.helpers import TEXTBOOK, linear_arrays, linear_table, one_context, one_run, ridge_bounds
 
@@ -122,11 +124,25 @@ def test_inside_a_users_jit_and_vmap(engine):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the options are for x86-64")
-def test_xla_knows_our_compiler_options_and_an_unknown_one_is_no_error(monkeypatch):
-    options, cpu = compiling.compiler_options.__wrapped__, jax.devices("cpu")[0]
-    assert options(cpu)
-    monkeypatch.setitem(compiling._FOR_TINY_PRODUCTS, "xla_cpu_since_renamed", True)
-    assert options(cpu) is None
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_xla_knows_our_compiler_options_and_an_unknown_one_is_left_out(kind, monkeypatch):
+    ours = compiling._FOR_TINY_PRODUCTS if kind == "cpu" else compiling._FOR_THE_SAME_BITS
+    known = dict(ours)
+    monkeypatch.setitem(ours, "xla_since_renamed", True)
+    assert compiling.compiler_options.__wrapped__(SimpleNamespace(platform=kind)) == known
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_the_scan_gives_a_lone_cpu_a_thread_for_each_core(monkeypatch):
+    def play(seed):
+        return cb.run_trials(linear_table(), AUPD, 32, [5], 4, seed, engine="scan").reward
+
+    expected, cpus, shares = play(2), jax.devices()[:1], []
+    monkeypatch.setattr(jax, "devices", lambda: cpus)
+    monkeypatch.setattr(devices, "usable_cores", lambda: 3)
+    monkeypatch.setattr(devices, "in_threads", lambda *x: shares.append(x[2]) or in_threads(*x))
+    np.testing.assert_allclose(play(2), expected, rtol=1e-6)
+    assert jax.eval_shape(jax.vmap(play), np.arange(2)).shape == (2, 1, 4) and shares == [3]
 
 
 def test_new_values_compile_nothing(compilations, engine):

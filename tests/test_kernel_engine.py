@@ -1,6 +1,7 @@
 """The kernel as an engine: choosing it, users' parts, threads, Ctrl-C and its cache."""
 
 import inspect
+import os
 import signal
 import subprocess
 import sys
@@ -15,8 +16,11 @@ import pytest
 from jax import lax
 
 import cbwk_jax as cb
+from cbwk_jax.core.arrays import abstract
 from cbwk_jax.engine import chunks, stages
-from cbwk_jax.kernel import Program, Unsupported, native
+from cbwk_jax.engine.fused import Run, Stages
+from cbwk_jax.engine.job import Rules
+from cbwk_jax.kernel import Program, Unsupported, cache, native, program
 from cbwk_jax.types import Decision, Estimate
 from tests.helpers import linear_table, one_context
 from tests.lanes import LANES, in_lanes
@@ -55,8 +59,8 @@ class Descending(cb.types.Oracle):
     """Gradient descent in the round. Its start and its refit use what only XLA has."""
 
     def init(self, task, draws):
-        key = jax.random.fold_in(jax.random.key(0), draws.trial)
-        return 0.1 * jax.random.normal(key, (task.n_targets, task.n_features))
+        start = draws.normal("start", (task.n_targets, task.n_features))
+        return 0.1 * start / jnp.linalg.svd(start, compute_uv=False)[0]
 
     def predict(self, task, state, observation):
         return Estimate.around(state @ observation.features.T, 0.1, task.ranges)
@@ -98,9 +102,10 @@ def test_what_it_cannot_take_is_named_with_the_users_line_and_auto_scans(pacing,
     line = inspect.getsourcelines(pacing.update)[1] + 1
     with pytest.raises(ValueError, match=f"`{operation}` at {__file__}:{line}:"):
         cb.run_trials(*job, engine="kernel")
-    trials = cb.run_trials(*job)
+    with pytest.warns(match=f"`{operation}` at {__file__}:{line}:.*The scan plays") as said:
+        trials = cb.run_trials(*job)
     jax.effects_barrier()
-    assert trials.engine == "scan" and trials.reward == 3
+    assert len(said) == 1 and trials.engine == "scan" and trials.reward == 3
     assert ("round 2" in capfd.readouterr().out) == (pacing is Printing)
 
 
@@ -150,7 +155,7 @@ def test_results_depend_on_no_thread_lane_width_or_chunk(monkeypatch):
 
     whole = play(45)
     assert whole.engine == "kernel" and len(np.unique(whole.rounds)) > 3
-    monkeypatch.setattr(chunks, "_LARGE_ROUND", 0)  # so that many threads take narrow vectors
+    monkeypatch.setattr(chunks, "_LARGE_ROUND", 0)  # so that many threads play runs one at a time
     for threads, seconds in [(1, 0.1), (5, 0), (40, 0.1)]:
         monkeypatch.setattr(stages, "usable_cores", lambda n=threads: n)
         monkeypatch.setattr(chunks, "_CHUNK_SECONDS", seconds)
@@ -240,12 +245,13 @@ def test_derivatives_export_and_closures_fall_back_to_the_scan():
         assert play(half).engine == "scan"
 
 
-def test_auto_scans_a_few_runs_of_large_products():
-    def engine(n):
-        env = cb.envs.linear(n_arms=20, n_features=128, n_contexts=2)
-        return jax.eval_shape(lambda: cb.run_trials(env, AUPD, 9, [5], n)).engine
-
-    assert [engine(1), engine(16)] == ["scan", "kernel"]
+@pytest.mark.parametrize(
+    ("d", "n_runs", "is_alone"), [(8, 1, False), (64, 2, True), (64, 99, False), (400, 99, True)]
+)
+def test_large_runs_play_alone_if_few_or_too_large_for_the_cache(d, n_runs, is_alone):
+    env, word = cb.envs.linear(n_arms=20, n_features=d, n_contexts=2), np.uint32(0)
+    run = abstract(Run(env, AUPD, np.ones(env.spec.n_resources), word, word))
+    assert (chunks.lanes_for(Stages.of(run, Rules(9, "strict")), n_runs, 2) == 1) == is_alone
 
 
 @pytest.mark.thorough
@@ -315,3 +321,27 @@ def test_a_troubled_cache_costs_only_time(trouble, tmp_path, monkeypatch):
         entry.parent.touch()
     assert doubles() and doubles()
     assert len(compiled) == 2 + {None: 0, "no folder": 2}.get(trouble, 1)
+
+
+def test_the_cache_spares_planning_and_sees_each_constant(tmp_path, monkeypatch):
+    def last(table):
+        return in_lanes(lambda i: jnp.asarray(table)[i], [np.full(LANES, 4999, np.int32)])[0][0]
+
+    planned, plan = [], program.Plan
+    monkeypatch.setattr(program, "Plan", lambda *args: planned.append(1) or plan(*args))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tables = [np.append(np.zeros(n - 1), x) for n in (2000, 5000) for x in (3, 4, 3)]
+    assert [*map(last, tables)] == [3, 4, 3] * 2 and len(planned) == 4
+
+
+def test_a_full_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    def made(name):
+        fresh = []
+        cache.cached((name,), lambda: fresh.append(1) or bytes(68))
+        for entry in tmp_path.glob("*/*/*"):
+            os.utime(entry, (0, entry.stat().st_mtime - 9))  # the clock may tick coarsely
+        return name * len(fresh)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "MOST_BYTES", 250)
+    assert "".join(map(made, "abacab")) == "abcb" and len([*tmp_path.glob("*/*/*")]) == 2

@@ -218,11 +218,36 @@ def control(x, i):
     ]
 
 
+def random_bits(words, i):
+    key, r = jax.random.wrap_key_data(words), jax.random
+    keys = r.split(r.fold_in(key, i[0]), (2, 3))
+    with jax.ensure_compile_time_eval():
+        constant = r.key(5)
+    picked = [keys.T[i[1] % 3], jnp.where(i[2] > 0, r.key(i[3]), constant), r.clone(key)]
+    return [
+        [r.key_data(x) for x in (*picked, jax.vmap(r.fold_in, (None, 0))(key, i))],
+        [r.bits(key, (3,), t) for t in ("uint8", "uint32")] + [r.bits(r.PRNGKey(i[0]))],
+        [jax.vmap(r.uniform)(keys[0]), r.bernoulli(key, 0.3, (5,)), r.randint(key, (4,), -2, 9)],
+        [r.permutation(key, i), r.choice(key, 5, (2,), p=jnp.arange(5.0))],
+    ]
+
+
+def distributions(words, x):
+    key, r, positive = jax.random.wrap_key_data(words), jax.random, 0.2 + x * x
+    return [
+        [f(key, (2,)) for f in (r.normal, r.exponential, r.laplace)],
+        [r.gamma(key, positive), r.beta(key, positive, 2.0), r.categorical(key, x)],
+        [r.truncated_normal(key, -1.0, positive), r.poisson(key, 9 * positive[0])],
+        lax.nextafter(jnp.append(x, 0.0)[:, None], np.float32([[0, -9, 9]])).view(jnp.int32),
+    ]
+
+
 def pair(dtype):
     return [(dtype, (6,)), (dtype, (6,))]
 
 
 TABLE, INDICES, ROW = ("float32", (5, 7)), ("int32", (6,)), ("float32", (7,))
+WORDS = "uint32", (2,)
 GROUPS = {
     **{f"floats {t}": (floats, pair(t)) for t in ("float32", "float64")},
     **{f"functions {t}": (functions, pair(t)) for t in ("float32", "float64")},
@@ -232,12 +257,15 @@ GROUPS = {
     "sums": (sums, [TABLE, ROW]),
     "matrices": (matrices, [TABLE, ROW]),
     **{f.__name__: (f, [TABLE, INDICES]) for f in (reads, writes, orders, pairs, control)},
+    "random bits": (random_bits, [WORDS, INDICES]),
+    "distributions": (distributions, [WORDS, ROW]),
     "reads float64": (reads, [("float64", (5, 7)), ("int64", (6,))]),
 }
 
 
-EDGES = {"sums": 0.03, "matrices": 0}
+EDGES = {"sums": 0.03, "matrices": 0, "distributions": 0}
 TOLERANCES = {"functions": (64, 0), "sums": (32, 64), "matrices": (64, 64)}
+TOLERANCES["distributions"] = 256, 8
 
 
 def arguments(name):
@@ -255,7 +283,17 @@ def check(name, **options):
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_rules_agree_with_jax(name):
-    check(name, sharings=[(), (0,), (1,)] if TABLE in GROUPS[name][1] else [(), (0, 1)])
+    kinds = GROUPS[name][1]
+    check(
+        name, sharings=[(), (0,), (1,)] if TABLE in kinds else [(), (0, 1)][: 2 - (WORDS in kinds)]
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_random_bits_follow_jaxs_settings(is_wide):
+    with jax.threefry_partitionable(is_wide), jax.enable_x64(is_wide):
+        assert_like_jax(random_bits, arguments("random bits"), ulps=0)
 
 
 def test_every_rule_is_met(monkeypatch):
@@ -317,7 +355,7 @@ def test_narrower_vectors_agree_too(name, dropped):
 def test_sixteen_lanes_agree_on_any_processor(monkeypatch):
     monkeypatch.setattr(native.Target, "vectors", native.Vectors(16, 32))
     for name in ("reads", "sums", "writes"):
-        check(name, sharings=[(0,)], targets=[None])
+        check(name, sharings=[(0,)], targets=[None, ALONE])
 
 
 @pytest.mark.parametrize(

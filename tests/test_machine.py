@@ -46,6 +46,13 @@ def test_cores_stay_within_affinity_and_quota(membership, files, cores, groups, 
     assert _machine.usable_cores() == cores
 
 
+@pytest.mark.parametrize(("granted", "cores"), [("2", 2), ("40", 6)])
+def test_cores_stay_within_a_slurm_tasks_share(granted, cores, groups, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    assert _machine.usable_cores() == cores
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "free"),
     [

@@ -20,7 +20,7 @@ from cbwk_jax.data import _cache, _sources
 from cbwk_jax.data._rows import MAX_FEATURE_INDEX, Rows
 
 _READER_VERSION = 1  # part of the cache's key; raise it when a file would read differently
-_THREADS = min(usable_cores(), 4)
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -117,10 +117,11 @@ def _parsed(path: Path, with_query_ids: bool, progress: bool) -> Iterator[Rows]:
     from cbwk_jax.data._svmlight import parse  # Arrow is slow to import
 
     ahead: collections.deque[Future[Rows]] = collections.deque()
-    with ThreadPoolExecutor(_THREADS) as threads:
+    n_threads = min(usable_cores(), _MOST_THREADS)
+    with ThreadPoolExecutor(n_threads) as threads:
         for piece in _sources.pieces(path, progress):
             ahead.append(threads.submit(parse, piece, with_query_ids))
-            if len(ahead) > _THREADS:
+            if len(ahead) > n_threads:
                 yield ahead.popleft().result()
         yield from (future.result() for future in ahead)
 

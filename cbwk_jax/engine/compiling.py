@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
 from typing import Any
@@ -23,21 +24,23 @@ _FOR_THE_SAME_BITS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm":
 def compiler_options(device: Any) -> dict[str, Any] | None:
     """The options for this device, or None where XLA's defaults should stand."""
     if device.platform == "gpu":
-        return _FOR_THE_SAME_BITS
+        return _known(_FOR_THE_SAME_BITS)
     if device.platform != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
         return None
-    return _if_known(_FOR_TINY_PRODUCTS)
+    return _known(_FOR_TINY_PRODUCTS)
 
 
 @functools.cache
 def quick_options() -> dict[str, Any] | None:
     """For a program that is run only a few times."""
-    return _if_known({"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False})
+    return _known({"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False})
 
 
-def _if_known(options: dict[str, Any]) -> dict[str, Any] | None:
-    try:
-        jax.jit(lambda: 0).lower().compile(options)
-    except jax.errors.JaxRuntimeError:  # XLA renames options; that may cost speed, not the run
-        return None
-    return options
+def _known(options: dict[str, Any]) -> dict[str, Any] | None:
+    """XLA renames options. That may cost what one gave, but not the others or the run."""
+    nothing, known = jax.jit(lambda: 0).lower(), {}
+    for name, value in options.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            nothing.compile({name: value})
+            known[name] = value
+    return known or None
