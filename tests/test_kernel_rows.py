@@ -22,7 +22,8 @@ def by_rows(table, row, matrix):
 def across_rows(table, row, matrix):
     x = jnp.sin(table[row].reshape(N, D)[:, :N])
     patched = matrix.at[row % 3, 2:].add(x[0, :17]).at[row + jnp.arange(9) // 2, 0].add(x[1, :9])
-    return x @ x, x + x.T, x - x.mean(0), x > 0.5, matrix @ x[0, :19], patched
+    total = matrix[0, :1].at[jnp.zeros(9, int) + row % 2].add(x[2, :9], mode="clip")
+    return total, x @ x, x + x.T, x - x.mean(0), x > 0.5, matrix @ x[0, :19], patched
 
 
 def arguments():

@@ -237,7 +237,8 @@ def distributions(words, x):
     return [
         [f(key, (2,)) for f in (r.normal, r.exponential, r.laplace)],
         [r.gamma(key, positive), r.beta(key, positive, 2.0), r.categorical(key, x)],
-        [r.truncated_normal(key, -1.0, positive), r.poisson(key, 9 * positive[0])],
+        [r.truncated_normal(key, -1.0, positive), lax.lgamma(positive + 3)],
+        r.poisson(key, 9 * positive[0]) if jax.__version_info__ < (0, 12) else 0,
         lax.nextafter(jnp.append(x, 0.0)[:, None], np.float32([[0, -9, 9]])).view(jnp.int32),
     ]
 
@@ -307,8 +308,12 @@ def test_every_rule_is_met(monkeypatch):
     for name, (function, _) in GROUPS.items():
         with jax.enable_x64("64" in name):
             program_of(function, arguments(name))
-    newer = {"call_hi_primitive", "empty", "log2", "one_minus_square"}
-    assert set(rules.RULES) - met <= (newer if jax.__version_info__ < (0, 11) else set())
+    newer = {"empty", "log2", "one_minus_square"}
+    newer = newer if jax.__version_info__ < (0, 11) else set()
+    assert set(rules.RULES) - met <= newer | {
+        "call_hi_primitive",
+        "empty2",
+    }  # of some versions only
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -165,7 +165,8 @@ class Renderer:
         (old, new, mask, *offsets), (axes, op), w = x.args, x.detail, self.w
         self._copy(old, x)
         memory = self._memory(x)
-        may_collide = any(offset.shape for offset in offsets)
+        n_places = math.prod(new.shape[axis.follows] for axis in axes if axis.follows is not None)
+        may_collide = n_places < new.size or any(offset.shape for offset in offsets)
         for tile in (self._tiles if may_collide else self._independent_tiles)(new.shape, 4):
             places = self._positions(axes, offsets, tile)
             for index, value, keep in zip(

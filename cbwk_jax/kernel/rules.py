@@ -18,8 +18,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Literal
-from jax.extend.core.primitives import random_gamma_p
-from jax.extend.random import threefry_prng_impl
 
 from cbwk_jax.kernel import arrays, indexing, linalg, maths, random
 from cbwk_jax.kernel import graph as g
@@ -114,7 +112,7 @@ def _apply_rule(equation: Any, args: list[Node]) -> Sequence[Node]:
         raise Unsupported(f"it expects the parameter {missing[0]}")
     expected = [(_dtype(var.aval), var.aval.shape) for var in equation.outvars]
     made = RULES[name](*args, **{key: given[key] for key in known if key in given})
-    results = made if equation.primitive.multiple_results else [made]
+    results = [made] if isinstance(made, Node) else made
     if [(x.dtype, x.shape) for x in results] != expected:
         raise Unsupported("its rule gives another shape or type than JAX")
     return results
@@ -251,37 +249,6 @@ def _traced(function: Any, *args: Node, batch: int = 0, is_wide: bool = False) -
     return results if len(results) > 1 else results[0]
 
 
-def _seed(seeds: Node, *, impl: Any) -> Node:
-    return random.wrap(_traced(threefry_prng_impl.seed, seeds, batch=len(seeds.shape)))
-
-
-def _split(key: Node, *, shape: g.Shape) -> Node:
-    split = threefry_prng_impl.split
-    return random.wrap(_traced(lambda x: split(x, shape), random.unwrap(key), batch=len(key.shape)))
-
-
-def _fold_in(*args: Node) -> Node:
-    shape = np.broadcast_shapes(*(x.shape for x in args))
-    key, data = (g.broadcast(x, shape) for x in args)
-    fold_in = threefry_prng_impl.fold_in
-    return random.wrap(_traced(fold_in, random.unwrap(key), data, batch=len(shape)))
-
-
-def _bits(key: Node, *, bit_width: int, shape: g.Shape) -> Node:
-    def draw(words: Any) -> Any:
-        return threefry_prng_impl.random_bits(words, bit_width, shape)
-
-    return _traced(draw, random.unwrap(key), batch=len(key.shape), is_wide=bit_width == 64)
-
-
-def _gamma(key: Node, shapes: Node, *, log_space: bool) -> Node:
-    def draw(words: Any, shapes: Any) -> Any:
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        return random_gamma_p.impl(key, shapes, log_space=log_space)
-
-    return _traced(draw, random.unwrap(key), shapes)
-
-
 def _linear_solve(*args: Node, const_lengths: Any, jaxprs: Any) -> list[Node]:
     first = const_lengths.matvec + const_lengths.vecmat
     own = args[first : first + const_lengths.solve]
@@ -373,6 +340,7 @@ RULES: dict[str, Callable[..., Any]] = {
     # Shapes
     "iota": lambda *, dtype, shape, dimension: g.convert(g.iota(shape, dimension), dtype),
     "empty": lambda *, shape, dtype: g.full(shape, 0, dtype),
+    "empty2": lambda *, dtype, memory_space: g.const(0, dtype),
     "broadcast_in_dim": lambda x, *, shape, broadcast_dimensions: g.broadcast(
         x, shape, broadcast_dimensions
     ),
@@ -409,16 +377,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "triangular_solve": _for_each_matrix(linalg.triangular_solve),
     "custom_linear_solve": _linear_solve,
     # Random numbers
-    "random_seed": _seed,
-    "random_split": _split,
-    "random_fold_in": _fold_in,
-    "random_bits": _bits,
-    "random_gamma": _gamma,
-    "random_wrap": random.wrap,
-    "random_unwrap": random.unwrap,
-    "random_clone": lambda key: key,
-    "threefry2x32": random.threefry,
-    "iota_2x32_shape": random.counters,
+    **random.rules(_traced),
     # Control
     "jit": lambda *args, jaxpr: evaluate(jaxpr, *args),
     "remat2": lambda *args, jaxpr: evaluate(jaxpr, *args),
