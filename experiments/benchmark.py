@@ -13,7 +13,7 @@ from common import LASTING_RATE, machine, reference_job, reference_table, side_b
 from peers import libraries, ridge_numpy
 
 NO_BUDGET = " (no budget)"
-MULTIPLY_ADDS = 7400  # in a round of the reference job
+MULTIPLY_ADDS = 4512  # in a round of the reference job
 
 
 def check_reward(name: str, rewards: np.ndarray, expected: np.ndarray) -> None:
@@ -26,13 +26,14 @@ def main() -> None:
     from peers.peak import peak
 
     import cbwk_jax as cb
+    from cbwk_jax.core.machine import usable_cores
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1024)
     parser.add_argument("--horizon", type=int, default=2000)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    cores = cb.use_all_cores()
+    cores = usable_cores()
     n, horizon, budget = options.trials, options.horizon, LASTING_RATE * options.horizon
     (env, policy), table = reference_job(), reference_table()
     greedy = cb.policies.greedy(policy.learner.oracle)

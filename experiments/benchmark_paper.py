@@ -18,12 +18,13 @@ def main() -> None:
 
     import cbwk_jax as cb
     from cbwk_jax import cli
+    from cbwk_jax.core.machine import usable_cores
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an MSLR file; without it, a generated stand-in")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    cores = cb.use_all_cores()
+    cores = usable_cores()
     data = cb.data.read_ranking(options.data) if options.data else cb.data.ranking_stand_in()
     paper = cli.parser().parse_args(["paper", "--out", "unused"])
     env, policies = cb.envs.ranking(data, scale=False), cli.paper.paper_policies(paper)

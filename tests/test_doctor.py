@@ -96,7 +96,7 @@ def test_the_steps_for_a_card_time_each_size(as_gpu, monkeypatch):
     monkeypatch.setattr(steps, "sweep", lambda *args, **options: timed.append(args[4]))
     assert steps.setup()["engines"] == ["scan", "kernel"] and len(steps.blocks("kernel")) == 6
     assert [config.block for config in timed[::4]] == [4096, 32768, 65280, 32768, 32768]
-    assert [config.kernel.near_bytes // 1024 for config in timed[8::4]] == [95, 55, 26]
+    assert [config.kernel.near_bytes // 1024 for config in timed[8::4]] == [85, 48, 27]
     assert len(steps.speed("kernel")) == 2 and timed[-1] == 2**16 * jax.device_count()
 
 

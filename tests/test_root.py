@@ -14,9 +14,9 @@ AUPD = cb.policies.aupd(cb.oracles.ridge())
 
 
 def test_saved_agents_have_these_blocks():
-    found = [block_ends(d) for d in (1, 6, 7, 13, 33, 64)]
-    assert found == [[1], [6], [3, 7], [5, 9, 13], [9, 17, 25, 33], [16, 32, 48, 64]]
-    assert [len(block_ends(d)) for d in (23, 24, 47, 48, 160, 161, 384)] == [6, 3, 6, 3, 10, 5, 8]
+    found = [block_ends(d) for d in (1, 8, 13, 16, 33, 64)]
+    assert found == [[1], [8], [5, 9, 13], [8, 12, 16], [9, 17, 25, 33], [16, 32, 48, 64]]
+    assert [len(block_ends(d)) for d in (23, 24, 47, 48, 160, 161, 384)] == [5, 3, 6, 3, 10, 5, 8]
 
 
 @pytest.mark.parametrize("d", [13, 50])
@@ -32,8 +32,8 @@ def test_several_blocks_give_the_closed_form(d):
 
 
 def test_a_huge_example_leaves_its_feature_able_to_learn():
-    fit = LeastSquares.prior(8, 1, 1.0).absorb(1e9 * np.eye(8)[5], np.zeros(1))
-    assert 0 < fit.root.diagonal()[5] < 1e-5
+    fit = LeastSquares.prior(12, 1, 1.0).absorb(1e9 * np.eye(12)[9], np.zeros(1))
+    assert 0 < fit.root.diagonal()[9] < 1e-5
 
 
 def test_any_root_becomes_blocks_with_its_covariance_whatever_the_units():

@@ -58,7 +58,7 @@ def _start(like: Any, run: Run, rules: Rules) -> Any:
 
 
 @partial(jax.jit, static_argnums=4)
-def next_round(run: Run, instance: State, trial: TrialState, t: Array, rules: Rules) -> Any:
+def _round(run: Run, instance: State, trial: TrialState, t: Array, rules: Rules) -> Any:
     inputs = TrialInputs(run.budgets, Draws.for_trial(run.seed, run.trial), instance)
     return play_round(run.env, run.policy, inputs, trial, t, rules)
 
@@ -69,7 +69,7 @@ def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules
     put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
     def step(t: Array, carry: Any) -> Any:
-        trial, row = next_round(run, instance, carry[0], t, rules)
+        trial, row = _round(run, instance, carry[0], t, rules)
         return trial, carry[1] and jax.tree.map(partial(put, index=t), carry[1], row)
 
     def segment(place: Any) -> Any:
@@ -111,7 +111,7 @@ class Stages:
         (times,) = found
         t, chunk = abstract((np.int32(0), np.zeros(3, np.int32)))
         trial, instance, law = opening.eval_shape(run, rules)
-        after, row = next_round.eval_shape(run, instance, trial, t, rules)
+        after, row = _round.eval_shape(run, instance, trial, t, rules)
         trial = jax.eval_shape(with_settled_types, trial, after)
         curve = stacked(times.points.shape, jax.eval_shape(totals, trial))
         carry = trial, curve, stacked((rules.horizon,), row) if rules.trace else None

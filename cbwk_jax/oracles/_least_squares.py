@@ -31,10 +31,10 @@ def is_lost_to_rounding(features: Array, root: Root, variance: Array) -> Array:
 def block_ends(d: int) -> list[int]:
     """Wider blocks keep more zeros, and narrower ones take more steps. Saved agents have these.
 
-    An odd block comes first, where it has the fewest rows.
+    What is left over goes to the first block, which has the fewest rows.
     """
     width = 4 if d < 24 else 8 if d < 48 else 16 * -(-d // 160)
-    return [*reversed(range(d, width // 2, -width))] or [d]
+    return [*reversed(range(d, max(width // 2, 4), -width))] or [d]
 
 
 @component

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.benchmarks.specs import BenchmarkSpec
@@ -15,14 +15,14 @@ from cbwk_jax.core.description import description
 from cbwk_jax.core.draws import STREAM_VERSION, Draws
 from cbwk_jax.core.traces import traced_hash
 from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
-from cbwk_jax.engine.fused import Run, next_round, opening
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.measuring import as_given
+from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.engine.segments import between_rounds, schedule
 from cbwk_jax.storage import identity, manifest, migrations
 from cbwk_jax.storage.manifest import Manifest
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
-from cbwk_jax.types import Policy
+from cbwk_jax.types import Environment, Policy
 
 
 def another_experiment(changes: list[str]) -> str:
@@ -31,19 +31,18 @@ def another_experiment(changes: list[str]) -> str:
 
 
 def _policy_program(job: Job, policy: Policy, stop: str) -> str:
-    """A user's code is traced afresh. The traces of ours serve the engine too."""
-    rules, is_fresh = job.rules(stop), has_users_code((job.env, policy))
-    start, step = (inspect.unwrap(f) if is_fresh else f for f in (opening, next_round))
+    rules = job.rules(stop)
 
-    def calls(run: Run, t: Any) -> Any:
-        (first, instance, _), problem = start(run, rules), run.problem(rules)
-        later, row = step(run, instance, first, t, rules)
-        pauses = np.array(schedule(run.policy, problem).pauses, int)
-        return later, row, pauses, between_rounds(run.policy, problem, later.state, later, t, stop)
+    def run(env: Environment, policy: Policy, budgets: Any, draws: Draws, t: Any) -> Any:
+        problem = rules.problem(env, budgets)
+        first = begin(policy, problem, draws, stop, jnp.bool_(True))
+        inputs = TrialInputs(budgets, draws, env.instance(draws))
+        later, row = play_round(env, policy, inputs, first, t, rules)
+        pauses = np.array(schedule(policy, problem).pauses, int)
+        return later, row, pauses, between_rounds(policy, problem, later.state, later, t, stop)
 
-    run = Run(job.env, policy, job.budgets[0], job.seed, job.seed)
-    with jax.default_matmul_precision("highest"):
-        return traced_hash(calls, run, np.int32(0))
+    draws = Draws(job.seed, job.seed, job.seed)
+    return traced_hash(run, job.env, policy, job.budgets[0], draws, np.int32(0))
 
 
 def _means_program(job: Job) -> str:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
 from common import BETA, NOISE, REG
+
+BLOCK = 8  # columns; 4 was slower, and 16 no faster
 
 
 @numba.njit(parallel=True)
@@ -67,31 +70,74 @@ def plain(
 
 
 def tuned(features: np.ndarray, means: np.ndarray) -> Callable[[int, float, int], np.ndarray]:
-    """Float32, fast math, shapes fixed at compile time, and arms along the vector."""
+    """Float32, fast math, shapes fixed at compile time, and arms along the vector.
+
+    It keeps a block-triangular root, with a row of `root` for each of its columns.
+    """
     (n_contexts, n_arms, d), m = features.shape, means.shape[2]
-    lanes, f32 = -(-n_arms // 32) * 32, np.float32
+    lanes, f32 = -(-n_arms // 8) * 8, np.float32
     by_feature = np.zeros((n_contexts, d, lanes), f32)
     by_feature[..., :n_arms] = features.transpose(0, 2, 1)
     zero, one, beta = f32(0), f32(1), f32(BETA)
 
+    fast = numba.njit(fastmath=True, error_model="numpy", inline="always")
+
+    def up_to(end: int) -> tuple[Any, Any]:
+        """The two steps for the first `end` columns. Loops of a fixed length are unrolled."""
+        start = max(end - BLOCK, 0)
+        earlier_squares, earlier_update = (
+            up_to(start) if start else (fast(lambda r, x, v: None), fast(lambda r, x, w, g: one))
+        )
+
+        @fast
+        def add_squares(root: np.ndarray, x: np.ndarray, variance: np.ndarray) -> None:
+            earlier_squares(root, x, variance)
+            for j in range(start, end):
+                for a in range(lanes):
+                    inner = zero
+                    for i in range(end):
+                        inner += root[j, i] * x[i, a]
+                    variance[a] += inner * inner
+
+        @fast
+        def update(root: np.ndarray, x: np.ndarray, w: np.ndarray, gain: np.ndarray) -> Any:
+            before = earlier_update(root, x, w, gain)
+            after = before
+            for j in range(start, end):
+                inner = zero
+                for i in range(end):
+                    inner += root[j, i] * x[i]
+                w[j] = inner
+                after += inner * inner
+            between = np.sqrt(before * after)
+            first, second = one / (after + between), one / between
+            for i in range(end):
+                own = zero
+                for j in range(start, end):
+                    own += root[j, i] * w[j]
+                shrink = own * first + gain[i] * second
+                gain[i] += own
+                for j in range(start, end):
+                    root[j, i] -= shrink * w[j]
+            return after
+
+        return add_squares, update
+
+    add_squares, update = up_to(d)
+
     @numba.njit(fastmath=True, error_model="numpy")
     def play(by_feature: np.ndarray, means: np.ndarray, horizon: int, budget: float) -> float:
         rate, v = f32(budget / horizon), f32(budget / np.sqrt(horizon))
-        inverse, theta = np.eye(d, dtype=f32) / f32(REG), np.zeros((m, d), f32)
+        root, theta = np.eye(d, dtype=f32) / f32(np.sqrt(REG)), np.zeros((m, d), f32)
         queue, spent, reward = np.zeros(m, f32), np.zeros(m), 0.0
-        direction, chosen = np.zeros(d, f32), np.zeros(d, f32)
+        direction, chosen, whitened = np.zeros(d, f32), np.zeros(d, f32), np.zeros(d, f32)
         predicted, variance = np.zeros((m, lanes), f32), np.zeros(lanes, f32)
         score = np.zeros(lanes, f32)
         for _ in range(horizon):
             context = np.random.randint(n_contexts)
             x = by_feature[context]
             variance[:] = zero
-            for i in range(d):
-                for a in range(lanes):
-                    inner = zero
-                    for j in range(d):
-                        inner += inverse[i, j] * x[j, a]
-                    variance[a] += inner * x[i, a]
+            add_squares(root, x, variance)
             for k in range(m):
                 for a in range(lanes):
                     mean = zero
@@ -106,13 +152,9 @@ def tuned(features: np.ndarray, means: np.ndarray) -> Callable[[int, float, int]
                 score[a] = total
             arm = score[:n_arms].argmax()
             for j in range(d):
-                chosen[j] = x[j, arm]
-            for i in range(d):
-                inner = zero
-                for j in range(d):
-                    inner += inverse[i, j] * chosen[j]
-                direction[i] = inner
-            shrink, width = one / (one + variance[arm]), beta * np.sqrt(variance[arm])
+                chosen[j], direction[j] = x[j, arm], zero
+            shrink = one / update(root, chosen, whitened, direction)
+            width = beta * np.sqrt(variance[arm])
             for k in range(m):
                 seen = means[context, arm, k] + f32(NOISE * np.random.standard_normal())
                 if k > 0:
@@ -126,10 +168,6 @@ def tuned(features: np.ndarray, means: np.ndarray) -> Callable[[int, float, int]
                 for j in range(d):
                     theta[k, j] += step * direction[j]
             reward += means[context, arm, 0]
-            for i in range(d):
-                step = shrink * direction[i]
-                for j in range(d):
-                    inverse[i, j] -= step * direction[j]
         return reward
 
     @numba.njit(parallel=True)
