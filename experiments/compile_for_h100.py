@@ -21,6 +21,7 @@ from jax.experimental import topologies
 
 import cbwk_jax as cb
 from cbwk_jax import cli
+from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.cli.doctor import reference
 from cbwk_jax.engine import scan
 from cbwk_jax.engine.choice import choose_runner
@@ -50,14 +51,15 @@ def compiled(job: Job, policy: Any, stop: str, engine: str, card: Any) -> Any:
     ):
         runner = choose_runner(engine, job, policy, Rules(job.horizon, stop), (card,))
 
-    def batch(job: Job, policy: Any, fluid: jax.Array) -> Any:
+    def batch(job: Job, policy: Any, fluid: Solution) -> Any:
         how = runner.rules, runner.config, runner.devices, on_one_device
         return scan.simulate(job, policy, job.n_trials, *how, fluid)
 
+    values = np.zeros((len(job.budgets), job.n_trials), np.float32)
     there = jax.sharding.SingleDeviceSharding(card)
     inputs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there),
-        (job, policy, np.zeros((len(job.budgets), job.n_trials), np.float32)),
+        (job, policy, Solution(values, values > 0, None)),
     )
     return jax.jit(batch).lower(*inputs).compile(compiler_options(card))
 
