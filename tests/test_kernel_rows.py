@@ -19,6 +19,11 @@ def by_rows(table, row, matrix):
     return [y / y.max() for y in (matrix.T @ x.T, norms * scale + x[:, 3], norms[::-1], cubes)]
 
 
+def square(table, row, matrix):
+    x = table[row, : N * N].reshape(N, N)
+    return [y / y.max() for y in (x @ x, x + 2 * x.T)]
+
+
 def across_rows(table, row, matrix):
     x = jnp.sin(table[row].reshape(N, D)[:, :N])
     patched = matrix.at[row % 3, 2:].add(x[0, :17]).at[row + jnp.arange(9) // 2, 0].add(x[1, :9])
@@ -32,7 +37,7 @@ def arguments():
     return [table, random.integers(9, size=LANES, dtype=np.int32), matrix]
 
 
-@pytest.mark.parametrize("function", [by_rows, across_rows])
+@pytest.mark.parametrize("function", [by_rows, square, across_rows])
 def test_every_target_has_the_same_bits_and_they_are_right(function, monkeypatch):
     first = assert_like_jax(function, arguments(), [(0,)], [None], ulps=32, atol=40)
     for vectors in (16, 32, True), (8, 16, False):
