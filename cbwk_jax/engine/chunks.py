@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from cbwk_jax.engine.columns import Column, job_columns
+from cbwk_jax.engine.devices import CORE_CACHE
 from cbwk_jax.engine.fused import Run, Stages
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome
@@ -30,7 +31,6 @@ _CHUNK_SECONDS = 0.1
 _SHORTEST_CHUNK = 32  # rounds, over which moving state into and out of the lanes costs little
 _BLOCK_BYTES, _BLOCK_RUNS = 2**27, 512  # the most that a thread works on at once
 _LARGE_ROUND = 30_000  # multiply-adds, from which idle lanes cost more than another kernel
-_CORE_CACHE = 2**20  # bytes
 
 
 def lanes_for(stages: Stages, n_runs: int, n_threads: int) -> int:
@@ -41,7 +41,7 @@ def lanes_for(stages: Stages, n_runs: int, n_threads: int) -> int:
     lanes, program = native.host().vectors.lanes, stages.advance.program
     assert program
     are_few = program.products >= _LARGE_ROUND and 2 * n_runs <= lanes * max(n_threads, 1)
-    return 1 if are_few or lanes * program.matrix_bytes > _CORE_CACHE else lanes
+    return 1 if are_few or lanes * program.matrix_bytes > CORE_CACHE else lanes
 
 
 def run_columns(job: Job, policy: Policy, grid: tuple[int, ...], first: int, stacked: bool) -> Run:

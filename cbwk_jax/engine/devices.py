@@ -21,7 +21,7 @@ from cbwk_jax.engine.threads import in_threads
 AXIS = "trials"
 # The bytes that a block should touch on a CPU, and its fewest and most trials on each device.
 # cuBLAS may refuse a batch of 2¹⁶.
-_CORE_CACHE, _CPU_BLOCK, _GPU_BLOCK = 2**20, (8, 128), (1, 2**15)
+CORE_CACHE, _CPU_BLOCK, _GPU_BLOCK = 2**20, (8, 128), (1, 2**15)
 _UNREPORTED_CARD = 2**34
 
 
@@ -82,7 +82,7 @@ def card_room(devices: Sequence[Any]) -> int:
 
 def largest_block(bytes_per_trial: int, devices: Sequence[Any]) -> int:
     """As many trials as fit a core's cache, or fill a GPU."""
-    room = _CORE_CACHE if on_cpu(devices) else card_room(devices)
+    room = CORE_CACHE if on_cpu(devices) else card_room(devices)
     fewest, most = _CPU_BLOCK if on_cpu(devices) else _GPU_BLOCK
     return min(max(_power_of_two(room // bytes_per_trial), fewest), most)
 

@@ -56,7 +56,7 @@ class Alone(Renderer):
     terms_read_together = 4  # so that rows can be read in chunks, and transposed
 
     def __init__(self, plan: Plan, vectors: Vectors) -> None:
-        super().__init__(plan, 0, 3 * vectors.registers // 4, Writer())
+        super().__init__(plan, 0, vectors.accumulators, Writer())
         self.width = vectors.lanes
         lives, inputs = lifetimes(plan), {plan.buffers[x] for x in plan.inputs}
         sizes = {

@@ -20,6 +20,11 @@ class Fused:
     axes: dict[Node, int]
     local: set[Node]
 
+    @property
+    def first(self) -> Node:
+        """Its rows are the loop's."""
+        return next(iter(self.axes))
+
 
 def _axis_in(x: Node, position: int, axis: int | None) -> int | None:
     """The axis of an argument that goes with this axis of `x`, index for index."""

@@ -31,14 +31,19 @@ class Vectors(NamedTuple):
     registers: int
     gathers: bool = False
 
+    @property
+    def accumulators(self) -> int:
+        """The registers for running totals. The rest hold their factors."""
+        return 3 * self.registers // 4
+
 
 def _rows_together(loop: Fused) -> int:
-    return even_part(next(iter(loop.axes)).shape[0], _ROWS)
+    return even_part(loop.first.shape[0], _ROWS)
 
 
 class InLanes(Renderer):
     def __init__(self, plan: Plan, vectors: Vectors) -> None:
-        super().__init__(plan, vectors.lanes, 3 * vectors.registers // 4, Writer())
+        super().__init__(plan, vectors.lanes, vectors.accumulators, Writer())
         self._gathers = vectors.gathers
         self._inputs = {plan.buffers[x]: x for x in plan.inputs}
         # Buffers that take turns on the same lines stay in the cache.
@@ -80,8 +85,7 @@ class InLanes(Renderer):
         return super()._tiles_of(x, shape, is_computed)
 
     def _run_fused(self, loop: Fused) -> None:
-        n = next(iter(loop.axes)).shape[0]
-        for rows in self._runs(n, _rows_together(loop), []):
+        for rows in self._runs(loop.first.shape[0], _rows_together(loop), []):
             self._first_row = rows[0]
             for x, axis in loop.axes.items():
                 for tile in self._tiles_of(x, resized(x.shape, axis, len(rows)), True):

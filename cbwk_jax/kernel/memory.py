@@ -153,19 +153,19 @@ class Memory:
     def _pointers(self, w: Writer, place: Index) -> list[Value]:
         """One pointer if the lanes are together, and else one for each."""
         stride, pointers = self.lanes if self.interleaved else 1, list(self.bases)
-        if own := tuple(term for term in place.terms if term.value.width):
-            offsets, pointers = Index(0, own).value(w), pointers * (self.lanes // len(pointers))
+        shared, own = place.split()
+        if own.terms:
+            offsets, pointers = own.value(w), pointers * (self.lanes // len(pointers))
             for i, pointer in enumerate(pointers):
                 pointer = self._advance(w, pointer, i64(i * self.interleaved), 1)
-                how = "zext" if all(term.factor > 0 for term in own) else "sext"
+                how = "zext" if all(term.factor > 0 for term in own.terms) else "sext"
                 pointers[i] = self._advance(
                     w, pointer, w.cast(how, w.lane(offsets, i), "i64"), stride
                 )
         offset = None
-        for value, _, factor in sorted(place.terms, key=lambda term: term.value.level):
-            if not value.width:
-                term = w.apply("mul", "i", value, i64(factor))
-                offset = w.apply("add", "i", offset, term) if offset else term
+        for value, _, factor in sorted(shared.terms, key=lambda term: term.value.level):
+            term = w.apply("mul", "i", value, i64(factor))
+            offset = w.apply("add", "i", offset, term) if offset else term
         for by in (offset or i64(0), i64(place.start)):
             pointers = [self._advance(w, pointer, by, stride) for pointer in pointers]
         return pointers
@@ -174,12 +174,13 @@ class Memory:
         text = f"load {vector_type(self.element, width)}, {pointer}, align {self.item_size}"
         return w.do(text, self.element, width)
 
-    def _runs(self) -> list[int]:
-        """How many neighbours a lane may read at once, the best first."""
+    def _run_from(self, place: Index, wanted: set[Index]) -> int:
+        """How many wanted neighbours each lane can read at once."""
         run = _CHUNK // self.item_size
         if self.interleaved or not run <= 4 <= self.lanes or self.lanes.bit_count() > 1:
-            return [1]
-        return [2 * run, run, 1] if self.lanes == 4 * run else [run, 1]
+            return 1
+        lengths = [2 * run, run, 1] if self.lanes == 4 * run else [run, 1]
+        return next(n for n in lengths if all(place + i in wanted for i in range(n)))
 
     @property
     def _may_gather(self) -> bool:
@@ -198,11 +199,10 @@ class Memory:
         for place in sorted(dict.fromkeys(places), key=lambda place: place.start):
             if place in found:
                 continue
-            run = next(n for n in self._runs() if all(place + i in wanted for i in range(n)))
             if not place.width and not self.is_scattered:
                 (pointer,) = self._pointers(w, place)
                 found[place] = self._read(w, pointer, self.lanes * self.interleaved)
-            elif run > 1:
+            elif (run := self._run_from(place, wanted)) > 1:
                 chunks = [self._read(w, pointer, run) for pointer in self._pointers(w, place)]
                 columns = _transposed(w, chunks, _CHUNK // self.item_size)
                 found.update((place + i, column) for i, column in enumerate(columns))

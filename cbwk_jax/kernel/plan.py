@@ -76,7 +76,7 @@ class Plan:
                 users = {x: {step for step, _ in self.uses[x]} for x in steps}
                 self.fused |= fuse(steps, self.kept, users)
         time = {x: t for t, x in enumerate(self._in_order(self.main))}
-        self.time = time | {x: time[next(iter(loop.axes))] for x, loop in self.fused.items()}
+        self.time = time | {x: time[loop.first] for x, loop in self.fused.items()}
         self.results = {(x.args[0], x.detail): x for x in self.nodes if x.kind == "result"}
         self.buffers: dict[Node, Buffer] = {}
         for x in self.inputs:

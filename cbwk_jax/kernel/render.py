@@ -68,7 +68,7 @@ class Renderer:
     def _run(self, body: Body) -> None:
         for x in self.plan.steps[body]:
             if x in self.plan.fused:
-                if x is next(iter(self.plan.fused[x].axes)):
+                if x is self.plan.fused[x].first:
                     self._run_fused(self.plan.fused[x])
             elif x.kind == "loop":
                 self._loop(x)

@@ -74,10 +74,11 @@ def evaluate(closed: Any, *args: Node) -> list[Node]:
 def _constant(value: Any, aval: Any) -> Node:
     if isinstance(value, jax.core.Tracer):
         raise Unsupported("a function closes over a value that is being traced")
-    if _dtype(aval) == np.uint64 and str(aval.dtype) == random.KEY:
+    dtype = _dtype(aval)
+    if _name(aval.dtype) == random.KEY:
         with jax.ensure_compile_time_eval():
             return random.wrap(g.const(jax.random.key_data(value)))
-    return g.const(value, aval.dtype)
+    return g.const(value, dtype)
 
 
 def _dtype(aval: Any) -> Any:
@@ -289,8 +290,9 @@ def _call(*args: Node, call_jaxpr: Any, num_consts: int = 0) -> list[Node]:
     return evaluate(call_jaxpr, *args)
 
 
-_IN_LIBM = "sin cos tan asin acos atan sinh cosh asinh acosh atanh atan2 erf erfc cbrt exp2 log2"
-_IN_LIBM += " lgamma"
+_IN_LIBM = (
+    "sin cos tan asin acos atan sinh cosh asinh acosh atanh atan2 erf erfc cbrt exp2 log2 lgamma"
+)
 _COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _DIRECT = f"add sub mul max min and or xor eq ne lt le sqrt floor ceil {_IN_LIBM}"
 
