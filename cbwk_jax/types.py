@@ -16,6 +16,7 @@ from cbwk_jax.core.messages import (
     Feedback,
     Observation,
     QueueLaw,
+    Refusal,
     Sample,
 )
 from cbwk_jax.core.oracle import Oracle, OracleWrapper
@@ -41,6 +42,7 @@ __all__ = [
     "PolicyWrapper",
     "Problem",
     "QueueLaw",
+    "Refusal",
     "Sample",
     "Scaling",
     "Spec",

@@ -10,25 +10,25 @@ from leaderboard_cells import HORIZON, Instance
 import cbwk_jax as cb
 
 # ridge's width, and the reward that it starts from. A rival that plays on means has no width.
-FITS = {"beta": (0, 0.03, 0.1, 0.3, 1), "prior": (0, 1)}
+FITS = {"beta": (0, 0.03, 0.1, 0.3, 1, 3), "prior": (0, 1)}
 MEANS = {"prior": (0, 1)}
-STEPS = tuple(round(multiple / HORIZON**0.5, 4) for multiple in (0.3, 1, 3, 10, 30, 100))
-GAMMAS = (100, 1000, 100_000)  # the last is all but greedy
-ZS = (1, 2, 4, 16)
+STEPS = tuple(round(multiple / HORIZON**0.5, 4) for multiple in (0.1, 0.3, 1, 3, 10, 30, 100, 300))
+GAMMAS = (30, 300, 3000, 100_000)  # the last is all but greedy
+ZS = (0.5, 1, 2, 4, 16, 64)
 # PGD's default margin is all of a small budget.
 PUBLISHED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "aupd": {**FITS, "v_scale": (0.1, 0.3, 1, 3, 10)},
+    "aupd": {**FITS, "v_scale": (0.03, 0.1, 0.3, 1, 3, 10, 30, 100)},
     "pgd": {**FITS, "step": STEPS, "margin": (0,)},
-    "pgd_adaptive": {**FITS, "step": STEPS[1:5], "margin": (0,)},
+    "pgd_adaptive": {**FITS, "step": STEPS[:-1], "margin": (0,)},
     "square_cbwk": {**MEANS, "gamma": GAMMAS, "step": STEPS[1:], "z": ZS},
     "lin_cbwk": {**FITS, "step": STEPS[1:], "z": ZS},
     "lagrange_cbwlc": {**MEANS, "gamma": GAMMAS, "step": STEPS},
-    "mirror_descent": {**MEANS, "step": STEPS, "start": (0, 1, 3)},
+    "mirror_descent": {**MEANS, "step": STEPS, "start": (0, 0.3, 1, 3, 10)},
 }
 PRACTICAL: dict[str, dict[str, tuple[Any, ...]]] = {
-    "thompson": {"scale": (0.1, 0.3, 0.6, 1), "step": STEPS},
+    "thompson": {"scale": (0, 0.1, 0.3, 0.6, 1, 2), "step": STEPS},
     "resolving": FITS,
-    "pid": {**FITS, "kp": (0.01, 0.03, 0.1, 0.3, 1)},
+    "pid": {**FITS, "kp": (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)},
 }
 GRIDS = PUBLISHED | PRACTICAL
 

@@ -1,12 +1,16 @@
 """`auto` on textbook problems and on routing, against values worked by hand."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import cbwk_jax as cb
+from tests import former_agents
 
-AUTO = cb.policies.auto()
+AUTO, SAMPLES = cb.policies.auto(), Path(__file__).parent / "samples"
 
 
 def arms(rewards, costs, **options):
@@ -63,3 +67,17 @@ def test_on_real_routing_it_answers_nearly_all_and_beats_the_cheapest_model(shar
     trials = cb.run_trials(env, AUTO, 5000, [0.2], 64, 7)
     cheapest = 5000 * frame.quality[frame.model.str.startswith("llama")].mean()
     assert trials.rounds.mean() >= 4950 and trials.reward.mean() >= cheapest
+
+
+@pytest.mark.thorough(name=["many"])
+@pytest.mark.parametrize("name", former_agents.WORLDS)
+def test_an_agent_saved_under_the_earlier_model_predicts_what_it_did(name):
+    [path] = SAMPLES.glob(f"agent-format-*-auto-{name}")
+    agent = cb.Agent.load(path, former_agents.policy(name))
+    before = json.loads((SAMPLES / "agent-predictions.json").read_text())[name]
+    np.testing.assert_allclose(former_agents.predicted(agent, name), before, 1e-3, 2e-5)
+    x, rewards, costs = former_agents.world(name)
+    for row in range(9):
+        choice = agent.act(x[row])
+        agent.learn(choice.id, rewards[row, choice.arm], costs[row, choice.arm])
+    np.testing.assert_allclose(former_agents.predicted(agent, name), before, 0.3, 0.1)

@@ -63,7 +63,7 @@ class AgentConfig:
         budgets = np.where(np.array(self.budgets) > 0, self.budgets, idle)
         given = as_live(self.spec), horizon, [budgets], self.periods, self.carry_over
         stacked = checked_problem(*given)
-        return replace(stacked, budgets=stacked.budgets[0])
+        return replace(stacked, budgets=stacked.budgets[0], stop="skip")
 
     def checked_policy(self, policy: Any) -> Policy:
         check_policy("policy", policy, self.problem(), has_means=False)

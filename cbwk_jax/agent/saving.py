@@ -35,7 +35,7 @@ from cbwk_jax.engine.in_place import on_host
 from cbwk_jax.storage import identity, migrations
 from cbwk_jax.types import Policy, Sample
 
-FORMAT = 5
+FORMAT = 6
 _HEADER = "cbwk_agent"
 Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
@@ -180,6 +180,9 @@ class Stored:
         own, arrays, state = compiled.arrays(), self._arrays, compiled.agent.state
         arrays = migrations.agent_arrays(arrays, own, state) if is_old else arrays
         arrays = migrations.agent_roots(arrays, state) if self._format < 5 else arrays
+        if self._format < 6:
+            compiled.start(config.horizon, config.budgets)
+            arrays = migrations.agent_beliefs(arrays, state, config.spec)
         stored, given = (
             {k: f"{x.dtype}{list(x.shape)}" for k, x in each.items() if not k.startswith("past.")}
             for each in (arrays, own)

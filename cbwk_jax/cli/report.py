@@ -130,6 +130,9 @@ def write(
     results = results if baselines is None else _beside(results, baselines)
     tables = _tables(results)
     output.print_table(tables["summary"])
+    knowing = [] if baselines is None else baselines.policy.values.tolist()
+    if knowing:
+        print(f"{' and '.join(knowing)} are told each arm's true means; the others learn them.")
     if "growth" in tables:
         print("\nSlope of log regret on log T")
         output.print_table(tables["growth"])
@@ -141,6 +144,8 @@ def write(
     for name, table in tables.items():
         output.write_table(table, folder / f"{name}.csv")
     sys.stdout.flush()
+    labels = [f"{x} (knows the means)" if x in knowing else x for x in results.policy.values]
+    results = results.assign_coords(policy=labels)
     figures = {folder / f"{name}.{options.format}": x for name, x in _figures(results).items()}
     output.write_figures(results, figures, may_fork=options.owns_process)
     print(

@@ -132,6 +132,14 @@ class Feedback:
 
 
 @component
+class Refusal:
+    """Whether a refusal `occurred`, and the `cost` `[K]` that the arm asked for; else that is 0."""
+
+    occurred: Array
+    cost: Array
+
+
+@component
 class EarlyFeedback(Feedback):
     """What is known as a round ends, when its outcome may still be on its way.
 
@@ -142,10 +150,13 @@ class EarlyFeedback(Feedback):
         played: False if the round was skipped, and then prices should stand still. It is a plain
             True in a run that cannot skip.
         is_cost_observed: Whether this round's own cost is known already.
+        refusal: Whether the round was refused for its cost, and that cost, even where costs are
+            late. It is None unless the problem `may_refuse`, and in an `Agent`.
     """
 
     played: Array | bool
     is_cost_observed: Array | bool
+    refusal: Refusal | None = field(default=None, kw_only=True)
 
 
 @component

@@ -95,6 +95,19 @@ class Oracle(ABC):
         """
         raise NotImplementedError
 
+    def forget_arms(self, task: Task, state: State, arms: Array) -> State:
+        """Start afresh on these arms. `auto` asks it of the model of costs, when a price changes.
+
+        Args:
+            task: As in `init`.
+            state: The latest.
+            arms: `[n_arms]` booleans, which in most calls are all False.
+
+        Returns:
+            The next state; by default the same.
+        """
+        return state
+
     def refit_rounds(self, horizon: int) -> tuple[int, ...]:
         """The numbers of rounds after which `refit` is due."""
         return ()
@@ -152,6 +165,9 @@ class OracleWrapper(Oracle):
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
         return self.oracle.update(task, state, sample)
+
+    def forget_arms(self, task: Task, state: State, arms: Array) -> State:
+        return self.oracle.forget_arms(task, state, arms)
 
     def refit_rounds(self, horizon: int) -> tuple[int, ...]:
         return self.oracle.refit_rounds(horizon)

@@ -78,6 +78,7 @@ class Problem:
         budgets: `[K]`, for the whole horizon.
         horizon: T.
         periods: As in `run_trials`, like `carry_over`; None if there is one period.
+        stop: As in `run_trials`. An `Agent` refuses what it cannot pay for, so there it is "skip".
         period_end: The round at which the current period is expected to end. An `Agent` sets it,
             since real traffic need not keep to the schedule. Read it through `rounds_left`.
         overtime: How many rounds an `Agent` has played past the horizon, while the round of its
@@ -89,6 +90,7 @@ class Problem:
     horizon: int = static()
     periods: int | None = static(default=None, kw_only=True)
     carry_over: bool = static(default=False, kw_only=True)
+    stop: str = static(default="strict", kw_only=True)
     period_end: Array | None = field(default=None, kw_only=True)
     overtime: Array | None = field(default=None, kw_only=True)
 
@@ -96,6 +98,11 @@ class Problem:
     def rate(self) -> Array:
         """b = B/T for each resource."""
         return self.budgets / self.horizon
+
+    @property
+    def may_refuse(self) -> bool:
+        """Whether the run can go on after a round that could not be paid for."""
+        return self.stop == "skip" or (self.stop == "strict" and self.periods is not None)
 
     @property
     def period_starts(self) -> tuple[int, ...]:

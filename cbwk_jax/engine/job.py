@@ -56,8 +56,8 @@ class Rules:
     carry_over: bool = False
 
     def problem(self, env: Environment, budgets: Array) -> Problem:
-        periods, carry_over = self.periods, self.carry_over
-        return Problem(env.spec, budgets, self.horizon, periods=periods, carry_over=carry_over)
+        rules: Any = {"periods": self.periods, "carry_over": self.carry_over, "stop": self.stop}
+        return Problem(env.spec, budgets, self.horizon, **rules)
 
 
 def _is_list_of_budgets(series: Any, spec: Spec) -> bool:

@@ -33,6 +33,7 @@ from cbwk_jax.types import (
     Policy,
     Problem,
     QueueLaw,
+    Refusal,
     State,
     component,
 )
@@ -175,6 +176,14 @@ def book(
     return ledger, own, jnp.where(ledger.live, cost, 0.0)
 
 
+def refusal_of(trial: TrialState, observation: Observation, seen: Array, paid: Array) -> Refusal:
+    """A period that is over, and a round with no arm to play, ask for nothing."""
+    occurred = (trial.period or trial.ledger).live & ~paid
+    if observation.available is not None:
+        occurred &= observation.available.any()
+    return Refusal(occurred, jnp.where(occurred, seen[1:], 0.0))
+
+
 def absorb(
     policy: Policy,
     problem: Problem,
@@ -189,13 +198,14 @@ def absorb(
     """Book a round and tell the policy. Also return whether the round was paid, and its cost."""
     ledger, period, cost = book(problem, trial, observation, decision, mean, seen, stop)
     paid, arm = ledger.rounds > trial.ledger.rounds, jnp.asarray(decision.arm, jnp.int32)
+    refusal = refusal_of(trial, observation, seen, paid) if problem.may_refuse else None
     seen = jnp.append(seen[0], cost) if stop == "skip" else seen
     round = policy, problem, trial.state, observation, decision
     costs, buffer = trial.pending_costs, trial.delayed
     if buffer:
         late = LateRound(problem, observation, decision, jnp.where(paid, seen, 0.0), paid, draws)
         feedback, buffer, costs = late.early_feedback(buffer, costs)
-        state, pending = take_outcome(*round, feedback, is_observed=False)
+        state, pending = take_outcome(*round, replace(feedback, refusal=refusal), is_observed=False)
         state, buffer = late.deliver(policy, state, buffer, pending)
         if costs and stop == "skip":  # what an overdraft took is known at once
             costs.add(jnp.where(paid, 0.0, cost))
@@ -203,7 +213,7 @@ def absorb(
         may_skip = stop == "skip" or problem.periods or observation.available is not None
         played: Any = paid if may_skip else True
         seen = if_played(played, seen, 0.0)
-        feedback = EarlyFeedback(seen[0], seen[1:], played, True)
+        feedback = EarlyFeedback(seen[0], seen[1:], played, True, refusal=refusal)
         state, _ = take_outcome(*round, feedback, is_observed=True)
     before = trial.queue, trial.prices, trial.recorded
     queue, prices, recorded = select(paid, _reports(policy, problem, state), before)

@@ -85,7 +85,7 @@ def _greatest_costs(log: Log) -> np.ndarray:
 def _unlimited(log: Log, horizon: int, greatest: np.ndarray) -> Question:
     most = np.maximum(abs(greatest).max(axis=0), np.asarray(log.spec.scales, float)[1:])
     stacked = checked_problem(log.spec, horizon, [np.minimum(_AMPLE * horizon * most, 1e30)])
-    return Question(replace(stacked, budgets=stacked.budgets[0]), "never", greatest)
+    return Question(replace(stacked, budgets=stacked.budgets[0], stop="never"), "never", greatest)
 
 
 def _at_each_budget(stacked: Question) -> list[tuple[dict[str, Any], Question]]:
@@ -207,6 +207,7 @@ def evaluate(
     else:
         spec = replace(log.spec, restricts_arms=log.spec.restricts_arms or stop == "fallback")
         stacked = checked_problem(spec, length, budgets, periods, carry_over)
+        stacked = replace(stacked, stop="skip" if stop == "fallback" else stop)
         questions = _at_each_budget(Question(stacked, stop, greatest))
     candidates = _candidates(policies, whole, questions[0][1].problem)
 

@@ -1,8 +1,4 @@
-"""Bayesian linear regression with an offset for each arm, in units where ranges have length 1.
-
-mean(x, a) = the middle of the range + u_a + θ·x. Given θ, the offset u_a depends on its arm's
-averages alone, so a Kalman filter over θ is exact, and costs what it would without offsets.
-"""
+"""`bayes`: a few Bayesian linear models, each weighted by how well it has predicted."""
 
 from __future__ import annotations
 
@@ -13,137 +9,49 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.arrays import take
+from cbwk_jax.core.arrays import take, total
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._forgetting import forgetting, restored
 from cbwk_jax.oracles._kalman import Kalman
-from cbwk_jax.oracles._noise import LEAST_NOISE, Noise
-from cbwk_jax.oracles._prior import with_prior
+from cbwk_jax.oracles._linear_models import Forecast, Levels, models_for
+from cbwk_jax.oracles._noise import Noise, Squares, Steps
+from cbwk_jax.oracles._prior import is_reward, with_prior
 from cbwk_jax.oracles._units import influence, narrowing
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 _NINETY_PERCENT = 1.645
-# Prior standard deviations. Slopes are for features whose variances sum to 1.
-SLOPES, INTERCEPT, OFFSET = 0.18, 0.25, 0.06
-OWN_SLOPES, OWN_OFFSET = 0.28, 0.3
-_OFFSET_WORTH, _OFFSET_PENALTY = 0.03, 3.0
 
 
-def trust(counts: Array, offset_variance: Array, noise_variance: Array) -> tuple[Array, Array]:
-    """k = nτ²/(nτ² + s²), the share of an arm's mean residual that is its offset, and 1 − k."""
-    known = counts * offset_variance
-    share = 1 / (known + noise_variance)
-    return known * share, noise_variance * share
+def model_weights(odds: list[float], errors: Squares) -> Array:
+    """In proportion to odds · (Σe²)^(−n/2), which is a likelihood at any noise. `[models, M]`."""
+    fit = -errors.weight / 2 * jnp.log(errors.total + 1e-30)
+    return jax.nn.softmax(jnp.log(jnp.array(odds))[:, None] + fit, axis=0)
 
 
-def learned_offset_variance(residuals: Array, trusts: Array) -> Array:
-    """MacKay's τ² = Σû²/Σk, with a penalty that sends it to 0 unless the arms clearly differ."""
-    freedom = _OFFSET_PENALTY * jnp.maximum(trusts.sum(axis=1) - 1, 0.0)
-    squares = ((trusts * residuals) ** 2).sum(axis=1)
-    return (_OFFSET_WORTH * OFFSET**2 + squares) / (_OFFSET_WORTH + freedom)
-
-
-def standardised(task: Task, features: Array) -> Array:
-    return features if task.scaling is None else task.scaling.apply(features)
-
-
-def repeated(tree: Any, shape: tuple[int, ...]) -> Any:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape), tree)
+def averaged(weights: Array, forecasts: list[Forecast]) -> Forecast:
+    each = list(zip(weights, forecasts, strict=True))
+    return total(w * mean for w, (mean, _) in each), total(w * v for w, (_, v) in each)
 
 
 @component
 class Belief:
-    """`fits` holds θ. Each arm has its `counts` `[A]`, and its mean `features` and `values`."""
+    """`fits` holds θ. Each arm has its `counts` `[A]`, and its mean `features` and `values`.
+
+    Values are shares of the way up their range. `errors` are each model's, as `[models, M]`.
+    """
 
     fits: Kalman
     counts: Array
     features: Array
     values: Array
-    offset_variance: Array
+    errors: Squares
     noise: Noise
 
-
-class CommonSlopes:
-    """One θ for each target, with an intercept. How far arms differ beyond it is learned."""
-
-    offset = OFFSET
-
-    def features(self, task: Task, features: Array) -> Array:
-        x = standardised(task, features)
-        return jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1))], axis=-1)
-
-    def deviations(self, d: int) -> list[float]:
-        return [SLOPES] * (d - 1) + [INTERCEPT]
-
-    def prior(self, task: Task, d: int) -> Kalman:
-        return repeated(Kalman.prior(self.deviations(d)), (task.n_targets,))
-
-    def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
-        return jax.vmap(Kalman.project, (0, 0, None))(belief.fits, x, 1.0)
-
-    def project_one(self, belief: Belief, x: Array, arm: Array) -> tuple[Array, Array]:
-        return self.project(belief, x)
-
-    def step(
-        self, belief: Belief, x: Array, played: Array, error: Array, variance: Array
-    ) -> Kalman:
-        step = jax.vmap(Kalman.absorb, (0, 0, 0, 0, None))
-        return step(belief.fits, x, error, jnp.maximum(variance, LEAST_NOISE**2), played.sum())
-
-    def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
-        fitted = belief.fits.mean @ belief.features.T
-        return learned_offset_variance(belief.values - middle - fitted, trusts)[:, None]
-
-
-class OwnSlopes:
-    """A θ for each target and arm, whose prior is in proportion to that arm's scale."""
-
-    offset = OWN_OFFSET
-
-    def features(self, task: Task, features: Array) -> Array:
-        return standardised(task, features)
-
-    def deviations(self, d: int) -> list[float]:
-        return [OWN_SLOPES] * d
-
-    def prior(self, task: Task, d: int) -> Kalman:
-        return repeated(Kalman.prior(self.deviations(d)), (task.n_targets, task.n_arms))
-
-    def project(self, belief: Belief, x: Array) -> tuple[Array, Array]:
-        return jax.vmap(jax.vmap(Kalman.project))(belief.fits, x, belief.noise.scale)
-
-    def project_one(self, belief: Belief, x: Array, arm: Array) -> tuple[Array, Array]:
-        # Lanes of trials play different arms, so all arms are cheaper than a gather of one.
-        mean, variance = self.project(belief, x[:, None].repeat(len(belief.counts), axis=1))
-        return take(mean.T, arm), take(variance.T, arm)
-
-    def step(
-        self, belief: Belief, x: Array, played: Array, error: Array, variance: Array
-    ) -> Kalman:
-        step = jax.vmap(jax.vmap(Kalman.absorb, (0, 0, None, None, 0)))
-        x = x[:, None].repeat(len(played), axis=1)  # as in `project_one`, whose products it shares
-        return step(belief.fits, x, error, variance, played * belief.noise.scale)
-
-    def offset_variance(self, belief: Belief, middle: Array, trusts: Array) -> Array:
-        return belief.offset_variance
-
-
-def _slopes(task: Task) -> CommonSlopes | OwnSlopes:
-    is_apart = task.shared_context or (task.scaling is not None and task.scaling.in_blocks)
-    return OwnSlopes() if is_apart else CommonSlopes()
-
-
-def _low(task: Task) -> Array:
-    return (task.usual_ranges[:, 0] / task.scales)[:, None]
-
-
-def _weighed(task: Task, belief: Belief) -> tuple[Array, Array, Array, Array]:
-    """s², k, and the mean and variance of the middle + u_a if θ were 0; each `[M, A]`."""
-    noise = belief.noise.variance(belief.counts, belief.values - _low(task))
-    trusts, rest = trust(belief.counts, belief.offset_variance, noise)
-    level = trusts * belief.values + rest * (_low(task) + 0.5)
-    return noise, trusts, level, rest * belief.offset_variance
+    @property
+    def levels(self) -> Levels:
+        noise = self.noise
+        return Levels.of(self.counts, self.values, noise.variance, noise.scale, self.features)
 
 
 def _drawn_in(
@@ -164,62 +72,65 @@ class Bayes(Oracle):
     learns_apart = True
 
     def init(self, task: Task, draws: Draws) -> Belief:
-        slopes, m, a = _slopes(task), task.n_targets, task.n_arms
-        d = len(slopes.features(task, jnp.zeros(task.n_features)))
+        models, m, a = models_for(task), task.n_targets, task.n_arms
+        d = len(models.deviations)
         averages = jnp.zeros(a, jnp.int32), jnp.zeros((a, d)), jnp.zeros((m, a))
-        offsets = jnp.full((m, 1), slopes.offset**2, float)
-        return Belief(slopes.prior(task, d), *averages, offsets, Noise.unknown(task))
+        noise = Noise.unknown(~is_reward(task), a, models.has_scales)
+        return Belief(models.prior(), *averages, Squares.guessed(len(models.odds), m), noise)
 
     def predict(self, task: Task, state: Belief, observation: Observation) -> Estimate:
-        slopes, unit = _slopes(task), task.scales[:, None]
-        noise, trusts, level, doubt = _weighed(task, state)
-        x = slopes.features(task, observation.features) - trusts[..., None] * state.features
-        mean, variance = slopes.project(state, x)
-        doubt = jnp.where(state.counts > 0, doubt, jnp.maximum(doubt, slopes.offset**2))
-        variance *= narrowing(task, observation.features) ** 2
-        deviation = unit * jnp.sqrt(variance + doubt)
-        bounds = Estimate.around(unit * (level + mean), _NINETY_PERCENT * deviation, task.ranges)
-        return replace(bounds, deviation=deviation, noise=unit * jnp.sqrt(noise))
+        models, levels, unit = models_for(task), state.levels, task.scales[:, None]
+        forecasts = models.forecasts(state.fits, levels, models.features(observation.features))
+        mean, variance = averaged(model_weights(models.odds, state.errors)[..., None], forecasts)
+        mean = task.usual_ranges[:, :1] + unit * mean
+        deviation = unit * jnp.sqrt(variance) * narrowing(task, observation.features)
+        bounds = Estimate.around(mean, _NINETY_PERCENT * deviation, task.ranges)
+        return replace(bounds, deviation=deviation, noise=unit * jnp.sqrt(levels.noise))
 
     def update(self, task: Task, state: Belief, sample: Sample) -> Belief:
-        slopes, arm, values = _slopes(task), sample.arm, sample.values / task.scales
+        models, arm = models_for(task), sample.arm
         played = ((jnp.arange(task.n_arms) == arm) & (sample.weight > 0)).astype(float)
-        features = slopes.features(task, sample.features)
+        values = (sample.values - task.usual_ranges[:, 0]) / task.scales
+        is_below = sample.values < task.ranges[:, 0]
+        state = replace(state, noise=state.noise.having_seen(values, is_below, played))
         pull = influence(task, sample.features)
-        features, values = _drawn_in(state, arm, pull, features, values)
-        trusts = _weighed(task, state)[1]  # as in `predict`, so they cost nothing
-        state = replace(state, noise=state.noise.having_seen(task, sample, played))
+        x, values = _drawn_in(state, arm, pull, models.features(sample.features), values)
 
-        noise, trusted, level, doubt = (take(x.T, arm) for x in _weighed(task, state))
-        x = features - trusted[:, None] * take(state.features, arm)
-        mean, variance = slopes.project_one(state, x, arm)
-        error, share = values - level - mean, noise / (noise + doubt + variance)
+        levels, steps = state.levels, Steps.of(played, state.counts)
+        noise, scale = take(levels.noise.T, arm), take(levels.scale.T, arm)
+        forecasts = models.forecasts_of(state.fits, levels, x, arm)
+        misses = jnp.stack([(values - mean) / scale for mean, _ in forecasts])
+        errors = state.errors.plus(misses**2, steps.repeated.sum(), steps.of_all)
+        mean, variance = averaged(model_weights(models.odds, errors), forecasts)
 
-        counts = state.counts + played.astype(jnp.int32)
-        step = played / jnp.maximum(counts, 1)
-        after = Belief(
-            slopes.step(state, x, played, error, noise + doubt),
-            counts,
-            state.features + step[:, None] * (features - state.features),
+        after = state.noise.after_error(values - mean, noise / (noise + variance), scale, steps)
+        # With the noise from before, an outlier would outweigh the outcomes that follow it.
+        levels, step = replace(levels, noise=after.variance), played / (state.counts + 1)
+        return Belief(
+            models.taught(state.fits, levels, x, values, arm, played),
+            state.counts + played.astype(jnp.int32),
+            state.features + step[:, None] * (x - state.features),
             state.values + step * (values[:, None] - state.values),
-            state.offset_variance,
-            state.noise.after_error(error, share, played, counts),
-        )
-        offsets = slopes.offset_variance(state, _low(task) + 0.5, trusts)
-        return replace(
-            after, offset_variance=jnp.where(played.any(), offsets, after.offset_variance)
+            errors,
+            after,
         )
 
     def forget(self, task: Task, state: Belief, kept: Array, round: Array) -> Belief:
-        d = state.features.shape[1]
-        x = restored(d, kept, round) / jnp.array(_slopes(task).deviations(d))
+        deviations = models_for(task).deviations
+        x = restored(len(deviations), kept, round) / jnp.array(deviations)
 
         def fade(fit: Kalman) -> Kalman:
-            weaker = Kalman(fit.mean, fit.root.over(jnp.sqrt(kept)))
-            return weaker.absorb(x, -(x @ fit.mean), jnp.ones(()), 1.0)
+            weaker = Kalman(fit.means, fit.root.over(jnp.sqrt(kept)))
+            return weaker.absorb(x, jnp.zeros(()), jnp.ones(()), 1.0)
 
-        each = jax.vmap(fade) if state.fits.mean.ndim == 2 else jax.vmap(jax.vmap(fade))
+        each = jax.vmap(fade) if state.fits.means[0].ndim == 2 else jax.vmap(jax.vmap(fade))
         return replace(state, fits=each(state.fits), counts=kept * state.counts)
+
+    def forget_arms(self, task: Task, state: Belief, arms: Array) -> Belief:
+        fits = models_for(task).restarted(state.fits, arms)
+        return replace(
+            state, fits=fits, counts=~arms * state.counts, noise=state.noise.without(arms)
+        )
 
 
 @factory

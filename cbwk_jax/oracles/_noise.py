@@ -1,4 +1,4 @@
-"""What `bayes` learns of each arm's noise and scale, as `[M, A]`. Ranges have length 1."""
+"""What `bayes` learns of each arm's noise and scale, as `[M, A]`. Ranges run from 0 to 1."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.types import Sample, Task, component
+from cbwk_jax.types import component, static
 
-FIRST_NOISE = 0.2  # before any data, as a share of an arm's scale
+FIRST_NOISE = 0.13  # before any data, as a share of an arm's scale
 BORROWED = 16.0  # the observations that the other arms' noise is worth to an arm
-HEADROOM = 6.0  # an arm's scale, over its largest outcome
 LEAST_NOISE = 1e-4  # as a share of the scale; float32 could not follow less
+_FAIR_COIN = 0.25  # its variance
 
 
 @component
@@ -22,75 +22,104 @@ class Squares:
     total: Array
     weight: Array
 
+    @staticmethod
+    def guessed(*shape: int) -> Squares:
+        return Squares(jnp.full(shape, FIRST_NOISE**2, float), jnp.ones(shape[-1:]))
+
     def plus(self, square: Array, weight: Array, step: Array) -> Squares:
         """`step` is 1/n."""
         kept = 1 - step
         return Squares(kept * self.total + weight * square, kept * self.weight + weight)
 
-    def mean(self, prior: Array | float, worth: Array | float) -> Array:
-        return (worth * prior + self.total) / (worth + self.weight)
-
 
 @component
 class Noise:
-    """`pooled` `[M]` is over all arms, each in its own scale.
+    """`pooled` `[M]` is over all arms, each in its own scale. The flags are `[M]` too.
 
-    `is_binary` `[M]` says that every outcome has been an end of the range, and `is_bounded` that
-    none has been outside it.
+    Attributes:
+        is_two_valued: Every outcome has been 0, or the only other value that its arm has given.
+        has_ends: Some outcome has been 0 or 1.
+        is_bounded_cost: The target is a cost, and none has been below the range.
+        has_scales: Whether arms may differ in scale, as they may if each has its own slopes.
     """
 
     own: Squares
     pooled: Squares
     largest: Array
-    is_binary: Array
-    is_bounded: Array
+    is_two_valued: Array
+    has_ends: Array
+    is_bounded_cost: Array
+    has_scales: bool = static()
 
     @staticmethod
-    def unknown(task: Task) -> Noise:
-        each, yes = jnp.zeros((task.n_targets, task.n_arms)), jnp.ones(task.n_targets, bool)
-        return Noise(Squares(each, each), Squares(each[:, 0], each[:, 0]), each, yes, yes)
+    def unknown(is_cost: Array, n_arms: int, has_scales: bool) -> Noise:
+        each, yes = jnp.zeros((len(is_cost), n_arms)), jnp.ones_like(is_cost)
+        own, pooled = Squares(each, each), Squares.guessed(len(is_cost))
+        return Noise(own, pooled, each, yes, ~yes, is_cost, has_scales)
+
+    @property
+    def is_coin(self) -> Array:
+        """Whether outcomes are all or nothing, as clicks and sales are."""
+        return self.is_two_valued & self.has_ends
 
     @property
     def scale(self) -> Array:
-        """An arm whose outcomes are all tiny varies by tiny amounts, unless noise is added on."""
-        is_known = (self.largest > 0) & self.is_bounded[:, None]
-        return jnp.where(is_known, jnp.clip(HEADROOM * self.largest, 1e-8, 1.0), 1.0)
+        """An arm whose outcomes are all tiny varies by tiny amounts, unless noise is added on.
 
-    def variance(self, counts: Array, heights: Array) -> Array:
-        """s², for arms whose outcomes average `heights` above the low end of the range.
-
-        A few equal outcomes of 0 or 1 look like no noise, so those borrow p(1 − p), with two
-        successes and two failures added.
+        That is not assumed of other rewards than coins, since one poor draw would then rule an arm
+        out. A cost that is underrated gets played, and so corrected.
         """
-        chance = (counts * heights + 2) / (counts + 4)
-        pooled = self.pooled.mean(FIRST_NOISE**2, 2 / (1 + self.pooled.weight) ** 2)
-        usual = pooled[:, None] * self.scale**2
-        prior = jnp.where(self.is_binary[:, None], chance * (1 - chance), usual)
-        return jnp.maximum(self.own.mean(prior, BORROWED), (LEAST_NOISE * self.scale) ** 2)
+        if not self.has_scales:
+            return jnp.ones_like(self.largest)
+        is_known = (self.largest > 0) & (self.is_coin | self.is_bounded_cost)[:, None]
+        return jnp.where(is_known, jnp.clip(self.largest, 1e-8, 1.0), 1.0)
 
-    def having_seen(self, task: Task, sample: Sample, played: Array) -> Noise:
-        """What an outcome says by itself, before it is compared with a prediction."""
-        (low, high), values, is_idle = task.ranges.T, sample.values, sample.weight == 0
+    @property
+    def variance(self) -> Array:
+        """s². A few equal tosses look like no noise, so coins borrow that of a fair one."""
+        pooled = self.pooled.total / jnp.maximum(self.pooled.weight, 1e-30)
+        usual = jnp.where(self.is_coin, _FAIR_COIN, jnp.maximum(pooled, LEAST_NOISE**2))
+        borrowed = (BORROWED * usual)[:, None] * self.scale**2
+        own = (borrowed + self.own.total) / (BORROWED + self.own.weight)
+        return jnp.maximum(own, (LEAST_NOISE * self.scale) ** 2)
+
+    def having_seen(self, values: Array, is_below: Array, played: Array) -> Noise:
+        """What outcomes `[M]` say by themselves. `played` `[A]` marks their arm, if any."""
+        largest, is_idle = (played * self.largest).sum(axis=1), played.sum() == 0
+        is_usual = (values == 0) | (values == largest) | ((largest == 0) & ~is_below)
         return replace(
             self,
-            largest=jnp.maximum(self.largest, played * abs(values / task.scales)[:, None]),
-            is_binary=self.is_binary & (is_idle | (values == low) | (values == high)),
-            is_bounded=self.is_bounded & (is_idle | ((low <= values) & (values <= high))),
+            largest=jnp.maximum(self.largest, played * abs(values)[:, None]),
+            is_two_valued=self.is_two_valued & (is_idle | is_usual),
+            has_ends=self.has_ends | (~is_idle & ((values == 0) | (values == 1))),
+            is_bounded_cost=self.is_bounded_cost & (is_idle | ~is_below),
         )
 
-    def after_error(self, error: Array, share: Array, played: Array, counts: Array) -> Noise:
-        """Take in errors `[M]`, of whose expected square this `share` is noise and the rest doubt.
+    def without(self, arms: Array) -> Noise:
+        own = Squares(~arms * self.own.total, ~arms * self.own.weight)
+        return replace(self, own=own, largest=~arms * self.largest)
 
-        `played` `[A]` marks the arm, if any, and `counts` includes this round.
-        """
-        square, weight = share * error**2, played.sum() * share
-        scale = (played * self.scale).sum(axis=1) + (1 - played.sum())
-        own_step, step = (
-            played / jnp.maximum(counts, 1),
-            played.sum() / jnp.maximum(counts.sum(), 1),
-        )
-        return replace(
-            self,
-            own=self.own.plus(square[:, None], played * share[:, None], own_step),
-            pooled=self.pooled.plus(square / scale**2, weight, step),
-        )
+    def after_error(self, error: Array, share: Array, scale: Array, steps: Steps) -> Noise:
+        """Take in errors `[M]`, of whose expected square this `share` is noise."""
+        square, weights, step = error**2, steps.repeated * share[:, None], steps.of_all
+        own = self.own.plus((share * square)[:, None], weights, steps.of_each)
+        pooled = self.pooled.plus(share * square / scale**2, steps.repeated.sum() * share, step)
+        return replace(self, own=own, pooled=pooled)
+
+
+@component
+class Steps:
+    """An arm's first outcome says how arms differ, and nothing of noise, so only repeats count.
+
+    `repeated` `[A]` marks the arm, if it was played before. The others are 1/n, or 0 if it was not.
+    """
+
+    repeated: Array
+    of_each: Array
+    of_all: Array
+
+    @staticmethod
+    def of(played: Array, counts_before: Array) -> Steps:
+        repeated = played * (counts_before > 0)
+        repeats = jnp.maximum(counts_before - 1, 0).sum()
+        return Steps(repeated, repeated / (counts_before + 1), repeated.sum() / (repeats + 2))

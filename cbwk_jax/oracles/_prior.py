@@ -95,6 +95,9 @@ class WithPrior(OracleWrapper):
     def update(self, task: Task, state: State, sample: Sample) -> State:
         return self.oracle.update(task, state[0], sample), count_pull(state[1], sample)
 
+    def forget_arms(self, task: Task, state: State, arms: Array) -> State:
+        return self.oracle.forget_arms(task, state[0], arms), state[1]
+
     def refit(self, task: Task, state: State, rounds: Array) -> State:
         return self.oracle.refit(task, state[0], rounds), state[1]
 

@@ -93,7 +93,7 @@ def _fixed_arms(data: xr.Dataset, ax: Axes) -> tuple[list[Any], list[str]]:
 
 def _keeps_to_one_arm(own: xr.Dataset) -> bool:
     """A line from one arm to the next would show what only a mix of them earns."""
-    return own.policy.item() == "best_arm" or bool(((own.pulls > 0).sum("arm") <= 1).all())
+    return own.policy.item().startswith("best_arm") or bool(((own.pulls > 0).sum("arm") <= 1).all())
 
 
 def frontier(

@@ -14,19 +14,25 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles import bayes, forgetting
 from cbwk_jax.oracles._prior import without_default_prior
-from cbwk_jax.policies import _reserve
 from cbwk_jax.policies._awaited import Awaited
-from cbwk_jax.policies._compose import lagrangian
+from cbwk_jax.policies._compose import lagrangian, one_period
 from cbwk_jax.policies._learner import Learning, checked_learner
-from cbwk_jax.policies._optimism import Beliefs, optimistic_point, plays_left
+from cbwk_jax.policies._optimism import (
+    Beliefs,
+    correlation,
+    has_much_to_lose,
+    optimistic_point,
+    untried_as_free,
+)
 from cbwk_jax.policies._paced import (
     HIGHEST_PRICE,
     adagrad_step,
     bill_over_reward,
-    early_end_target,
     loosened,
     unit_rate,
 )
+from cbwk_jax.policies._rechecks import Rechecks
+from cbwk_jax.policies._reserve import cheapest, fallback_round, reserve_penalty
 from cbwk_jax.policies._selection import affordable, among
 from cbwk_jax.types import (
     Budget,
@@ -41,18 +47,23 @@ from cbwk_jax.types import (
     component,
 )
 
-FIRST_WORTH = 0.17  # the reward a round that all the budgets are first thought to be worth
-STEP = 0.13
+STEP = 0.2  # also the reward a round that all the budgets are first thought to be worth
+WINDOW = 4.0  # running means cover about the last quarter of the rounds
 
 
 def price_step(prices: Array, rate: Array) -> Array:
     """η: each price moves with its own size, and with what all the budgets are worth."""
-    return STEP * (0.1 / rate) ** 0.15 * (prices + 0.2 * total(prices * rate) / rate + 0.17)
+    return STEP * (prices + STEP * (total(prices * rate) + STEP**2) / rate)
+
+
+def running_mean(mean: Array, value: Array, round: Array) -> Array:
+    """It gives round t the weight 4/(t + 4)."""
+    return mean + (value - mean) * (WINDOW / (round + WINDOW))
 
 
 def recent_squares(squares: Array, excess: Array, round: Array) -> Array:
-    """Σg², with round t's weight in proportion to t, so that one early shock fades."""
-    return squares * (round + 1) / (round + 2) + 2 * excess**2
+    """Σg², weighted as in a running mean, so that one early shock fades."""
+    return jnp.maximum(squares * (round + 2) / (round + 1 + WINDOW) + WINDOW * excess**2, 1e-30)
 
 
 def pressure(even: Array, rate: Array) -> Array:
@@ -60,9 +71,11 @@ def pressure(even: Array, rate: Array) -> Array:
     return 1 / jnp.clip(even / rate, 0.1, 10.0)
 
 
-def running_mean(mean: Array, value: Array, round: Array) -> Array:
-    """It gives round t the weight 4/(t + 4)."""
-    return mean + (value - mean) * (4 / (round + 4))
+def spending_target(prices: Array, usual: Array, remaining: Array, even: Array) -> Array:
+    """Where rounds do not pay, the run will end early, so R is spread over those that it lasts."""
+    burn = total(prices * usual[1:]) / jnp.maximum(total(prices * remaining), 1e-20)
+    early = remaining * jnp.minimum(burn, 1.0)
+    return jnp.where(bill_over_reward(prices, usual) >= 1, jnp.maximum(even, early), even)
 
 
 def best_by_rank(scores: Array, ranks: Array) -> Array:
@@ -73,10 +86,14 @@ def best_by_rank(scores: Array, ranks: Array) -> Array:
 
 @component
 class AutoState:
-    """`ranks` are drawn for each trial, so that the arms' order decides nothing.
+    """Each of the last five is None in a run that has no use for it.
 
-    `usual` averages the chosen arms' reward and costs, `fallback` the cheapest arms', and
-    `leader` the most played arm's; with a null arm they are None. Late feedback is `awaited`.
+    Attributes:
+        ranks: Drawn for each trial, so that the arms' order decides nothing.
+        products: The running mean of the products of the targets' errors, `[1 + K, 1 + K]`.
+        usual: The running mean of the best-looking arm's reward and costs, with no null arm.
+        fallback: Likewise, of the cheapest arm's.
+        refused: What each arm would have cost when it was last refused, `[K, A]`.
     """
 
     learned: list[State]
@@ -85,14 +102,12 @@ class AutoState:
     prices: Array
     squares: Array
     pressure: Array
+    products: Array
     usual: Array | None
     fallback: Array | None
-    leader: Array | None
-    awaited: Awaited | None = None
-
-    @property
-    def most_played(self) -> Array:
-        return best_by_rank(self.plays, self.ranks)
+    refused: Array | None
+    awaited: Awaited | None
+    rechecks: Rechecks | None
 
     @property
     def charged(self) -> Array:
@@ -123,61 +138,113 @@ class Auto(Learning):
     memory: Array | None = None
 
     def init(self, problem: Problem, draws: Draws) -> AutoState:
-        rate, n = unit_rate(problem), problem.spec.n_actions
-        mean = None if problem.spec.null_arm else jnp.zeros(1 + len(rate))
+        spec, rate = problem.spec, unit_rate(problem)
+        n, k = spec.n_actions, spec.n_resources
+        is_live, usual = problem.overtime is not None, None if spec.null_arm else jnp.zeros(1 + k)
         return AutoState(
             self.learner.init(problem, draws),
             draws.uniform("ranks", (n,)),
             jnp.zeros(n),
-            jnp.minimum(FIRST_WORTH / (len(rate) * rate), HIGHEST_PRICE),
+            jnp.minimum(STEP / (k * rate), HIGHEST_PRICE),
             jnp.maximum(rate**2, 1e-30),
-            jnp.ones_like(rate),
-            mean,
-            mean,
-            mean,
-            Awaited.nothing(problem.spec) if problem.spec.delays else None,
+            jnp.ones(k),
+            jnp.zeros((1 + k, 1 + k)),
+            usual,
+            usual,
+            jnp.full((k, n), -jnp.inf, float) if problem.may_refuse and not is_live else None,
+            Awaited.nothing(spec) if spec.delays else None,
+            Rechecks.start(spec) if problem.periods or is_live else None,
         )
 
-    def _outlook(
-        self, problem: Problem, state: AutoState, observation: Observation
-    ) -> tuple[Beliefs, Array, Array]:
-        """The beliefs, each arm's score, and the costs c̃ that went into it."""
-        spec, unit = problem.spec, problem.spec.scales[:, None]
+    def _beliefs(self, problem: Problem, state: AutoState, observation: Observation) -> Beliefs:
+        unit = problem.spec.scales[:, None]
         estimate = self.learner.predict(problem, state.learned, observation)
-        variance = (estimate.uncertainty / unit) ** 2
-        noise = variance if estimate.noise is None else (estimate.noise / unit) ** 2
+        mean, deviation = estimate.mean * (1 / unit), estimate.uncertainty * (1 / unit)
+        noise = deviation if estimate.noise is None else estimate.noise * (1 / unit)
+        ranges = problem.spec.usual_ranges / unit
+        return Beliefs(mean, deviation, noise, correlation(state.products), ranges, state.plays)
+
+    def _outlook(
+        self, problem: Problem, state: AutoState, observation: Observation, beliefs: Beliefs
+    ) -> tuple[Array, Array]:
+        """Each arm's score, and the costs c̃ that went into it."""
+        spec, scaling = problem.spec, problem.spec.scaling
         if state.awaited is not None:
-            variance = state.awaited.once_heard(variance, noise)
-        beliefs = Beliefs(
-            estimate.mean / unit, variance, noise, spec.usual_ranges / unit, state.plays
-        )
-        d = spec.n_features if spec.scaling is None else len(spec.scaling.centre)
-        n = plays_left(beliefs, *_left_in_all(problem, observation))
-        reward, cost = optimistic_point(beliefs, state.charged, n, max(d, 1))
-        return beliefs, among(observation.available, lagrangian(reward, cost, state.charged)), cost
+            deviation = state.awaited.once_heard(beliefs.deviation, beliefs.noise)
+            beliefs = replace(beliefs, deviation=deviation)
+        is_apart = spec.shared_context or (scaling is not None and scaling.in_blocks)
+        costs = untried_as_free(beliefs) if is_apart else beliefs.mean[1:]
+        d = max(spec.n_features if scaling is None else len(scaling.centre), 1)
+        left = _left_in_all(problem, observation)
+        reward, costs = optimistic_point(beliefs, costs, state.charged, left, d)
+        if state.refused is not None:
+            costs = jnp.where(state.plays > 0, costs, jnp.maximum(costs, state.refused))
+        scores = lagrangian(reward, costs, state.charged)
+        if state.rechecks is not None:
+            scores += state.rechecks.bonus(spec, one_period(problem).horizon)
+        return scores, costs
 
     def decide(
         self, problem: Problem, state: AutoState, observation: Observation, draws: Draws
     ) -> Decision:
-        beliefs, scores, cost = self._outlook(problem, state, observation)
-        (remaining, rounds), available = _left(problem, observation), observation.available
-        if state.fallback is not None and state.leader is not None:
-            cheapest = _reserve.cheapest(beliefs, unit_rate(problem), available)
-            spare = remaining - rounds * state.fallback[1:]
-            least = _reserve.reserve_penalty(
-                beliefs, cost, cheapest, state.charged, state.fallback, spare
-            )
-            spare, step = remaining - rounds * state.leader[1:], state.leader - state.fallback
-            volatility_penalty = _reserve.volatility_penalty(
-                beliefs, cost, state.most_played, state.charged, step, spare
-            )
-            scores -= jnp.maximum(least, volatility_penalty)
+        beliefs, spec = self._beliefs(problem, state, observation), problem.spec
+        scores, needs = self._outlook(problem, state, observation, beliefs)
+        remaining, rounds = _left(problem, observation)
+        if (fallback := state.fallback) is not None:
+            arm = cheapest(beliefs, unit_rate(problem), observation.available)
+            spare = remaining - rounds * fallback[1:]
+            scores -= reserve_penalty(beliefs, needs, arm, state.charged, fallback, spare)
+        if problem.stop in ("strict", "paper") and problem.periods is None:
+            # One try may end the run, so an arm of unknown cost needs room for the greatest.
+            is_unknown = (state.plays == 0) & (beliefs.deviation[1:] > 0)
+            is_feared = is_unknown & has_much_to_lose(beliefs, remaining, rounds)
+            needs = jnp.where(is_feared, beliefs.ranges[1:, 1:], needs)
         if state.awaited is not None:
-            cost = jnp.where(state.awaited.is_unheard(state.plays), beliefs.mean[1:], cost)
+            needs = jnp.where(state.awaited.is_unheard(state.plays), beliefs.mean[1:], needs)
             remaining = jnp.maximum(remaining, 0.0)
-        arm = best_by_rank(affordable(scores, cost, remaining, available), state.ranks)
-        chosen = take(beliefs.mean.T, jnp.maximum(arm, 0)) * problem.spec.scales
+        arm = best_by_rank(affordable(scores, needs, remaining, observation.available), state.ranks)
+        chosen = take(beliefs.mean.T, jnp.maximum(arm, 0)) * spec.scales
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
+
+    def _moved(
+        self,
+        problem: Problem,
+        state: AutoState,
+        observation: Observation,
+        decision: Decision,
+        feedback: EarlyFeedback,
+    ) -> dict[str, Array]:
+        """The prices and running means after a paid round."""
+        beliefs, unit = self._beliefs(problem, state, observation), problem.spec.scales
+        t, rate, moved = observation.round, unit_rate(problem), dict[str, Array]()
+        t = t if self.memory is None else jnp.minimum(t, self.memory)
+        remaining, rounds = _left(problem, observation)
+        target = even = remaining / rounds
+        if state.usual is not None and state.fallback is not None:
+            arm = cheapest(beliefs, rate, observation.available)
+            moved["fallback"] = running_mean(
+                state.fallback, fallback_round(beliefs, arm, rounds), t
+            )
+            scores = lagrangian(beliefs.mean[0], beliefs.mean[1:], state.charged)
+            best = jnp.maximum(best_by_rank(among(observation.available, scores), state.ranks), 0)
+            moved["usual"] = usual = running_mean(state.usual, take(beliefs.mean.T, best), t)
+            target = spending_target(state.prices * state.pressure, usual, remaining, even)
+        excess = decision.cost_estimate / unit[1:] - target
+        squares = recent_squares(state.squares, excess, t)
+        prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
+        return moved | {"prices": prices, "squares": squares, "pressure": pressure(even, rate)}
+
+    def _products(
+        self, problem: Problem, state: AutoState, beliefs: Beliefs, arm: Array, errors: Array
+    ) -> Array:
+        """Late errors come in a later round, and then keep together if they arrive together."""
+        arm = jnp.maximum(arm, 0)
+        size = jnp.hypot(take(beliefs.deviation.T, arm), take(beliefs.noise.T, arm))
+        errors = jnp.where(size > 0, errors / (problem.spec.scales * size), 0.0).clip(-1e6, 1e6)
+        n = state.plays[: problem.spec.n_arms].sum()
+        return state.products * jnp.where(
+            arm < problem.spec.n_arms, (n + 1) / (n + 1 + WINDOW), 1.0
+        ) + (errors * errors[:, None])
 
     def advance(
         self,
@@ -187,44 +254,38 @@ class Auto(Learning):
         decision: Decision,
         feedback: EarlyFeedback,
     ) -> tuple[AutoState, Any]:
-        beliefs, scores, _ = self._outlook(problem, state, observation)
-        t, rate, moved = observation.round, unit_rate(problem), dict[str, Array]()
-        t = t if self.memory is None else jnp.minimum(t, self.memory)
-        remaining, rounds = _left(problem, observation)
-        target = even = remaining / rounds
-        if state.usual is not None and state.fallback is not None and state.leader is not None:
-            chosen = jnp.append(decision.reward_estimate, decision.cost_estimate)
-            usual = running_mean(state.usual, chosen / problem.spec.scales, t)
-            cheapest = _reserve.cheapest(beliefs, rate, observation.available)
-            fallback, leader = (
-                running_mean(mean, _reserve.fallback_round(beliefs, arm, rounds), t)
-                for mean, arm in [(state.fallback, cheapest), (state.leader, state.most_played)]
-            )
-            moved = {"usual": usual, "fallback": fallback, "leader": leader}
-            early = early_end_target(state.prices * state.pressure, usual, remaining)
-            target = jnp.maximum(even, early)
-        # Prices answer to the arm that they favour, even while the reserve holds it back.
-        favoured = jnp.maximum(best_by_rank(scores, state.ranks), 0)
-        excess = take(beliefs.mean.T, favoured)[1:] - target
-        squares = recent_squares(state.squares, excess, t)
-        prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
-        moved |= {"prices": prices, "squares": squares, "pressure": pressure(even, rate)}
-        actions, played = jnp.arange(len(scores)), feedback.played
-        chosen, awaited, memo = (actions == decision.arm) & played, state.awaited, None
+        actions, played, memo = jnp.arange(len(state.plays)), feedback.played, None
+        chosen, awaited, refused = (actions == decision.arm) & played, state.awaited, state.refused
+        errors = jnp.append(
+            feedback.reward - decision.reward_estimate, feedback.cost - decision.cost_estimate
+        )
+        beliefs = self._beliefs(problem, state, observation)
+        products = self._products(problem, state, beliefs, decision.arm, errors)
+        products = if_played(played, products, state.products)
+        if refused is not None and (refusal := feedback.refusal) is not None:
+            cost = (refusal.cost / problem.spec.scales[1:])[:, None]
+            refused = jnp.where((actions == decision.arm) & refusal.occurred, cost, refused)
         if awaited is not None:
             asked = (chosen & (actions < problem.spec.n_arms)).astype(float)
             awaited = awaited.asking(state.plays, asked, feedback.is_cost_observed)
             memo = asked.sum(), awaited.guesses
             # While guesses are held against the budget, what remains says nothing of prices.
             played &= awaited.settled == awaited.guesses
-        after = replace(state, **if_played(played, moved, {k: vars(state)[k] for k in moved}))
-        return replace(after, plays=state.plays + chosen, awaited=awaited), memo
+        moved = self._moved(problem, state, observation, decision, feedback)
+        moved = if_played(played, moved, {name: vars(state)[name] for name in moved})
+        rechecks = state.rechecks and state.rechecks.after_round(actions == decision.arm)
+        parts = {"products": products, "refused": refused, "awaited": awaited, "rechecks": rechecks}
+        return replace(state, plays=state.plays + chosen, **moved, **parts), memo
 
     def learn(self, problem: Problem, state: AutoState, sample: Sample) -> AutoState:
-        state, is_own = (
-            super().learn(problem, state, sample),
-            jnp.arange(len(state.plays)) == sample.arm,
-        )
+        if state.rechecks is not None and sample.has_costs:
+            may_suspect = sample.round >= one_period(problem).horizon
+            heard = sample.arm, sample.values[1:], sample.weight > 0, may_suspect
+            rechecks, changed = state.rechecks.having_heard(*heard)
+            learned = self.learner.forget_costs(problem, state.learned, changed)
+            state = replace(state, learned=learned, rechecks=rechecks)
+        state = super().learn(problem, state, sample)
+        is_own = jnp.arange(len(state.plays)) == sample.arm
         if sample.is_past:
             return replace(state, plays=state.plays + sample.weight * is_own)
         if state.awaited is None:
@@ -252,8 +313,8 @@ def auto(
 ) -> Policy:
     """The recommended policy. It needs nothing set, and depends on no units and no order of arms.
 
-    It learns the noise, explores by what is left to gain, and keeps enough to finish the horizon on
-    the cheapest arm where that earns more. It is this project's own, and has no proved bound.
+    It learns the noise, and explores by what is left to gain. In an `Agent`, or with periods, it
+    also notices when an arm's price changes. It is this project's own, and has no proved bound.
     Without a null arm it may choose to run out early, so under `stop="never"` it can overspend.
 
     Args:

@@ -26,9 +26,9 @@ class Awaited:
         counts = jnp.zeros((1 + spec.n_resources, spec.n_actions))
         return Awaited(counts, jnp.zeros(()), jnp.zeros(()))
 
-    def once_heard(self, variance: Array, noise: Array) -> Array:
-        """v s²/(s² + n v): the doubt that n outcomes on their way will leave to explore."""
-        return variance * noise / (noise + self.counts * variance + 1e-30)
+    def once_heard(self, deviation: Array, noise: Array) -> Array:
+        """√(v s²/(s² + n v)): the doubt that n outcomes on their way will leave to explore."""
+        return deviation * (noise / jnp.sqrt(noise**2 + self.counts * deviation**2 + 1e-30))
 
     def is_unheard(self, plays: Array) -> Array:
         """The arms that have been played, but whose costs are all still to come."""

@@ -46,7 +46,8 @@ def one_period(problem: Problem) -> Problem:
     if problem.periods is None:
         return problem
     length = -(-problem.horizon // problem.periods)
-    return Problem(problem.spec, problem.budgets * (length / problem.horizon), length)
+    budgets = problem.budgets * (length / problem.horizon)
+    return Problem(problem.spec, budgets, length, stop=problem.stop)
 
 
 def in_period(problem: Problem, round: Array) -> tuple[Problem, Array]:

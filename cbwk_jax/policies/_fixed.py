@@ -77,6 +77,21 @@ def lone_arm_values(means: Array, rate: Array) -> Array:
     return means[:, 0] / jnp.maximum((means[:, 1:] / rate).max(axis=1), 1.0)
 
 
+def kept_to_pace(shares: Array, costs: Array, rate: Array, even: Array) -> Array:
+    """The mix, moved to or from its cheapest action so that it spends what is left `even`ly.
+
+    `costs` are `[A, K]`. If that action alone would pass the `rate`, the mix stays as it is.
+    """
+    burn = jnp.where(shares > 0, (costs / rate).max(axis=1), jnp.inf)
+    is_cheapest = jnp.arange(len(shares)) == first_largest(-burn)
+    least, others = is_cheapest @ costs, shares * ~is_cheapest
+    extra = others @ (costs - least)
+    room = jnp.where(extra > 0, (even - least) / jnp.where(extra > 0, extra, 1.0), jnp.inf).min()
+    others *= jnp.clip(room, 0.0, 1 / jnp.maximum(others.sum(), 1e-9))
+    moved = others + is_cheapest * jnp.maximum(1 - others.sum(), 0.0)
+    return jnp.where(burn.min() <= 1, moved, shares)
+
+
 @component
 class Mixture:
     shares: Array
@@ -129,7 +144,10 @@ class BestMix(Unchanging):
     def decide(
         self, problem: Problem, state: Mixture, observation: Observation, draws: Draws
     ) -> Decision:
-        shares = state.shares
+        shares, rounds = state.shares, jnp.maximum(problem.rounds_left(observation.round), 1)
+        if not self.one_arm:
+            even = observation.remaining / rounds
+            shares = kept_to_pace(shares, state.means[:, 1:], problem.rate, even)
         if (available := observation.available) is not None:
             is_stand_in = jnp.arange(len(shares)) == first_largest(among(available, state.ranks))
             shares = shares * available + is_stand_in * (shares * ~available).sum()
@@ -152,12 +170,12 @@ def fixed(arm: int | str) -> Policy:
 
 @factory
 def best_mix(env: Environment, *, one_arm: bool = False) -> Policy:
-    """Draw arms with the best fixed probabilities, knowing the means but ignoring the context.
+    """Draw arms from the best mix, knowing the means but ignoring the context.
 
     It is solved for each trial's instance and budget. A policy that does not beat it gains nothing
-    from the context. It never looks at what is left, so it may run out a little early. In a
-    changing world it knows the means over the whole horizon. For an arm that is not available it
-    plays the best that is, by what each would earn alone.
+    from the context. When chance puts it ahead of or behind its budget, it leans to or from its
+    cheapest arm, so that the budget lasts. In a changing world it knows the means over the whole
+    horizon. For an arm that is not available it plays the best that is, by what each earns alone.
 
     Args:
         env: The environment of the run. It needs a `support`.

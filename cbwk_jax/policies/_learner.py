@@ -106,6 +106,10 @@ class Learner:
 
         return [taught(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
 
+    def forget_costs(self, problem: Problem, states: list[State], actions: Array) -> list[State]:
+        oracle, _, task = self._tasks(problem)[-1]
+        return [*states[:-1], oracle.forget_arms(task, states[-1], actions[: task.n_arms])]
+
     def refit_rounds(self, horizon: int) -> set[int]:
         return {t for oracle, _ in self._parts() for t in oracle.refit_rounds(horizon)}
 

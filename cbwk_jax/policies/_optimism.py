@@ -5,76 +5,99 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.arrays import total
+from cbwk_jax.core.arrays import any_of, total
 from cbwk_jax.types import component
 
-BOLDNESS, BOLDNESS_BY_NOISE = 0.9, 1.3
-COST_SHARE = 0.75  # of a cost's uncertainty that is explored
+BOLDNESS = 1.0
 LOOKS = 10.0  # plays of an arm that it takes for a lesson to pay
-LEAST_COST = 0.35  # of its mean, that a tried arm is hoped to cost
+THRIFT = 8.0  # an arm that would use up the budget in so few plays is not hoped to be cheaper
 
 
 @component
 class Beliefs:
-    """Each target's `mean`, the `variance` of that belief and of its `noise`, as `[1 + K, A]`.
+    """Each target's `mean`, the `deviation` of that belief and of its `noise`, as `[1 + K, A]`.
 
-    `ranges` are `[1 + K, 2]`, and `plays` `[A]` counts how often each arm was chosen.
+    `correlation` `[1 + K, 1 + K]` is that of the targets' errors, and `ranges` are `[1 + K, 2]`.
+    `plays` `[A]` counts how often each arm was chosen.
     """
 
     mean: Array
-    variance: Array
+    deviation: Array
     noise: Array
+    correlation: Array
     ranges: Array
     plays: Array
 
 
-def cost_less(beliefs: Beliefs, cut: Array) -> Array:
-    """c̄ − cut. An untried arm may prove free, but one that was expensive will not."""
-    low = beliefs.ranges[1:, :1]
-    height = beliefs.mean[1:] - low
-    lowered = low + jnp.maximum(
-        height - cut, jnp.where(beliefs.plays > 0, LEAST_COST * height, 0.0)
-    )
-    return jnp.minimum(lowered, beliefs.mean[1:])
+def correlation(products: Array) -> Array:
+    """From sums of products of errors. A target that has had no error stands alone."""
+    own = jnp.eye(len(products), dtype=bool)
+    size = jnp.sqrt((products * own).sum(axis=1) + 1e-20)
+    return jnp.where(own, 1.0, products / (size * size[:, None]))
 
 
-def plays_left(beliefs: Beliefs, remaining: Array, rounds_left: Array) -> Array:
-    """n: how often time and the budgets allow each arm, if it is as cheap as it might be."""
-    costs = cost_less(beliefs, 2 * jnp.sqrt(beliefs.variance[1:]))
-    burn = costs * (rounds_left / jnp.maximum(remaining, 1e-30))[:, None]
+def of_the_score(beliefs: Beliefs, deviations: Array, prices: Array) -> tuple[Array, Array]:
+    """wᵀΣw, the variance of r − λ·c, for w = (1, −λ); and Σw, its covariance with each target."""
+    parts = jnp.append(1.0, -prices)[:, None] * deviations
+    mixed = total(row[:, None] * part for row, part in zip(beliefs.correlation, parts, strict=True))
+    return jnp.maximum(total(parts * mixed), 1e-30), mixed * deviations
+
+
+def untried_as_free(beliefs: Beliefs) -> Array:
+    """c̄, but an untried arm may be cheaper by orders, if nothing but its own plays can tell."""
+    costs = beliefs.mean[1:]
+    cut = jnp.clip(costs - beliefs.ranges[1:, :1], 0.0, 2 * beliefs.deviation[1:])
+    return costs - (beliefs.plays == 0) * cut
+
+
+def least_costs(beliefs: Beliefs, costs: Array, remaining: Array) -> Array:
+    """6c²/R: the least cost worth hoping for, since each look takes c from what remains."""
+    share = jnp.clip(costs * (THRIFT / jnp.maximum(remaining, 1e-20))[:, None], 0.0, 1.0)
+    return costs - (1 - share) * jnp.maximum(costs - beliefs.ranges[1:, :1], 0.0)
+
+
+def plays_left(costs: Array, remaining: Array, rounds_left: Array) -> Array:
+    """n: how often time and the budgets allow each arm, at these costs."""
+    burn = costs * (rounds_left / jnp.maximum(remaining, 1e-20))[:, None]
     return rounds_left / jnp.maximum(burn.max(axis=0), 1.0)
 
 
-def of_the_score(variances: Array, prices: Array) -> Array:
-    """v = v_r + Σ (κλ)² v_c, for the score r − λ·c."""
-    weights = (COST_SHARE * prices) ** 2
-    return variances[0] + total(w * row for w, row in zip(weights, variances[1:], strict=True))
-
-
-def radius(beliefs: Beliefs, variance: Array, noise: Array, n: Array, n_features: int) -> Array:
-    """z = (0.9 + 1.3 s_r) √ln(1 + n v/(10 m² (s² + v))), with m = min(d, 1 + 2 · plays).
+def radius(variance: Array, noise: Array, n: Array, plays: Array, n_features: int) -> Array:
+    """z = 1.1 √ln(1 + n v/(10 m² (s² + v))), with m = min(d, 1 + plays).
 
     m damps exploration among many features: varied contexts explore by themselves, and what is
     learned in one context helps in few others.
     """
-    chances = n / (LOOKS * jnp.minimum(n_features, 1 + 2 * beliefs.plays) ** 2)
-    boldness = BOLDNESS + BOLDNESS_BY_NOISE * jnp.sqrt(beliefs.noise[0])
-    return boldness * jnp.sqrt(jnp.log1p(chances * variance / (noise + variance + 1e-30)))
+    looks = LOOKS * jnp.minimum(n_features, 1 + plays) ** 2
+    return BOLDNESS * jnp.sqrt(jnp.log1p(n * variance / (looks * (noise + variance))))
 
 
 def optimistic_point(
-    beliefs: Beliefs, prices: Array, n: Array, n_features: int
+    beliefs: Beliefs, costs: Array, prices: Array, left: tuple[Array, Array], n_features: int
 ) -> tuple[Array, Array]:
-    """r̃ and c̃: the point of the belief's ellipsoid of radius z with the highest score.
+    """r̃ and c̃: the point within z deviations of the means and these `costs` that scores best.
 
-    An untried arm's cost may be hoped down to 0 with radius to spare, so its reward gets all of z.
+    An untried arm's cost may reach its least with radius to spare, so its reward gets all of z.
     """
-    variance = of_the_score(beliefs.variance, prices)
-    z = radius(beliefs, variance, of_the_score(beliefs.noise, prices), n, n_features)
-    reach = z / jnp.sqrt(variance + 1e-30)
-    gain = jnp.where(
-        beliefs.plays > 0, reach * beliefs.variance[0], z * jnp.sqrt(beliefs.variance[0])
+    variance, covariance = of_the_score(beliefs, beliefs.deviation, prices)
+    noise, least = (
+        of_the_score(beliefs, beliefs.noise, prices)[0],
+        least_costs(beliefs, costs, left[0]),
     )
-    top = jnp.maximum(beliefs.ranges[0, 1], beliefs.mean[0])
-    cut = reach * (COST_SHARE**2 * prices)[:, None] * beliefs.variance[1:]
-    return jnp.minimum(beliefs.mean[0] + gain, top), cost_less(beliefs, cut)
+    n = plays_left(jnp.maximum(costs - 2 * beliefs.deviation[1:], least), *left)
+    z, reward = radius(variance, noise, n, beliefs.plays, n_features), beliefs.mean[0]
+    move = covariance * (z / jnp.sqrt(variance))
+    hoped = reward + jnp.where(beliefs.plays > 0, move[0], z * beliefs.deviation[0])
+    low, high = beliefs.ranges[0]
+    hoped = jnp.clip(hoped, jnp.minimum(low, reward), jnp.maximum(high, reward))
+    return hoped, jnp.maximum(costs + move[1:], least)
+
+
+def has_much_to_lose(beliefs: Beliefs, remaining: Array, rounds_left: Array) -> Array:
+    """Whether a tried arm alone would earn a quarter of the most that any could.
+
+    Above about that, a try that ends the run at even odds loses, if the new reward is uniform.
+    """
+    reward, least = beliefs.mean[0], jnp.maximum(beliefs.ranges[0, 1], 1e-20) / 4
+    runs_out = any_of(reward * remaining[:, None] < least * rounds_left * beliefs.mean[1:])
+    return ((beliefs.plays > 0) & (reward >= least) & ~runs_out).any()

@@ -73,6 +73,12 @@ class Copied(OracleWrapper):
             new,
         )
 
+    def forget_arms(self, task: Task, state: State, arms: Array) -> State:
+        own = self.own(task)
+        return jax.vmap(
+            lambda state, arm: self.oracle.forget_arms(own, state, jnp.full(own.n_arms, arm))
+        )(state, arms)
+
     def refit(self, task: Task, state: State, rounds: Array) -> State:
         return lax.map(lambda state: self.oracle.refit(self.own(task), state, rounds), state)
 

@@ -81,6 +81,8 @@ class InUnitRanges(PolicyWrapper):
         unit = problem.spec.scales
         seen, chosen = scaled_observation(observation, unit), decision_times(decision, 1 / unit)
         known = scaled_feedback(feedback, unit)
+        if refusal := known.refusal:
+            known = replace(known, refusal=replace(refusal, cost=refusal.cost / unit[1:]))
         return self.inner.advance(scaled_problem(problem), state, seen, chosen, known)
 
     def learn(self, problem: Problem, state: State, sample: Sample) -> State:

@@ -1,4 +1,4 @@
-"""All that this package knows of older formats: sweeps 1 to 3, and agents 1 to 4.
+"""Older formats: sweeps 1 to 3, and agents 1 to 5. `former_auto.py` holds one part of the last.
 
 The older ones describe a built-in part by its private classes and fields, so renaming one of those
 needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
@@ -33,7 +33,9 @@ from cbwk_jax.oracles._bayes import Bayes
 from cbwk_jax.oracles._least_squares import LeastSquares
 from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto import Auto
+from cbwk_jax.policies._fixed import BestMix
 from cbwk_jax.policies._hedge import LagrangeHedge
+from cbwk_jax.storage.former_auto import former_state, upgraded_state
 from cbwk_jax.storage.identity import are_equal, differences
 from cbwk_jax.types import Environment, Policy, Spec, span
 
@@ -198,7 +200,8 @@ def command_may_share_context(stored: Manifest) -> bool:
 _FLUID_ACCURACY, _PROBES = 1e-4, 1024
 _LAGRANGE_STEP = "lagrange_cbwlc's step"
 _DEFAULTS = "scales, skips and the benchmark's path"
-CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS]  # every new batch records these
+_NEW_RULES = "the rules of auto, bayes and best_mix"
+CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS, _NEW_RULES]  # every new batch records these
 
 
 def _came_before(correction: str, batches: list[Batch]) -> bool:
@@ -262,6 +265,15 @@ def _wrong_lagrange_step(batches: list[Batch], job: Job, named: Mapping[str, Pol
     return ""
 
 
+def _earlier_rules(batches: list[Batch], named: Mapping[str, Policy]) -> str:
+    """In words, if a policy would now be played by another rule."""
+    for name, policy in named.items() if _came_before(_NEW_RULES, batches) else ():
+        is_mix = isinstance(policy, BestMix) and not policy.one_arm
+        if is_mix or _has_part(policy, Auto) or _has_part(policy, Bayes):
+            return f"played {name!r} before {_NEW_RULES} changed. Run the sweep in another folder"
+    return ""
+
+
 def _wrong_fluid_value(batches: list[Batch], solve: Callable[[int, int], np.ndarray]) -> str:
     """Format 1's solver was loose under a large penalty."""
     for batch in (batch for batch in batches if "fluid_value" in batch):
@@ -288,6 +300,7 @@ def outdated_results(
         (_wrong_fluid_value(batches, solve) if stored["format"] == 1 else "")
         or _wrong_lagrange_step(batches, job, named)
         or _wrong_by_default(batches, job, named, stored["experiment"]["stop"].strip("'"))
+        or _earlier_rules(batches, named)
     )
 
 
@@ -388,23 +401,39 @@ def _under(prefix: str, arrays: Batch) -> list[np.ndarray]:
     return [array for name, array in arrays.items() if name.startswith(prefix)]
 
 
+def _state(arrays: Batch) -> list[np.ndarray]:
+    """By number, since a file has them in the order of their names, with 10 before 2."""
+    return [arrays[f"state.{i}"] for i in range(len(_under("state.", arrays)))]
+
+
+def _with_state(arrays: Batch, state: Any) -> Batch:
+    others = {name: x for name, x in arrays.items() if not name.startswith("state.")}
+    return others | {f"state.{i}": x for i, x in enumerate(jax.tree.leaves(state))}
+
+
 def _former_parts(state: Any) -> list[Any]:
     """One for each array of formats 1 to 4, in which least squares kept its root whole."""
-    parts = jax.tree.leaves(state, lambda part: isinstance(part, LeastSquares))
+    parts = jax.tree.leaves(former_state(state), lambda part: isinstance(part, LeastSquares))
     own = ([x.root, x.coefficients] if isinstance(x, LeastSquares) else [x] for x in parts)
     return [part for each in own for part in each]
 
 
 def agent_roots(arrays: Batch, state: Any) -> Batch:
     """As format 5. Arrays that do not fit the `state` are left for the caller to refuse."""
-    stored, parts = _under("state.", arrays), _former_parts(state)
+    stored, parts = _state(arrays), _former_parts(state)
     shapes = [np.shape(part.whole() if isinstance(part, Root) else part) for part in parts]
     if shapes != [x.shape for x in stored]:
         return arrays
     pairs = zip(parts, stored, strict=True)
-    leaves = jax.tree.leaves([part.like(x) if isinstance(part, Root) else x for part, x in pairs])
-    others = {name: x for name, x in arrays.items() if not name.startswith("state.")}
-    return others | {f"state.{i}": x for i, x in enumerate(leaves)}
+    return _with_state(arrays, [part.like(x) if isinstance(part, Root) else x for part, x in pairs])
+
+
+def agent_beliefs(arrays: Batch, first: Any, spec: Spec) -> Batch:
+    """As format 6, given the state before round 0. Again, arrays that do not fit are left."""
+    stored, (leaves, tree) = _state(arrays), jax.tree.flatten(former_state(first))
+    if [x.shape for x in leaves] != [x.shape for x in stored]:
+        return arrays
+    return _with_state(arrays, upgraded_state(jax.tree.unflatten(tree, stored), first, spec))
 
 
 def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:

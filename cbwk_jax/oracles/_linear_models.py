@@ -1,0 +1,155 @@
+"""The models that `bayes` averages. Ranges run from 0 to 1, and arrays are `[M, A]`.
+
+Each arm has a level, which is its mean outcome drawn towards the middle of its scale.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbwk_jax.core.arrays import select, take
+from cbwk_jax.oracles._kalman import Kalman
+from cbwk_jax.types import Task, component
+
+# Prior standard deviations. Slopes are for features whose variances sum to 1.
+LEVEL, SLOPE = 0.3, 0.17
+ODDS = 0.1  # of the richest model against the linear one, before any data
+MANY_FEATURES = 20.0  # with so many, the odds are even that they explain nothing
+MOST_FOR_PRODUCTS = 8  # features; their products number half the square
+
+Forecast = tuple[Array, Array]  # a model's mean, and the variance of that belief
+
+
+@component
+class Levels:
+    """Each arm's `mean` if θ were 0, its `doubt`, and the mean `features` `[A, d]` of its plays.
+
+    `trust` is k = nτ²/(nτ² + s²): the share of the way from the prior to the arm's own outcomes.
+    """
+
+    mean: Array
+    doubt: Array
+    trust: Array
+    noise: Array
+    scale: Array
+    features: Array
+
+    @staticmethod
+    def of(counts: Array, values: Array, noise: Array, scale: Array, features: Array) -> Levels:
+        prior = (LEVEL * scale) ** 2
+        share = 1 / (counts * prior + noise)
+        trust, rest = counts * prior * share, noise * share
+        return Levels(
+            trust * values + rest * scale / 2, rest * prior, trust, noise, scale, features
+        )
+
+    def only(self, arm: Array) -> Levels:
+        own = jax.tree.map(
+            lambda x: take(x.T, arm)[:, None], replace(self, features=self.features.T)
+        )
+        return replace(own, features=own.features.T)
+
+
+def odds_of_no_slopes(n_features: int) -> float:
+    return (max(n_features, 1) / MANY_FEATURES) ** 2
+
+
+def _standardised(task: Task, features: Array) -> Array:
+    return features if task.scaling is None else task.scaling.apply(features)
+
+
+def _repeated(tree: Any, *shape: int) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape), tree)
+
+
+class CommonSlopes:
+    """One θ for all arms, with an intercept. The models are the levels, θ·x, and both."""
+
+    has_scales = False
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.deviations = task, [SLOPE] * task.n_features + [LEVEL]
+        self.odds = [odds_of_no_slopes(task.n_features), 1.0, ODDS]
+
+    def features(self, features: Array) -> Array:
+        x = _standardised(self.task, features)
+        return jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1))], axis=-1)
+
+    def prior(self) -> Kalman:
+        return _repeated(Kalman.prior(self.deviations), self.task.n_targets)
+
+    def forecasts(self, fits: Kalman, levels: Levels, x: Array) -> list[Forecast]:
+        [fit], [usual] = (jax.vmap(Kalman.fitted, (0, None))(fits, y) for y in (x, levels.features))
+        [variance] = jax.vmap(Kalman.variances, (0, None))(fits, x)
+        both = levels.mean + fit - levels.trust * usual, levels.doubt + variance
+        return [(levels.mean, levels.doubt), (0.5 + fit, variance), both]
+
+    def forecasts_of(self, fits: Kalman, levels: Levels, x: Array, arm: Array) -> list[Forecast]:
+        return jax.tree.map(jnp.ravel, self.forecasts(fits, levels.only(arm), x[None]))
+
+    def taught(
+        self, fits: Kalman, levels: Levels, x: Array, values: Array, arm: Array, played: Array
+    ) -> Kalman:
+        absorb = jax.vmap(Kalman.absorb, (0, None, 0, 0, None))
+        return absorb(fits, x, values - 0.5, take(levels.noise.T, arm), played.sum())
+
+    def restarted(self, fits: Kalman, arms: Array) -> Kalman:
+        return fits
+
+
+class OwnSlopes:
+    """A θ for each arm. The models are the levels, with slopes, and with slopes on products too.
+
+    Given θ, a level depends on its arm's averages alone, so a Kalman filter over θ is exact.
+    """
+
+    has_scales = True
+
+    def __init__(self, task: Task) -> None:
+        d = task.n_features if task.scaling is None else len(task.scaling.centre)
+        self.task, self.pairs = task, np.triu_indices(d if 1 < d <= MOST_FOR_PRODUCTS else 0)
+        self.leading = d if len(self.pairs[0]) else None
+        self.deviations = [SLOPE] * (d + len(self.pairs[0]))
+        self.odds = [odds_of_no_slopes(d), 1.0, *[ODDS] * bool(self.leading)]
+
+    def features(self, features: Array) -> Array:
+        x = _standardised(self.task, features)
+        products = [x[..., i, None] * x[..., i:] for i in range(self.leading or 0)]
+        return jnp.concatenate([x, *products], axis=-1)
+
+    def prior(self) -> Kalman:
+        fit = Kalman.prior(self.deviations, self.leading)
+        return _repeated(fit, self.task.n_targets, self.task.n_arms)
+
+    def forecasts(self, fits: Kalman, levels: Levels, x: Array) -> list[Forecast]:
+        x = x - levels.trust[..., None] * levels.features
+        each = (jax.vmap(jax.vmap(f))(fits, x) for f in (Kalman.fitted, Kalman.variances))
+        return [(levels.mean, levels.doubt)] + [
+            (levels.mean + fit, levels.doubt + levels.scale**2 * variance)
+            for fit, variance in zip(*each, strict=True)
+        ]
+
+    def forecasts_of(self, fits: Kalman, levels: Levels, x: Array, arm: Array) -> list[Forecast]:
+        # Lanes of trials play different arms, so all arms are cheaper than a gather of one.
+        return jax.tree.map(lambda each: take(each.T, arm), self.forecasts(fits, levels, x))
+
+    def taught(
+        self, fits: Kalman, levels: Levels, x: Array, values: Array, arm: Array, played: Array
+    ) -> Kalman:
+        x, rest = x - levels.trust[..., None] * levels.features, values[:, None] - levels.mean
+        absorb = jax.vmap(jax.vmap(Kalman.absorb))
+        return absorb(fits, x, rest, levels.noise + levels.doubt, played * levels.scale)
+
+    def restarted(self, fits: Kalman, arms: Array) -> Kalman:
+        return jax.vmap(select, (0, 1, 1), 1)(arms, self.prior(), fits)
+
+
+def models_for(task: Task) -> CommonSlopes | OwnSlopes:
+    is_apart = task.shared_context or (task.scaling is not None and task.scaling.in_blocks)
+    return OwnSlopes(task) if is_apart else CommonSlopes(task)
