@@ -101,6 +101,7 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
         "reference": partial(table, 1024),
         "paced": partial(linear, policies.paced(ridge), 2048),
         "auto": partial(linear, policies.auto(), 512),
+        "auto, reference": partial(table, 256, policies.auto()),
         "agent, aupd": partial(agent, policies.aupd(ridge)),
         "agent, auto": partial(agent, policies.auto()),
         "late feedback": lambda: play(

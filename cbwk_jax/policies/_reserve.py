@@ -18,11 +18,9 @@ def cheapest(beliefs: Beliefs, rate: Array, available: Array | None) -> Array:
 
 
 def fallback_round(beliefs: Beliefs, arm: Array, rounds_left: Array) -> Array:
-    """That arm's reward, and its mean costs over the rounds left, plus two deviations."""
-    each = beliefs.mean, beliefs.deviation, beliefs.noise
-    mean, deviation, noise = (take(x.T, arm) for x in each)
-    margin = 2 * jnp.sqrt(deviation**2 + noise**2 / rounds_left)
-    return jnp.append(mean[0], (mean + margin)[1:])
+    """That arm's reward, and its mean costs over the rounds left, plus two standard errors."""
+    mean, noise = take(beliefs.mean.T, arm), take(beliefs.noise.T, arm)
+    return jnp.append(mean[0], (mean + 2 * noise / jnp.sqrt(rounds_left))[1:])
 
 
 def reserve_penalty(
@@ -33,8 +31,8 @@ def reserve_penalty(
     `spare` `[K]` is what lies outside the reserve, and `arm` is the cheapest. The reserve earns
     r/(λ·c) on the `fallback`, so where that is below 1 it is not worth keeping.
     """
-    feared = jnp.where(beliefs.plays > 0, beliefs.mean[1:] + 2 * beliefs.noise[1:], hoped)
-    bills = total(price * row for price, row in zip(prices, feared, strict=True))
+    costs = jnp.where(beliefs.plays > 0, beliefs.mean[1:], hoped)
+    bills = total(price * row for price, row in zip(prices, costs, strict=True))
     taken = jnp.maximum(bills - take(bills, arm) - jnp.maximum(total(prices * spare), 0.0), 0.0)
     premium = jnp.maximum(fallback[0] / jnp.maximum(total(prices * fallback[1:]), 1e-20) - 1, 0.0)
     return taken * premium

@@ -72,7 +72,9 @@ def former_state(state: Any) -> Any:
     def former(part: Any) -> Any:
         if isinstance(part, AutoState):
             kept = part.ranks, part.plays, part.prices, part.squares, part.pressure, part.usual
-            return FormerAuto(former_state(part.learned), *kept, *[part.usual] * 2, part.awaited)
+            return FormerAuto(
+                former_state(part.learned), *kept, part.usual, part.usual, part.awaited
+            )
         if not isinstance(part, Belief):
             return part
         mean, noise = part.fits.means[0], part.noise
