@@ -29,8 +29,8 @@ def contenders(env: Any) -> dict[str, Any]:
     return {
         "auto": cb.policies.auto(),
         "paced": cb.policies.paced(cb.oracles.ridge()),
-        "best arm": cb.policies.best_mix(env, one_arm=True),
-        "best mix": cb.policies.best_mix(env),
+        "best arm (knows the means)": cb.policies.best_mix(env, one_arm=True),
+        "best mix (knows the means)": cb.policies.best_mix(env),
     }
 
 
@@ -60,7 +60,9 @@ def on_routing(path: Path, n: int, seed: int) -> None:
     for title, env in {"features": routing(path), "none": routing(path, features=[])}.items():
         results = cb.sweep(env, contenders(env), 5000, DOLLARS, n, seed, progress=False)
         print(f"\nRouting with {title}\n{cb.summary(results).to_string()}")
-        print(cb.compare(results, "best mix").query("policy == 'auto'").to_string())
+        print(
+            cb.compare(results, "best mix (knows the means)").query("policy == 'auto'").to_string()
+        )
     frame, columns = pd.read_csv(path), {"context": "prompt", "arm": "model"}
     for title, changed in {
         "as it is": frame,
@@ -116,7 +118,7 @@ def coverage(n: int, seed: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=3000)
+    parser.add_argument("--seed", type=int, default=4000)
     parser.add_argument("--trials", type=int, default=256)
     parser.add_argument("--routing", type=Path, help="llm-routing.csv")
     options = parser.parse_args()

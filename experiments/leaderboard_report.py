@@ -23,7 +23,7 @@ def fields(cell: pd.DataFrame) -> dict[str, pd.DataFrame]:
         "published, tuned": cell[published],
         "practical": cell[cell.policy.isin(PRACTICAL) & at_defaults],
         "any, tuned": cell[cell.kind != "reference"],
-        "fixed": cell[cell.policy.isin(["best arm", "best mix"])],
+        "fixed, knowing the means": cell[cell.policy.isin(["best arm", "best mix"])],
     }
 
 
@@ -47,7 +47,7 @@ def draw(cells: pd.DataFrame, path: Path) -> None:
     marks = {
         "published": ("best published, at its defaults", "^"),
         "any, tuned": ("best rival, tuned for the cell", "o"),
-        "fixed": ("best fixed arm or mix", "x"),
+        "fixed, knowing the means": ("best arm or mix, knowing the means", "x"),
     }
     for ax, (_, panel), title in zip(
         axes, cells.groupby("size"), ("√T", "T^¾", "0.3 T"), strict=True

@@ -48,7 +48,7 @@ def main() -> None:
     agents = {
         "auto": (cb.policies.auto(), True),
         "auto, with no greatest cost and no cap": (cb.policies.auto(), False),
-        "best mix": (cb.policies.best_mix(env), True),
+        "best mix (knows the means)": (cb.policies.best_mix(env), True),
     }
     print("on test: quality, answered, spending over its share; the most of a whole budget spent")
     for rate, published in PUBLISHED.items():

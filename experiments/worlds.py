@@ -32,7 +32,10 @@ def failing_model(path: Path, seed: int) -> None:
         )
         env = cb.envs.phases([well, ill, well], [0, len(val) + PHASE, len(val) + 2 * PHASE])
         policies = {f"auto, memory {m}": cb.policies.auto(memory=m) for m in (None, 1000, 300, 100)}
-        policies |= {"best mix": cb.policies.best_mix(env), "Llama": cb.policies.fixed(0)}
+        policies |= {
+            "best mix (knows the means)": cb.policies.best_mix(env),
+            "Llama": cb.policies.fixed(0),
+        }
         for name, policy in policies.items():
             run = cb.run_trials(env, policy, horizon, [DOLLARS * horizon], 1, order, trace=True)
             phases = np.asarray(run.trace.reward_mean)[0, 0, len(val) :].reshape(3, -1).mean(axis=1)
@@ -66,7 +69,11 @@ def late_feedback(path: Path, n: int, seed: int) -> None:
         mix = np.asarray(cb.run_trials(env, cb.policies.best_mix(env), *job).reward).mean(axis=1)
         for budget, fixed, *cells in zip(budgets, 100 * (1 - mix / value), *columns, strict=True):
             print(
-                f"{name}, B = {budget:.3g}", *cells, f"best mix {fixed:.1f}", sep="; ", flush=True
+                f"{name}, B = {budget:.3g}",
+                *cells,
+                f"best mix (knows the means) {fixed:.1f}",
+                sep="; ",
+                flush=True,
             )
 
 

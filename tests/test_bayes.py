@@ -31,28 +31,50 @@ def unit_task(n_arms, d, **options):
     return Task(jnp.array([[0.0, 1.0]]), n_arms, d, 1, **options)
 
 
-@pytest.mark.parametrize("shared", [None, True])
-def test_at_a_known_noise_it_is_the_exact_posterior(shared, monkeypatch):
-    monkeypatch.setattr(_noise.Noise, "variance", lambda self, *_: 0 * self.largest + 0.04)
-    monkeypatch.setattr(_bayes, "learned_offset_variance", lambda *_: jnp.full(1, 0.06**2))
-    random, (n, a, d) = np.random.default_rng(0), (40, 3, 12)
-    x, arms = random.normal(0, 0.3, (n, 1 if shared else a, d)), random.integers(a, size=n)
+@pytest.mark.parametrize(("shared", "model"), [(False, 0), (False, 1), (True, 1), (True, 2)])
+def test_at_a_known_noise_each_model_is_the_exact_posterior(shared, model, monkeypatch):
+    monkeypatch.setattr(_noise.Noise, "variance", property(lambda self: 0 * self.largest + 0.04))
+    monkeypatch.setattr(_bayes, "model_weights", lambda *_: jnp.eye(3)[:, model, None])
+    random, (n, a, d) = np.random.default_rng(0), (40, 3, 4 if shared else 12)
+    x, arms = random.normal(0, 0.5, (n, 1 if shared else a, d)), random.integers(a, size=n)
     x, y = np.broadcast_to(x, (n, a, d)), random.uniform(0.3, 0.7, n)
     found = learn(unit_task(a, d, shared_context=shared), x, arms, y[:, None])
 
-    offsets = np.tile(np.eye(a), (n, 1, 1))
+    design = 0.3 * (own := np.tile(np.eye(a), (n, 1, 1)))
+    if model == 2:
+        x = np.dstack([x, *(x[..., i] * x[..., j] for i in range(d) for j in range(i, d))])
     if shared:
-        design = np.dstack(
-            [0.28 * (offsets[..., None] * x[:, :, None]).reshape(n, a, -1), 0.3 * offsets]
-        )
-    else:
-        design = np.dstack([0.18 * x, np.full((n, a, 1), 0.25), 0.06 * offsets])
+        design = np.dstack([design, 0.17 * (own[..., None] * x[:, :, None]).reshape(n, a, -1)])
+    elif model == 1:
+        design = np.dstack([0.17 * x, np.full((n, a, 1), 0.3)])
     seen, last = design[range(n - 1), arms[:-1]], design[-1]
     covariance = np.linalg.inv(np.eye(seen.shape[1]) + seen.T @ seen / 0.04)
     mean = 0.5 + last @ covariance @ seen.T @ (y[:-1] - 0.5) / 0.04
     np.testing.assert_allclose(found.mean[-1, 0], mean, atol=1e-5)
     deviation = np.diag(last @ covariance @ last.T) ** 0.5
     np.testing.assert_allclose(found.deviation[-1, 0], deviation, rtol=1e-4)
+
+
+def test_a_curved_mean_is_learned_where_features_are_few():
+    random = np.random.default_rng(5)
+    x = random.uniform(-1, 1, (400, 1, 2))
+    means = 0.5 + 0.3 * x[:, 0, 0] * x[:, 0, 1]  # no line comes within 0.07 on average
+    y = random.normal(means, 0.05)[:, None]
+    found = learn(unit_task(1, 2, shared_context=True), x, np.zeros(400, int), y)
+    assert abs(found.mean[200:, 0, 0] - means[200:]).mean() < 0.015
+
+
+def test_among_many_useless_features_a_cheap_arm_is_known_after_three_plays():
+    random, levels = np.random.default_rng(6), np.array([0.01, 0.3, 0.6, 0.9])
+    x, arms = random.normal(0, 0.1, (13, 4, 100)), np.arange(13) % 4
+    found = learn(unit_task(4, 100), x, arms, levels[arms, None])
+    np.testing.assert_allclose(found.mean[-1, 0], levels, atol=0.015)
+
+
+def test_one_poor_reward_does_not_rule_an_arm_out():
+    flat = np.zeros((2, 1, 1))
+    found = learn(unit_task(1, 1, shared_context=True), flat, np.zeros(2, int), flat[:, 0] + 0.01)
+    assert found.upper[-1].item() > 0.2
 
 
 @pytest.mark.parametrize("shared", [None, True])
@@ -72,11 +94,12 @@ def test_its_intervals_cover_about_90_percent(noise, shared):
         assert found.noise[:, -1].mean() == pytest.approx(noise, rel=0.1)
 
 
-def test_arms_four_orders_apart_are_each_learned_and_an_untried_one_stays_unsure():
+def test_costs_four_orders_apart_are_each_learned_and_an_untried_one_stays_unsure():
     random, levels = np.random.default_rng(2), np.array([3e-5, 3e-3, 0.3])
     arms = np.arange(150) % 3
     y = levels[arms] * random.gamma(4, 0.25, 150)
-    found = learn(unit_task(4, 1, shared_context=True), np.zeros((150, 4, 1)), arms, y[:, None])
+    task = unit_task(4, 1, shared_context=True, has_reward=False)
+    found = learn(task, np.zeros((150, 4, 1)), arms, y[:, None])
     np.testing.assert_allclose(found.mean[-1, 0, :3], levels, rtol=0.25)
     assert (abs(np.log(found.noise[-1, 0, :3] / (levels / 2))) < np.log(3)).all()
     assert found.lower[-1, 0, 3] < 0.01 and found.upper[-1, 0, 3] > 0.99

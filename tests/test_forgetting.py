@@ -26,7 +26,7 @@ def test_bayes_follows_a_change_and_its_doubt_neither_vanishes_nor_passes_the_pr
     np.testing.assert_allclose(found.mean[0], [0.2, 0.5], atol=0.04)
     # 200 examples give the slope a deviation of 0.1·√(3/200); the unseen one keeps its prior's.
     assert 0.012 < found.deviation[0, 0] < 0.02
-    assert found.deviation[0, 1] == pytest.approx(0.18, 0.02)
+    assert found.deviation[0, 1] == pytest.approx(0.17, 0.02)
 
 
 def test_auto_with_a_memory_returns_to_an_arm_that_it_had_given_up():

@@ -337,3 +337,33 @@ def test_an_adversary_picks_the_next_context_and_a_bad_arm_is_flagged():
     assert done and np.isnan([reward, state.reward]).all()
     with pytest.raises(ValueError, match="cannot play a delayed env"):
         cb.simulator(WORLDS["late costs"][0], 9, 9)
+
+
+@cb.component
+class Insistent(types.Policy):
+    """It plays arm 0, and adds up the refusals and their costs."""
+
+    def init(self, problem, draws):
+        return jnp.zeros(2)
+
+    def decide(self, problem, state, observation, draws):
+        return types.Decision(0, 0.0, jnp.zeros(1), 1.0)
+
+    def advance(self, problem, state, observation, decision, feedback):
+        refusal = feedback.refusal
+        return state + (jnp.append(refusal.occurred, refusal.cost) if refusal else 0), None
+
+    def learn(self, problem, state, sample):
+        return state
+
+    def recorded(self, problem, state):
+        return {"refused": state}
+
+
+@pytest.mark.parametrize(("stop", "delay", "refusals"), [("skip", 0, 3), ("strict", 2, 1)])
+def test_a_policy_hears_what_a_refused_round_would_have_cost(stop, delay, refusals):
+    """A period of five rounds pays for two. Under the strict stop, one refusal ends it."""
+    env = envs.delayed(envs.table(None, [[1.0]], [[[4.0]]]), cost=delay)
+    policy = policies.in_unit_ranges(Insistent())
+    trials = cb.run_trials(env, policy, 10, [20], stop=stop, periods=2, trace=True)
+    assert trials.trace.recorded["refused"][0, 0, 5].tolist() == [refusals, refusals]

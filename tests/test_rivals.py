@@ -30,6 +30,14 @@ def test_best_mix_earns_the_value_of_the_averaged_program(null_arm):
     assert (trials.rounds[0].mean() > 190_000) == null_arm
 
 
+def test_best_mix_lasts_the_horizon_and_spends_its_budget():
+    env = one_context(
+        [0.8, 0.9], [0.001, 1.0]
+    )  # a fixed share of 0.01 would run out in half of runs
+    trials = cb.run_trials(env, policies.best_mix(env), 1000, [11.5], 64)
+    assert trials.rounds.min() == 1000 and trials.spent.min() > 10.9
+
+
 def test_the_best_arm_depends_on_the_budget_and_the_trials_instance():
     env = one_context([0.3, 0.9], [0.1, 1.0])
     trials = cb.run_trials(env, policies.best_mix(env, one_arm=True), 100, [20, 50])

@@ -7,9 +7,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
+from cbwk_jax.oracles._linear_models import SLOPE
 from cbwk_jax.types import component, static
 
-FIRST_NOISE = 0.13  # before any data, as a share of an arm's scale
+FIRST_NOISE = SLOPE  # before any data, noise is thought to matter as much as the features
 BORROWED = 16.0  # the observations that the other arms' noise is worth to an arm
 LEAST_NOISE = 1e-4  # as a share of the scale; float32 could not follow less
 _FAIR_COIN = 0.25  # its variance

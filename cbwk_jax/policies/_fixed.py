@@ -77,16 +77,18 @@ def lone_arm_values(means: Array, rate: Array) -> Array:
     return means[:, 0] / jnp.maximum((means[:, 1:] / rate).max(axis=1), 1.0)
 
 
-def kept_to_pace(shares: Array, costs: Array, rate: Array, even: Array) -> Array:
-    """The mix, moved to or from its cheapest action so that it spends what is left `even`ly.
+def kept_to_pace(shares: Array, costs: Array, rate: Array, left: Array, rounds: Array) -> Array:
+    """The mix, moved to or from its cheapest action so that it spends what is `left` evenly.
 
     `costs` are `[A, K]`. If that action alone would pass the `rate`, the mix stays as it is.
     """
     burn = jnp.where(shares > 0, (costs / rate).max(axis=1), jnp.inf)
     is_cheapest = jnp.arange(len(shares)) == first_largest(-burn)
-    least, others = is_cheapest @ costs, shares * ~is_cheapest
-    extra = others @ (costs - least)
-    room = jnp.where(extra > 0, (even - least) / jnp.where(extra > 0, extra, 1.0), jnp.inf).min()
+    least = is_cheapest @ costs
+    spare = jnp.maximum(left - rounds * least, 0.0)
+    others = shares * (~is_cheapest & (costs - least <= spare).all(axis=1))
+    extra = rounds * (others @ (costs - least))
+    room = jnp.where(extra > 0, spare / jnp.where(extra > 0, extra, 1.0), jnp.inf).min()
     others *= jnp.clip(room, 0.0, 1 / jnp.maximum(others.sum(), 1e-9))
     moved = others + is_cheapest * jnp.maximum(1 - others.sum(), 0.0)
     return jnp.where(burn.min() <= 1, moved, shares)
@@ -146,8 +148,8 @@ class BestMix(Unchanging):
     ) -> Decision:
         shares, rounds = state.shares, jnp.maximum(problem.rounds_left(observation.round), 1)
         if not self.one_arm:
-            even = observation.remaining / rounds
-            shares = kept_to_pace(shares, state.means[:, 1:], problem.rate, even)
+            left = observation.remaining, rounds
+            shares = kept_to_pace(shares, state.means[:, 1:], problem.rate, *left)
         if (available := observation.available) is not None:
             is_stand_in = jnp.arange(len(shares)) == first_largest(among(available, state.ranks))
             shares = shares * available + is_stand_in * (shares * ~available).sum()

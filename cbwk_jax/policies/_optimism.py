@@ -8,8 +8,8 @@ from jax import Array
 from cbwk_jax.core.arrays import any_of, total
 from cbwk_jax.types import component
 
-BOLDNESS = 1.0
-LOOKS = 10.0  # plays of an arm that it takes for a lesson to pay
+LOOKS = 20.0  # plays of an arm that it takes for a lesson to pay
+LEAST_COST = 1 / 3  # of its mean, that a tried arm is hoped to cost
 THRIFT = 8.0  # an arm that would use up the budget in so few plays is not hoped to be cheaper
 
 
@@ -51,8 +51,9 @@ def untried_as_free(beliefs: Beliefs) -> Array:
 
 
 def least_costs(beliefs: Beliefs, costs: Array, remaining: Array) -> Array:
-    """6c²/R: the least cost worth hoping for, since each look takes c from what remains."""
-    share = jnp.clip(costs * (THRIFT / jnp.maximum(remaining, 1e-20))[:, None], 0.0, 1.0)
+    """8c²/R, or c/3: the least cost worth hoping for, since each look takes c from what remains."""
+    least = LEAST_COST * (beliefs.plays > 0)
+    share = jnp.clip(costs * (THRIFT / jnp.maximum(remaining, 1e-20))[:, None], least, 1.0)
     return costs - (1 - share) * jnp.maximum(costs - beliefs.ranges[1:, :1], 0.0)
 
 
@@ -62,14 +63,14 @@ def plays_left(costs: Array, remaining: Array, rounds_left: Array) -> Array:
     return rounds_left / jnp.maximum(burn.max(axis=0), 1.0)
 
 
-def radius(variance: Array, noise: Array, n: Array, plays: Array, n_features: int) -> Array:
-    """z = 1.1 √ln(1 + n v/(10 m² (s² + v))), with m = min(d, 1 + plays).
+def radius(beliefs: Beliefs, variance: Array, noise: Array, n: Array, n_features: int) -> Array:
+    """z = (1 + s_r) √ln(1 + n v/(20 m² (s² + v))), with m = min(d, 1 + plays).
 
     m damps exploration among many features: varied contexts explore by themselves, and what is
     learned in one context helps in few others.
     """
-    looks = LOOKS * jnp.minimum(n_features, 1 + plays) ** 2
-    return BOLDNESS * jnp.sqrt(jnp.log1p(n * variance / (looks * (noise + variance))))
+    looks = LOOKS * jnp.minimum(n_features, 1 + beliefs.plays) ** 2
+    return (1 + beliefs.noise[0]) * jnp.sqrt(jnp.log1p(n * variance / (looks * (noise + variance))))
 
 
 def optimistic_point(
@@ -80,12 +81,10 @@ def optimistic_point(
     An untried arm's cost may reach its least with radius to spare, so its reward gets all of z.
     """
     variance, covariance = of_the_score(beliefs, beliefs.deviation, prices)
-    noise, least = (
-        of_the_score(beliefs, beliefs.noise, prices)[0],
-        least_costs(beliefs, costs, left[0]),
-    )
+    noise, _ = of_the_score(beliefs, beliefs.noise, prices)
+    least = least_costs(beliefs, costs, left[0])
     n = plays_left(jnp.maximum(costs - 2 * beliefs.deviation[1:], least), *left)
-    z, reward = radius(variance, noise, n, beliefs.plays, n_features), beliefs.mean[0]
+    z, reward = radius(beliefs, variance, noise, n, n_features), beliefs.mean[0]
     move = covariance * (z / jnp.sqrt(variance))
     hoped = reward + jnp.where(beliefs.plays > 0, move[0], z * beliefs.deviation[0])
     low, high = beliefs.ranges[0]
