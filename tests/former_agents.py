@@ -6,7 +6,7 @@ import cbwk_jax as cb
 from cbwk_jax.types import Observation
 
 # The features' shapes. "ridge" is of format 4, with over ten arrays and a root in blocks.
-WORLDS = {"common": (9, 3, 5), "few": (9, 8), "many": (9, 10), "ridge": (9, 3, 13)}
+WORLDS = {"common": (9, 3, 5), "few": (9, 8), "many": (9, 10), "ridge": (9, 3, 13), "six": (9, 2)}
 
 
 def policy(name):

@@ -75,9 +75,9 @@ def test_on_real_routing_it_answers_nearly_all_and_beats_the_cheapest_model(shar
     assert trials.rounds.mean() >= 4950 and trials.reward.mean() >= cheapest
 
 
-@pytest.mark.thorough(name=["many"])
+@pytest.mark.thorough(name=["many", "ridge"])
 @pytest.mark.parametrize("name", former_agents.WORLDS)
-def test_an_agent_saved_under_the_earlier_model_predicts_what_it_did(name):
+def test_an_agent_saved_in_each_format_predicts_what_it_did(name):
     [path] = SAMPLES.glob(f"agent-format-*-auto-{name}")
     agent = cb.Agent.load(path, former_agents.policy(name))
     before = json.loads((SAMPLES / "agent-predictions.json").read_text())[name]

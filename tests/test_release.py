@@ -1,5 +1,7 @@
 """What every built-in factory gave when it was released: at c1b032f, or with `auto`.
 
+The totals of `auto`, `bayes` and `best_mix` are those of their present rules.
+
 `python -m tests.test_release NAME...` prints the pins, from whichever `cbwk_jax` it imports.
 """
 

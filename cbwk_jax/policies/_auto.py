@@ -9,23 +9,31 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import first_largest, if_played, take, total
+from cbwk_jax.core.arrays import first_largest, if_played, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles import bayes, forgetting
 from cbwk_jax.oracles._prior import without_default_prior
+from cbwk_jax.policies._auto_prices import (
+    first_prices,
+    pressure,
+    price_step,
+    recent_squares,
+    running_mean,
+    spending_target,
+)
 from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import lagrangian, one_period
 from cbwk_jax.policies._learner import Learning, checked_learner
 from cbwk_jax.policies._optimism import (
     Beliefs,
     correlation,
+    error_products,
     has_much_to_lose,
     optimistic_point,
     untried_as_free,
 )
 from cbwk_jax.policies._paced import (
-    HIGHEST_PRICE,
     adagrad_step,
     bill_over_reward,
     loosened,
@@ -47,36 +55,6 @@ from cbwk_jax.types import (
     component,
 )
 
-STEP = 0.2  # also the reward a round that all the budgets are first thought to be worth
-WINDOW = 4.0  # running means cover about the last quarter of the rounds
-
-
-def price_step(prices: Array, rate: Array) -> Array:
-    """η: each price moves with its own size, and with what all the budgets are worth."""
-    return STEP * (prices + STEP * (total(prices * rate) + STEP**2) / rate)
-
-
-def running_mean(mean: Array, value: Array, round: Array) -> Array:
-    """It gives round t the weight 4/(t + 4)."""
-    return mean + (value - mean) * (WINDOW / (round + WINDOW))
-
-
-def recent_squares(squares: Array, excess: Array, round: Array) -> Array:
-    """Σg², weighted as in a running mean, so that one early shock fades."""
-    return jnp.maximum(squares * (round + 2) / (round + 1 + WINDOW) + WINDOW * excess**2, 1e-30)
-
-
-def pressure(even: Array, rate: Array) -> Array:
-    """b/target, which answers at once to a cost so large that steps would take too long."""
-    return 1 / jnp.clip(even / rate, 0.1, 10.0)
-
-
-def spending_target(prices: Array, usual: Array, remaining: Array, even: Array) -> Array:
-    """Where rounds do not pay, the run will end early, so R is spread over those that it lasts."""
-    burn = total(prices * usual[1:]) / jnp.maximum(total(prices * remaining), 1e-20)
-    early = remaining * jnp.minimum(burn, 1.0)
-    return jnp.where(bill_over_reward(prices, usual) >= 1, jnp.maximum(even, early), even)
-
 
 def best_by_rank(scores: Array, ranks: Array) -> Array:
     """The best arm, with ties to the highest rank, or -1 if a score is NaN."""
@@ -90,7 +68,7 @@ class AutoState:
 
     Attributes:
         ranks: Drawn for each trial, so that the arms' order decides nothing.
-        products: The running mean of the products of the targets' errors, `[1 + K, 1 + K]`.
+        products: A fading sum of the products of the targets' errors, `[1 + K, 1 + K]`.
         usual: The running mean of the best-looking arm's reward and costs, with no null arm.
         fallback: Likewise, of the cheapest arm's.
         refused: What each arm would have cost when it was last refused, `[K, A]`.
@@ -145,7 +123,7 @@ class Auto(Learning):
             self.learner.init(problem, draws),
             draws.uniform("ranks", (n,)),
             jnp.zeros(n),
-            jnp.minimum(STEP / (k * rate), HIGHEST_PRICE),
+            first_prices(rate),
             jnp.maximum(rate**2, 1e-30),
             jnp.ones(k),
             jnp.zeros((1 + k, 1 + k)),
@@ -212,19 +190,18 @@ class Auto(Learning):
         state: AutoState,
         observation: Observation,
         decision: Decision,
-        feedback: EarlyFeedback,
+        beliefs: Beliefs,
     ) -> dict[str, Array]:
         """The prices and running means after a paid round."""
-        beliefs, unit = self._beliefs(problem, state, observation), problem.spec.scales
+        unit = problem.spec.scales
         t, rate, moved = observation.round, unit_rate(problem), dict[str, Array]()
         t = t if self.memory is None else jnp.minimum(t, self.memory)
         remaining, rounds = _left(problem, observation)
         target = even = remaining / rounds
         if state.usual is not None and state.fallback is not None:
             arm = cheapest(beliefs, rate, observation.available)
-            moved["fallback"] = running_mean(
-                state.fallback, fallback_round(beliefs, arm, rounds), t
-            )
+            least = fallback_round(beliefs, arm, rounds)
+            moved["fallback"] = running_mean(state.fallback, least, t)
             scores = lagrangian(beliefs.mean[0], beliefs.mean[1:], state.charged)
             best = jnp.maximum(best_by_rank(among(observation.available, scores), state.ranks), 0)
             moved["usual"] = usual = running_mean(state.usual, take(beliefs.mean.T, best), t)
@@ -233,18 +210,6 @@ class Auto(Learning):
         squares = recent_squares(state.squares, excess, t)
         prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
         return moved | {"prices": prices, "squares": squares, "pressure": pressure(even, rate)}
-
-    def _products(
-        self, problem: Problem, state: AutoState, beliefs: Beliefs, arm: Array, errors: Array
-    ) -> Array:
-        """Late errors come in a later round, and then keep together if they arrive together."""
-        arm = jnp.maximum(arm, 0)
-        size = jnp.hypot(take(beliefs.deviation.T, arm), take(beliefs.noise.T, arm))
-        errors = jnp.where(size > 0, errors / (problem.spec.scales * size), 0.0).clip(-1e6, 1e6)
-        n = state.plays[: problem.spec.n_arms].sum()
-        return state.products * jnp.where(
-            arm < problem.spec.n_arms, (n + 1) / (n + 1 + WINDOW), 1.0
-        ) + (errors * errors[:, None])
 
     def advance(
         self,
@@ -256,11 +221,8 @@ class Auto(Learning):
     ) -> tuple[AutoState, Any]:
         actions, played, memo = jnp.arange(len(state.plays)), feedback.played, None
         chosen, awaited, refused = (actions == decision.arm) & played, state.awaited, state.refused
-        errors = jnp.append(
-            feedback.reward - decision.reward_estimate, feedback.cost - decision.cost_estimate
-        )
         beliefs = self._beliefs(problem, state, observation)
-        products = self._products(problem, state, beliefs, decision.arm, errors)
+        products = error_products(problem.spec, state.products, beliefs, decision, feedback)
         products = if_played(played, products, state.products)
         if refused is not None and (refusal := feedback.refusal) is not None:
             cost = (refusal.cost / problem.spec.scales[1:])[:, None]
@@ -271,7 +233,7 @@ class Auto(Learning):
             memo = asked.sum(), awaited.guesses
             # While guesses are held against the budget, what remains says nothing of prices.
             played &= awaited.settled == awaited.guesses
-        moved = self._moved(problem, state, observation, decision, feedback)
+        moved = self._moved(problem, state, observation, decision, beliefs)
         moved = if_played(played, moved, {name: vars(state)[name] for name in moved})
         rechecks = state.rechecks and state.rechecks.after_round(actions == decision.arm)
         parts = {"products": products, "refused": refused, "awaited": awaited, "rechecks": rechecks}

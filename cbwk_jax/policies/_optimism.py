@@ -5,8 +5,9 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.arrays import any_of, total
-from cbwk_jax.types import component
+from cbwk_jax.core.arrays import any_of, take, total
+from cbwk_jax.policies._auto_prices import WINDOW
+from cbwk_jax.types import Decision, Feedback, Spec, component
 
 LOOKS = 20.0  # plays of an arm that it takes for a lesson to pay
 LEAST_COST = 1 / 3  # of its mean, that a tried arm is hoped to cost
@@ -27,6 +28,22 @@ class Beliefs:
     correlation: Array
     ranges: Array
     plays: Array
+
+
+def error_products(
+    spec: Spec, products: Array, beliefs: Beliefs, decision: Decision, feedback: Feedback
+) -> Array:
+    """Σeeᵀ, for errors e in standard deviations, with the latest weighing most.
+
+    Late errors come in a later round, and are still paired if they arrive together.
+    """
+    arm, n = jnp.maximum(decision.arm, 0), beliefs.plays[: spec.n_arms].sum()
+    size = jnp.hypot(take(beliefs.deviation.T, arm), take(beliefs.noise.T, arm))
+    estimates = jnp.append(decision.reward_estimate, decision.cost_estimate)
+    errors = (jnp.append(feedback.reward, feedback.cost) - estimates) / (spec.scales * size)
+    errors = jnp.where(size > 0, errors, 0.0).clip(-1e6, 1e6)
+    kept = jnp.where(arm < spec.n_arms, (n + 1) / (n + 1 + WINDOW), 1.0)
+    return products * kept + errors * errors[:, None]
 
 
 def correlation(products: Array) -> Array:

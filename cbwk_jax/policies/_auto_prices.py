@@ -1,0 +1,43 @@
+"""How `auto` moves its prices. Ranges have length 1, and b is the `rate`."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core.arrays import total
+from cbwk_jax.policies._paced import HIGHEST_PRICE, bill_over_reward
+
+STEP = 0.2  # also the reward a round that all the budgets are first thought to be worth
+WINDOW = 4.0  # running means cover about the last quarter of the rounds
+
+
+def first_prices(rate: Array) -> Array:
+    return jnp.minimum(STEP / (len(rate) * rate), HIGHEST_PRICE)
+
+
+def price_step(prices: Array, rate: Array) -> Array:
+    """η: each price moves with its own size, and with what all the budgets are worth."""
+    return STEP * (prices + STEP * (total(prices * rate) + STEP**2) / rate)
+
+
+def running_mean(mean: Array, value: Array, round: Array) -> Array:
+    """It gives round t the weight 4/(t + 4)."""
+    return mean + (value - mean) * (WINDOW / (round + WINDOW))
+
+
+def recent_squares(squares: Array, excess: Array, round: Array) -> Array:
+    """Σg², weighted as in a running mean, so that one early shock fades."""
+    return jnp.maximum(squares * (round + 2) / (round + 1 + WINDOW) + WINDOW * excess**2, 1e-30)
+
+
+def pressure(even: Array, rate: Array) -> Array:
+    """b/target, which answers at once to a cost so large that steps would take too long."""
+    return 1 / jnp.clip(even / rate, 0.1, 10.0)
+
+
+def spending_target(prices: Array, usual: Array, remaining: Array, even: Array) -> Array:
+    """Where rounds do not pay, the run will end early, so R is spread over those that it lasts."""
+    burn = total(prices * usual[1:]) / jnp.maximum(total(prices * remaining), 1e-20)
+    early = remaining * jnp.minimum(burn, 1.0)
+    return jnp.where(bill_over_reward(prices, usual) >= 1, jnp.maximum(even, early), even)
