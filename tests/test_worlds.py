@@ -257,9 +257,9 @@ def test_memory_grows_with_the_delay_and_not_the_horizon():
 def test_auto_paces_each_period_and_is_not_thrown_by_late_costs():
     env = envs.table(None, [[0.5, 0.8, 0.9]], [[[0.001], [0.01], [1.0]]], noise=["bernoulli", 0])
     late = envs.delayed(env, reward=50, cost=50)
-    trials = cb.run_trials(late, policies.auto(), 3000, [120], 16, periods=3, trace=True)
+    trials = cb.run_trials(late, policies.auto(), 3000, [120], 64, periods=3, trace=True)
     assert cb.invariants.check(trials) and trials.rounds.mean() > 2950
-    assert (np.reshape(trials.trace.cost_seen, (16, 3, -1)).sum(axis=2).mean(axis=0) > 34).all()
+    assert (np.reshape(trials.trace.cost_seen, (64, 3, -1)).sum(axis=2).mean(axis=0) > 34).all()
     assert trials.reward.mean() > 0.96 * cb.fluid_value(late, 3000, [120], periods=3).item()
 
 
