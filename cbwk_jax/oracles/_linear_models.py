@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from cbwk_jax.core.arrays import select, take
@@ -113,10 +112,11 @@ class OwnSlopes:
 
     def __init__(self, task: Task) -> None:
         d = task.n_features if task.scaling is None else len(task.scaling.centre)
-        self.task, self.pairs = task, np.triu_indices(d if 1 < d <= MOST_FOR_PRODUCTS else 0)
-        self.leading = d if len(self.pairs[0]) else None
-        self.deviations = [SLOPE] * (d + len(self.pairs[0]))
-        self.odds = [odds_of_no_slopes(d), 1.0, *[ODDS] * bool(self.leading)]
+        self.task, self.leading = task, d if 1 < d <= MOST_FOR_PRODUCTS else None
+        self.deviations, self.odds = [SLOPE] * d, [odds_of_no_slopes(d), 1.0]
+        if self.leading:
+            self.deviations += [SLOPE] * (d * (d + 1) // 2)
+            self.odds.append(ODDS)
 
     def features(self, features: Array) -> Array:
         x = _standardised(self.task, features)

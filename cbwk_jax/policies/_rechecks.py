@@ -13,7 +13,7 @@ from cbwk_jax.types import Spec, component
 SHARE = 0.01  # of the reward's range, that trying idle arms again may cost a round
 # Page's CUSUM test, in standard deviations. One outcome alone cannot raise the alarm.
 _SLACK, _FURTHEST, _ALARM = 1.0, 4.0, 10.0
-_LEAST_VARIANCE = 0.25  # of a cost's logarithm, so that a change by less than half is no alarm
+_LEAST_VARIANCE = 0.25  # of a cost's logarithm, so that a factor below √e raises no alarm
 
 
 @component
