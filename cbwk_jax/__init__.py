@@ -7,6 +7,7 @@ from cbwk_jax.analysis.components import check_component
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.benchmarks.fluid import fluid_prices, fluid_value, hindsight_value, slater_margin
+from cbwk_jax.core.constraints import at_least, at_most
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.version import VERSION as __version__
 from cbwk_jax.data.logs import Log, read_log
@@ -32,6 +33,8 @@ __all__ = [
     "Trace",
     "Trials",
     "__version__",
+    "at_least",
+    "at_most",
     "check_component",
     "compare",
     "component",

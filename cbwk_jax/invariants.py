@@ -35,7 +35,8 @@ def check(trials: Trials) -> tuple[str, ...]:
     `ledger_matches_costs`, and its stopping rule's `within_budget` or `stops_at_budget`. One that
     declares a `queue_law` is held to `queue_covers_overspend`, `drift_bound` and
     `queue_recursion` too. Stops and budgets are those of each period, and a world with unavailable
-    arms adds `arm_available`. Comparisons allow for rounding in the trace's precision.
+    arms adds `arm_available`. Constraints add `violation_matches_outcomes`, and their queues are
+    checked with the others. Comparisons allow for rounding in the trace's precision.
 
     Args:
         trials: From `run_trials(..., trace=True)`, outside `jit`.
@@ -118,7 +119,9 @@ def _budget_findings(
         over = _above(_since(counted, costs), limits + eps * _since(counted, abs(costs)))
         yield "within_budget", over, "spending passes the budget"
     if trials.stop == "paper":
-        used = (_since(counted, np.asarray(trace.cost_mean)) / limits).max(axis=3)
+        spent = _since(counted, np.asarray(trace.cost_mean))
+        shares = np.where(limits > 0, spent / np.where(limits > 0, limits, 1), 1 + np.sign(spent))
+        used = shares.max(axis=3)
         goes_on = _any_later(starts, paid)
         late = goes_on & _above(used, 1 + eps)
         early = paid & ~goes_on & _any_later(starts, is_open) & _above(1 - eps, used)
@@ -129,10 +132,42 @@ def _budget_findings(
         )
 
 
+def _rows(trials: Trials, reward: Any, costs: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each constraint's row of these outcomes, as the last axis, and the size of its terms."""
+    assert trials.constraints
+    outcomes = np.concatenate([reward[..., None], costs], axis=3)
+    weights = trials.constraints.uses(np.eye(outcomes.shape[3]))
+    return outcomes @ weights.T, abs(outcomes) @ abs(weights.T)
+
+
+def _charged(trials: Trials, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+    """What the queues are charged, and the size of what that was rounded with."""
+    estimate, rate = np.asarray(trace.cost_estimate), np.asarray(trials.budgets) / trials.horizon
+    # A target is B/T less a margin, so it carries the rounding of B/T even where it is small.
+    sizes = abs(estimate) + np.nan_to_num(rate, posinf=0)[:, None, None]
+    if trials.constraints is None:
+        return estimate, sizes
+    rows, terms = _rows(trials, trace.reward_estimate, estimate)
+    terms += abs(trials.constraints.uses(np.eye(len(trials.scales)))) @ trials.scales  # type: ignore[arg-type]
+    return np.concatenate([estimate, rows], axis=3), np.concatenate([sizes, terms], axis=3)
+
+
+def _violation_finding(trials: Trials, trace: Trace, eps: float) -> _Finding:
+    assert trials.constraints
+    rows, terms = _rows(trials, trace.reward_seen, trace.cost_seen)
+    rates, counted = np.asarray(trials.constraints.rates), _limits(trials)[0]
+    ends = period_starts(trials.horizon, trials.periods)[1:] - 1
+    each = np.maximum(_since(counted, rows - rates)[:, :, ends], 0)
+    found = each.max(axis=2) if trials.carry_over else each.sum(axis=2)
+    stated, off = np.asarray(trials.violation), np.zeros(rows.shape, bool)
+    off[:, :, -1] = _above(abs(found - stated), 2 * eps * (terms + abs(rates)).sum(axis=2))
+    sides = (np.broadcast_to(x[:, :, None], off.shape) for x in (stated, found))
+    return "violation_matches_outcomes", off, "the violation must be [Σg]⁺ of the outcomes", *sides
+
+
 def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
     t, actions = np.arange(trials.horizon), np.asarray(trace.action, int)
     queue, costs = np.asarray(trace.queue), np.asarray(trace.cost_seen)
-    budgets = np.asarray(trials.budgets)[:, None, None]
     before = np.concatenate(
         [queue[:, :, :1] * (trials.queue_law is None), queue[:, :, :-1]], axis=2
     )
@@ -150,8 +185,8 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
 
     paid = _due(trials, actions >= 0, is_open)
     is_charged = (costs != 0) & np.logical_not(_may_overdraw(trials, costs, eps))
-    moves = (queue != before) | is_charged | (np.asarray(trace.cost_estimate) != 0)
-    moves = moves.any(axis=3) | (np.asarray(trace.reward_seen) != 0)
+    moves = (is_charged | (np.asarray(trace.cost_estimate) != 0)).any(axis=3)
+    moves |= (queue != before).any(axis=3) | (np.asarray(trace.reward_seen) != 0)
     yield (
         "nothing_after_stop",
         (moves & ~paid) | ((actions >= 0) != paid),
@@ -170,14 +205,15 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
     off[:, :, -1] |= _above(abs(spent[:, :, -1] - trials.spent), rounding[:, :, -1])
     yield "ledger_matches_costs", off, "the ledger differs from the sum of the observed costs"
 
+    if trials.constraints is not None:
+        yield _violation_finding(trials, trace, eps)
+
     if (law := trials.queue_law) is not None:
         gain, target = (np.asarray(x)[:, None, None] for x in (law.gain, law.target))
         moving = (paid & (t >= np.asarray(law.start)[:, None, None]))[..., None]
-        estimate = np.asarray(trace.cost_estimate)
+        estimate, sizes = _charged(trials, trace)
         excess = moving * gain * (estimate - target)
-        # A target is B/T less a margin, so it carries the rounding of B/T even where it is small.
-        sizes = abs(estimate) + abs(target) + budgets / trials.horizon
-        rounding = eps * moving * (before + abs(gain) * sizes)
+        rounding = eps * moving * (before + abs(gain) * (sizes + abs(target)))
         yield from _queue_findings(before, queue, excess, rounding)
 
 

@@ -5,7 +5,9 @@ and costs together have a *target* axis of length 1 + K: reward first, then each
 `n_arms` leaves out the null arm, and `n_actions` counts it, as the last.
 """
 
+from cbwk_jax.core.auction import Auction
 from cbwk_jax.core.component import State, component, static
+from cbwk_jax.core.constraints import Constraint, Constraints
 from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.core.environment import Demand, Environment, EnvironmentWrapper
 from cbwk_jax.core.messages import (
@@ -25,7 +27,10 @@ from cbwk_jax.core.scaling import Scaling
 from cbwk_jax.core.specs import Problem, Spec, Task, span
 
 __all__ = [
+    "Auction",
     "Budget",
+    "Constraint",
+    "Constraints",
     "Decision",
     "Delay",
     "Delays",

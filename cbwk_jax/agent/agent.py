@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -15,7 +15,13 @@ from typing import Any
 from cbwk_jax.agent import arms, calls, inputs, log_file, saving, status
 from cbwk_jax.agent import store as shared
 from cbwk_jax.agent.choices import Choice
-from cbwk_jax.agent.config import AgentConfig, checked_changes, checked_config, checked_greatest
+from cbwk_jax.agent.config import (
+    AgentConfig,
+    checked_budgets,
+    checked_changes,
+    checked_config,
+    checked_greatest,
+)
 from cbwk_jax.agent.journal import Journal, fresh_id
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.starting import new_rounds
@@ -24,8 +30,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.labels import NULL_ARM
 from cbwk_jax.data.database import Database
 from cbwk_jax.data.events import FORMAT, Event, spec_as_json
-from cbwk_jax.engine.job import one_budget
-from cbwk_jax.types import Policy, Scaling, Spec
+from cbwk_jax.types import Constraint, Policy, Scaling, Spec
 
 Place = str | os.PathLike[str]
 _SILENCE = (
@@ -44,7 +49,8 @@ class Agent:
         policy: Any that does not see true means.
         spec: An environment's, or a log's.
         horizon: The number of requests that you expect; with `every`, in one period.
-        budgets: A total for each resource, in order or by name. A budget of 0 leaves the free arms.
+        budgets: A total for each resource, in order or by name. A budget of 0 leaves the free arms,
+            and `math.inf` is no limit.
         seed: From 0 to 2³² − 1.
         store: A SQLite file or a PostgreSQL URL. The same call creates it or joins it, and all who
             join share the budgets and the outcomes.
@@ -52,6 +58,7 @@ class Agent:
         timezone: In which those periods begin, such as `"Europe/Paris"`.
         periods: As in `run_trials`, by requests.
         carry_over: Add what a period leaves to the next.
+        constraints: As in `run_trials`, like `minimize`. They hold over each period.
         greatest_cost: One number or `[K]`; or for each arm, as `[A, K]` or a dict by name. It is
             held for each open choice, so the budgets are never overspent.
         expire_after: So many more requests, or a `timedelta`. A choice that is still open is then
@@ -90,6 +97,8 @@ class Agent:
         timezone: str = "UTC",
         periods: int | None = None,
         carry_over: bool = False,
+        constraints: Sequence[Constraint] | None = None,
+        minimize: str | None = None,
         greatest_cost: Any = None,
         expire_after: int | timedelta = 10_000,
         default_reward: float | None = None,
@@ -100,7 +109,7 @@ class Agent:
         clock: Callable[[], float] | None = None,
     ) -> None:
         given: Any = horizon, budgets, seed, periods, carry_over, expire_after, explore, encoder
-        given += greatest_cost, default_reward, every, timezone
+        given += greatest_cost, default_reward, every, timezone, constraints, minimize
         config, now = checked_config(AgentConfig(spec, *given)), clock or time.time
         config.checked_policy(policy)
         if store is not None and log is not None:
@@ -157,7 +166,7 @@ class Agent:
     def _amounts(self, name: str) -> list[float]:
         with self._journal as rounds:
             calls.keep_time(self._journal)
-            return list(map(status.AMOUNTS[name], rounds.accounts.each))
+            return status.amounts(rounds, name)
 
     @property
     def open_ids(self) -> list[int | str]:
@@ -280,7 +289,7 @@ class Agent:
                 rule = f"every={config.every!r}" if config.every else f"periods={config.periods}"
                 raise ValueError(f"this agent refills by itself, since it has {rule}")
             given = config.budgets if budgets is None else budgets
-            calls.refill(self._journal, one_budget(given, config.spec, may_be_zero=True), horizon)
+            calls.refill(self._journal, checked_budgets(given, config.spec), horizon)
 
     def close(self) -> None:
         """Close the connection to the store, if there is one. The next call opens it again."""

@@ -21,6 +21,8 @@ _ADVICE = "make a new agent, with this one's log as past"
 
 def spec_with_arm(config: AgentConfig, name: str) -> Spec:
     spec = config.spec
+    if spec.auction:
+        raise ValueError(f"an auction's bids are fixed; {_ADVICE}")
     if config.encoder and config.encoder.form == "indicators":
         raise ValueError(f"features that were read with per_arm=False fix the arms; {_ADVICE}")
     block = len(spec.scaling.centre) if spec.scaling and spec.scaling.in_blocks else 0

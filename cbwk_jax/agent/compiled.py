@@ -35,7 +35,14 @@ class CompiledPolicy:
         features = np.zeros(config.features_shape)
         kinds: list[Any] = [
             (Request, features, mask, mask),
-            (Moment, whole, whole, whole, each),
+            (
+                Moment,
+                whole,
+                whole,
+                whole,
+                each,
+                np.zeros(2 + len(each)) if spec.constraints else None,
+            ),
             (Decision, whole, 0.0, each, 0.0),
             (EarlyFeedback, 0.0, each, flag, flag),
         ]
@@ -81,7 +88,10 @@ class CompiledPolicy:
         change[:], budgets[:] = change * (wanted / budgets), wanted
 
     def start(self, rounds_left: int, remaining: list[float]) -> None:
-        self.moment.write(0, rounds_left, 0, *remaining)
+        totals = self.agent.moment.totals
+        self.moment.write(
+            0, rounds_left, 0, *remaining, *[0.0] * (0 if totals is None else len(totals))
+        )
         bound(steps.start, self.agent)()
 
     def learn(

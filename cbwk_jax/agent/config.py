@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import reprlib
 import zoneinfo
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -19,18 +19,20 @@ from cbwk_jax.core.labels import action_labels, arm_labels, by_name, by_resource
 from cbwk_jax.data._encoder import Encoder
 from cbwk_jax.data.events import cost_keys, features_shape
 from cbwk_jax.engine.edits import notice_policy_edits
-from cbwk_jax.engine.job import check_policy, checked_problem, one_budget
-from cbwk_jax.types import Policy, Problem, Spec
+from cbwk_jax.engine.job import check_policy, checked_problem, one_budget, with_constraints
+from cbwk_jax.types import Constraint, Policy, Problem, Spec
 
 LONGEST_WAIT = 10**6  # requests, and so open choices
 LARGEST = 1e15  # a value past this would overflow the policy's sums
-_IDLE_RATE = 0.1  # of a cost's scale: what a policy is shown for a budget of 0, since it divides
 _NOT_SETTINGS = ("spec", "encoder", "explore", "n_past")
 
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """Either `expire_after` or `expire_seconds` is None. `greatest_cost` is `[A, K]`."""
+    """Either `expire_after` or `expire_seconds` is None. `greatest_cost` is `[A, K]`.
+
+    A huge amount stands for an infinite budget. `constraints` are the fields of each `Constraint`.
+    """
 
     spec: Spec
     horizon: int
@@ -45,6 +47,8 @@ class AgentConfig:
     default_reward: float | None
     every: str | None
     timezone: str
+    constraints: list[list[Any]] | None = None
+    minimize: str | None = None
     expire_seconds: float | None = None
     n_past: int = 0
 
@@ -59,11 +63,19 @@ class AgentConfig:
 
     def problem(self) -> Problem:
         horizon = checks.count("horizon", self.horizon)
-        idle = _IDLE_RATE * horizon * np.asarray(self.spec.scales[1:], float)
-        budgets = np.where(np.array(self.budgets) > 0, self.budgets, idle)
-        given = as_live(self.spec), horizon, [budgets], self.periods, self.carry_over
+        spec = with_constraints(as_live(self.spec), self.stated_constraints, self.minimize)
+        budgets = np.asarray(spec.positive(np.array(self.budgets), horizon))
+        given = spec, horizon, [budgets], self.periods, self.carry_over
         stacked = checked_problem(*given)
         return replace(stacked, budgets=stacked.budgets[0], stop="skip")
+
+    @property
+    def stated_constraints(self) -> list[Constraint]:
+        return [Constraint(*fields) for fields in self.constraints or ()]
+
+    def is_unlimited(self, resource: int, limit: int) -> bool:
+        """Whether this limit of an account stands for an infinite budget."""
+        return bool(2 * self.periods * limit / UNITS >= self.spec.finite(np.inf)[resource])
 
     def checked_policy(self, policy: Any) -> Policy:
         check_policy("policy", policy, self.problem(), has_means=False)
@@ -129,11 +141,15 @@ def checked_greatest(greatest: Any, spec: Spec) -> list[list[float]] | None:
     return np.broadcast_to(table, (a, k)).tolist()
 
 
+def checked_budgets(budgets: Any, spec: Spec) -> list[float]:
+    return spec.finite(np.array(one_budget(budgets, spec))).tolist()
+
+
 def checked_changes(spec: Spec, given: dict[str, Any]) -> dict[str, Any]:
     """The settings that a running agent can change, from any of them as the caller gave them."""
     found = dict(given)
     if "budgets" in given:
-        found["budgets"] = one_budget(given["budgets"], spec, may_be_zero=True)
+        found["budgets"] = checked_budgets(given["budgets"], spec)
     if "greatest_cost" in given:
         found["greatest_cost"] = checked_greatest(given["greatest_cost"], spec)
     if (reward := given.get("default_reward")) is not None:
@@ -169,6 +185,9 @@ def checked_config(config: AgentConfig) -> AgentConfig:
         )
     names = "budgets", "greatest_cost", "default_reward", "expire_after"
     config = replace(config, **checked_changes(spec, {x: getattr(config, x) for x in names}))
+    with_constraints(spec, stated := config.constraints, config.minimize)
+    each = [stated] if isinstance(stated, Constraint) else stated or ()
+    config = replace(config, constraints=[list(astuple(x)) for x in each] or None)  # type: ignore[call-overload]
     problem = config.problem()
     config = replace(
         config,

@@ -18,6 +18,7 @@ from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.outliers import Outliers
+from cbwk_jax.agent.tally import Tally
 from cbwk_jax.data.events import Id
 
 _MOST_ROUNDS = 2**31 - 1  # that a policy can count
@@ -54,6 +55,7 @@ class Rounds:
     latest: KeptChoice | None = None
     next_id: int = 0
     reward_correction: float = 0.0  # as in the engine's `DelayBuffer`
+    tally: Tally | None = None
 
     def begin(self, features: np.ndarray, row: int, time: float) -> bool:
         """Begin a new round, and say whether some arm may be too expensive."""
@@ -65,6 +67,8 @@ class Rounds:
         if self.arrivals:
             self.arrivals.count(time)
         remaining, is_tight = self.accounts.outlook()
+        if self.tally:
+            remaining += self.tally.totals(self.accounts)
         compiled.moment.write(clock.round & _MOST_ROUNDS, clock.rounds_left(), row, *remaining)
         if clock.round in compiled.pauses or clock.round >= clock.next_plan:
             self._between_rounds()
@@ -112,6 +116,8 @@ class Rounds:
         money = accounts.hold(arm, held, costs)
         choice = KeptChoice(arm, probability, reward, accounts.opening, money, clock.round, time)
         self.latest = choice
+        if self.tally:
+            self.tally.add(accounts.opening, 1, reward)
         self.counts.plays[arm] += 1
         clock.round += 1
         return choice
@@ -123,6 +129,8 @@ class Rounds:
         compiled.end_round()
         compiled.learn(compiled.targets, 0.0, zeros, False)
         self.counts.refusals += 1
+        if self.tally:
+            self.tally.add(self.accounts.opening, 1, 0.0)
         self.clock.round += 1
 
     def take_in(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
@@ -152,6 +160,8 @@ class Rounds:
         """Take in the parts of an open choice's outcome that are new."""
         choice = self.open[id]
         self.take_in(choice, reward, cost)
+        if self.tally and reward is not None:
+            self.tally.add(choice.opening, 0, reward - choice.reward_estimate)
         if cost is not None and choice.cost is not None:
             self.accounts.settle(choice.opening, choice.arm, choice.reservations, cost, choice.cost)
         is_whole = choice.reward is not None and choice.cost is not None
@@ -205,6 +215,11 @@ class Rounds:
         counts.cancellations += fate == CANCELLED
         counts.expiries += fate == EXPIRED
         counts.missing_rewards += fate == EXPIRED and reward is None and not is_null
+        if self.tally and fate == CANCELLED:
+            counted = choice.reward_estimate if reward is None else choice.reported("reward")
+            self.tally.add(choice.opening, -1, -counted)
+        elif self.tally and reward is None and default_reward is not None and not is_null:
+            self.tally.add(choice.opening, 0, default_reward - choice.reward_estimate)
         if cost is None:
             booked = choice.booked
             self.accounts.settle(choice.opening, choice.arm, choice.reservations, booked, booked)

@@ -23,6 +23,7 @@ from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.outliers import Outliers
 from cbwk_jax.agent.rounds import Counts, Rounds
 from cbwk_jax.agent.starting import compiled_for
+from cbwk_jax.agent.tally import Tally
 from cbwk_jax.agent.warm_start import learn_from_past
 from cbwk_jax.core.description import description
 from cbwk_jax.core.files import written_whole
@@ -35,7 +36,7 @@ from cbwk_jax.engine.in_place import on_host
 from cbwk_jax.storage import identity, migrations
 from cbwk_jax.types import Policy, Sample
 
-FORMAT = 6
+FORMAT = 7
 _HEADER = "cbwk_agent"
 Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
@@ -69,6 +70,7 @@ def contents(rounds: Rounds, log: Any = None, past: Sample | None = None) -> Con
         "has_latest": rounds.latest is not None,
         "next_id": rounds.next_id,
         "reward_correction": rounds.reward_correction,
+        "tally": rounds.tally and asdict(rounds.tally),
     }
     examples = {f"past.{i}": x for i, x in enumerate(jax.tree.leaves(past))}
     return header, on_host(compiled.arrays() | examples)
@@ -161,6 +163,7 @@ class Stored:
             next(reversed(open.values())) if header["has_latest"] else None,
             header["next_id"],
             header["reward_correction"],
+            Tally(**header["tally"]) if header.get("tally") else None,
         )
 
     def rounds(self, policy: Policy, explore: float | None = None) -> Rounds:

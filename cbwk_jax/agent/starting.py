@@ -16,6 +16,7 @@ from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.costs import ArmCosts
 from cbwk_jax.agent.rounds import Counts, Rounds
+from cbwk_jax.agent.tally import Tally
 from cbwk_jax.agent.warm_start import learn_from_past, with_warm_start
 from cbwk_jax.data._arm_costs import logged_costs
 from cbwk_jax.types import Oracle, OracleWrapper, Policy, Sample, Spec, State, Task, component, span
@@ -70,4 +71,5 @@ def new_rounds(policy: Policy, config: AgentConfig, past: Sample | None, now: fl
     compiled.start(clock.rounds_left(), accounts.outlook()[0])
     if past is not None:
         learn_from_past(compiled, past)
-    return Rounds(config, compiled, accounts, clock, Counts([0] * spec.n_actions), arrivals)
+    counts, tally = Counts([0] * spec.n_actions), Tally() if config.constraints else None
+    return Rounds(config, compiled, accounts, clock, counts, arrivals, tally=tally)

@@ -34,7 +34,9 @@ from cbwk_jax.types import (
 
 def as_live(spec: Spec) -> Spec:
     """Any arm may be missing, and a reward and its costs may come late and apart."""
-    return replace(spec, restricts_arms=True, delays=Delays(Delay(2), Delay(1)), arm_costs=None)
+    return replace(
+        spec, restricts_arms=True, delays=Delays(Delay(2), Delay(1)), arm_costs=None, n_revealed=0
+    )
 
 
 @component
@@ -48,12 +50,16 @@ class Request:
 
 @component
 class Moment:
-    """Where the agent stands as a request comes. Its `round` counts on past the horizon."""
+    """Where the agent stands as a request comes. Its `round` counts on past the horizon.
+
+    With constraints, `totals` are the period's requests, reward and costs.
+    """
 
     round: Array
     rounds_left: Array
     row: Array
     remaining: Array
+    totals: Array | None
 
 
 @component
@@ -91,10 +97,19 @@ class AgentState:
         end, overtime = self.round + self.moment.rounds_left, self.moment.round - self.round
         return replace(self.problem, period_end=end, overtime=overtime)
 
+    @property
+    def slack(self) -> Array | None:
+        constraints, totals = self.problem.spec.constraints, self.moment.totals
+        return (
+            None if not constraints or totals is None else constraints.slack(totals[1:], totals[0])
+        )
+
     def observation(self, available: Array) -> Observation:
         shown = self.request.features, self.round, self.moment.remaining
         spec, row = self.problem.spec, self.moment.row
-        return build_observation(self.policy, spec, *shown, available=available, row=row)
+        return build_observation(
+            self.policy, spec, *shown, available=available, row=row, slack=self.slack
+        )
 
 
 def start(agent: AgentState) -> AgentState:
@@ -145,7 +160,7 @@ def refit(agent: AgentState) -> AgentState:
 
 
 def replan(agent: AgentState) -> AgentState:
-    budget = Budget(agent.round, agent.moment.remaining, agent.change)
+    budget = Budget(agent.round, agent.moment.remaining, agent.change, slack=agent.slack)
     state = agent.policy.replan(agent.now, agent.state, budget)
     return replace(agent, state=state, change=jnp.ones_like(agent.change))
 

@@ -213,7 +213,7 @@ class Store(Journal):
         first = start["settings"] | AgentConfig.layout(spec_from_json(start["spec"]))
         latest = now.settings() | AgentConfig.layout(now.spec)
         for name, value in (given.settings() | AgentConfig.layout(given.spec)).items():
-            if value not in (first[name], latest[name]):
+            if value not in (first.get(name), latest[name]):
                 raise ValueError(
                     f"the store {self._database.name} has {name}={reprlib.repr(latest[name])}, and "
                     f"this call has {reprlib.repr(value)}. To change a running agent, use "

@@ -142,7 +142,8 @@ def contracts(spec: Spec) -> dict[type, dict[str, Contract]]:
         FunctionClass: {"init": _anything, "add": _like_state(0), "fit_with": fit},
         Environment: dict.fromkeys(["instance", "context", "noise"], _anything)
         | {"features": array(arms | {"features": spec.n_features}), "support": support}
-        | {"mean": array(targets), "observe": array(targets), "available_arms": array(arms)},
+        | {"mean": array(targets), "observe": array(targets), "available_arms": array(arms)}
+        | {"reveal": array({"n_revealed": spec.n_revealed})},
     }
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, overload
 
 import numpy as np
 
-from cbwk_jax.core.summaries import as_frame, interval, with_parameters
+from cbwk_jax.analysis.printing import as_latex
+from cbwk_jax.core.summaries import as_frame, interval, share_met, with_parameters
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,19 +22,23 @@ def check_study(results: xr.Dataset) -> None:
         raise ValueError("results hold no regret; make the study with regret=True")
 
 
-def slopes(results: xr.Dataset) -> dict[str, xr.DataArray]:
+def slopes(name: str, results: xr.Dataset, values: xr.DataArray) -> dict[str, xr.DataArray]:
     """slope = Σ w ln R̄, for least squares' weights w. A trial moves it by Σ w R/R̄ (delta method).
 
     Horizons share their draws, so that sum is taken within a trial, and keeps their correlation.
     """
-    regret = results.regret.astype(float).where(results.finite.all("horizon"))
+    regret = values.astype(float).where(results.finite.all("horizon"))
     mean, centred = regret.mean("trial"), np.log(results.horizon) - np.log(results.horizon).mean()
     weights, mean = centred / (centred**2).sum(), mean.where(mean > 0)
     each = (weights * (np.log(mean) + regret / mean - 1)).sum("horizon", skipna=False)
-    return interval("slope", each) | {"trials": regret.count("trial").min("horizon")}
+    return interval(name, each)
 
 
-def growth(results: xr.Dataset) -> pd.DataFrame:
+@overload
+def growth(results: xr.Dataset, *, latex: Literal[False] = False) -> pd.DataFrame: ...
+@overload
+def growth(results: xr.Dataset, *, latex: Literal[True]) -> str: ...
+def growth(results: xr.Dataset, *, latex: bool = False) -> pd.DataFrame | str:
     """The least-squares slope of log mean regret on log T, with its 95% interval.
 
     Regret of order √T has slope 0.5. The interval covers sampling error, and does not say that
@@ -41,16 +46,24 @@ def growth(results: xr.Dataset) -> pd.DataFrame:
 
     Args:
         results: From `study` or `load`. Select horizons with `results.sel(horizon=[...])`.
+        latex: As in `summary`, with the least slope as the best.
 
     Returns:
         A row per environment, policy and budget. A trial counts if it is finite at every horizon.
+        Constraints add `violation_slope`, for each trial's greatest violation, which is NaN if a
+        horizon has none; and `met`, the least share of trials that met them at any horizon.
     """
     check_study(results)
-    table = as_frame(slopes(results))
+    columns = slopes("slope", results, results.regret)
+    if "violation" in results:
+        columns |= slopes("violation_slope", results, results.violation.max("constraint"))
+    if (met := share_met(results)) is not None:
+        columns["met"] = met.min("horizon")
+    table = as_frame(columns | {"trials": results.finite.all("horizon").sum("trial")})
     if n_undefined := int(table.slope.isna().sum()):
         warnings.warn(
             f"{n_undefined} of {len(table)} slopes are NaN: at some horizon their mean regret is "
             "missing or not positive",
             stacklevel=2,
         )
-    return with_parameters(table, results)
+    return as_latex(table, "slope", False) if latex else with_parameters(table, results)

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cbwk_jax.core.constraints import USUALLY
+
 if TYPE_CHECKING:
     import pandas as pd
 
-_WITH_INTERVALS = ("reward", "regret", "difference", "slope")
+_WITH_INTERVALS = ("reward", "regret", "rounds", "spent", "difference", "slope", "violation_slope")
 _MOST_DIGITS = 6
 _ROOTS = {"√": "", "∛": "[3]", "∜": "[4]"}
 _ROOT = re.compile(r"([√∛∜])\s*(?:\(([^()]*)\)|([^\W_]+(?:\.\d+)?))?")
@@ -30,7 +32,7 @@ def plus_minus(mean: float, half: float, digits: int = 0) -> str:
 
 def with_half_widths(table: pd.DataFrame, digits: int = 0) -> pd.DataFrame:
     shown = table.copy()
-    for name in (name for name in _WITH_INTERVALS if f"{name}_low" in table):
+    for name in (x for x in table if x.startswith(_WITH_INTERVALS) and f"{x}_low" in table):
         high, low = shown.pop(f"{name}_high"), shown.pop(f"{name}_low")
         half = np.maximum(high - table[name], table[name] - low)
         shown[name] = [plus_minus(x, h, digits) for x, h in zip(table[name], half, strict=True)]
@@ -50,19 +52,48 @@ def _latex_text(text: str) -> str:
     return f"{_latex_text(text[: root.start()])}${sign}${_latex_text(text[root.end() :])}"
 
 
-def as_latex(table: pd.DataFrame) -> str:
-    def cell(column: str, value: Any) -> str:
-        if column in _WITH_INTERVALS and value != "nan":
-            return "$" + value.replace("±", r"\pm") + "$"
-        if isinstance(value, str):  # in braces, since `\\` would take a leading [ or * as its own
-            text = _latex_text(" ".join(value.split()))
-            return "{" + text + "}" if text.startswith(("[", "*")) else text
-        return "" if math.isnan(value) else f"{value:.5g}" if abs(value) < 1e5 else f"{value:.0f}"
+def _label(value: Any) -> str:
+    if isinstance(value, str):  # in braces, since `\\` would take a leading [ or * as its own
+        text = _latex_text(" ".join(value.split()))
+        return "{" + text + "}" if text.startswith(("[", "*")) else text
+    return r"$\infty$" if value == math.inf else f"{value:.5g}" if value < 1e5 else f"{value:.0f}"
 
-    shown = with_half_widths(table if table.flagged.any() else table.drop(columns="flagged"))
-    rows = [[cell("", name) for name in shown.columns]]
-    rows += (list(map(cell, shown.columns, row)) for row in shown.itertuples(index=False))
-    head, *body = (" & ".join(row) + r" \\" for row in rows)
-    sides = "".join("r" if table[name].dtype.kind in "iuf" else "l" for name in shown.columns)
-    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", head, r"\hline", *body, r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+
+def _cells(table: pd.DataFrame, of: str, is_more_better: bool, rivals: list[str]) -> list[str]:
+    """The best among each group of `rivals` is bold. One that misses its constraints cannot be."""
+    met = table["met"] if "met" in table else np.ones(len(table))
+    merit = (table[of] if is_more_better else -table[of]).where(met >= USUALLY)
+    best = (
+        merit.groupby([table[name] for name in rivals]).transform("max") if rivals else merit.max()
+    )
+    is_bold = (merit == best) & ("policy" in table and table.policy.nunique() > 1)
+    flags = table["flagged"] if "flagged" in table else np.zeros(len(table), int)
+    cells = []
+    for text, bold, share, n in zip(with_half_widths(table)[of], is_bold, met, flags, strict=True):
+        number = text.replace("±", r"\pm")
+        cell = "--" if text == "nan" else rf"{{\boldmath${number}$}}" if bold else f"${number}$"
+        if share < USUALLY:
+            cell += rf" (met {math.floor(100 * share + 1e-9)}\%)"
+        cells.append(cell + (f" ({n} flagged)" if n else ""))
+    return cells
+
+
+def as_latex(table: pd.DataFrame, of: str, is_more_better: bool) -> str:
+    """A row for each policy and a column for each budget, with `of` as mean ± interval."""
+    names = [name for name in ("env", "horizon", "policy") if name in table]
+    rivals = [name for name in ("env", "horizon", "budget") if name in table]
+    budgets = table["budget"] if "budget" in table else [of] * len(table)
+    rows: dict[Any, dict[Any, str]] = {}
+    each = (
+        table[names].to_numpy(object).tolist(),
+        budgets,
+        _cells(table, of, is_more_better, rivals),
+    )
+    for key, budget, cell in zip(*each, strict=True):
+        rows.setdefault(tuple(key), {})[budget] = cell
+    columns = list(dict.fromkeys(budgets))
+    heads = [_label(x) if isinstance(x, str) else f"$B$ = {_label(x)}" for x in columns]
+    lines = [[*names, *heads], *([*map(_label, key), *row.values()] for key, row in rows.items())]
+    head, *body = (" & ".join(line) + r" \\" for line in lines)
+    opening = rf"\begin{{tabular}}{{{'l' * len(names)}{'r' * len(columns)}}}"
+    return "\n".join([opening, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])

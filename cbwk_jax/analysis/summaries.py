@@ -1,39 +1,73 @@
-"""Means and paired differences with 95% intervals, as data frames."""
+"""Means and paired differences with 95% intervals, as data frames or as a paper's tables."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from cbwk_jax.analysis.printing import as_latex
 from cbwk_jax.core.checks import choice
-from cbwk_jax.core.summaries import as_frame, interval, totals_table, with_parameters
+from cbwk_jax.core.summaries import (
+    as_frame,
+    flagged,
+    interval,
+    objective,
+    share_met,
+    totals_of,
+    totals_table,
+    with_parameters,
+)
 from cbwk_jax.engine.results import Trials, labelled
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+_MORE_IS_BETTER = ("reward", "rounds")
+
+
+def _met(results: xr.Dataset) -> dict[str, xr.DataArray]:
+    return {} if (met := share_met(results)) is None else {"met": met}
+
 
 @overload
 def summary(results: xr.Dataset | Trials, *, latex: Literal[False] = False) -> pd.DataFrame: ...
 @overload
-def summary(results: xr.Dataset | Trials, *, latex: Literal[True]) -> str: ...
-def summary(results: xr.Dataset | Trials, *, latex: bool = False) -> pd.DataFrame | str:
+def summary(results: xr.Dataset | Trials, *, latex: Literal[True], of: Any = None) -> str: ...
+def summary(
+    results: xr.Dataset | Trials, *, latex: bool = False, of: str | None = None
+) -> pd.DataFrame | str:
     """A row per policy and budget: mean totals, with 95% intervals for reward and regret.
 
     `rounds` is the mean stopping round. `flagged` counts the trials that went non-finite,
-    which are left out of every mean. A study also has a row per environment and horizon. The last
-    columns are the grids' parameters, and what `tune` chose.
+    which are left out of every mean. Constraints add the mean `violation`, and the share of trials
+    that `met` them all. A study also has a row per environment and horizon. The last columns are
+    the grids' parameters, and what `tune` chose.
 
     Args:
         results: From `sweep`, `study`, `load` or `run_trials`.
-        latex: Return a `tabular` instead, with names escaped. It needs no package.
+        latex: Return a `tabular` of policies by budgets instead, which needs no package. The best
+            is bold, among the policies that meet any constraints in 95% of the trials.
+        of: What that table shows, as in `compare`.
     """
     data = labelled(results) if isinstance(results, Trials) else results
-    return as_latex(totals_table(data)) if latex else with_parameters(totals_table(data), data)
+    if not latex:
+        if of is not None:
+            raise ValueError(f"of={of!r} is for latex=True; the data frame has every column")
+        return with_parameters(totals_table(data), data)
+    of = of or objective(data)
+    columns = interval(of, totals_of(data, of)) | {"flagged": flagged(data).sum("trial")}
+    return as_latex(as_frame(columns | _met(data)), of, of in _MORE_IS_BETTER)
 
 
-def compare(results: xr.Dataset, baseline: str, *, of: str = "reward") -> pd.DataFrame:
+@overload
+def compare(
+    results: xr.Dataset, baseline: str, *, of: Any = None, latex: Literal[False] = False
+) -> pd.DataFrame: ...
+@overload
+def compare(results: xr.Dataset, baseline: str, *, of: Any = None, latex: Literal[True]) -> str: ...
+def compare(
+    results: xr.Dataset, baseline: str, *, of: str | None = None, latex: bool = False
+) -> pd.DataFrame | str:
     """Each policy less the baseline, trial by trial, with the 95% interval of the mean difference.
 
     Policies meet the same draws, so pairing removes the variation between instances.
@@ -41,11 +75,15 @@ def compare(results: xr.Dataset, baseline: str, *, of: str = "reward") -> pd.Dat
     Args:
         results: From `sweep`, `study` or `load`.
         baseline: The name of one of its policies.
-        of: `"reward"`, `"regret"` or `"rounds"`.
+        of: `"reward"`, `"regret"`, `"rounds"`, or `"spent"` for a resource that was minimized. By
+            default it is the run's objective.
+        latex: As in `summary`. That table has the baseline's row too.
     """
     choice("baseline", baseline, results.policy.values.tolist())
-    choice("of", of, [name for name in ("reward", "regret", "rounds") if name in results])
-    values = results[of].astype(float).where(results.finite)
-    difference = values.drop_sel(policy=baseline) - values.sel(policy=baseline, drop=True)
-    table = as_frame(interval("difference", difference) | {"pairs": difference.count("trial")})
-    return with_parameters(table, results)
+    values = totals_of(results, of := of or objective(results))
+    difference = values - values.sel(policy=baseline, drop=True)
+    columns = interval("difference", difference) | {"pairs": difference.count("trial")}
+    table = as_frame(columns | _met(results))
+    if latex:
+        return as_latex(table, "difference", of in _MORE_IS_BETTER)
+    return with_parameters(table[table.policy != baseline].reset_index(drop=True), results)

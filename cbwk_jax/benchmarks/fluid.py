@@ -11,7 +11,7 @@ from jax import Array
 from cbwk_jax.benchmarks.solving import solve
 from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.engine.job import checked_job
-from cbwk_jax.types import Environment
+from cbwk_jax.types import Constraint, Environment
 
 
 def fluid_value(
@@ -28,12 +28,17 @@ def fluid_value(
     stop: str = "strict",
     periods: int | None = None,
     carry_over: bool = False,
+    constraints: Sequence[Constraint] | None = None,
+    minimize: str | None = None,
 ) -> Array:
     """T·ν as `[budget, trial]`: the most that a policy which knew the means could expect to earn.
 
     With the arguments of `run_trials` it meets the same instances, so regret is
     `fluid_value(...) - trials.reward`. It follows a world's order, demand, phases and available
     arms, and raises ValueError where it would be no bound, or would spend income before it comes.
+
+    With `constraints` it is the best that meets them, and with `minimize` the least of that
+    resource. If none meets them, the ValueError gives the best bound that could be met.
 
     Args:
         env: As in `run_trials`, like all the arguments but `allow_stop`.
@@ -48,9 +53,12 @@ def fluid_value(
         >>> cb.fluid_value(env, 10, [4], allow_stop=False).item()
         nan
     """
-    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
-    if job.periods and not allow_stop:
-        raise ValueError("allow_stop=False is the paper's benchmark, which has no periods")
+    rest = periods, carry_over, constraints, minimize
+    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, *rest)
+    if (job.periods or job.env.spec.constraints) and not allow_stop:
+        raise ValueError(
+            "allow_stop=False is the paper's benchmark, which has no periods or constraints"
+        )
     benchmark = BenchmarkSpec.of("fluid" if allow_stop else "paper", job, stop)
     return jnp.asarray(solve(job, benchmark, devices, engine).value)
 
@@ -96,6 +104,8 @@ def hindsight_value(
     stop: str = "strict",
     periods: int | None = None,
     carry_over: bool = False,
+    constraints: Sequence[Constraint] | None = None,
+    minimize: str | None = None,
 ) -> Array:
     """`[budget, trial]`: the optimum on the means of all T contexts that each trial draws.
 
@@ -108,7 +118,8 @@ def hindsight_value(
         >>> [round(cb.hindsight_value(env, 3, [2], stop=s).item(), 3) for s in ("strict", "skip")]
         [4.0, 5.0]
     """
-    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
+    rest = periods, carry_over, constraints, minimize
+    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, *rest)
     return jnp.asarray(solve(job, BenchmarkSpec.of("hindsight", job, stop), devices, engine).value)
 
 

@@ -8,7 +8,7 @@ them on the way, which it may not where costs are negative.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,13 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cbwk_jax.benchmarks.mixes import best_mix, period_plan
 from cbwk_jax.core.arrays import total
 from cbwk_jax.core.float64 import in_float64
 from cbwk_jax.lp import solver
+from cbwk_jax.lp.general import for_programs
 from cbwk_jax.lp.solver import with_stand_ins
-from cbwk_jax.types import Demand
+from cbwk_jax.types import Demand, Spec
 
-_GAP, _PRICE_GAP, _OVERDRAFT = 1e-5, 1e-9, 1e-4
+_PRICE_GAP = 1e-9
 
 
 def action_means(pieces: list[Demand], may_pass: bool) -> Array:
@@ -75,67 +77,8 @@ def _by_period(step_starts: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray,
     return np.minimum(steps, len(step_starts) - 1), steps < firsts[1:, None]
 
 
-def period_plan(means: Array, visits: Array, worth: Array, may_stop: bool) -> Array:
-    """Each step's reward and costs `[1 + K, S]`: the best arms by worth·means, up to the best stop.
-
-    `visits` are `[S, X]`; or `[X]`, if each context is one step.
-    """
-    chosen = solver.best_means(means, worth)
-    steps = chosen * visits if visits.ndim == 1 else (chosen[:, None] * visits).sum(axis=2)
-    if may_stop:
-        gains = jnp.pad((worth @ steps).cumsum(), (1, 0))
-        steps = jnp.where(jnp.arange(steps.shape[1]) < gains.argmax(), steps, 0.0)
-    return steps
-
-
-def _best_mix(plan_at: Callable[[Array], Array], caps: Array) -> Array:
-    """The value, whether it overdraws on the way, and then each step's reward, in one vector.
-
-    `plan_at` gives `[P, 1 + K, S]` for prices like `caps` `[P, K]`, which hold the first i periods.
-    """
-
-    def respond(prices: Array) -> Array:
-        plans = plan_at(prices.reshape(caps.shape) / caps).sum(axis=2)
-        uses = (plans[:, 1:].cumsum(axis=0) / caps).ravel()
-        return jnp.concatenate([plans[:, 0].sum()[None], uses, jnp.ones(1), prices])
-
-    def add_rule(steps: Array, rule: tuple[Array, Array]) -> tuple[Array, None]:
-        return steps + rule[0] * plan_at(rule[1].reshape(caps.shape) / caps), None
-
-    k = caps.size
-    bounds, mix, _ = solver.search(respond, jnp.zeros(2 * k + 2), k, _GAP)
-    rules, like = mix.plans[mix.basis, 1 + k :], jax.eval_shape(plan_at, caps)
-    steps = lax.scan(add_rule, jnp.zeros(like.shape), (mix.weights * rules[:, 0], rules[:, 1:]))[0]
-    costs = steps[:, 1:]
-    spent = costs.cumsum(axis=2) + (costs.sum(axis=2).cumsum(axis=0) - costs.sum(axis=2))[..., None]
-    overdraws = (spent > (1 + _OVERDRAFT) * caps[..., None]).any() & (costs < 0).any()
-    return jnp.concatenate([jnp.stack([bounds.value, overdraws]), steps[:, 0].ravel()])
-
-
-def _apart(means: Array, visits: Array, budgets: Array, may_stop: bool) -> Array:
-    """One period, with its own budgets."""
-
-    def plan_at(prices: Array) -> Array:
-        return period_plan(means, visits, jnp.append(1.0, -prices[0]), may_stop)[None]
-
-    return _best_mix(plan_at, budgets[None])
-
-
-def _carried(means: Array, visits: Array, budgets: Array, may_stop: bool) -> Array:
-    """All periods, of which the first i may spend i times a period's budgets."""
-    plan = jax.vmap(period_plan, (0 if means.ndim == 4 else None, 0, 0, None))
-
-    def plan_at(prices: Array) -> Array:
-        # A unit spent in one period counts against that period's cap and all later ones.
-        charged = lax.cumsum(prices, reverse=True)
-        worth = jnp.pad(-charged, ((0, 0), (1, 0)), constant_values=1.0)
-        return plan(means, visits, worth, may_stop)
-
-    return _best_mix(plan_at, jnp.arange(1, len(visits) + 1)[:, None] * budgets)
-
-
 class Solution(NamedTuple):
-    """The `value`, and the reward that its plan has earned by each of some rounds."""
+    """The `value`, and how much of it its plan has by each of some rounds."""
 
     value: Array
     overdraws: Array
@@ -143,11 +86,13 @@ class Solution(NamedTuple):
 
 
 def changing_solution(
+    spec: Spec,
     pieces: list[Demand],
     budgets: Array,
     starts: np.ndarray,
     carry_over: bool,
     may_pass: bool,
+    may_stop: Array | bool,
     points: np.ndarray,
 ) -> Solution:
     """The most that can be expected over the periods that begin at `starts`."""
@@ -164,14 +109,17 @@ def changing_solution(
     whole = np.minimum(edges.searchsorted(points, "right") - 1, len(step_starts) - 1)
     part = (points - edges[whole]) / np.diff(edges)[whole]
 
-    def solve(means: Array, visits: Array, budgets: Array) -> Array:
-        each = budgets.astype(jnp.float64) / len(visits)
+    def solve(means: Array, visits: Array, budgets: Array, spec: Spec, stops: Array) -> Array:
+        each, lengths = budgets.astype(jnp.float64) / len(visits), jnp.asarray(np.diff(starts))
+        plan = partial(period_plan, may_stop=False if may_pass else stops)
 
         def one(i: Array) -> Array:
-            return _apart(means[i] if means.ndim == 4 else means, visits[i], each, not may_pass)
+            own = means[i] if means.ndim == 4 else means, visits[i]
+            return best_mix(spec, lambda worth: plan(*own, worth[0])[None], each, lengths[i][None])
 
         if carry_over:
-            found = _carried(means, visits, each, not may_pass)[None]
+            plans = partial(jax.vmap(plan, (0 if means.ndim == 4 else None, 0, 0)), means, visits)
+            found = best_mix(spec, plans, each, lengths)[None]
         else:
             found = lax.map(one, jnp.arange(len(visits), dtype=jnp.int32))
         value, overdrafts = found[:, :2].sum(axis=0)
@@ -181,7 +129,7 @@ def changing_solution(
         path += (value - rewards.sum()) * points / starts[-1]
         return jnp.concatenate([jnp.stack([value, overdrafts]), path])
 
-    found = in_float64(solve, means, visits, budgets)
+    found = in_float64(solve, means, visits, budgets, for_programs(spec), may_stop)
     return Solution(found[0], found[1] > 0, found[2:])
 
 
@@ -217,3 +165,30 @@ def steady_value(
         count * length * solver.fluid_rate(means, weights, budgets / (periods * length), True)
         for length, count in zip(lengths.tolist(), counts.tolist(), strict=True)
     )
+
+
+def steady_constrained_value(
+    spec: Spec,
+    means: Array,
+    weights: Array,
+    budgets: Array,
+    starts: np.ndarray,
+    carry_over: bool,
+    may_stop: Array,
+) -> Array:
+    """`steady_value`, with the spec's constraints."""
+    starts = starts[[0, -1]] if carry_over else starts
+    lengths, counts = np.unique(np.diff(starts), return_counts=True)
+
+    def solve(means: Array, weights: Array, budgets: Array, spec: Spec, may_stop: Array) -> Array:
+        weights, each = solver.exactly(weights, budgets)
+
+        def one(length: Array) -> Array:
+            def plan_at(worth: Array) -> Array:
+                return period_plan(means, length * weights[None], worth[0], may_stop)[None]
+
+            return best_mix(spec, plan_at, each / (len(starts) - 1), length[None])[0]
+
+        return (counts * lax.map(one, jnp.asarray(lengths, float))).sum()
+
+    return in_float64(solve, means, weights, budgets, for_programs(spec), may_stop)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax.benchmarks import programs
+from cbwk_jax.benchmarks.infeasible import infeasible
 from cbwk_jax.benchmarks.programs import Solution, action_means, mean_weights
 from cbwk_jax.benchmarks.specs import BenchmarkSpec, NoBenchmarkError
 from cbwk_jax.core import checks
@@ -32,6 +33,7 @@ from cbwk_jax.kernel import Unsupported
 from cbwk_jax.types import Environment
 
 _BLOCK_BYTES = 2**23  # of means, that a thread solves for before it looks for Ctrl-C
+_CHECKED_TRIALS = 256
 
 
 def _value(
@@ -85,6 +87,23 @@ def solve(
     job: Job, benchmark: BenchmarkSpec, devices: Sequence[Any] | None, engine: str
 ) -> Solution:
     """Each part leads with `[budget, trial]`. Under a trace, NaN stands for a refusal."""
+    found = _solutions(job, benchmark, devices, engine)
+    if checks.traced(found):
+        return found._replace(value=jnp.where(jnp.isinf(found.value), jnp.nan, found.value))
+    if found.overdraws.any():
+        raise NoBenchmarkError(
+            "the benchmark would spend what negative costs bring in before it has come, which the "
+            "stopping rule lets no policy do",
+            'Use a budget that covers the wait, or stop="never"',
+        )
+    if job.env.spec.constraints and np.isinf(found.value).any():
+        raise infeasible(job, found.value, lambda one: _solutions(one, benchmark, devices, engine))
+    return found
+
+
+def _solutions(
+    job: Job, benchmark: BenchmarkSpec, devices: Sequence[Any] | None, engine: str
+) -> Solution:
     check_solvable(job, benchmark)
     where = choose_devices(devices, job.n_trials, job)
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
@@ -118,12 +137,6 @@ def solve(
         return Work(partial(by_kernel, stage), by_xla, stacked((len(job.budgets), n), value))
 
     found = (try_kernel(engine, where, job, make) or by_xla)(job)
-    if not checks.traced(found) and found.overdraws.any():
-        raise NoBenchmarkError(
-            "the benchmark would spend what negative costs bring in before it has come, which the "
-            "stopping rule lets no policy do",
-            'Use a budget that covers the wait, or stop="never"',
-        )
     return jax.tree.map(lambda x: x.repeat(job.n_trials // n, axis=1), found)
 
 
@@ -148,7 +161,9 @@ def has_path(job: Job, stop: str) -> bool:
 
 
 def check_benchmark(job: Job, stop: str) -> None:
-    """Before a sweep plays. Only negative costs can make the solving itself refuse."""
+    """Before a sweep plays. Only negative costs and constraints make the solving itself refuse."""
     check_solvable(job, benchmark := BenchmarkSpec.of("fluid", job, stop))
-    if (job.env.spec.ranges[1:] < 0).any() and has_path(job, stop):
+    if job.env.spec.constraints:
+        solve(replace(job, n_trials=min(job.n_trials, _CHECKED_TRIALS)), benchmark, None, "auto")
+    elif (job.env.spec.ranges[1:] < 0).any() and has_path(job, stop):
         solve(replace(job, n_trials=1), benchmark, None, "auto")

@@ -67,11 +67,11 @@ class BenchmarkSpec:
                 "chance, so its support() cannot hold in every round",
                 "Use hindsight_value, or envs.table with weights by round",
             )
-        n = (self.periods or 1) * env.spec.n_resources
+        n = (self.periods or 1) * env.spec.n_prices
         if self.carry_over and n > MOST_CARRIED and not programs.is_steady(pieces):
             raise NoBenchmarkError(
                 f"with carry_over this benchmark takes up to {MOST_CARRIED} periods times "
-                f"resources, got {n}",
+                f"resources and constraints, got {n}",
                 "Use fewer periods",
             )
         return pieces
@@ -82,15 +82,39 @@ class BenchmarkSpec:
         return programs.action_means(pieces, self._may_pass(env)), *(x.weights for x in pieces)
 
     def answer(self, env: Environment, draws: Draws, budgets: Array) -> Solution:
-        """A steady world has no `path`, since its plan earns evenly."""
+        """A steady world has no `path`, since its plan earns evenly.
+
+        The value is infinite where the constraints cannot be met.
+        """
+        spec, may_stop = env.spec, jnp.bool_(True)
+        if spec.constraints:  # stopping can meet a cap, but only a budget can stop a run
+            may_stop = (budgets < jnp.inf).any() & (self.stop != "never")
+        least = solver.NEXT_TO_NOTHING * self.horizon * spec.scales[1:]
+        budgets = spec.finite(
+            budgets if spec.constraints else jnp.where(budgets > 0, budgets, least)
+        )
+        found = self._gain(env, draws, budgets, may_stop)
+        if not (spec.constraints and spec.constraints.minimized):
+            return found
+        path = None if found.path is None else -found.path
+        return Solution(0.0 - found.value, found.overdraws, path)
+
+    def _gain(self, env: Environment, draws: Draws, budgets: Array, may_stop: Array) -> Solution:
         pieces, may_pass = self.demand(env, draws), self._may_pass(env)
+        starts, carry_over = period_starts(self.horizon, self.periods), bool(self.carry_over)
+        if env.spec.constraints and programs.is_steady(pieces):
+            table = programs.action_means(pieces, may_pass), programs.mean_weights(pieces)
+            value = programs.steady_constrained_value(
+                env.spec, *table, budgets, starts, carry_over, may_stop
+            )
+            return Solution(value, jnp.bool_(False), None)
         if self.kind in ("paper", "margin") or programs.is_steady(pieces):
             return Solution(self._steady_value(pieces, budgets, may_pass), jnp.bool_(False), None)
-        starts, points = period_starts(self.horizon, self.periods), curve_rounds(self.horizon)
+        points = curve_rounds(self.horizon)
         value, overdraws, path = programs.changing_solution(
-            pieces, budgets, starts, bool(self.carry_over), may_pass, points
+            env.spec, pieces, budgets, starts, carry_over, may_pass, may_stop, points
         )
-        overdraws &= self.stop != "never"
+        overdraws &= (self.stop != "never") & ~jnp.isinf(value)
         if self.kind == "prices":
             value = programs.changing_prices(pieces, budgets, may_pass)
         path = path if self.kind == "fluid" else None

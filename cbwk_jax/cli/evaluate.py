@@ -6,6 +6,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output
 from cbwk_jax.data.logs import COST_IF_ANY, read_log
@@ -20,7 +22,7 @@ _COLUMNS = (
     "available", "arms", "null_arm", "separator", "decimal", "encoding", "default_reward",
     "drop_missing",
 )  # fmt: skip
-_RUN = ("method", "stop", "periods", "carry_over", "seed")
+_RUN = ("method", "stop", "periods", "carry_over", "seed", "minimize")
 _SHOWN_ARMS = 8
 
 
@@ -87,10 +89,17 @@ def _tables(paths: list[Path], taken: Any) -> dict[str, Path]:
     return {path.stem if is_clear else f"table {path}": path for path in paths}
 
 
-def _print(table: pd.DataFrame, arms: list[str], is_per_round: bool) -> None:
+def _ranked(table: pd.DataFrame, minimize: str | None) -> pd.DataFrame:
+    """The best first, and those that miss a constraint last."""
+    spent = "spent" if "spent" in table else f"spent {minimize}"
+    misses = (table.filter(regex="^violation") > 0).any(axis=1)
+    return table.iloc[np.lexsort((table[spent] if minimize else -table.reward, misses))]
+
+
+def _print(table: pd.DataFrame, arms: list[str], options: argparse.Namespace) -> None:
     """Of many fixed arms, only those that come out best at some budget."""
-    table = table.dropna()
-    fixed = table[table.policy.isin(arms)].sort_values("reward", ascending=False, kind="stable")
+    table, is_per_round = table.dropna(), options.horizon is None
+    fixed = _ranked(table[table.policy.isin(arms)], options.minimize)
     groups = [name for name in ("budget", "method") if name in table]
     best = fixed.groupby(groups).head(_SHOWN_ARMS).policy
     shown = table[~table.policy.isin(arms) | table.policy.isin(best)]
@@ -113,6 +122,7 @@ def main(options: argparse.Namespace) -> None:
     names, k = usual if options.policies is None else options.policies, len(options.costs or "1")
     chosen: dict[str, Any] = shared.named_policies(options, names, k)
     chosen |= _tables(options.tables, chosen)
+    constraints = shared.constraints(options)
     budgets = shared.budgets(options, k) if options.budgets else None
     columns = {name: getattr(options, name) for name in _COLUMNS}
     usual_costs = "cost" if budgets else COST_IF_ANY
@@ -120,9 +130,9 @@ def main(options: argparse.Namespace) -> None:
     log = read_log(options.file, per_arm=not options.shared_features, **columns)
     fixed = {f"always {arm}": {arm: 1.0} for arm in log.spec.arm_names or ()}
     run = {name: getattr(options, name) for name in _RUN}
-    table = evaluate(log, chosen | fixed, options.horizon, budgets, **run)
+    table = evaluate(log, chosen | fixed, options.horizon, budgets, constraints=constraints, **run)
     if table.reward.isna().all():
         raise ValueError("the log cannot answer for any policy")
-    _print(table, list(fixed), options.horizon is None)
+    _print(table, list(fixed), options)
     if options.out:
         output.write_table(table, options.out)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cbwk_jax import oracles, policies
-from cbwk_jax.types import Oracle, Policy
+from cbwk_jax.core.constraints import at_least, at_most
+from cbwk_jax.types import Constraint, Oracle, Policy
 
 POLICIES = (
     "aupd", "paced", "pgd", "pgd_adaptive", "square_cbwk",
@@ -37,8 +38,18 @@ def add_budgets(add: Add, required: bool = True) -> None:
         nargs="+",
         type=budget,
         required=required,
-        help="totals, in the costs' units; 5/20 gives one per resource",
+        help="totals, in the costs' units; 5/20 gives one per resource, and inf is no limit",
     )
+    for flag, kind in [("--at-least", "floor"), ("--at-most", "cap")]:
+        add(
+            flag,
+            nargs="+",
+            action="append",
+            default=[],
+            metavar=("OUTCOME BOUND", "PER"),
+            help=f"a {kind} on the mean of reward or a cost, or on its ratio to PER; repeatable",
+        )
+    add("--minimize", metavar="COST", help="spend least of this, in place of earning most")
 
 
 def add_oracle(add: Add) -> None:
@@ -104,6 +115,27 @@ def budgets(options: argparse.Namespace, k: int) -> Any:
                 f"--budgets has {len(amounts)} amounts in {amounts}, for {k} cost column(s)"
             )
     return [amounts * (k // len(amounts)) for amounts in options.budgets]
+
+
+def constraints(options: argparse.Namespace) -> list[Constraint]:
+    """The reward may go by its column's name too."""
+
+    def outcome(name: str) -> str:
+        return "reward" if name == options.reward and name not in (options.costs or ()) else name
+
+    found = []
+    for make, given in [(at_least, options.at_least), (at_most, options.at_most)]:
+        for words in given:
+            try:
+                name, bound, per = words if len(words) > 2 else [*words, ""]
+                amount = float(bound)
+            except ValueError:
+                raise ValueError(
+                    f"--{make.__name__.replace('_', '-')} takes an outcome, a number and perhaps "
+                    f"another outcome, as in reward 0.9; got {' '.join(words)}"
+                ) from None
+            found.append(make(outcome(name), amount, per=outcome(per) if per else None))
+    return found
 
 
 def named_policies(options: argparse.Namespace, names: Sequence[str], k: int) -> dict[str, Policy]:

@@ -13,6 +13,8 @@ from cbwk_jax import plots
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
+from cbwk_jax.core.constraints import USUALLY
+from cbwk_jax.core.summaries import share_met
 from cbwk_jax.plots._across import growth_panels
 from cbwk_jax.plots._picking import picked
 from cbwk_jax.plots._rounds import with_queues
@@ -49,6 +51,8 @@ def cautions(results: xr.Dataset) -> Iterator[str]:
                 dry.append(f"{rounds:.0f} of {horizon} rounds at budget {budget}")
             if never := [repr(str(arm)) for arm in arms if cell.pulls.sel(arm=arm) < 0.5]:
                 untried.append(f"{', '.join(never[:_MOST_ARMS_PRINTED])} at budget {budget}")
+        if (met := share_met(own)) is not None and "met" in own and (met < USUALLY).any():
+            yield f"{policy} meets the constraints in as few as {met.min().item():.0%} of trials"
         if dry:
             yield f"{policy} {shortfall} {'; '.join(dry)}"
         if untried:
@@ -102,7 +106,9 @@ def _cell_figures(cell: xr.Dataset) -> dict[str, list[Any]]:
 
     regret = by_budget(plots.regret) if "regret" in cell else []
     queues = by_resource(plots.queues) if len(with_queues(cell)) else []
-    return {
+    stated = (picked(cell, constraint=x) for x in cell.constraint.values) if "met" in cell else ()
+    violations = [output.each(plots.violation, one, "budget") for one in stated]
+    return ({"violation": violations} if violations else {}) | {
         "reward": by_budget(plots.reward) + regret,
         "frontier": [output.each(plots.frontier, cell, "resource")],
         "spending": by_resource(plots.spending),

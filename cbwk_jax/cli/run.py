@@ -27,6 +27,7 @@ from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Policy
 
 DEFAULT_POLICIES = ["aupd", "paced", "greedy", "auto"]
+WITH_CONSTRAINTS = ["aupd", "pgd", "auto"]
 HORIZON = 5000
 
 
@@ -75,7 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=POLICIES,
         metavar="POLICY",
-        help=f"{', '.join(POLICIES)}; None is a stored run's own, or {' '.join(DEFAULT_POLICIES)}",
+        help=f"{', '.join(POLICIES)}; None is a stored run's own, or {' '.join(DEFAULT_POLICIES)}, "
+        f"or with constraints {' '.join(WITH_CONSTRAINTS)}",
     )
     shared.add_oracle(add)
     add("--horizon", type=int, help=f"rounds; None is {HORIZON}, or with --order, all the rows")
@@ -179,7 +181,8 @@ def _has_benchmark(env: Environment, stop: str, job: dict[str, Any]) -> bool:
 
 def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[str, Policy]:
     own = stored["labels"]["families"] if stored else []
-    names = options.policies or (own if own and {*own} <= {*POLICIES} else DEFAULT_POLICIES)
+    usual = WITH_CONSTRAINTS if options.at_least or options.at_most else DEFAULT_POLICIES
+    names = options.policies or (own if own and {*own} <= {*POLICIES} else usual)
 
     def named(**changes: Any) -> dict[str, Policy]:
         own = argparse.Namespace(**vars(options) | changes)
@@ -200,6 +203,8 @@ def main(options: argparse.Namespace) -> None:
         "seed": options.seed,
         "periods": options.periods,
         "carry_over": options.carry_over,
+        "constraints": shared.constraints(options),
+        "minimize": options.minimize,
     }
     run: Any = partial(
         sweep,

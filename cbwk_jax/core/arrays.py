@@ -85,6 +85,10 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def zeros_like(tree: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
 def if_played(played: Array | bool, new: Any, old: Any) -> Any:
     """`select`, which costs nothing where no round is skipped and `played` is a plain True."""
     return new if played is True else select(jnp.asarray(played), new, old)

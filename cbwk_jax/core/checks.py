@@ -37,6 +37,7 @@ def array(
     above: float | None = None,
     at_least: float | None = None,
     at_most: float | None = None,
+    may_be_infinite: bool = False,
 ) -> Any:
     """Finite numbers in the working precision: a NumPy array, or a JAX one if traced."""
     if traced(value):
@@ -52,7 +53,8 @@ def array(
     with np.errstate(over="ignore"):
         # A part must not change with a small array that the caller later overwrites.
         cast = given.astype(jnp.result_type(float), copy=given.size < 2**16)
-    refuse_entries(name, given, ~np.isfinite(cast), f"finite in {cast.dtype}")
+    is_bad = ~np.isfinite(cast) & ~(may_be_infinite & np.isinf(given))
+    refuse_entries(name, given, is_bad, f"finite in {cast.dtype}{', or inf' * may_be_infinite}")
     if above is not None:
         refuse_entries(name, given, cast <= above, f"above {above:g}")
     if at_least is not None:
@@ -62,7 +64,18 @@ def array(
     return cast
 
 
-def number(name: str, value: Any, **limits: float) -> Array:
+def amounts(name: str, value: Any) -> Any:
+    """Budgets, which may be 0 or infinite."""
+    checked = array(name, value, at_least=0, may_be_infinite=True)
+    if not traced(value):
+        given = np.asarray(value)
+        refuse_entries(
+            name, given, (checked == 0) & (given > 0), f"0 or above 0 in {checked.dtype}"
+        )
+    return checked
+
+
+def number(name: str, value: Any, **limits: Any) -> Array:
     """One finite number, of one dtype however it was written, so that it compiles once."""
     checked = array(name, value, **limits)
     if checked.ndim:

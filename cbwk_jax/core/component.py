@@ -16,9 +16,10 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-def derived() -> Any:
+def derived(default: Any = None, *, is_static: bool = False) -> Any:
     """Mark an optional field that follows from other settings, so a stored sweep leaves it out."""
-    return dataclasses.field(default=None, kw_only=True, metadata={"derived": True})
+    marks = {"derived": True, "static": is_static}
+    return dataclasses.field(default=default, kw_only=True, metadata=marks)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))

@@ -137,6 +137,17 @@ class Environment(ABC):
         """
         return mean
 
+    def reveal(self, instance: State, context: State, arm: Array, noise: State) -> Array:
+        """What a policy learns besides the outcome, `[n_revealed]`. Set that in the spec too.
+
+        Args:
+            instance: From `instance`.
+            context: From `context`.
+            arm: One integer, below `n_arms`.
+            noise: From `noise`.
+        """
+        raise ValueError(f"env {type(self).__name__} sets n_revealed, so it needs reveal()")
+
     def row(self, context: State) -> Array:
         """The context's row of the table, or -1 where there is no table."""
         return jnp.int32(-1)
@@ -239,6 +250,9 @@ class EnvironmentWrapper(Environment):
 
     def observe(self, mean: Array, arm: Array, noise: State) -> Array:
         return self.env.observe(mean, arm, noise)
+
+    def reveal(self, instance: State, context: State, arm: Array, noise: State) -> Array:
+        return self.env.reveal(instance, context, arm, noise)
 
     def row(self, context: State) -> Array:
         return self.env.row(context)

@@ -16,10 +16,10 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 
-def in_float64(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)` with float64 on. The result has the working precision."""
-    dtype = jnp.result_type(float)
-    return _bind(lambda *args: [function(*args).astype(dtype)], arrays)[0]
+def in_float64(function: Callable[..., Array], *arguments: Any) -> Array:
+    """`function(*arguments)` with float64 on. The result has the working precision."""
+    dtype, (arrays, structure) = jnp.result_type(float), jax.tree.flatten(arguments)
+    return _bind(lambda *x: [function(*jax.tree.unflatten(structure, x)).astype(dtype)], arrays)[0]
 
 
 def _bind(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> list[Array]:

@@ -26,6 +26,8 @@ class Observation:
         means: `[targets, n_arms]` for components that set `sees_means`, else None.
         available: `[n_actions]` booleans, or None in a world where all arms always are.
         row: The context's row of the table for a policy that sets `sees_row`, else None.
+        slack: `[C]`, how far each constraint is ahead so far in this period, which is −Σg. Late
+            outcomes count as their estimates. It is None in a run without constraints.
     """
 
     features: Array
@@ -34,6 +36,7 @@ class Observation:
     means: Array | None = None
     available: Array | None = field(default=None, kw_only=True)
     row: Array | None = field(default=None, kw_only=True)
+    slack: Array | None = field(default=None, kw_only=True)
 
 
 @component
@@ -72,7 +75,7 @@ class Estimate:
 class Sample:
     """One observed outcome, to learn from.
 
-    An oracle reads only the first five fields, and always gets all of its own targets.
+    An oracle reads only the first five fields and `revealed`. It always gets all of its targets.
 
     Attributes:
         features: `[d]`, those of the arm that was played.
@@ -85,6 +88,7 @@ class Sample:
             `"reward"` or `"costs"`. The others are 0.
         observed: Whether there was an outcome. Unlike the `weight`, it is true for the null arm.
         memo: What `Policy.advance` returned in that round.
+        revealed: As in `Feedback`. It comes with the costs.
         is_past: True for an `Agent`'s past data, which has no `memo`.
     """
 
@@ -96,6 +100,7 @@ class Sample:
     targets: str = static(default="all", kw_only=True)
     observed: Array | bool | None = field(default=None, kw_only=True)
     memo: Any = field(default=None, kw_only=True)
+    revealed: Array | None = field(default=None, kw_only=True)
     is_past: bool = static(default=False, kw_only=True)
 
     @property
@@ -125,10 +130,15 @@ class Decision:
 
 @component
 class Feedback:
-    """The observed `reward` and `cost` `[K]` of the arm played."""
+    """The observed `reward` and `cost` `[K]` of the arm played.
+
+    `revealed` `[n_revealed]` is what else the environment's `reveal` showed. It is None if there
+    is nothing, while it is late, and on real traffic or a log.
+    """
 
     reward: Array
     cost: Array
+    revealed: Array | None = field(default=None, kw_only=True)
 
 
 @component
@@ -189,6 +199,7 @@ class PendingSample:
             targets=targets,
             observed=observed,
             memo=self.memo,
+            revealed=None if targets == "reward" else outcome.revealed,
         )
 
 
@@ -201,16 +212,21 @@ class Budget:
         remaining: `[K]`, as that round's `Observation` will have it.
         change: `[K]`, the factor by which `problem.rate` has changed since the last plan. It is 1
             unless an `Agent` was refilled or its forecast revised.
+        slack: As that round's `Observation` will have it.
     """
 
     round: Array
     remaining: Array
     change: Array
+    slack: Array | None = field(default=None, kw_only=True)
 
 
 @component
 class QueueLaw:
-    """A policy's promise that Q ← [Q + gain·(cost_estimate − target)]⁺ from round `start` on."""
+    """A policy's promise that Q ← [Q + gain·(cost_estimate − target)]⁺ from round `start` on.
+
+    A constraint's queue has its row of the decision's estimates in place of the `cost_estimate`.
+    """
 
     gain: Array
     target: Array

@@ -28,6 +28,8 @@ class Oracle(ABC):
             samples with weight 0. `"whole"` is for an oracle that tells arms apart itself.
         learns_apart: Set it if a copy of the oracle can model the reward alone, and another the
             costs. Each is then learned when it arrives. Otherwise the oracle waits for both.
+        learns_across_arms: Set it if, in an auction, one bid's outcome teaches it about the others.
+            `auto` then bids by its means, and does not try each bid.
         forgets: Set it if `update` discounts old examples. It then gets a sample in every round.
         sees_means: Set it to be shown the true means, as `oracles.exact` is.
     """
@@ -35,6 +37,7 @@ class Oracle(ABC):
     sees_means: ClassVar[bool] = False
     with_shared_context: ClassVar[str] = "copied"
     learns_apart: ClassVar[bool] = False
+    learns_across_arms: ClassVar[bool] = False
     forgets: ClassVar[bool] = False
 
     def check(self, task: Task) -> None:  # noqa: B027
@@ -146,6 +149,10 @@ class OracleWrapper(Oracle):
     @property
     def learns_apart(self) -> bool:  # type: ignore[override]
         return self.oracle.learns_apart
+
+    @property
+    def learns_across_arms(self) -> bool:  # type: ignore[override]
+        return self.oracle.learns_across_arms
 
     @property
     def sees_means(self) -> bool:  # type: ignore[override]

@@ -54,6 +54,11 @@ class Policy(ABC):
         return False
 
     @property
+    def takes_constraints(self) -> bool:
+        """Whether it may play a run with constraints. Its prices and queue are then `[K + C]`."""
+        return False
+
+    @property
     def moves_at_once(self) -> bool:
         """Whether it defines `advance`. If not, its `queue_law` cannot hold with late feedback."""
         return type(self).advance is not Policy.advance
@@ -110,7 +115,9 @@ class Policy(ABC):
         """
         if type(self).advance is Policy.advance:
             raise TypeError(f"{type(self).__name__} must define update(), or advance() and learn()")
-        known = EarlyFeedback(feedback.reward, feedback.cost, True, True)
+        known = EarlyFeedback(
+            feedback.reward, feedback.cost, True, True, revealed=feedback.revealed
+        )
         state, memo = self.advance(problem, state, observation, decision, known)
         pending = PendingSample.of(problem.spec, observation, decision.arm, memo)
         return self.learn(problem, state, pending.completed(feedback, observation.round))
@@ -155,7 +162,7 @@ class Policy(ABC):
             )
         observation, decision, period_end = sample.memo
         then = replace(problem, period_end=period_end)
-        outcome = Feedback(sample.values[0], sample.values[1:])
+        outcome = Feedback(sample.values[0], sample.values[1:], revealed=sample.revealed)
         updated = self.update(then, state, observation, decision, outcome)
         return if_played(True if sample.observed is None else sample.observed, updated, state)
 
@@ -181,7 +188,7 @@ class Policy(ABC):
 
     def prices(self, problem: Problem, state: State) -> Array:
         """Reward per unit of each resource, `[K]`, for the record."""
-        return jnp.zeros_like(problem.budgets)
+        return jnp.zeros(problem.spec.n_prices)
 
     def queue(self, problem: Problem, state: State) -> Array:
         """The virtual queue `[K]`, for the record. A policy without one reports its prices."""
@@ -222,6 +229,10 @@ class PolicyWrapper(Policy):
     @property
     def sees_row(self) -> bool:
         return self.inner.sees_row
+
+    @property
+    def takes_constraints(self) -> bool:
+        return self.inner.takes_constraints
 
     @property
     def moves_at_once(self) -> bool:

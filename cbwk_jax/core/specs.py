@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from cbwk_jax.core.auction import Auction
+from cbwk_jax.core.checks import traced
 from cbwk_jax.core.component import component, derived, static
+from cbwk_jax.core.constraints import Constraints
 from cbwk_jax.core.delays import Delays
 from cbwk_jax.core.periods import period_of, period_starts
 from cbwk_jax.core.scaling import Scaling
+
+_AMPLE = 1e15  # times a cost's scale; its square still fits float32
+_IDLE_RATE = 0.1  # of a cost's scale
 
 
 @component
@@ -33,6 +41,9 @@ class Spec:
             and the number of costs that these stand for.
         restricts_arms: True if the environment defines `available_arms`.
         delays: From `envs.delayed`; None if feedback comes at once.
+        n_revealed: How many numbers the environment's `reveal` adds to each outcome.
+        auction: From `envs.auctions`; None in other worlds.
+        constraints: The run's own, which it puts here; None if it has none.
     """
 
     ranges: Array
@@ -47,11 +58,24 @@ class Spec:
     arm_costs: Array | None = derived()
     restricts_arms: bool = static(default=False, kw_only=True)
     delays: Delays | None = field(default=None, kw_only=True)
+    n_revealed: int = derived(0, is_static=True)
+    auction: Auction | None = derived()
+    constraints: Constraints | None = derived()
 
     @property
     def n_resources(self) -> int:
         """K."""
         return self.ranges.shape[-2] - 1
+
+    @property
+    def n_prices(self) -> int:
+        """K + C: a policy has a price and a queue for each resource, and then each constraint."""
+        return self.n_resources + (self.constraints.count if self.constraints else 0)
+
+    @property
+    def objective_scale(self) -> Array:
+        """The scale of the reward, or of the resource that the run minimizes."""
+        return self.scales[(self.constraints and self.constraints.minimized) or 0]
 
     @property
     def n_actions(self) -> int:
@@ -68,6 +92,24 @@ class Spec:
         """`[1 + K]`, the lengths of the `usual_ranges`: the units that defaults are stated in."""
         return span(self.usual_ranges)
 
+    def worth(self, prices: Array) -> Array:
+        """`[1 + K]`, what a unit of each target adds to an arm's score; (1, −λ) under budgets."""
+        if self.constraints is None:
+            return jnp.append(1.0, -prices)
+        each, k = jnp.eye(1 + self.n_resources), self.n_resources
+        charges = (prices[k:, None] * self.constraints.uses(each)).sum(axis=0)
+        return self.constraints.gain(each) - charges - jnp.append(0.0, prices[:k])
+
+    def finite(self, budgets: Any) -> Any:
+        """The budgets, with more than any run can spend in place of ∞."""
+        ample = self.scales[1:].clip(None, 1e37 / _AMPLE) * _AMPLE
+        return (jnp if traced(budgets, ample) else np).where(budgets == np.inf, ample, budgets)
+
+    def positive(self, budgets: Any, horizon: int) -> Any:
+        """The `finite` budgets, with a modest one in place of 0, so that a rule can divide."""
+        idle = _IDLE_RATE * horizon * self.scales[1:]
+        return (jnp if traced(budgets, idle) else np).where(budgets > 0, self.finite(budgets), idle)
+
 
 @component
 class Problem:
@@ -75,7 +117,8 @@ class Problem:
 
     Attributes:
         spec: The environment's.
-        budgets: `[K]`, for the whole horizon.
+        budgets: `[K]`, for the whole horizon. They are positive and finite, so that any rule can
+            use them: a huge amount stands for ∞, and a modest one for 0.
         horizon: T.
         periods: As in `run_trials`, like `carry_over`; None if there is one period.
         stop: As in `run_trials`. An `Agent` refuses what it cannot pay for, so there it is "skip".
@@ -83,6 +126,9 @@ class Problem:
             since real traffic need not keep to the schedule. Read it through `rounds_left`.
         overtime: How many rounds an `Agent` has played past the horizon, while the round of its
             observations stays at T − 1. It is None in a simulation.
+        is_empty: `[K]` booleans, for the budgets that are really 0, or None. Of those, an
+            observation shows that nothing remains.
+        n_soft: For a `Pacing` rule, how many of the last resources stand for constraints.
     """
 
     spec: Spec
@@ -93,6 +139,18 @@ class Problem:
     stop: str = static(default="strict", kw_only=True)
     period_end: Array | None = field(default=None, kw_only=True)
     overtime: Array | None = field(default=None, kw_only=True)
+    is_empty: Array | None = field(default=None, kw_only=True)
+    n_soft: int = static(default=0, kw_only=True)
+
+    def given(self, budgets: Array) -> Problem:
+        """The same problem with these budgets, which may be 0 or infinite."""
+        shown = self.spec.positive(budgets, self.horizon)
+        return replace(self, budgets=shown, is_empty=budgets <= 0)
+
+    @property
+    def limits(self) -> Array:
+        """The `budgets`, with 0 for those that are really 0."""
+        return self.budgets if self.is_empty is None else self.budgets * ~self.is_empty
 
     @property
     def rate(self) -> Array:
@@ -133,6 +191,7 @@ class Task:
     scaling: Scaling | None = derived()
     bulk: Array | None = derived()
     has_reward: bool = static(default=True, kw_only=True)
+    auction: Auction | None = derived()
 
     @property
     def n_targets(self) -> int:

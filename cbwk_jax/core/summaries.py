@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cbwk_jax.core.checks import choice
+
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
@@ -31,6 +33,45 @@ def interval(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
     std = (((values - mean) ** 2).sum("trial") / (n - 1).where(n > 1)) ** 0.5
     half = half_width(std, n)
     return {name: mean, f"{name}_low": mean - half, f"{name}_high": mean + half}
+
+
+def with_violations(results: xr.Dataset, violation: np.ndarray, labels: dict[str, Any]) -> Any:
+    """With each trial's `violation`, and the share of trials that `met` each constraint."""
+    results = results.assign_coords(constraint=labels["constraints"])
+    results["violation"] = (*results.reward.dims, "constraint"), violation
+    results["met"] = (results.violation == 0).where(results.finite).mean("trial")
+    return results.assign_attrs({"minimize": labels["minimize"]} if labels["minimize"] else {})
+
+
+def _any(flags: xr.DataArray, axis: str) -> xr.DataArray:
+    """The caller may have selected one label on that axis."""
+    return flags.any(axis) if axis in flags.dims else flags
+
+
+def share_met(results: xr.Dataset) -> xr.DataArray | None:
+    """The share of trials that met all constraints; None without any.
+
+    Under `stop="never"` the budgets count among them, since nothing else holds a policy to them.
+    """
+    missed: Any = _any(results.violation > 0, "constraint") if "violation" in results else None
+    if results.attrs.get("stop") == "never" and "amount" in results.coords:
+        over = _any(results.spent > results.amount.astype(results.spent.dtype), "resource")
+        missed = over if missed is None else missed | over
+    return None if missed is None else (~missed).where(results.finite).mean("trial")
+
+
+def objective(results: xr.Dataset) -> str:
+    """`"reward"`, or `"spent"` if a resource was minimized."""
+    return "spent" if "minimize" in results.attrs else "reward"
+
+
+def totals_of(results: xr.Dataset, of: str) -> xr.DataArray:
+    """Each finite trial's. `"spent"` is that of the minimized resource."""
+    known = [name for name in ("reward", "regret", "rounds") if name in results]
+    values = results[choice("of", of, known + ["spent"] * ("minimize" in results.attrs))]
+    if "resource" in values.dims:
+        values = values.sel(resource=results.attrs["minimize"], drop=True)
+    return values.astype(float).where(results.finite)
 
 
 def flagged(results: xr.Dataset) -> xr.DataArray:
@@ -69,7 +110,17 @@ def totals_table(data: xr.Dataset) -> pd.DataFrame:
     columns["rounds"] = data.rounds.where(data.finite).mean("trial")
     for name in data.resource.values:
         column = "spent" if data.sizes["resource"] == 1 else f"spent {name}"
-        columns[column] = data.spent.sel(resource=name, drop=True).astype(float).mean("trial")
+        spent = interval(column, data.spent.sel(resource=name, drop=True))
+        columns |= spent if name == data.attrs.get("minimize") else {column: spent[column]}
+    if (met := share_met(data)) is not None:
+        columns["met"] = met
+    if "violation" in data:
+        violation = data.violation.astype(float).mean("trial")
+        if "constraint" not in violation.dims or violation.sizes["constraint"] == 1:
+            columns["violation"] = violation.squeeze({"constraint"} & {*violation.dims}, drop=True)
+        for name in () if "violation" in columns else data.constraint.values:
+            columns[f"violation of {name}"] = violation.sel(constraint=name, drop=True)
+            columns[f"met {name}"] = data.met.sel(constraint=name, drop=True)
     return as_frame(
         columns | {"trials": data.finite.sum("trial"), "flagged": flagged(data).sum("trial")}
     )

@@ -23,7 +23,7 @@ def _statistics(costs: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
     return [mean, np.average((costs - mean) ** 2, 0, weights), costs.max(axis=0)]
 
 
-def _packed(mean: Any, variance: Any, greatest: Any, counts: Any, ranges: Any) -> Any:
+def packed_costs(mean: Any, variance: Any, greatest: Any, counts: Any, ranges: Any) -> Any:
     amounts = [x / span(np.asarray(ranges))[1:] for x in (mean, np.sqrt(variance), greatest)]
     each = np.dstack([*amounts, np.broadcast_to(counts[:, None], mean.shape)])
     return checks.array("arm_costs", each.swapaxes(0, 1).clip(-1e30, 1e30))
@@ -32,7 +32,9 @@ def _packed(mean: Any, variance: Any, greatest: Any, counts: Any, ranges: Any) -
 def logged_costs(arms: np.ndarray, costs: np.ndarray, n_arms: int, ranges: Any) -> Any:
     found = [_statistics(costs, (arms == arm).astype(float)) for arm in range(n_arms)]
     mean, variance, greatest = np.swapaxes(found, 0, 1)
-    return _packed(mean, variance, greatest, np.bincount(arms, minlength=n_arms)[:n_arms], ranges)
+    return packed_costs(
+        mean, variance, greatest, np.bincount(arms, minlength=n_arms)[:n_arms], ranges
+    )
 
 
 def table_costs(costs: Any, mask: Any, weights: Any, noise: Any, ranges: Any) -> Any:
@@ -49,4 +51,4 @@ def table_costs(costs: Any, mask: Any, weights: Any, noise: Any, ranges: Any) ->
     is_paid = greatest > 0
     variance = np.where(is_coin, (mean * (1 - mean)).clip(0), variance + is_paid * scale**2)
     greatest = np.where(is_coin, is_paid, greatest + is_paid * _NOISE_REACH * scale)
-    return _packed(mean, variance, greatest, _TABLE_COUNT * weights.any(axis=0), ranges)
+    return packed_costs(mean, variance, greatest, _TABLE_COUNT * weights.any(axis=0), ranges)

@@ -15,7 +15,7 @@ import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import arm_labels
-from cbwk_jax.types import Scaling, Spec
+from cbwk_jax.types import Auction, Scaling, Spec
 
 FORMAT = 1
 KIND = "cbwk_event"  # the first key of each line
@@ -99,7 +99,10 @@ def spec_as_json(spec: Spec) -> dict[str, Any]:
 
     scaling = spec.scaling and {x.name: plain(vars(spec.scaling)[x.name]) for x in fields(Scaling)}
     names = (*_SHAPES, "ranges", "bulk", "arm_costs")
-    return {name: plain(getattr(spec, name)) for name in names} | {"scaling": scaling}
+    found = {name: plain(getattr(spec, name)) for name in names} | {"scaling": scaling}
+    if auction := spec.auction:
+        found["auction"] = {"bids": plain(auction.bids), "is_first_price": auction.is_first_price}
+    return found
 
 
 def spec_from_json(stored: dict[str, Any]) -> Spec:
@@ -112,4 +115,6 @@ def spec_from_json(stored: dict[str, Any]) -> Spec:
 
     scaling = (own := stored["scaling"]) and Scaling(**{k: typed(k, x) for k, x in own.items()})
     found: Any = {name: typed(name, value) for name, value in stored.items()}
+    if own := stored.get("auction"):
+        found["auction"] = Auction.of(checks.array("bids", own["bids"]), own["is_first_price"])
     return Spec(**(found | {"scaling": scaling}))

@@ -133,7 +133,7 @@ def choose_runner(
     engine: str, job: Job, policy: Policy, rules: Rules, devices: tuple[Any, ...]
 ) -> Runner:
     one = abstract(policy, axes_dropped=rules.stacked)
-    notice_policy_edits(one, rules.problem(job.env, abstract(job.budgets, 1)))
+    notice_policy_edits(one, replace(job.problem, stop=rules.stop))
     n_bytes, on_cpu = bytes_per_trial(job, one), placing.on_cpu(devices)
     block = placing.largest_block(n_bytes, devices)
     config = scan.ScanConfig(scan.Block, block)

@@ -86,6 +86,7 @@ class Worker:
         ledger = replace(trial.ledger, rounds=outcome.rounds, finite=outcome.finite)
         trial = replace(trial, ledger=ledger, pulls=outcome.pulls)
         self.schedule, self.rules, self.cancelled = stages.schedule, stages.rules, cancelled
+        self.outlasts_stop = stages.rules.outlasts_stop(runs.env)
         self.live, self.finite = ledger.live, outcome.finite.array
         self.curves = [column.array for column in jax.tree.leaves(outcome.curve)]
 
@@ -105,7 +106,7 @@ class Worker:
         for pause in (*self.schedule.pauses, self.rules.horizon):
             while t < pause and len(runs) and not self.cancelled.is_set():
                 t = self._play_chunk(runs, t, pause)
-                if not self.rules.trace:  # a trace has the contexts of unpaid rounds too
+                if not self.outlasts_stop:
                     runs = self._drop_stopped(runs, t)
             if self.refit and pause < self.rules.horizon:
                 waiting, self.rounds[...] = runs[self._are_live(runs)], pause

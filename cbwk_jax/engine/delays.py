@@ -75,8 +75,8 @@ class DelayBuffer:
     """What is on its way to the policy.
 
     Attributes:
-        rounds: A ring of each round's pending sample, outcome and reward estimate, and whether it
-            was played.
+        rounds: A ring of each round's pending sample, outcome and reward estimate, whether it was
+            played, and what it revealed.
         arrivals: For each kind of sample that the policy takes; None if its delay is fixed.
         cost_errors: `[n, 2, K]`, the errors of cost estimates by the round in which they come to
             light: all of them, and those from the same period. None if costs are not late.
@@ -117,7 +117,8 @@ def empty_buffer(
     def one_round() -> Any:
         pending = blank_round(policy, problem, state, draws, learns=False)[2]
         estimate = zero if delays.reward.longest else None
-        return pending, jnp.zeros(1 + k), estimate, jnp.bool_(True)
+        revealed = jnp.zeros(problem.spec.n_revealed) if problem.spec.n_revealed else None
+        return pending, jnp.zeros(1 + k), estimate, jnp.bool_(True), revealed
 
     empty = Arrivals(jnp.full(2 * n, -n, jnp.int32))
     return DelayBuffer(
@@ -146,6 +147,7 @@ class LateRound:
     seen: Array
     played: Array
     draws: Draws
+    revealed: Array | None
 
     @functools.cached_property
     def delays(self) -> dict[str, Any]:
@@ -179,13 +181,14 @@ class LateRound:
         """Put this round in the buffer, and let the policy learn from all that is due."""
         problem, t, correction = self.problem, self.observation.round, buffer.reward_correction
         estimate = None if correction is None else self.decision.reward_estimate
-        own = pending, self.seen, estimate, self.played
+        own = pending, self.seen, estimate, self.played, self.revealed
         rounds, lists = _put(buffer.rounds, t, own), dict(buffer.arrivals)
         earliest = t - (len(rounds[1]) - 1)
 
         def learn(carry: Any, stored: Any, round: Array, targets: str) -> Any:
-            (state, correction), (pending, seen, estimate, played) = carry, stored
-            sample = pending.completed(Feedback(seen[0], seen[1:]), round, played, targets)
+            (state, correction), (pending, seen, estimate, played, revealed) = carry, stored
+            outcome = Feedback(seen[0], seen[1:], revealed=revealed)
+            sample = pending.completed(outcome, round, played, targets)
             if correction is not None and sample.has_reward:
                 correction += jnp.where(played, seen[0] - estimate, 0.0)
             return policy.learn(problem, state, sample), correction

@@ -92,14 +92,16 @@ def _env_calls(env: Environment, draws: Draws) -> Any:
         with contextlib.suppress(ValueError):
             pieces = env.demand_by_round(instance, draws, 0, 2)
             support = support, [(piece.contexts, piece.weights) for piece in pieces]
-    return env.spec, seen, support, shown, available
+    revealed = env.reveal(instance, context, arm, env.noise(draws)) if env.spec.n_revealed else None
+    return env.spec, seen, support, shown, available, revealed
 
 
 def _policy_calls(policy: Policy, problem: Problem, draws: Draws) -> Any:
     decision, state, _ = blank_round(policy, problem, policy.init(problem, draws), draws, True)
     reports = policy.prices(problem, state), policy.queue(problem, state), policy.queue_law(problem)
     due = [np.array(x, int) for x in (policy.refit_rounds(problem), policy.replan_rounds(problem))]
-    budget = Budget(jnp.int32(0), problem.budgets, problem.rate)
+    slack = problem.spec.constraints.rates if problem.spec.constraints else None
+    budget = Budget(jnp.int32(0), problem.budgets, problem.rate, slack=slack)
     later = policy.replan(problem, policy.refit(problem, state, budget.round), budget)
     return decision, state, later, reports, due, policy.recorded(problem, state)
 

@@ -27,7 +27,7 @@ from cbwk_jax.engine.scan import Carry
 from cbwk_jax.engine.segments import with_settled_types
 from cbwk_jax.engine.stages import Stage, cached_like_jit, stacked
 from cbwk_jax.kernel import GpuKernel
-from cbwk_jax.types import Environment, Policy
+from cbwk_jax.types import Environment, Policy, Spec
 
 _CHECKED_RUNS, _CHECKED_ROUNDS = 256, (16, 256)  # each round reads the whole state
 _MOST_DISPUTED = 0.01  # of checked rounds: rounding can tip a threshold, as it can a tie
@@ -43,7 +43,7 @@ def _play_segment(
         put = partial(lax.dynamic_update_index_in_dim, index=t, axis=0)
         return trial, jax.tree.map(put, carry[1], row)
 
-    is_wanted = carry[0].ledger.live | rules.trace
+    is_wanted = carry[0].ledger.live | rules.outlasts_stop(env)
     return lax.fori_loop(span[0], jnp.where(is_wanted, span[1], span[0]), step, carry)
 
 
@@ -79,10 +79,10 @@ def _are_close(ours: Any, theirs: Any, tolerance: float) -> Array:
     return jnp.stack(jax.tree.leaves(flags)).all(axis=0)
 
 
-def _is_near_tie(ours: Trace, theirs: Trace, prices: Array) -> Array:
-    costs = [(prices * row.cost_estimate).sum(axis=1) for row in (ours, theirs)]
-    gap = (ours.reward_estimate - costs[0]) - (theirs.reward_estimate - costs[1])
-    return abs(gap) <= 1e-4 * (abs(theirs.reward_estimate) + abs(costs[1]))
+def _is_near_tie(spec: Spec, ours: Trace, theirs: Trace, prices: Array) -> Array:
+    worth = jax.vmap(spec.worth)(prices)
+    terms = [worth * jnp.c_[row.reward_estimate, row.cost_estimate] for row in (ours, theirs)]
+    return abs((terms[0] - terms[1]).sum(axis=1)) <= 1e-4 * abs(terms[1]).sum(axis=1)
 
 
 class KernelBlock(GpuBlock):
@@ -118,7 +118,7 @@ class KernelBlock(GpuBlock):
             agrees = jnp.where(
                 row.action == theirs[1].action,
                 _are_close((after[0], row), theirs, 1e-3),
-                _is_near_tie(row, theirs[1], before.prices),
+                _is_near_tie(self.env.spec, row, theirs[1], before.prices),
             )
             return after, ((before.ledger.live & ~agrees).sum(), before.ledger.live.sum())
 

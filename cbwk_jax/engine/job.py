@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,13 +12,29 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import n_bytes
+from cbwk_jax.core.constraints import checked_constraints
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.labels import by_resource, is_labelled
+from cbwk_jax.core.labels import by_resource, is_labelled, resource_labels
 from cbwk_jax.core.periods import MOST_PERIODS
 from cbwk_jax.engine.delays import empty_buffer
 from cbwk_jax.engine.edits import has_users_code, notice_env_edits
-from cbwk_jax.engine.measuring import measured
-from cbwk_jax.types import Environment, Policy, Problem, Spec, component, static
+from cbwk_jax.engine.measuring import Measured, measured
+from cbwk_jax.types import Environment, EnvironmentWrapper, Policy, Problem, Spec, component, static
+
+
+@component
+class Constrained(EnvironmentWrapper):
+    """Its spec has the run's constraints."""
+
+
+def as_given(env: Environment) -> Environment:
+    """Without what a job has added to its spec."""
+    return as_given(env.env) if isinstance(env, Constrained | Measured) else env
+
+
+def with_constraints(spec: Spec, constraints: Any, minimize: Any) -> Spec:
+    found = checked_constraints(constraints, minimize, resource_labels(spec))
+    return spec if found is None else replace(spec, constraints=found)
 
 
 @component
@@ -40,7 +56,7 @@ class Job:
     @property
     def problem(self) -> Problem:
         """With budgets of 1, for checks that go by shapes."""
-        budgets: Any = np.ones(self.env.spec.n_resources)
+        budgets: Any = np.ones(self.env.spec.n_resources, self.budgets.dtype)
         return self.rules("never").problem(self.env, budgets)
 
 
@@ -57,7 +73,11 @@ class Rules:
 
     def problem(self, env: Environment, budgets: Array) -> Problem:
         rules: Any = {"periods": self.periods, "carry_over": self.carry_over, "stop": self.stop}
-        return Problem(env.spec, budgets, self.horizon, **rules)
+        return Problem(env.spec, budgets, self.horizon, **rules).given(budgets)
+
+    def outlasts_stop(self, env: Environment) -> bool:
+        """A trace has the contexts of unpaid rounds, and constraints count those rounds too."""
+        return self.trace or env.spec.constraints is not None
 
 
 def _is_list_of_budgets(series: Any, spec: Spec) -> bool:
@@ -76,7 +96,7 @@ def budgets_by_name(budgets: Any, spec: Spec) -> Any:
     if not is_labelled(budgets) or (is_series and _is_list_of_budgets(budgets, spec)):
         return budgets
     columns = by_resource("budgets", budgets, *resources)
-    shapes = {checks.array("budgets", column).shape for column in columns} - {()}
+    shapes = {checks.amounts("budgets", column).shape for column in columns} - {()}
     if len(shapes) > 1 or any(len(shape) > 1 for shape in shapes):
         raise ValueError("budgets must give each resource one number, or lists of one length")
     xp = jnp if checks.traced(columns) else np
@@ -85,7 +105,7 @@ def budgets_by_name(budgets: Any, spec: Spec) -> Any:
 
 def checked_budgets(budgets: Any, spec: Spec) -> Any:
     """`[n, K]`."""
-    amounts, k = checks.array("budgets", budgets_by_name(budgets, spec), above=0), spec.n_resources
+    amounts, k = checks.amounts("budgets", budgets_by_name(budgets, spec)), spec.n_resources
     if amounts.ndim not in (1, 2) or amounts.shape[1:] not in ((), (k,)) or not amounts.size:
         raise ValueError(
             f"budgets must have shape [n], or [n, {k}] for this environment's {k} resource(s), "
@@ -94,10 +114,10 @@ def checked_budgets(budgets: Any, spec: Spec) -> Any:
     return amounts[:, None].repeat(k, axis=1) if amounts.ndim == 1 else amounts
 
 
-def one_budget(budgets: Any, spec: Spec, may_be_zero: bool = False) -> list[Any]:
+def one_budget(budgets: Any, spec: Spec) -> list[Any]:
     """`[K]`, for one run. They stay in float64, so that an agent can count exactly."""
     budgets = by_resource("budgets", budgets, spec.resource_names, spec.n_resources)
-    shape = checks.array("budgets", budgets, above=None if may_be_zero else 0, at_least=0).shape
+    shape = checks.amounts("budgets", budgets).shape
     if shape not in ((spec.n_resources,), ()):
         raise ValueError(
             f"budgets must be one number for each of {spec.n_resources} resource(s), "
@@ -129,6 +149,8 @@ def checked_job(
     first_trial: Any,
     periods: Any = None,
     carry_over: Any = False,
+    constraints: Any = None,
+    minimize: Any = None,
 ) -> Job:
     checks.kind("env", env, Environment, "envs.linear()")
     notice_env_edits(env)
@@ -141,6 +163,8 @@ def checked_job(
         )
     env.check_horizon(horizon := problem.horizon)
     env, periods, carry_over = measured(env, horizon), problem.periods, problem.carry_over
+    if (spec := with_constraints(env.spec, constraints, minimize)).constraints:
+        env = Constrained(spec, env)
     return Job(env, problem.budgets, seed, first_trial, horizon, n_trials, periods, carry_over)
 
 
@@ -149,6 +173,11 @@ def check_policy(name: str, policy: Any, problem: Problem, *, has_means: bool = 
     checks.kind(name, policy, Policy, "policies.aupd(oracles.ridge())")
     if policy.sees_means and not has_means:
         raise ValueError(f"{name} sees true means, which only a simulation has; drop oracles.exact")
+    if problem.spec.constraints and not policy.takes_constraints:
+        raise ValueError(
+            f"{name} cannot take constraints. auto, aupd, pgd, lagrange_cbwlc, resolving and "
+            "compose can, and a policy of your own says so with takes_constraints = True"
+        )
     policy.check(problem)
 
 

@@ -131,9 +131,9 @@ def held_to(ledger: Ledger, budgets: Array) -> Ledger:
 def allowance(problem: Problem, t: Array) -> Array:
     """The budgets that this round's ledger is held to: B/P, or with carry-over (i + 1)B/P."""
     if problem.periods is None:
-        return problem.budgets
+        return problem.limits
     number = period_of(t, problem.horizon, problem.periods)[0]
-    return released(problem.budgets, number + 1 if problem.carry_over else 1, problem.periods)
+    return released(problem.limits, number + 1 if problem.carry_over else 1, problem.periods)
 
 
 def cleared(spent: Sum, problem: Problem, begins: Array) -> Sum:

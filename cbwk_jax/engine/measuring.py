@@ -50,7 +50,3 @@ def measured(env: Environment, horizon: int) -> Environment:
     if not spec.n_features or (spec.scaling and spec.scaling.width(spec.n_arms) == spec.n_features):
         return env
     return Measured(replace(spec, scaling=Scaling.of(_sample(env, horizon))), env)
-
-
-def as_given(env: Environment) -> Environment:
-    return env.env if isinstance(env, Measured) else env

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.core.checks import traced
-from cbwk_jax.core.summaries import budget_labels, totals_table
-from cbwk_jax.types import QueueLaw, component, static
+from cbwk_jax.core.summaries import budget_labels, totals_table, with_violations
+from cbwk_jax.types import Constraints, QueueLaw, component, static
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -30,9 +30,12 @@ class Curve:
 
     Attributes:
         reward: `[budget, trial, point]`.
-        spent: `[budget, trial, point, K]`, like `prices` and `queue`.
+        spent: `[budget, trial, point, K]`, like `prices` and `queue`. With C constraints, those two
+            have K + C entries.
         recorded: The values that the policy's `recorded` names, each `[budget, trial, point, ...]`;
             None if it names none.
+        violation: `[budget, trial, point, C]`, as if the run ended there; None without constraints.
+            It goes on after a stop, since rounds that are not played count too.
     """
 
     round: Array
@@ -41,6 +44,7 @@ class Curve:
     prices: Array
     queue: Array
     recorded: dict[str, Array] | None = None
+    violation: Array | None = None
 
 
 @component
@@ -55,7 +59,7 @@ class Trace:
         reward_seen: Observed, with noise, like `cost_seen` `[..., K]`.
         reward_mean: The true mean, like `cost_mean` `[..., K]`.
         reward_estimate: What the decision used, like `cost_estimate` `[..., K]`, in your units.
-        queue: `[..., K]`, after the round.
+        queue: `[..., K]`, or with constraints `[..., K + C]`, after the round.
         probability: With which the action was chosen.
         available: `[..., arm]` booleans, or None in a world where all arms always are.
         recorded: The values that the policy's `recorded` names, after the round; or None.
@@ -84,6 +88,7 @@ class Totals:
     prices: Array
     queue: Array
     recorded: dict[str, Array] | None = None
+    violation: Array | None = None
 
 
 @component
@@ -111,6 +116,10 @@ class Outcome:
     def spent(self) -> Array:
         return self.curve.spent[..., -1, :]
 
+    @property
+    def violation(self) -> Array | None:
+        return None if self.curve.violation is None else self.curve.violation[..., -1, :]
+
 
 @component
 class Trials:
@@ -131,6 +140,8 @@ class Trials:
         scales: `[1 + K]`, the units of reward and of each cost that defaults are stated in.
         feature_scales: `[d]`, what oracles divide the features by; for blocks, one block's.
         periods: As given to `run_trials`, like `carry_over`; None if there is one period.
+        violation: `[budget, trial, C]`, [Σg]⁺ for each constraint, so 0 where it is met. It is in
+            the units of the constraint's outcome. It is None without `constraints`.
     """
 
     reward: Array
@@ -151,6 +162,16 @@ class Trials:
     _scan_stood_in: Array | None = field(default=None, kw_only=True)
     periods: int | None = static(default=None, kw_only=True)
     carry_over: bool = static(default=False, kw_only=True)
+    violation: Array | None = field(default=None, kw_only=True)
+    constraints: Constraints | None = field(default=None, kw_only=True)
+    _resources: tuple[str, ...] | None = static(default=None, kw_only=True)
+
+    @property
+    def met(self) -> Array | None:
+        """`[budget, C]`, the share of trials that met each constraint, of those not flagged."""
+        if self.violation is None:
+            return None
+        return (self.violation == 0).sum(axis=-2) / self.finite.sum(axis=-1, keepdims=True)
 
     def __post_init__(self) -> None:
         """Only running a jitted function shows whether it was exported or differentiated."""
@@ -176,8 +197,12 @@ def labelled(trials: Trials) -> xr.Dataset:
         name: (runs, np.asarray(getattr(trials, name))) for name in ("reward", "rounds", "finite")
     }
     spent = np.asarray(trials.spent)
+    names = list(trials._resources or (f"resource {k}" for k in range(spent.shape[2])))
     coords = {
         "budget": budget_labels(np.asarray(trials.budgets).astype(str).astype(float)),
-        "resource": [f"resource {k}" for k in range(spent.shape[2])],
+        "resource": names,
     }
-    return xr.Dataset(data | {"spent": ((*runs, "resource"), spent)}, coords)
+    results = xr.Dataset(data | {"spent": ((*runs, "resource"), spent)}, coords)
+    if trials.constraints is None:
+        return results
+    return with_violations(results, np.asarray(trials.violation), trials.constraints.labels(names))

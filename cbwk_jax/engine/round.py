@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import Sum, any_of, if_played, select, take
+from cbwk_jax.core.arrays import Sum, any_of, if_played, select, take, zeros_like
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import period_of
 from cbwk_jax.engine.delays import DelayBuffer, LateRound, empty_buffer
@@ -25,6 +25,7 @@ from cbwk_jax.engine.ledger import (
 )
 from cbwk_jax.engine.results import Trace
 from cbwk_jax.engine.steps import PendingCosts, build_observation, decide, take_outcome
+from cbwk_jax.engine.tally import Tally
 from cbwk_jax.types import (
     Decision,
     EarlyFeedback,
@@ -54,7 +55,8 @@ class TrialState:
 
     After the stop `state` runs on unread, since freezing it would copy it every round, while
     `queue`, `prices` and `recorded` keep their last paid values. With periods, the stopping rule
-    applies to the ledger of the `period`. The last two fields are for late feedback.
+    applies to the ledger of the `period`. `pending_costs` and `delayed` are for late feedback, and
+    the `tally` is for constraints.
     """
 
     state: State
@@ -66,12 +68,13 @@ class TrialState:
     period: Ledger | None = None
     pending_costs: PendingCosts | None = None
     delayed: DelayBuffer | None = None
+    tally: Tally | None = None
 
 
 def _reports(policy: Policy, problem: Problem, state: State) -> tuple[Array, Array, Any]:
     """The policy's queue, its prices, and the values that it names."""
     queue, prices = policy.queue(problem, state), policy.prices(problem, state)
-    checks.shapes("prices", prices, (problem.spec.n_resources,))
+    checks.shapes("prices", prices, (problem.spec.n_prices,))
     named = policy.recorded(problem, state)
     if not isinstance(named, dict) or not all(str(name).isidentifier() for name in named):
         raise TypeError("recorded() must return a dict whose keys are names, like {'step': step}")
@@ -95,6 +98,7 @@ def begin(policy: Policy, problem: Problem, draws: Draws, stop: str, live: Array
         Ledger.open(spec.n_resources, stop, live) if problem.periods else None,
         PendingCosts(Sum(zeros, zeros), zeros) if are_costs_late else None,
         empty_buffer(policy, problem, state, draws),
+        Tally.open(spec.constraints.count) if spec.constraints else None,
     )
 
 
@@ -105,14 +109,24 @@ def in_its_period(problem: Problem, trial: TrialState, t: Array, stop: str) -> T
     begins, costs = t == period_of(t, problem.horizon, problem.periods)[1], trial.pending_costs
     costs = costs and replace(costs, spent=cleared(costs.spent, problem, begins))
     period = reopened(trial.period, problem, t, begins, stop)
-    return replace(trial, period=period, pending_costs=costs)
+    tally = trial.tally and trial.tally.reopened(problem, begins)
+    return replace(trial, period=period, pending_costs=costs, tally=tally)
+
+
+def _known_costs(problem: Problem, trial: TrialState) -> Array:
+    if trial.pending_costs:
+        return trial.pending_costs.spent.value
+    return (trial.period or trial.ledger).spent(len(problem.budgets))
 
 
 def remaining(problem: Problem, trial: TrialState, t: Array) -> Array:
     """As far as the policy can know."""
-    if trial.pending_costs:
-        return allowance(problem, t) - trial.pending_costs.spent.value
-    return allowance(problem, t) - (trial.period or trial.ledger).spent(len(problem.budgets))
+    return allowance(problem, t) - _known_costs(problem, trial)
+
+
+def slack(problem: Problem, trial: TrialState, t: Array) -> Array | None:
+    """Likewise."""
+    return trial.tally.slack(problem, t, _known_costs(problem, trial)) if trial.tally else None
 
 
 def observe(
@@ -148,6 +162,15 @@ def respond(
     return mean, seen
 
 
+def reveal(env: Environment, instance: State, context: State, noise: State, arm: Array) -> Any:
+    """None in a world that reveals nothing, and zeros for the null arm."""
+    if not (spec := env.spec).n_revealed:
+        return None
+    revealed = env.reveal(instance, context, jnp.clip(arm, 0, spec.n_arms - 1), noise)
+    checks.shapes("the env's reveal", revealed, (spec.n_revealed,))
+    return jnp.where(arm < spec.n_arms, jnp.asarray(revealed, float), 0.0)
+
+
 def book(
     problem: Problem,
     trial: TrialState,
@@ -160,7 +183,8 @@ def book(
     """The trial's ledger after this round, the period's, and what the round cost."""
     arm, n_actions = jnp.asarray(decision.arm, jnp.int32), problem.spec.n_actions
     # One sum stands for several checks: it is finite only if every term is.
-    probe = seen[0] + decision.reward_estimate + decision.cost_estimate + trial.prices
+    prices = trial.prices.sum() if trial.tally else trial.prices
+    probe = seen[0] + decision.reward_estimate + decision.cost_estimate + prices
     is_valid, idle = (arm >= 0) & (arm < n_actions) & ~any_of(~jnp.isfinite(probe)), None
     if (available := observation.available) is not None:
         is_valid, idle = (
@@ -194,6 +218,7 @@ def absorb(
     seen: Array,
     draws: Draws,
     stop: str,
+    revealed: Array | None = None,
 ) -> tuple[TrialState, Array, Array]:
     """Book a round and tell the policy. Also return whether the round was paid, and its cost."""
     ledger, period, cost = book(problem, trial, observation, decision, mean, seen, stop)
@@ -203,7 +228,8 @@ def absorb(
     round = policy, problem, trial.state, observation, decision
     costs, buffer = trial.pending_costs, trial.delayed
     if buffer:
-        late = LateRound(problem, observation, decision, jnp.where(paid, seen, 0.0), paid, draws)
+        heard, revealed = if_played(paid, (seen, revealed), zeros_like((seen, revealed)))
+        late = LateRound(problem, observation, decision, heard, paid, draws, revealed)
         feedback, buffer, costs = late.early_feedback(buffer, costs)
         state, pending = take_outcome(*round, replace(feedback, refusal=refusal), is_observed=False)
         state, buffer = late.deliver(policy, state, buffer, pending)
@@ -212,13 +238,19 @@ def absorb(
     else:
         may_skip = stop == "skip" or problem.periods or observation.available is not None
         played: Any = paid if may_skip else True
-        seen = if_played(played, seen, 0.0)
-        feedback = EarlyFeedback(seen[0], seen[1:], played, True, refusal=refusal)
+        seen, revealed = if_played(played, (seen, revealed), zeros_like((seen, revealed)))
+        extras: Any = {"refusal": refusal, "revealed": revealed}
+        feedback = EarlyFeedback(seen[0], seen[1:], played, True, **extras)
         state, _ = take_outcome(*round, feedback, is_observed=True)
     before = trial.queue, trial.prices, trial.recorded
     queue, prices, recorded = select(paid, _reports(policy, problem, state), before)
     pulls = trial.pulls + (jnp.arange(problem.spec.n_actions) == jnp.where(paid, arm, -1))
-    after = TrialState(state, ledger, pulls, queue, prices, recorded, period, costs, buffer)
+    if tally := trial.tally:
+        rewards = jnp.where(paid, jnp.stack([seen[0], feedback.reward]), 0.0)
+        tally = tally.after(
+            problem, observation.round, rewards, (period or ledger).spent(len(cost))
+        )
+    after = TrialState(state, ledger, pulls, queue, prices, recorded, period, costs, buffer, tally)
     return after, paid, cost
 
 
@@ -242,11 +274,13 @@ def play_context(
     draws, trial = inputs.draws.at(t), in_its_period(problem, trial, t, rules.stop)
     noise = env.noise(draws)
     observation = observe(env, policy, instance, context, t, remaining(problem, trial, t))
+    observation = replace(observation, slack=slack(problem, trial, t))
     decision = decide(policy, problem, trial.state, observation, draws)
     arm = jnp.asarray(decision.arm, jnp.int32)
     mean, seen = respond(env, instance, context, noise, arm)
+    revealed = reveal(env, instance, context, noise, arm)
     trial, paid, cost = absorb(
-        policy, problem, trial, observation, decision, mean, seen, draws, rules.stop
+        policy, problem, trial, observation, decision, mean, seen, draws, rules.stop, revealed
     )
 
     def if_paid(amount: Array) -> Array:

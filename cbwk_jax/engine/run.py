@@ -17,7 +17,7 @@ from cbwk_jax.engine.devices import choose_devices
 from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job, recorded_size
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.engine.results import CURVE_POINTS, Curve, Trials, curve_rounds
-from cbwk_jax.types import Environment, Policy
+from cbwk_jax.types import Constraint, Environment, Policy
 
 
 def run_trials(
@@ -35,6 +35,8 @@ def run_trials(
     engine: str = "auto",
     periods: int | None = None,
     carry_over: bool = False,
+    constraints: Sequence[Constraint] | None = None,
+    minimize: str | None = None,
 ) -> Trials:
     """Play `n_trials` trials of a policy at each budget.
 
@@ -45,8 +47,8 @@ def run_trials(
         env: From `cbwk_jax.envs`, or your own.
         policy: From `cbwk_jax.policies`, or your own.
         horizon: Rounds per trial, T.
-        budgets: Positive amounts, `[n]`, or `[n, K]` for unequal budgets. A dict, a Series or a
-            data frame that is labelled by resource is read by name.
+        budgets: `[n]`, or `[n, K]` for unequal budgets; each may be 0 or `math.inf`. A dict, a
+            Series or a data frame that is labelled by resource is read by name.
         n_trials: Trials per budget. Every budget and policy meets the same draws.
         seed: From 0 to 2³² − 1.
         first_trial: The number of the first trial; draws depend on it and not on the batch.
@@ -63,6 +65,9 @@ def run_trials(
         periods: Split the budgets evenly over so many periods, the ith starting at round ⌊iT/P⌋.
             The stopping rule then ends a period, and not the trial.
         carry_over: Add what a period leaves to the next.
+        constraints: From `at_least` and `at_most`. Each should hold over the whole run, or over
+            each period. They never stop it, and `trials.violation` says how far they were missed.
+        minimize: The name of a resource to spend least of, in place of earning most reward.
 
     Examples:
         >>> import cbwk_jax as cb
@@ -71,7 +76,9 @@ def run_trials(
         >>> trials.reward.item(), trials.rounds.item()
         (2.0, 4)
     """
-    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, periods, carry_over)
+    rest = periods, carry_over, constraints, minimize
+    job = checked_job(env, horizon, budgets, n_trials, seed, first_trial, *rest)
+    spec = job.env.spec
     check_policy("policy", policy, job.problem)
     policy, amounts = without_derivative((policy, job.budgets))
     job = replace(job, budgets=amounts)
@@ -94,18 +101,21 @@ def run_trials(
         jax.tree.map(lambda x: x[:, 0], outcome.queue_law),
         job.horizon,
         rules.stop,
-        scales=job.env.spec.scales,
-        feature_scales=getattr(job.env.spec.scaling, "sizes", None),
+        scales=spec.scales,
+        feature_scales=getattr(spec.scaling, "sizes", None),
         engine=runner.engine,
         _scan_stood_in=np.False_ if outcome.by_scan is None else outcome.by_scan.any(),  # type: ignore[arg-type]
         periods=job.periods,
         carry_over=job.carry_over,
+        violation=outcome.violation,
+        constraints=spec.constraints,
+        _resources=spec.resource_names if spec.constraints else None,
     )
     return jax.device_put(trials)
 
 
 def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...], recorded: int) -> None:
-    k, runs = job.env.spec.n_resources, len(job.budgets) * job.n_trials
+    k, runs = job.env.spec.n_prices, len(job.budgets) * job.n_trials
 
     def check(what: str, numbers_per_run: int, advice: str) -> None:
         # Each device writes its share and rearranges it. The host hands the whole to the first.

@@ -116,7 +116,7 @@ class Block:
 
     def segment(self, carry: Carry, bounds: Any, refits: bool) -> tuple[Carry, Totals]:
         start, end, is_checked, is_refitted = bounds
-        if not self.rules.trace:  # a trace records the contexts of unpaid rounds too
+        if not self.rules.outlasts_stop(self.env):
             end = jnp.where(any_across_vmaps(carry[0].ledger.live), end, start)
         trial, trace = self.rounds(carry, start, end)
         trial = jax.vmap(flag_nan_state, (0, None))(trial, is_checked)

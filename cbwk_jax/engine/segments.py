@@ -15,7 +15,7 @@ from jax import Array
 
 from cbwk_jax.core.arrays import if_due
 from cbwk_jax.engine.results import Totals, curve_rounds
-from cbwk_jax.engine.round import TrialState, in_its_period, remaining
+from cbwk_jax.engine.round import TrialState, in_its_period, remaining, slack
 from cbwk_jax.types import Budget, Policy, Problem, State
 
 # Larger leaves are histories of values that were checked as they came in.
@@ -54,8 +54,10 @@ def between_rounds(
     """The policy's state after the refit and the new plan that are due before round t."""
 
     def replan(state: State) -> State:
-        left = remaining(problem, in_its_period(problem, trial, t, stop), t)
-        return policy.replan(problem, state, Budget(t, left, jnp.ones_like(left)))
+        now = in_its_period(problem, trial, t, stop)
+        left = remaining(problem, now, t)
+        budget = Budget(t, left, jnp.ones_like(left), slack=slack(problem, now, t))
+        return policy.replan(problem, state, budget)
 
     refits, replans = due_rounds(policy, problem)
     state = if_due(lambda x: policy.refit(problem, x, t), state, t, refits, refits | replans)
@@ -81,6 +83,6 @@ def flag_nan_state(trial: TrialState, due: Array | bool = True) -> TrialState:
 
 
 def totals(trial: TrialState) -> Totals:
-    ledger = trial.ledger
-    spent = ledger.spent(len(trial.prices))
-    return Totals(ledger.reward, spent, trial.prices, trial.queue, trial.recorded)
+    ledger, violation = trial.ledger, trial.tally.violation if trial.tally else None
+    spent = ledger.spent(len(trial.prices) - (0 if violation is None else len(violation)))
+    return Totals(ledger.reward, spent, trial.prices, trial.queue, trial.recorded, violation)

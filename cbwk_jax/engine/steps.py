@@ -25,6 +25,7 @@ def build_observation(
     available: Array | None = None,
     means: Array | None = None,
     row: Array | None = None,
+    slack: Array | None = None,
 ) -> Observation:
     """What this policy may see. A shared context's `features` may be one row, and `available` may
     leave out the null arm."""
@@ -37,6 +38,7 @@ def build_observation(
         means if policy.sees_means else None,
         available=available,
         row=row if policy.sees_row else None,
+        slack=slack,
     )
 
 
@@ -85,9 +87,12 @@ def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws, le
         available=jnp.ones(spec.n_arms, bool) if spec.restricts_arms else None,
         means=jnp.zeros((1 + spec.n_resources, spec.n_arms)),
         row=zero,
+        slack=spec.constraints.rates if spec.constraints else None,
     )
     decision, yes = decide(policy, problem, state, observation, draws), jnp.bool_(True)
-    round = observation, decision, EarlyFeedback(jnp.zeros(()), problem.rate, yes, yes)
+    revealed = jnp.zeros(spec.n_revealed) if spec.n_revealed and learns else None
+    feedback = EarlyFeedback(jnp.zeros(()), problem.rate, yes, yes, revealed=revealed)
+    round = observation, decision, feedback
     return decision, *take_outcome(policy, problem, state, *round, is_observed=learns)
 
 

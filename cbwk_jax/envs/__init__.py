@@ -1,5 +1,6 @@
 """Worlds: each draws an instance per trial, then a context and an outcome per round."""
 
+from cbwk_jax.envs._auctions import auctions
 from cbwk_jax.envs._deferral import deferral
 from cbwk_jax.envs._delayed import delayed
 from cbwk_jax.envs._frame import encoder, from_frame
@@ -11,6 +12,7 @@ from cbwk_jax.envs._rideshare import rideshare
 from cbwk_jax.envs._table import table
 
 __all__ = [
+    "auctions",
     "deferral",
     "delayed",
     "encoder",

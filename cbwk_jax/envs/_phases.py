@@ -86,6 +86,12 @@ class Phases(Environment):
     def observe(self, mean: Array, arm: Array, noise: Draws) -> Array:
         return self._in(self._phase(noise), lambda env, _: env.observe(mean, arm, env.noise(noise)))
 
+    def reveal(self, instance: State, context: Context, arm: Array, noise: Draws) -> Array:
+        def of(env: Environment, own: State) -> Array:
+            return env.reveal(own, context[1], arm, env.noise(noise))
+
+        return self._in(context[0], of, instance)
+
     def row(self, context: Context) -> Array:
         return self._in(context[0], lambda env, _: jnp.asarray(env.row(context[1]), jnp.int32))
 
@@ -115,6 +121,10 @@ def _traits(env: Environment) -> dict[str, Any]:
         "resource_names": spec.resource_names,
         "the shape of a context": jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", context),
         "delays": delays or "none",
+        "n_revealed": spec.n_revealed,
+        "the auction's bids and rule": [np.asarray(x).tolist() for x in vars(spec.auction).values()]
+        if spec.auction
+        else "none",
     }
 
 

@@ -3,41 +3,24 @@
 from __future__ import annotations
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.environment import as_drawn
 from cbwk_jax.envs._pool import Table
+from cbwk_jax.envs._shuffles import shuffled_row
 from cbwk_jax.types import Demand, State, component, static
 
 ORDERS = ("random", "given", "shuffled")
-_SWAPS = 24
 
 
-def _mixed(word: Array) -> Array:
-    """MurmurHash3's finaliser, in which each bit moves all others."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
-
-
-def shuffled_row(t: Array, n: int, key: Array) -> Array:
-    """Place t of a random order of n rows, by swap-or-not (Hoang, Morris and Rogaway 2012).
-
-    Each step pairs all places off, and a coin for each pair swaps it. No order has to be stored.
-    """
-
-    def swap(i: Array, place: Array) -> Array:
-        own = _mixed(key + i.astype(jnp.uint32) * np.uint32(0x9E3779B9))
-        pivot = own % np.uint32(n)
-        partner = jnp.where(pivot >= place, pivot, pivot + np.uint32(n)) - place
-        coin = _mixed(own ^ jnp.maximum(place, partner)) >> 31
-        return jnp.where(coin == 1, partner, place)
-
-    start = jnp.minimum(t, np.uint32(n - 1)) + 0 * key
-    return lax.fori_loop(np.int32(0), np.int32(_SWAPS), swap, start).astype(jnp.int32)
+def check_rows_last(order: str, n_rows: int, horizon: int) -> None:
+    if order != "random" and horizon > n_rows:
+        raise ValueError(
+            f"order={order!r} plays no row twice, so horizon must be at most the table's "
+            f"{n_rows} rows, got {horizon}"
+        )
 
 
 def first_above(cutoffs: Array, t: Array, word: Array) -> Array:
@@ -61,11 +44,7 @@ class Timetable(Table):
         return self.weights is not None and self.weights.ndim == 2
 
     def check_horizon(self, horizon: int) -> None:
-        if self.order != "random" and horizon > len(self.pool):
-            raise ValueError(
-                f"order={self.order!r} plays no row twice, so horizon must be at most the table's "
-                f"{len(self.pool)} rows, got {horizon}"
-            )
+        check_rows_last(self.order, len(self.pool), horizon)
         if self._is_by_round and horizon > (n := len(self.weights)):  # type: ignore[arg-type]
             raise ValueError(f"the table's weights cover {n} rounds, fewer than horizon={horizon}")
 

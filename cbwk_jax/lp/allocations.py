@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core.float64 import in_float64
-from cbwk_jax.lp.solver import best_arms, best_plan, exactly, maximise, search
+from cbwk_jax.lp.general import Program, for_programs, optimum
+from cbwk_jax.lp.solver import best_arms, best_means, best_plan, exactly, maximise, search
+from cbwk_jax.types import Spec
 
 _MIX_GAP, _PLANNING_GAP, _EXACT_GAP = 1e-6, 1e-3, 1e-9
 
@@ -27,6 +29,18 @@ def best_mix(means: Array, rate: Array) -> Array:
         return maximise(respond, jnp.zeros(1 + k + len(means)), k, _MIX_GAP).plan[1 + k :]
 
     return in_float64(solve, means, rate)
+
+
+def constrained_mix(spec: Spec, means: Array, rate: Array) -> Array:
+    """`best_mix` under the spec's constraints. Every round is played."""
+
+    def solve(means: Array, rate: Array, spec: Spec) -> Array:
+        program, means = Program.of(spec, rate, 1.0), means.astype(jnp.float64)
+        found = optimum(program, lambda worth: means[(means @ worth).argmax()], _MIX_GAP)
+        arms = lax.map(lambda prices: (means @ program.worth(prices)).argmax(), found.prices)
+        return found.shares @ (arms[:, None] == jnp.arange(len(means)))
+
+    return in_float64(solve, means, rate, for_programs(spec))
 
 
 def _rules(means: Array, weights: Array, rate: Array, gap: float) -> tuple[Array, Array, Array]:
@@ -53,6 +67,19 @@ def priced_plans(means: Array, weights: Array, rate: Array) -> Array:
         return jnp.column_stack([jnp.append(shares, 0.0), jnp.vstack([prices, duals]) / rate])
 
     return in_float64(solve, means, weights, rate)
+
+
+def constrained_plans(spec: Spec, means: Array, weights: Array, rate: Array, slack: Array) -> Array:
+    """`priced_plans` under the spec's constraints, each loosened by its `slack` a round."""
+
+    def solve(means: Array, weights: Array, rate: Array, slack: Array, spec: Spec) -> Array:
+        weights, rate = exactly(weights, rate)
+        program = Program.of(spec, rate, 1.0, slack)
+        found = optimum(program, lambda worth: best_means(means, worth) @ weights, _PLANNING_GAP)
+        prices = jnp.vstack([found.prices, found.duals])
+        return jnp.column_stack([jnp.append(found.shares, 0.0), prices])
+
+    return in_float64(solve, means, weights, rate, slack, for_programs(spec))
 
 
 def dual_prices(means: Array, weights: Array, rate: Array) -> Array:

@@ -20,6 +20,7 @@ from cbwk_jax.core.float64 import in_float64
 from cbwk_jax.lp.mixtures import Mix
 
 _GAP, _WORST_GAP, _MARGIN_GAP = 1e-5, 1e-4, 1e-7
+NEXT_TO_NOTHING = 1e-10  # of a cost's scale: the rate that stands for 0, since uses divide by it
 _ROUNDING = 1e-6  # what float32 may have added to a cost that equals its budget
 _NUDGE = 1 + 1e-14  # lifts prices off a tie, where rounding would decide the bound
 

@@ -89,10 +89,13 @@ class Contexts:
         round: Array,
         remaining: Array,
         allowed: Array | None = None,
+        slack: Array | None = None,
     ) -> Observation:
         """With `allowed`, only those of the row's arms are available."""
         features, available = jax.tree.map(lambda x: take(x, row), (self.features, self.available))
         if allowed is not None:
             available = allowed if available is None else available & allowed
+        if spec.constraints and slack is None:
+            slack = spec.constraints.rates * 0
         shown = features, round, remaining
-        return build_observation(policy, spec, *shown, available=available, row=row)
+        return build_observation(policy, spec, *shown, available=available, row=row, slack=slack)

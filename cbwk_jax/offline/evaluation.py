@@ -22,12 +22,12 @@ from cbwk_jax.data import _columns
 from cbwk_jax.data._layouts import listed
 from cbwk_jax.data.logs import COST_IF_ANY, Log, read_log
 from cbwk_jax.engine.edits import notice_policy_edits
-from cbwk_jax.engine.job import check_policy, checked_problem
+from cbwk_jax.engine.job import check_policy, checked_problem, with_constraints
 from cbwk_jax.offline import given
 from cbwk_jax.offline.estimates import Answer, Question, UnanswerableError
 from cbwk_jax.offline.methods import METHODS, Candidate, Estimator
 from cbwk_jax.policies._fixed import Fixed
-from cbwk_jax.types import Environment, Policy, Problem
+from cbwk_jax.types import Constraint, Environment, Policy, Problem, Spec
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,20 +82,30 @@ def _greatest_costs(log: Log) -> np.ndarray:
     return np.where(np.isfinite(greatest), greatest, tops)
 
 
-def _unlimited(log: Log, horizon: int, greatest: np.ndarray) -> Question:
-    most = np.maximum(abs(greatest).max(axis=0), np.asarray(log.spec.scales, float)[1:])
-    stacked = checked_problem(log.spec, horizon, [np.minimum(_AMPLE * horizon * most, 1e30)])
+def _unlimited(spec: Spec, horizon: int, greatest: np.ndarray) -> Question:
+    most = np.maximum(abs(greatest).max(axis=0), np.asarray(spec.scales, float)[1:])
+    stacked = checked_problem(spec, horizon, [np.minimum(_AMPLE * horizon * most, 1e30)])
     return Question(replace(stacked, budgets=stacked.budgets[0], stop="never"), "never", greatest)
 
 
 def _at_each_budget(stacked: Question) -> list[tuple[dict[str, Any], Question]]:
     amounts = stacked.problem.budgets
     labels = budget_labels(np.asarray(amounts).astype(str).astype(float))
-    each = (stacked._replace(problem=replace(stacked.problem, budgets=row)) for row in amounts)
+    each = (stacked._replace(problem=stacked.problem.given(row)) for row in amounts)
     return [({"budget": label}, own) for label, own in zip(labels, each, strict=True)]
 
 
-def _row(answer: Answer, log: Log, rounds: int) -> dict[str, Any]:
+def _violations(answer: Answer, problem: Problem) -> dict[str, float]:
+    """Those of the estimated mean totals."""
+    if not (constraints := problem.spec.constraints):
+        return {}
+    found = constraints.violation(np.append(answer.reward, answer.spent), problem.horizon)
+    stated = constraints.spelled(resource_labels(problem.spec))
+    names = ["violation"] if len(stated) == 1 else [f"violation of {x}" for x in stated]
+    return dict(zip(names, found, strict=True))
+
+
+def _row(answer: Answer, log: Log, problem: Problem, rounds: int) -> dict[str, Any]:
     """With its totals over so many `rounds`."""
     names = resource_labels(log.spec)
     spent = ["spent"] if len(names) == 1 else [f"spent {name}" for name in names]
@@ -105,6 +115,7 @@ def _row(answer: Answer, log: Log, rounds: int) -> dict[str, Any]:
         "reward_high": answer.reward + answer.half_width + answer.above,
         "rounds": answer.rounds,
         **(dict(zip(spent, answer.spent, strict=True)) if log.has_costs else {}),
+        **_violations(answer, problem),
     }
     return {name: float(x) / rounds for name, x in totals.items()} | {"rows": np.round(answer.rows)}
 
@@ -140,6 +151,8 @@ def evaluate(
     stop: str = "fallback",
     periods: int | None = None,
     carry_over: bool = False,
+    constraints: Sequence[Constraint] | None = None,
+    minimize: str | None = None,
     greatest_cost: Any = None,
     seed: int = 0,
     **columns: Any,
@@ -160,7 +173,7 @@ def evaluate(
             each policy gets one that suits it and the log.
         stop: `"fallback"`: a policy goes on among the arms that it can still pay for.
             `"strict"`: the first round that would overdraw a budget ends the run, or its period.
-        periods: As in `run_trials`, like `carry_over`.
+        periods: As in `run_trials`, like `carry_over`, `constraints` and `minimize`.
         greatest_cost: As for an `Agent`. By default it is each arm's greatest in the log.
         seed: Of the shuffles, the folds and the policies' draws.
         **columns: For `read_log`, such as `arm`, `probability`, `reward`, `costs` and `features`.
@@ -169,6 +182,7 @@ def evaluate(
         A row for each policy, budget and method, with `reward` and its 95% interval, the `rounds`
         that are answered, `spent`, the `rows` that the estimate is worth, and the `method`. Where
         the log cannot answer, the numbers are NaN, and both `note` and a warning say why.
+        Constraints add the `violation` of those mean totals.
 
     Examples:
         >>> import pandas as pd
@@ -199,13 +213,17 @@ def evaluate(
         raise ValueError("budgets need costs, and the log has none; name their columns with costs=")
 
     log = whole.since_last_arm()
+    spec = with_constraints(log.spec, constraints, minimize)
+    stated_on = spec.constraints and [x for row in spec.constraints.rows for x in row[:2]]
+    if not log.has_costs and (minimize or any(stated_on or ())):
+        raise ValueError("the constraints need costs, and the log has none; name them with costs=")
     estimator, stated = Estimator(log, seed), checked_greatest(greatest_cost, log.spec)
     greatest = _greatest_costs(log) if stated is None else np.array(stated)
     length = estimator.usual_horizon("replay" in methods) if horizon is None else horizon
     if budgets is None:
-        questions = [(dict[str, Any](), _unlimited(log, length, greatest))]
+        questions = [(dict[str, Any](), _unlimited(spec, length, greatest))]
     else:
-        spec = replace(log.spec, restricts_arms=log.spec.restricts_arms or stop == "fallback")
+        spec = replace(spec, restricts_arms=spec.restricts_arms or stop == "fallback")
         stacked = checked_problem(spec, length, budgets, periods, carry_over)
         stacked = replace(stacked, stop="skip" if stop == "fallback" else stop)
         questions = _at_each_budget(Question(stacked, stop, greatest))
@@ -217,7 +235,7 @@ def evaluate(
         note = answer.note
         if horizon is None and not note and not estimator.is_rule(policy, question):
             note = f"it is the mean over a first run of {length:,} rounds"
-        totals = _row(answer, log, length if horizon is None else 1)
+        totals = _row(answer, log, question.problem, length if horizon is None else 1)
         rows.append({"policy": name, **budget, **totals, "method": used, "note": note})
     _warn_of_refusals(rows)
     return pd.DataFrame(rows)

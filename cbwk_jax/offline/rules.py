@@ -88,7 +88,8 @@ class Tabled(Unchanging):
 
 def _shown(policy: Policy, problem: Problem, contexts: Contexts, t: Array, left: Array) -> Any:
     allowed = jnp.ones(problem.spec.n_arms, bool) if problem.spec.restricts_arms else None
-    return contexts.observation(policy, problem.spec, jnp.int32(0), t, left, allowed)
+    slack = problem.spec.constraints.rates + t if problem.spec.constraints else None
+    return contexts.observation(policy, problem.spec, jnp.int32(0), t, left, allowed, slack)
 
 
 @cached_like_jit
@@ -104,7 +105,8 @@ def _changes(shapes: tuple[Policy, Problem, Contexts], _: None) -> bool:
         if policy.refit_rounds(problem):
             later = policy.refit(problem, later, seen.round)
         if policy.replan_rounds(problem):
-            later = policy.replan(problem, later, Budget(seen.round, left, jnp.ones_like(left)))
+            budget = Budget(seen.round, left, jnp.ones_like(left), slack=seen.slack)
+            later = policy.replan(problem, later, budget)
         state = jax.tree.map(lambda a, b: a if a is b else jnp.where(t > 0, a, b), first, later)
         return decide(policy, problem, state, seen, draws).arm
 

@@ -16,7 +16,7 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import blank, bound, on_host
 from cbwk_jax.engine.ledger import allowance
-from cbwk_jax.engine.round import TrialState, absorb, begin, in_its_period, remaining
+from cbwk_jax.engine.round import TrialState, absorb, begin, in_its_period, remaining, slack
 from cbwk_jax.engine.segments import between_rounds, flag_nan_state, schedule, with_settled_types
 from cbwk_jax.engine.steps import decide, take_outcome
 from cbwk_jax.offline.estimates import (
@@ -136,7 +136,8 @@ def _accepted(run: Run, trial: TrialState, t: Array, rows: Rows, cursor: Array) 
         fitting, left = payable(run.greatest, spendable(left, allowance(problem, t))), left.clip(0)
 
     def seen_at(cursor: Array, arms: Array | None) -> Observation:
-        return run.contexts.observation(policy, spec, take(rows.order, cursor), t, left, arms)
+        row, ahead = take(rows.order, cursor), slack(problem, trial, t)
+        return run.contexts.observation(policy, spec, row, t, left, arms, ahead)
 
     def attempt(search: Any) -> Any:
         _, cursor, asked, *_ = search

@@ -154,7 +154,7 @@ def _near_the_edge(first: OneRound, rate: np.ndarray, length: int) -> float:
 def _stretch(question: Question, round_of: RoundOf, lengths: Sequence[int], seed: int) -> Estimate:
     """Of consecutive periods, each of which keeps what the last one left."""
     problem, k = question.problem, question.greatest.shape[1]
-    budgets, periods = np.asarray(problem.budgets), problem.periods or 1
+    budgets, periods = np.asarray(problem.limits), problem.periods or 1
     n = int(np.clip(_DRAWN_ROUNDS / sum(lengths), _FEWEST_RUNS, _MOST_RUNS))
     zeros = np.zeros((n, 1 + k)), np.zeros((n, k))
     runs = DrawnRuns(question, round_of, np.random.RandomState(seed), *zeros)
@@ -189,5 +189,5 @@ def totals(question: Question, round_of: RoundOf, seed: int) -> Answer:
     longest = problem.horizon if problem.carry_over else lengths.max()
     edge = problem.horizon * _near_the_edge(phases[0][0], rate, longest)
     half = np.hypot(half_width(error * rows**0.5, rows), unseen) + reach * sum(unknown) + edge
-    most = np.asarray(problem.budgets)
+    most = np.asarray(problem.limits)
     return Answer(reward, half, np.minimum(spent, most), min(rounds, problem.horizon), main.rows)

@@ -5,6 +5,7 @@ from cbwk_jax.oracles._bayes import bayes
 from cbwk_jax.oracles._boosted_trees import boosted_trees
 from cbwk_jax.oracles._exact import exact
 from cbwk_jax.oracles._forgetting import forgetting
+from cbwk_jax.oracles._kaplan_meier import kaplan_meier
 from cbwk_jax.oracles._logistic import logistic
 from cbwk_jax.oracles._neural import neural
 from cbwk_jax.oracles._regression_bounds import (
@@ -24,6 +25,7 @@ __all__ = [
     "finite_class",
     "forgetting",
     "linear_class",
+    "kaplan_meier",
     "logistic",
     "neural",
     "regression_bounds",

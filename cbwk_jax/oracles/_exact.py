@@ -11,6 +11,7 @@ from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, componen
 class Exact(Oracle):
     with_shared_context = "whole"
     learns_apart = True
+    learns_across_arms = True
     sees_means = True
 
     def init(self, task: Task, draws: Draws) -> None:

@@ -1,13 +1,22 @@
 """Plots of a sweep's or a study's results, each on your own axes or on new ones.
 
-Every plot returns its axes. `budget`, `resource`, `env` and `horizon` select from the results, and
-may be left out where there is one; a budget may be rounded, by up to 2%. Bands are 95% intervals of
-the mean.
+Every plot returns its axes. `budget`, `resource`, `constraint`, `env` and `horizon` select from the
+results, and may be left out where there is one; a budget may be rounded, by up to 2%. Bands are 95%
+intervals of the mean.
 """
 
 from cbwk_jax.plots._across import frontier, growth, heat_map
 from cbwk_jax.plots._figures import save
-from cbwk_jax.plots._rounds import arm_shares, prices, queues, regret, reward, spending, stopping
+from cbwk_jax.plots._rounds import (
+    arm_shares,
+    prices,
+    queues,
+    regret,
+    reward,
+    spending,
+    stopping,
+    violation,
+)
 
 __all__ = [
     "arm_shares",
@@ -21,4 +30,5 @@ __all__ = [
     "save",
     "spending",
     "stopping",
+    "violation",
 ]

@@ -10,9 +10,9 @@ import numpy as np
 
 from cbwk_jax.analysis.growth import check_study
 from cbwk_jax.core.checks import choice
-from cbwk_jax.core.summaries import interval, parameter_names
+from cbwk_jax.core.summaries import interval, objective, parameter_names, totals_of
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, panels, style, wrapped
-from cbwk_jax.plots._picking import picked, title
+from cbwk_jax.plots._picking import misses, picked, policy_names, title
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -42,7 +42,7 @@ def _growth_panel(data: xr.Dataset, ax: Axes | None) -> Axes:
     ax.set_xticks([], minor=True)
     shown = horizons[:: -(-len(horizons) // 5)]
     ax.set_xticks(shown, [f"{horizon:,}" for horizon in shown])
-    legend(ax, lines, [*data.policy.values, "slope ½"])
+    legend(ax, lines, [*policy_names(data), "slope ½"])
     return ax
 
 
@@ -112,13 +112,13 @@ def frontier(
     """
     data = picked(results, env=env, horizon=horizon, resource=resource)
     data = data.sortby("amount") if "budget" in data.dims else data.expand_dims("budget")
-    ax, lines, names = opened(ax, title(data)), [], list(data.policy.values)
+    ax, lines, names = opened(ax, title(data)), [], policy_names(data)
     spent, (means, lows, highs) = _means(data.spent, "budget")[0], _means(data.reward, "budget")
     for i, (x, mean, low, high) in enumerate(zip(spent, means, lows, highs, strict=True)):
         drawstyle = "steps-post" if _keeps_to_one_arm(data.isel(policy=i)) else "default"
         lines += ax.plot(x, mean, drawstyle=drawstyle, **style(i))
         ax.vlines(x, low, high, style(i)["color"], lw=0.8)
-    if "fluid_value" in data:
+    if "fluid_value" in data and objective(data) == "reward" and np.isfinite(data.amount).any():
         lines += ax.plot(data.amount, data.fluid_value.mean("trial"), "k_-", lw=0.8, ms=9)
         names.append("fluid value")
     if "arm_reward" in data:
@@ -155,13 +155,15 @@ def heat_map(
 ) -> Axes:
     """A grid's mean regret over two of its parameters. The best is boxed, and lighter is better.
 
-    Each cell shows the best over the grid's other parameters, if it has any.
+    Each cell shows the best over the grid's other parameters, if it has any. A cell stays
+    blank if all its points miss the constraints.
 
     Args:
         x: A parameter; by default the first.
         y: Another; by default the next.
         family: The grid's name, where there are several.
-        of: `"regret"` or `"reward"`; by default regret, if the results hold it.
+        of: `"regret"`, `"reward"`, or `"spent"` for a resource that was minimized. By default it is
+            regret if the results hold it, and else the objective.
     """
     from matplotlib.patches import Rectangle
 
@@ -171,13 +173,13 @@ def heat_map(
     family = choice(
         "family", next(iter(grids)) if family is None and len(grids) == 1 else family, [*grids]
     )
-    keys, known = grids[family], [name for name in ("regret", "reward") if name in data]
+    keys, known = grids[family], [x for x in ("regret", objective(data), "reward") if x in data]
     x = choice("x", x or next(key for key in keys if key != y), keys)
     keys = [key for key in keys if key != x]
     y, of = choice("y", y or keys[0], keys), choice("of", of or known[0], known)
 
-    own, sign = data.isel(policy=data.family.values == family), 1 if of == "regret" else -1
-    losses = (sign * own[of].astype(float).mean("trial")).to_series()
+    own, sign = data.isel(policy=data.family.values == family), -1 if of == "reward" else 1
+    losses = (sign * totals_of(own, of).mean("trial")).to_series().mask(misses(own))
     table = sign * losses.groupby([own[y].values, own[x].values]).min().unstack()
     ax = opened(ax, f"{family}, {title(data)}")
     image = ax.imshow(table, "viridis_r" if sign > 0 else "viridis", aspect="auto", origin="lower")

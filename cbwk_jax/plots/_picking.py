@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cbwk_jax.core.constraints import USUALLY
+from cbwk_jax.core.summaries import share_met
+
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -19,7 +22,9 @@ def _nearest_budget(results: xr.Dataset, amounts: Any) -> int | None:
     known = results.amount.values.reshape(results.sizes["budget"], -1)
     if np.size(amounts) not in (1, known.shape[1]):
         return None
-    errors = np.abs(np.ravel(amounts) / known - 1).max(axis=1)
+    with np.errstate(all="ignore"):  # a budget may be 0 or infinite
+        errors = np.where(np.ravel(amounts) == known, 0, np.abs(np.ravel(amounts) / known - 1))
+    errors = errors.max(axis=1)
     return int(errors.argmin()) if errors.min() <= _ROUNDING else None
 
 
@@ -37,7 +42,8 @@ def _pick(results: xr.Dataset, axis: str, label: Any) -> xr.Dataset:
 
 def _own_axes(results: xr.Dataset) -> xr.Dataset:
     """A study pads each cell with the rounds, arms and resources of the others."""
-    for axis, name in {"round": "curve_reward", "arm": "pulls", "resource": "amount"}.items():
+    telling = {"round": "curve_reward", "arm": "pulls", "resource": "amount", "constraint": "met"}
+    for axis, name in telling.items():
         if axis in results.dims and name in results and "horizon" in results.coords:
             others = [dim for dim in results[name].dims if dim != axis]
             is_known = results[name].notnull().any(others).values
@@ -47,11 +53,26 @@ def _own_axes(results: xr.Dataset) -> xr.Dataset:
 
 def picked(results: xr.Dataset, **labels: Any) -> xr.Dataset:
     """With one of each axis that is named, and always with an axis of policies."""
-    for axis in ("env", "horizon", "budget", "resource"):
+    for axis in ("env", "horizon", "budget", "resource", "constraint"):
         results = _own_axes(results)
         if axis in labels and axis in results.dims:
             results = _pick(results, axis, labels[axis])
     return results if "policy" in results.dims else results.expand_dims("policy")
+
+
+def misses(data: xr.Dataset) -> np.ndarray:
+    """For each policy, whether it meets the constraints too seldom anywhere in these results."""
+    if (met := share_met(data)) is None:
+        return np.zeros(data.sizes["policy"], bool)
+    return (met < USUALLY).any([dim for dim in met.dims if dim != "policy"]).values
+
+
+def policy_names(data: xr.Dataset) -> list[str]:
+    """For a legend of rewards, costs or regrets, where ignoring a constraint looks like a lead."""
+    mark = " (misses constraints)" if "violation" in data else " (overspends)"
+    return [
+        f"{name}{mark * bool(x)}" for name, x in zip(data.policy.values, misses(data), strict=True)
+    ]
 
 
 def title(data: xr.Dataset) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cbwk_jax.core.summaries import half_width
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, style, wrapped
-from cbwk_jax.plots._picking import picked, title
+from cbwk_jax.plots._picking import picked, policy_names, title
 from cbwk_jax.storage import migrations
 
 if TYPE_CHECKING:
@@ -31,14 +31,15 @@ def _curves(
 ) -> Axes:
     """The mean of `name` for each of these policies, and a line from 0 to `pace`."""
     ax, rounds, lines, names = opened(ax, title(data)), data["round"].values, [], []
+    labels = policy_names(data)
     for i in range(data.sizes["policy"]) if policies is None else policies:
         one = data.isel(policy=i)
         mean = one[name].values
         half = half_width(one[f"{name}_std"].values, int(one.finite.sum()))
         lines += ax.plot(rounds, mean, **style(i, spaced=True))
-        names.append(one.policy.item())
+        names.append(labels[i])
         ax.fill_between(rounds, mean - half, mean + half, color=style(i)["color"], alpha=0.2, lw=0)
-    if pace is not None:
+    if pace is not None and pace < np.inf:
         lines += ax.plot([0, rounds[-1]], [0, pace], "k--", lw=1)
         names.append("even pace")
     ax.set_xlabel("round")
@@ -62,7 +63,7 @@ def reward(
 
 def share_used(data: xr.Dataset) -> xr.DataArray:
     """u = max(t/T, spent/B): how much of the time, or of the most spent budget, is gone."""
-    spent = data.curve_spent / data.amount
+    spent = (data.curve_spent / data.amount.where(data.amount > 0)).fillna(0)
     spent = spent.max("resource") if "resource" in spent.dims else spent
     return spent.clip(data["round"] / data["round"][-1], 1)
 
@@ -78,13 +79,14 @@ def regret(
     """u·Tν less the cumulative reward, for u the larger of t/T and the share of a budget spent.
 
     No policy can expect more than u·Tν by then, so spending ahead does not look like a lead. At the
-    horizon it is the regret. A world that changes has no such bound, so there it shows
+    horizon it is the regret. With constraints, or in a world that changes, there is no such bound.
+    It then shows
     `results.curve_regret`: what the benchmark has earned by each round, less the reward.
     """
     if "curve_regret" not in results:
         raise ValueError("results hold no regret; sweep with regret=True")
     data = picked(results, env=env, horizon=horizon, budget=budget)
-    if data.get("changing") == 1:
+    if data.get("changing") == 1 or "violation" in data:
         return _curves(data, "curve_regret", "regret against the benchmark's path", ax)
     value = data.fluid_value.where(data.finite).mean("trial")
     ahead = share_used(data) - data["round"] / data["round"][-1]
@@ -106,6 +108,22 @@ def spending(
     return _curves(
         data, "curve_spent", f"spent: {data.resource.item()}", ax, pace=data.amount.item()
     )
+
+
+def violation(
+    results: xr.Dataset,
+    *,
+    budget: Any = None,
+    constraint: str | None = None,
+    env: str | None = None,
+    horizon: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """One constraint's mean violation, as it would be if the run ended in each round."""
+    if "curve_violation" not in results:
+        raise ValueError("results hold no violation; sweep with constraints=")
+    data = picked(results, env=env, horizon=horizon, budget=budget, constraint=constraint)
+    return _curves(data, "curve_violation", f"violation: {data.constraint.item()}", ax)
 
 
 def _price_units(data: xr.Dataset) -> list[float]:

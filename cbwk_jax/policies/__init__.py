@@ -1,6 +1,7 @@
 """Policies: a pacing rule and a selection rule over oracles."""
 
 from cbwk_jax.policies._auto import auto
+from cbwk_jax.policies._bidding import linear_bid, paced_bid
 from cbwk_jax.policies._fixed import best_mix, fixed
 from cbwk_jax.policies._named import (
     aupd,
@@ -34,8 +35,10 @@ __all__ = [
     "in_unit_ranges",
     "lagrange_cbwlc",
     "lin_cbwk",
+    "linear_bid",
     "mirror_descent",
     "paced",
+    "paced_bid",
     "pgd",
     "pgd_adaptive",
     "pid",

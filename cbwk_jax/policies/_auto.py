@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import first_largest, if_played, take
+from cbwk_jax.core.arrays import first_largest, if_played, take, total
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles import bayes, forgetting
+from cbwk_jax.oracles import bayes, forgetting, kaplan_meier
 from cbwk_jax.oracles._prior import without_default_prior
+from cbwk_jax.policies._auto_constraints import ConstraintPrices
 from cbwk_jax.policies._auto_prices import (
     first_prices,
     pressure,
@@ -51,6 +52,7 @@ from cbwk_jax.types import (
     Policy,
     Problem,
     Sample,
+    Spec,
     State,
     component,
 )
@@ -62,9 +64,17 @@ def best_by_rank(scores: Array, ranks: Array) -> Array:
     return jnp.where(jnp.isnan(best), -1, first_largest(jnp.where(scores == best, ranks, -1.0)))
 
 
+def bid_scores(spec: Spec, means: Array, worth: Array, observation: Observation) -> Array:
+    """No bid is above what remains. Pacing raises the bids until they spend, which explores."""
+    assert spec.auction
+    bids = jnp.pad(spec.auction.bids, (0, int(spec.null_arm)), constant_values=-jnp.inf)
+    scores = lagrangian(worth[0] * means[0], means[1:], -worth[1:])
+    return affordable(scores, bids[None], observation.remaining, observation.available)
+
+
 @component
 class AutoState:
-    """Each of the last five is None in a run that has no use for it.
+    """Each of the last six is None in a run that has no use for it.
 
     Attributes:
         ranks: Drawn for each trial, so that the arms' order decides nothing.
@@ -86,11 +96,19 @@ class AutoState:
     refused: Array | None
     awaited: Awaited | None
     rechecks: Rechecks | None
+    constraints: ConstraintPrices | None = None
 
-    @property
-    def charged(self) -> Array:
+    def worth(self, spec: Spec) -> Array:
+        """`[1 + K]`, the weights of an arm's score; (1, −λ) without constraints."""
+        if self.constraints is None:
+            return jnp.append(1.0, -self.charged(spec))
+        return self.constraints.worth(spec) - jnp.append(0.0, self.charged(spec))
+
+    def charged(self, spec: Spec) -> Array:
         """λ, capped where a usual round would stop paying."""
         prices = self.prices * self.pressure
+        if self.constraints is not None:
+            return prices * self.constraints.budget_unit(spec)
         if self.usual is None:
             return prices
         return prices / jnp.maximum(bill_over_reward(prices, self.usual), 1.0)
@@ -115,10 +133,14 @@ def _left_in_all(problem: Problem, observation: Observation) -> tuple[Array, Arr
 class Auto(Learning):
     memory: Array | None = None
 
+    takes_constraints = True
+
     def init(self, problem: Problem, draws: Draws) -> AutoState:
         spec, rate = problem.spec, unit_rate(problem)
         n, k = spec.n_actions, spec.n_resources
         is_live, usual = problem.overtime is not None, None if spec.null_arm else jnp.zeros(1 + k)
+        tries_arms = not self.learner.knows_all_bids(problem)
+        keeps_refusals = tries_arms and problem.may_refuse and not is_live
         return AutoState(
             self.learner.init(problem, draws),
             draws.uniform("ranks", (n,)),
@@ -127,11 +149,12 @@ class Auto(Learning):
             jnp.maximum(rate**2, 1e-30),
             jnp.ones(k),
             jnp.zeros((1 + k, 1 + k)),
+            None if spec.constraints else usual,  # it never plans to end early then
             usual,
-            usual,
-            jnp.full((k, n), -jnp.inf, float) if problem.may_refuse and not is_live else None,
-            Awaited.nothing(spec) if spec.delays else None,
-            Rechecks.start(spec) if problem.periods or is_live else None,
+            jnp.full((k, n), -jnp.inf, float) if keeps_refusals else None,
+            Awaited.nothing(spec) if tries_arms and spec.delays else None,
+            Rechecks.start(spec) if tries_arms and (problem.periods or is_live) else None,
+            ConstraintPrices.start(spec.constraints.count) if spec.constraints else None,
         )
 
     def _beliefs(self, problem: Problem, state: AutoState, observation: Observation) -> Beliefs:
@@ -153,25 +176,31 @@ class Auto(Learning):
         is_apart = spec.shared_context or (scaling is not None and scaling.in_blocks)
         costs = untried_as_free(beliefs) if is_apart else beliefs.mean[1:]
         d = max(spec.n_features if scaling is None else len(scaling.centre), 1)
-        left = _left_in_all(problem, observation)
-        reward, costs = optimistic_point(beliefs, costs, state.charged, left, d)
+        (remaining, rounds), worth = _left_in_all(problem, observation), state.worth(spec)
+        if state.constraints is not None:
+            remaining = state.constraints.spendable(spec, remaining, rounds)
+        reward, costs = optimistic_point(beliefs, costs, worth, (remaining, rounds), d)
         if state.refused is not None:
             costs = jnp.where(state.plays > 0, costs, jnp.maximum(costs, state.refused))
-        scores = lagrangian(reward, costs, state.charged)
+        scores = lagrangian(worth[0] * reward, costs, -worth[1:])
         if state.rechecks is not None:
-            scores += state.rechecks.bonus(spec, one_period(problem).horizon)
+            unit = state.constraints.budget_unit(spec) if state.constraints else 1.0
+            scores += unit * state.rechecks.bonus(spec, one_period(problem).horizon)
         return scores, costs
 
-    def decide(
-        self, problem: Problem, state: AutoState, observation: Observation, draws: Draws
-    ) -> Decision:
-        beliefs, spec = self._beliefs(problem, state, observation), problem.spec
+    def _scores(
+        self, problem: Problem, state: AutoState, observation: Observation, beliefs: Beliefs
+    ) -> Array:
+        """They are −∞ for arms that are not available, or that it does not dare to pay for."""
+        spec = problem.spec
         scores, needs = self._outlook(problem, state, observation, beliefs)
         remaining, rounds = _left(problem, observation)
         if (fallback := state.fallback) is not None:
             arm = cheapest(beliefs, unit_rate(problem), observation.available)
             spare = remaining - rounds * fallback[1:]
-            scores -= reserve_penalty(beliefs, needs, arm, state.charged, fallback, spare)
+            if state.constraints is not None:
+                fallback = fallback.at[0].set(total(state.constraints.worth(spec) * fallback))
+            scores -= reserve_penalty(beliefs, needs, arm, state.charged(spec), fallback, spare)
         if problem.stop in ("strict", "paper") and problem.periods is None:
             # One try may end the run, so an arm of unknown cost needs room for the greatest.
             is_unknown = (state.plays == 0) & (beliefs.deviation[1:] > 0)
@@ -180,7 +209,17 @@ class Auto(Learning):
         if state.awaited is not None:
             needs = jnp.where(state.awaited.is_unheard(state.plays), beliefs.mean[1:], needs)
             remaining = jnp.maximum(remaining, 0.0)
-        arm = best_by_rank(affordable(scores, needs, remaining, observation.available), state.ranks)
+        return affordable(scores, needs, remaining, observation.available)
+
+    def decide(
+        self, problem: Problem, state: AutoState, observation: Observation, draws: Draws
+    ) -> Decision:
+        beliefs, spec = self._beliefs(problem, state, observation), problem.spec
+        if self.learner.knows_all_bids(problem):
+            scores = bid_scores(spec, beliefs.mean, state.worth(spec), observation)
+        else:
+            scores = self._scores(problem, state, observation, beliefs)
+        arm = best_by_rank(scores, state.ranks)
         chosen = take(beliefs.mean.T, jnp.maximum(arm, 0)) * spec.scales
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
 
@@ -190,19 +229,25 @@ class Auto(Learning):
         state: AutoState,
         observation: Observation,
         decision: Decision,
+        feedback: EarlyFeedback,
         beliefs: Beliefs,
-    ) -> dict[str, Array]:
+    ) -> dict[str, Any]:
         """The prices and running means after a paid round."""
         unit = problem.spec.scales
-        t, rate, moved = observation.round, unit_rate(problem), dict[str, Array]()
+        t, rate, moved = observation.round, unit_rate(problem), dict[str, Any]()
         t = t if self.memory is None else jnp.minimum(t, self.memory)
         remaining, rounds = _left(problem, observation)
         target = even = remaining / rounds
-        if state.usual is not None and state.fallback is not None:
+        if state.constraints is not None:
+            moved["constraints"] = state.constraints.moved(
+                problem, observation, decision, feedback, t
+            )
+        if state.fallback is not None:
             arm = cheapest(beliefs, rate, observation.available)
             least = fallback_round(beliefs, arm, rounds)
             moved["fallback"] = running_mean(state.fallback, least, t)
-            scores = lagrangian(beliefs.mean[0], beliefs.mean[1:], state.charged)
+        if state.usual is not None:
+            scores = lagrangian(beliefs.mean[0], beliefs.mean[1:], state.charged(problem.spec))
             best = jnp.maximum(best_by_rank(among(observation.available, scores), state.ranks), 0)
             moved["usual"] = usual = running_mean(state.usual, take(beliefs.mean.T, best), t)
             target = spending_target(state.prices * state.pressure, usual, remaining, even)
@@ -233,7 +278,7 @@ class Auto(Learning):
             memo = asked.sum(), awaited.guesses
             # While guesses are held against the budget, what remains says nothing of prices.
             played &= awaited.settled == awaited.guesses
-        moved = self._moved(problem, state, observation, decision, beliefs)
+        moved = self._moved(problem, state, observation, decision, feedback, beliefs)
         moved = if_played(played, moved, {name: vars(state)[name] for name in moved})
         rechecks = state.rechecks and state.rechecks.after_round(actions == decision.arm)
         parts = {"products": products, "refused": refused, "awaited": awaited, "rechecks": rechecks}
@@ -265,8 +310,11 @@ class Auto(Learning):
         return ()
 
     def prices(self, problem: Problem, state: AutoState) -> Array:
-        unit = problem.spec.scales
-        return state.charged * (unit[0] / unit[1:])
+        spec = problem.spec
+        prices = state.charged(spec) * (spec.objective_scale / spec.scales[1:])
+        if state.constraints is None:
+            return prices
+        return jnp.append(prices, state.constraints.in_own_units(spec))
 
 
 @factory
@@ -280,7 +328,8 @@ def auto(
     Without a null arm it may choose to run out early, so under `stop="never"` it can overspend.
 
     Args:
-        oracle: In place of `oracles.bayes()`, for which its constants were fitted.
+        oracle: In place of `oracles.bayes()`, for which its constants were fitted, or in an auction
+            of `oracles.kaplan_meier()`.
         cost_oracle: Models costs apart.
         memory: In rounds, for a world that changes: an outcome so old counts 1/e as much as a new
             one. The oracles must define `forget`, as `bayes` and `ridge` do. One that has a memory
@@ -289,6 +338,8 @@ def auto(
     given = [bayes() if oracle is None else oracle, cost_oracle]
     # It tries every arm by its own rule, which needs the model's means.
     given = [without_default_prior(each) for each in given]
+    given.append(kaplan_meier() if oracle is None and cost_oracle is None else None)
     if memory is not None:
         given = [each and forgetting(each, memory) for each in given]
-    return Auto(checked_learner(*given), checks.optional_number("memory", memory))
+    learner = replace(checked_learner(*given[:2]), in_auctions=given[2])
+    return Auto(learner, checks.optional_number("memory", memory))

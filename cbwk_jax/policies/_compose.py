@@ -13,6 +13,7 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._learner import Learning, checked_learner
 from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._selection import Argmax, Selection, Uniform, among
+from cbwk_jax.policies._soft import WithConstraints, gain_and_uses
 from cbwk_jax.types import (
     Budget,
     Decision,
@@ -74,13 +75,20 @@ class Composed(Learning):
     warmup: Array | None = None
     sample: Array | None = None
 
+    @property
+    def takes_constraints(self) -> bool:
+        return self.pacing.takes_constraints
+
+    def _rule(self, problem: Problem) -> Pacing:
+        return WithConstraints(self.pacing) if problem.spec.constraints else self.pacing
+
     def check(self, problem: Problem) -> None:
         self.learner.check(problem)
-        self.pacing.check(one_period(problem))
+        self._rule(problem).check(one_period(problem))
 
     def init(self, problem: Problem, draws: Draws) -> ComposedState:
         learned = self.learner.init(problem, draws)
-        return ComposedState(learned, self.pacing.init(one_period(problem)))
+        return ComposedState(learned, self._rule(problem).init(one_period(problem)))
 
     def decide(
         self, problem: Problem, state: ComposedState, observation: Observation, draws: Draws
@@ -90,11 +98,13 @@ class Composed(Learning):
         if self.sample is not None:
             believed = posterior_draw(problem, estimate, draws, self.sample)
         period, round = in_period(problem, observation.round)
-        reward, cost = self.pacing.outlook(
+        reward, cost = self._rule(problem).outlook(
             period, state.pace, replace(hidden, round=round), believed
         )
-        prices = self.pacing.prices(period, state.pace)
-        scores = among(observation.available, lagrangian(reward, cost, prices))
+        prices = self._rule(problem).prices(period, state.pace)
+        scores = among(
+            observation.available, lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
+        )
         choice = self.selection.choose(problem, hidden, scores, estimate, draws)
         if self.warmup is not None:
             at_random = Uniform().choose(problem, hidden, scores, estimate, draws)
@@ -116,30 +126,30 @@ class Composed(Learning):
             replace(hide_means(observation), round=round),
             Feedback(feedback.reward, feedback.cost),
         )
-        pace = self.pacing.update(period, state.pace, seen, decision, known)
+        pace = self._rule(problem).update(period, state.pace, seen, decision, known)
         if self.warmup is not None:
             pace = select(observation.round < self.warmup, state.pace, pace)
         return replace(state, pace=if_played(feedback.played, pace, state.pace)), None
 
     def replan(self, problem: Problem, state: ComposedState, budget: Budget) -> ComposedState:
         period, round = in_period(problem, budget.round)
-        pace = self.pacing.replan(period, state.pace, replace(budget, round=round))
+        pace = self._rule(problem).replan(period, state.pace, replace(budget, round=round))
         return replace(state, pace=pace)
 
     def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
         return problem.period_starts if self.pacing.replans_each_period else ()
 
     def recorded(self, problem: Problem, state: ComposedState) -> dict[str, Array]:
-        return self.pacing.recorded(one_period(problem), state.pace)
+        return self._rule(problem).recorded(one_period(problem), state.pace)
 
     def prices(self, problem: Problem, state: ComposedState) -> Array:
-        return self.pacing.prices(one_period(problem), state.pace)
+        return self._rule(problem).prices(one_period(problem), state.pace)
 
     def queue(self, problem: Problem, state: ComposedState) -> Array:
-        return self.pacing.queue(one_period(problem), state.pace)
+        return self._rule(problem).queue(one_period(problem), state.pace)
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law = self.pacing.queue_law(one_period(problem))
+        law = self._rule(problem).queue_law(one_period(problem))
         if law is None or self.warmup is None:
             return law
         return QueueLaw(law.gain, law.target, jnp.asarray(self.warmup))

@@ -15,7 +15,9 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import action_labels
 from cbwk_jax.lp import allocations
+from cbwk_jax.lp.solver import NEXT_TO_NOTHING
 from cbwk_jax.policies._selection import among, sample
+from cbwk_jax.policies._soft import gain_and_uses, row_scales
 from cbwk_jax.types import (
     Decision,
     Environment,
@@ -30,6 +32,8 @@ from cbwk_jax.types import (
 
 
 class Unchanging(Policy):
+    takes_constraints = True
+
     def advance(
         self, problem: Problem, state: State, *round: Any, **named: Any
     ) -> tuple[State, None]:
@@ -67,6 +71,11 @@ class Fixed(Unchanging):
         return Decision(arm, jnp.zeros(()), jnp.zeros_like(problem.budgets), jnp.ones(()))
 
 
+def allowed_rate(problem: Problem) -> Array:
+    """b, and next to nothing for a budget of 0."""
+    return jnp.where(problem.limits > 0, problem.rate, NEXT_TO_NOTHING * problem.spec.scales[1:])
+
+
 def averaged(means: Array, weights: Array, null_arm: bool) -> Array:
     """From means `[X, 1 + K, arms]` and weights `[X, arms]`, each action's `[A, 1 + K]`."""
     return jnp.pad(jnp.einsum("xma,xa->am", means, weights), ((0, int(null_arm)), (0, 0)))
@@ -92,6 +101,19 @@ def kept_to_pace(shares: Array, costs: Array, rate: Array, left: Array, rounds: 
     others *= jnp.clip(room, 0.0, 1 / jnp.maximum(others.sum(), 1e-9))
     moved = others + is_cheapest * jnp.maximum(1 - others.sum(), 0.0)
     return jnp.where(burn.min() <= 1, moved, shares)
+
+
+def _within_constraints(problem: Problem, means: Array, one_arm: bool) -> Array:
+    """The best shares that keep to the budgets and the constraints, or else come closest."""
+    spec, rate = problem.spec, allowed_rate(problem)
+    assert spec.constraints
+    if not one_arm:
+        return allocations.constrained_mix(spec, means, rate)
+    gains, uses = gain_and_uses(spec, means[:, 0], means[:, 1:].T)
+    excess = uses - jnp.append(rate, spec.constraints.rates)[:, None]
+    worst = (excess / jnp.append(spec.scales[1:], row_scales(spec))[:, None]).max(axis=0)
+    closest = among(worst <= jnp.maximum(worst.min(), 0.0), gains)
+    return (jnp.arange(len(means)) == first_largest(closest)).astype(float)
 
 
 @component
@@ -123,7 +145,7 @@ class BestMix(Unchanging):
         available = jnp.concatenate([piece.available() for piece in pieces])
         weights = shares * available
         own = averaged(means, weights / jnp.maximum(weights.sum(axis=0), 1e-30), null_arm)
-        ranks = lone_arm_values(own, problem.rate)
+        ranks = lone_arm_values(own, allowed_rate(problem))
         if not self.env.spec.restricts_arms:
             return own, ranks
         offered = jnp.pad(available, ((0, 0), (0, int(null_arm))), constant_values=True)
@@ -133,11 +155,13 @@ class BestMix(Unchanging):
         return averaged(played, jnp.broadcast_to(shares, available.shape), null_arm), ranks
 
     def init(self, problem: Problem, draws: Draws) -> Mixture:
-        means, ranks = self._means(problem, draws)
-        best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, problem.rate))
+        (means, ranks), rate = self._means(problem, draws), allowed_rate(problem)
+        if problem.spec.constraints:
+            return Mixture(_within_constraints(problem, means, self.one_arm), means, ranks)
+        best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))
         if self.one_arm:
             return Mixture(best.astype(float), means, ranks)
-        shares = allocations.best_mix(means, problem.rate)
+        shares = allocations.best_mix(means, rate)
         if problem.spec.null_arm:
             shares = shares.at[-1].add(jnp.maximum(1 - shares.sum(), 0.0))
         # With no null arm, the rounds that go unplayed are the last ones.
@@ -147,7 +171,7 @@ class BestMix(Unchanging):
         self, problem: Problem, state: Mixture, observation: Observation, draws: Draws
     ) -> Decision:
         shares, rounds = state.shares, jnp.maximum(problem.rounds_left(observation.round), 1)
-        if not self.one_arm:
+        if not self.one_arm and not problem.spec.constraints:
             left = observation.remaining, rounds
             shares = kept_to_pace(shares, state.means[:, 1:], problem.rate, *left)
         if (available := observation.available) is not None:
@@ -178,6 +202,7 @@ def best_mix(env: Environment, *, one_arm: bool = False) -> Policy:
     from the context. When chance puts it ahead of or behind its budget, it leans to or from its
     cheapest arm, so that the budget lasts. In a changing world it knows the means over the whole
     horizon. For an arm that is not available it plays the best that is, by what each earns alone.
+    With constraints it draws from a mix that meets them on average, so in about half of the trials.
 
     Args:
         env: The environment of the run. It needs a `support`.

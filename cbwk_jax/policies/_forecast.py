@@ -92,7 +92,7 @@ class Forecasting(Planner):
             raise ValueError("in_unit_ranges needs a forecast with the ranges of the run's env")
 
     def init(self, problem: Problem, draws: Draws) -> Allotment:
-        left = released(problem.budgets, 1, problem.periods) if problem.periods else problem.budgets
+        left = released(problem.limits, 1, problem.periods) if problem.periods else problem.limits
         state = Allotment(self.learner.init(problem, draws), None, draws)
         return self.replan(problem, state, Budget(jnp.int32(0), left, jnp.ones_like(left)))
 

@@ -12,6 +12,8 @@ from cbwk_jax.policies._pacing import Pacing, optimistic, plain
 from cbwk_jax.policies._scales import units
 from cbwk_jax.types import Decision, Estimate, Feedback, Observation, Problem, component, static
 
+_ETA = 4.0  # η = 2/ζ, for a Slater margin ζ that is taken to be ½
+
 
 def simplex_weights(log_weights: Array) -> Array:
     """The resources' shares of a simplex of K + 1 entries; the slack's log-weight stays 0."""
@@ -31,6 +33,8 @@ class Hedge(Pacing):
     z: Array | None
     use_bounds: bool = static()
     is_scaled: bool = static(default=False)
+
+    takes_constraints = False  # Z bounds the prices only where doing nothing is allowed
 
     def radius(self, problem: Problem) -> Array:
         reward, costs = units(problem, self.is_scaled)
@@ -67,10 +71,13 @@ class LagrangeHedge(Hedge):
     """Prices w_k/b_k, since LagrangeCBwLC scores r + Σ w_k (1 − c_k/b_k).
 
     Hedge's payoffs are then c_k/b_k − 1. One step serves all, divided by their widest range.
+    With constraints, all prices are η times as high.
     """
 
+    takes_constraints = True
+
     def radius(self, problem: Problem) -> Array:
-        return units(problem, self.is_scaled)[0] / problem.rate
+        return units(problem, self.is_scaled)[0] / problem.rate * (_ETA if problem.n_soft else 1)
 
     def step_size(self, problem: Problem) -> Array:
         default = math.sqrt(8 * math.log(problem.spec.n_resources + 1) / problem.horizon)

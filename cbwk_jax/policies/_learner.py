@@ -11,6 +11,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import if_due
+from cbwk_jax.core.component import derived
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._per_arm import per_arm
 from cbwk_jax.types import (
@@ -30,10 +31,14 @@ _ROWS = {"reward": slice(0, 1), "costs": slice(1, None)}
 
 @component
 class Learner:
-    """Gives a policy estimates for every action, the null arm's being exactly 0."""
+    """Gives a policy estimates for every action, the null arm's being exactly 0.
+
+    An oracle that is given for `in_auctions` stands in for the others there.
+    """
 
     oracle: Oracle
     cost_oracle: Oracle | None
+    in_auctions: Oracle | None = derived()
 
     @property
     def sees_means(self) -> bool:
@@ -47,6 +52,8 @@ class Learner:
     def _apart(self, problem: Problem) -> Learner:
         """One oracle becomes two where it would otherwise sit on a cost until its reward came."""
         spec, oracle = problem.spec, self.oracle
+        if spec.auction and self.in_auctions:
+            return Learner(self.in_auctions, None)
         is_whole = self.cost_oracle is None and spec.delays and spec.delays.differ
         if is_whole and oracle.learns_apart:
             return Learner(*(oracle.for_targets(x, len(spec.ranges)) for x in _ROWS.values()))
@@ -56,10 +63,16 @@ class Learner:
         delays = problem.spec.delays
         return bool(delays and delays.differ) and self._apart(problem).cost_oracle is not None
 
+    def knows_all_bids(self, problem: Problem) -> bool:
+        """Whether it is in an auction, and need not try a bid to judge it."""
+        oracles = (oracle for oracle, _ in self._apart(problem)._parts())
+        return bool(problem.spec.auction) and all(x.learns_across_arms for x in oracles)
+
     def _tasks(self, problem: Problem) -> list[tuple[Oracle, slice, Task]]:
         spec = problem.spec
         task = Task(spec.ranges, spec.n_arms, spec.n_features, problem.horizon)
         task = replace(task, shared_context=spec.shared_context, scaling=spec.scaling)
+        task = replace(task, auction=spec.auction)
 
         def of(rows: slice) -> Task:
             bulk = None if spec.bulk is None else spec.bulk[rows]
@@ -102,7 +115,7 @@ class Learner:
                 return state
             values = sample.values[rows]
             own = Sample(sample.features, sample.arm, values, sample.weight, sample.round)
-            return oracle.update(task, state, own)
+            return oracle.update(task, state, replace(own, revealed=sample.revealed))
 
         return [taught(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
 

@@ -53,7 +53,8 @@ def aupd(
     The oracles' default widths are narrower, and carry no guarantee.
 
     With unequal budgets, resource k's estimates are multiplied by B/B_k, and its queue is
-    reported in those units.
+    reported in those units. Each constraint gets a queue too, with `pgd`'s margin; that is this
+    project's own extension.
 
     Args:
         oracle: Models reward, and costs too unless `cost_oracle` is given.

@@ -53,9 +53,9 @@ def correlation(products: Array) -> Array:
     return jnp.where(own, 1.0, products / (size * size[:, None]))
 
 
-def of_the_score(beliefs: Beliefs, deviations: Array, prices: Array) -> tuple[Array, Array]:
-    """wᵀΣw, the variance of r − λ·c, for w = (1, −λ); and Σw, its covariance with each target."""
-    parts = jnp.append(1.0, -prices)[:, None] * deviations
+def of_the_score(beliefs: Beliefs, deviations: Array, worth: Array) -> tuple[Array, Array]:
+    """wᵀΣw, the variance of the score w·(r, c); and Σw, its covariance with each target."""
+    parts = worth[:, None] * deviations
     mixed = total(row[:, None] * part for row, part in zip(beliefs.correlation, parts, strict=True))
     return jnp.maximum(total(parts * mixed), 1e-30), mixed * deviations
 
@@ -91,14 +91,14 @@ def radius(beliefs: Beliefs, variance: Array, noise: Array, n: Array, n_features
 
 
 def optimistic_point(
-    beliefs: Beliefs, costs: Array, prices: Array, left: tuple[Array, Array], n_features: int
+    beliefs: Beliefs, costs: Array, worth: Array, left: tuple[Array, Array], n_features: int
 ) -> tuple[Array, Array]:
     """r̃ and c̃: the point within z deviations of the means and these `costs` that scores best.
 
     An untried arm's cost may reach its least with radius to spare, so its reward gets all of z.
     """
-    variance, covariance = of_the_score(beliefs, beliefs.deviation, prices)
-    noise, _ = of_the_score(beliefs, beliefs.noise, prices)
+    variance, covariance = of_the_score(beliefs, beliefs.deviation, worth)
+    noise, _ = of_the_score(beliefs, beliefs.noise, worth)
     least = least_costs(beliefs, costs, left[0])
     n = plays_left(jnp.maximum(costs - 2 * beliefs.deviation[1:], least), *left)
     z, reward = radius(beliefs, variance, noise, n, n_features), beliefs.mean[0]

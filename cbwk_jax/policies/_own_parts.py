@@ -43,6 +43,10 @@ def _scaled_estimate(estimate: Estimate, unit: Array) -> Estimate:
 class ScaledPacing(Pacing):
     rule: Pacing
 
+    @property
+    def takes_constraints(self) -> bool:  # type: ignore[override]
+        return self.rule.takes_constraints
+
     def check(self, problem: Problem) -> None:
         self.rule.check(problem)
 
@@ -112,7 +116,8 @@ class ScaledSelection(Selection):
     ) -> Choice:
         unit = problem.spec.scales
         seen, believed = scaled_observation(observation, unit), _scaled_estimate(estimate, unit)
-        return self.rule.choose(scaled_problem(problem), seen, scores / unit[0], believed, draws)
+        scores /= problem.spec.objective_scale
+        return self.rule.choose(scaled_problem(problem), seen, scores, believed, draws)
 
 
 @factory

@@ -88,6 +88,7 @@ class Paced(Pacing):
     cost_width: Array
 
     replans_each_period = False
+    takes_constraints = False
 
     def first_prices(self, rate: Array) -> Array:
         """The tighter the budget, the higher its first price."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from jax import Array
 
@@ -33,7 +34,12 @@ class Pacing(ABC):
 
     With periods, a rule's `problem` is one period and its `round` counts from that period's start.
     Its state runs on from each period into the next.
+
+    In a run with constraints, it is shown each as one more resource, and the objective as the
+    reward. A rule that is not fit for that sets `takes_constraints` to False.
     """
+
+    takes_constraints: ClassVar[bool] = True
 
     def check(self, problem: Problem) -> None:  # noqa: B027
         """Raise ValueError, from shapes alone, if this rule cannot pace the problem."""

@@ -84,7 +84,11 @@ class VirtualQueue(Queued):
 
     def queue_law(self, problem: Problem) -> QueueLaw:
         budgets = problem.budgets / units(problem, self.is_scaled)[1]
-        return QueueLaw(equalising_gain(budgets), problem.rate, jnp.zeros(()))
+        target = problem.rate
+        if problem.n_soft:  # no stop holds a constraint, so its queue aims inside the bound
+            is_soft = jnp.arange(len(target)) >= len(target) - problem.n_soft
+            target = jnp.where(is_soft, target_with_margin(problem, None, self.is_scaled), target)
+        return QueueLaw(equalising_gain(budgets), target, jnp.zeros(()))
 
     def prices(self, problem: Problem, state: Array) -> Array:
         budgets = problem.budgets / units(problem, self.is_scaled)[1]

@@ -12,13 +12,14 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.lp.allocations import priced_plans
-from cbwk_jax.policies._compose import lagrangian
+from cbwk_jax.lp.allocations import constrained_plans, priced_plans
+from cbwk_jax.policies._compose import lagrangian, one_period
 from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.policies._learner import checked_learner
 from cbwk_jax.policies._pacing import optimistic
 from cbwk_jax.policies._planner import Planner, even_rate
 from cbwk_jax.policies._selection import affordable, sample, spendable
+from cbwk_jax.policies._soft import gain_and_uses, row_scales
 from cbwk_jax.types import (
     Budget,
     Decision,
@@ -32,6 +33,8 @@ from cbwk_jax.types import (
     component,
     static,
 )
+
+_MARGIN = 0.1  # times √T and a constraint's scale: how far inside its bound a plan aims
 
 
 @component
@@ -49,11 +52,13 @@ class Plan:
 class Resolving(Planner):
     window: int = static()
 
+    takes_constraints = True
+
     def init(self, problem: Problem, draws: Draws) -> Plan:
         spec, k = problem.spec, problem.spec.n_resources
         return Plan(
             self.learner.init(problem, draws),
-            jnp.zeros((k + 2, 1 + k)).at[0, 0].set(1.0),
+            jnp.zeros((spec.n_prices + 2, 1 + spec.n_prices)).at[0, 0].set(1.0),
             jnp.zeros((self.window, spec.n_arms, spec.n_features)),
             jnp.zeros((self.window, 1 + k, spec.n_arms)) if self.sees_means else None,
             jnp.zeros((self.window, spec.n_actions), bool) if spec.restricts_arms else None,
@@ -66,7 +71,7 @@ class Resolving(Planner):
         reward, cost = optimistic(estimate)
 
         def best_at(prices: Array) -> Array:
-            scores = lagrangian(reward, cost, prices)
+            scores = lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
             return first_largest(
                 affordable(scores, cost, spendable(problem, observation), observation.available)
             )
@@ -114,7 +119,12 @@ class Resolving(Planner):
         seen = state.features, state.means, state.available
         means = self.outlooks(problem, state.learned, budget, *seen)
         is_seen = jnp.arange(self.window) < budget.round
-        return priced_plans(jnp.where(is_seen, means, 0.0), is_seen.astype(float), rate)
+        contexts = jnp.where(is_seen, means, 0.0), is_seen.astype(float)
+        if budget.slack is None:
+            return priced_plans(*contexts, rate)
+        rounds = problem.rounds_left(budget.round)
+        margin = _MARGIN * row_scales(problem.spec) * one_period(problem).horizon ** 0.5
+        return constrained_plans(problem.spec, *contexts, rate, (budget.slack - margin) / rounds)
 
 
 @factory

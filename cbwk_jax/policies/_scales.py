@@ -9,9 +9,11 @@ from cbwk_jax.types import Problem
 
 
 def units(problem: Problem, is_scaled: bool) -> tuple[Array, Array]:
-    """The unit of reward and of each cost `[K]`: their scales, or 1 in raw units."""
-    scales = problem.spec.scales if is_scaled else jnp.ones(1 + problem.spec.n_resources)
-    return scales[0], scales[1:]
+    """The unit of the objective and of each cost `[K]`: their scales, or 1 in raw units."""
+    spec = problem.spec
+    if not is_scaled:
+        return jnp.ones(()), jnp.ones(spec.n_resources)
+    return spec.objective_scale, spec.scales[1:]
 
 
 def step_unit(problem: Problem, is_scaled: bool) -> Array:

@@ -32,7 +32,7 @@ _F = TypeVar("_F", bound=Feedback)
 
 def scaled_problem(problem: Problem) -> Problem:
     unit = problem.spec.scales
-    spec = replace(problem.spec, ranges=problem.spec.ranges / unit[:, None])
+    spec = replace(problem.spec, ranges=problem.spec.ranges / unit[:, None], auction=None)
     return replace(problem, spec=spec, budgets=problem.budgets / unit[1:])
 
 
@@ -56,6 +56,12 @@ def scaled_feedback(feedback: _F, unit: Array) -> _F:
 
 @component
 class InUnitRanges(PolicyWrapper):
+    takes_constraints = False
+
+    def check(self, problem: Problem) -> None:
+        """An auction's values are features, which are not scaled, so its bids are just arms."""
+        self.inner.check(replace(problem, spec=replace(problem.spec, auction=None)))
+
     def init(self, problem: Problem, draws: Draws) -> State:
         return self.inner.init(scaled_problem(problem), draws)
 

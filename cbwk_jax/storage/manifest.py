@@ -10,7 +10,7 @@ from typing import Any
 from cbwk_jax.core.files import written_whole
 from cbwk_jax.storage import migrations
 
-FORMAT = 4
+FORMAT = 5
 NAME = "experiment.json"
 Manifest = dict[str, Any]
 _KEYS = ("format", "n_trials", "engines", "labels", "experiment", "id", "programs", "build")
@@ -33,7 +33,7 @@ def damaged(folder: Path, cause: str) -> ValueError:
 
 def _checked(stored: Manifest) -> Manifest:
     checksum = stored.pop("checksum") if stored["format"] >= 3 else None
-    manifest = stored if stored["format"] == FORMAT else migrations.sweep_manifest(stored, hashed)
+    manifest = stored if stored["format"] >= 4 else migrations.sweep_manifest(stored, hashed)
     if not isinstance(manifest["labels"]["note"], str):
         raise ValueError("its note is no text")
     if checksum not in (None, _checksum(stored)):

@@ -26,7 +26,7 @@ def _by_name(sweep: xr.Dataset, budgets: Mapping[str, int]) -> xr.Dataset:
 def _attributes(cells: Mapping[Cell, xr.Dataset]) -> dict[str, Any]:
     each = [cell.attrs for cell in cells.values()]
     attrs = {key: each[0][key] for key in ("seed", "stop", "random_stream", "note")}
-    attrs |= {key: each[0][key] for key in ("periods", "carry_over") if key in each[0]}
+    attrs |= {key: each[0][key] for key in ("periods", "carry_over", "minimize") if key in each[0]}
     for key in _LISTED:
         attrs[key] = "; ".join(dict.fromkeys(own[key] for own in each))
     experiments = {env: json.loads(cell.experiment) for (env, _), cell in cells.items()}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax.core.labels import action_labels, resource_labels, spelled
-from cbwk_jax.core.summaries import budget_labels
+from cbwk_jax.core.summaries import budget_labels, with_violations
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.sweeps.grids import Variant, candidates
 from cbwk_jax.types import Spec
@@ -28,6 +28,7 @@ _AVERAGED = {
     "curve_queue": ("round", "resource"),
     "pulls": ("arm",),
 }
+_OF_CONSTRAINTS = ("curve_violation", "curve_constraint_prices", "curve_constraint_queue")
 _OWN_NAMES = {*PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family", "budget"}
 _OWN_NAMES |= {"trial", "round", "resource", "arm", "amount", "arm_reward", "arm_cost"}
 _OWN_NAMES |= {"reward_scale", "cost_scale", "changing"}
@@ -47,8 +48,10 @@ def labels(
     if len(np.unique(amounts, axis=0)) < len(amounts):
         raise ValueError(f"budgets must all differ, got {np.asarray(budgets).tolist()}")
     own = _OWN_NAMES | ({"choice", "on_edge"} if any(v.tuning for v in variants) else set())
+    stated = spec.constraints.labels(resources) if spec.constraints else {}
+    own |= {"constraint", "violation", "met", *_OF_CONSTRAINTS} if stated else set()
     refuse_parameters(own, variants)
-    return {
+    return stated | {
         "policies": [variant.name for variant in variants],
         "families": [variant.family for variant in variants],
         "parameters": [variant.parameters for variant in variants],
@@ -68,6 +71,11 @@ def reference_points(horizon: int) -> np.ndarray:
     return np.unique(np.geomspace(1, len(curve_rounds(horizon)), 8).round().astype(int)) - 1
 
 
+def _averaged_dims(named: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    added = _OF_CONSTRAINTS if "constraints" in named else ()
+    return _AVERAGED | dict.fromkeys(added, ("round", "constraint"))
+
+
 def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int, ...]]:
     """What every batch of a sweep holds."""
     named = manifest["labels"]
@@ -75,8 +83,12 @@ def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int
     sizes |= {"policy": len(named["policies"]), "trial": n_trials}
     runs, has_regret = ("policy", "budget"), manifest["experiment"]["regret"] == "True"
     dims = {name: (*runs, "trial", *own) for name, own in PER_TRIAL.items()}
-    for name in (name for name in _AVERAGED if has_regret or name != "curve_regret"):
-        dims |= {f"{name}_{part}": (*runs, *_AVERAGED[name]) for part in ("sum", "squares")}
+    if "constraints" in named:
+        sizes["constraint"] = len(named["constraints"])
+        dims["violation"] = *runs, "trial", "constraint"
+    for name, own in _averaged_dims(named).items():
+        if has_regret or name != "curve_regret":
+            dims |= {f"{name}_{part}": (*runs, *own) for part in ("sum", "squares")}
     dims |= {"fluid_value": ("budget", "trial")} if has_regret else {}
     return {name: tuple(sizes[dim] for dim in own) for name, own in dims.items()}
 
@@ -159,13 +171,16 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
     def joined(name: str, axis: int = 2) -> np.ndarray:
         return np.concatenate([batch[name] for batch in batches], axis=axis)
 
-    runs = ("policy", "budget")
+    runs, named, experiment = ("policy", "budget"), manifest["labels"], manifest["experiment"]
     data: dict[str, Any] = {
         n: ((*runs, "trial", *dims), joined(n)) for n, dims in PER_TRIAL.items()
     }
     if "fluid_value" in batches[0]:
         data["fluid_value"] = (("budget", "trial"), joined("fluid_value", axis=1))
-        data["regret"] = ((*runs, "trial"), data["fluid_value"][1] - data["reward"][1])
+        best, regret = data["fluid_value"][1], data["fluid_value"][1] - data["reward"][1]
+        if named.get("minimize"):
+            regret = data["spent"][1][..., named["resources"].index(named["minimize"])] - best
+        data["regret"] = ((*runs, "trial"), regret)
     if "changing" in batches[0]:
         data["changing"] = ((), 1.0)
     if scales := manifest["labels"].get("scales"):
@@ -176,7 +191,7 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
             "arm_cost": (("arm", "resource"), means[:, 1:]),
         }
     n_finite = data["finite"][1].sum(axis=2)
-    for name, dims in (_AVERAGED | _recorded_dims(batches[0])).items():
+    for name, dims in (_averaged_dims(named) | _recorded_dims(batches[0])).items():
         if f"{name}_sum" in batches[0]:
             n = np.expand_dims(n_finite, tuple(range(2, 2 + len(dims))))
             first, second = (
@@ -187,7 +202,6 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
                 data[name] = ((*runs, *dims), first / n)
                 data[f"{name}_std"] = ((*runs, *dims), np.sqrt(variance))
 
-    named, experiment = manifest["labels"], manifest["experiment"]
     amounts = np.array(named["budgets"])
     trial = np.concatenate([np.arange(*batch["trials"]) for batch in batches])
     coords = {
@@ -224,4 +238,9 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
             "carry_over": int(experiment.get("carry_over") == "True"),
         }
     results = xr.Dataset(data, coords, attrs)
-    return results.assign_coords({d: range(n) for d, n in results.sizes.items() if d not in coords})
+    results = results.assign_coords(
+        {d: range(n) for d, n in results.sizes.items() if d not in coords}
+    )
+    return (
+        with_violations(results, joined("violation"), named) if "constraints" in named else results
+    )

@@ -13,13 +13,13 @@ from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.description import description
 from cbwk_jax.core.draws import STREAM_VERSION, Draws
+from cbwk_jax.core.labels import resource_labels
 from cbwk_jax.core.traces import traced_hash
 from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
-from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.measuring import as_given
+from cbwk_jax.engine.job import Job, as_given
 from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.engine.segments import between_rounds, schedule
-from cbwk_jax.storage import identity, manifest, migrations
+from cbwk_jax.storage import identity, migrations
 from cbwk_jax.storage.manifest import Manifest
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
 from cbwk_jax.types import Environment, Policy
@@ -59,8 +59,9 @@ class Experiment:
     regret: bool
 
     def _contents(self) -> dict[str, Any]:
-        job = self.job
-        return {
+        job, spec = self.job, self.job.env.spec
+        stated = spec.constraints.labels(resource_labels(spec)) if spec.constraints else {}
+        return stated | {
             "seed": job.seed,
             "horizon": job.horizon,
             "budgets": job.budgets,
@@ -87,7 +88,7 @@ class Experiment:
         return description(self._contents() | {"env.spec": spec})
 
     def other_settings(self, earlier: Manifest) -> list[str]:
-        if earlier["format"] < manifest.FORMAT:
+        if earlier["format"] < 4:
             return migrations.differences_by_class(earlier["experiment"], self._contents())
         return identity.differences(earlier["experiment"], self.described())
 

@@ -18,16 +18,32 @@ from cbwk_jax.engine.choice import Runner
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome, curve_rounds
 from cbwk_jax.sweeps.dataset import PER_TRIAL, RECORDED, REFERENCE_TRIALS, Batch, reference_points
+from cbwk_jax.types import Constraints
+
+Given = tuple[Solution | None, Constraints | None]
 
 
-def _averaged(outcome: Outcome, fluid: Solution | None, horizon: int) -> dict[str, Any]:
-    curves = dict(vars(outcome.curve))
+def _per_trial(outcome: Outcome) -> dict[str, Any]:
+    kept = {name: getattr(outcome, name) for name in (*PER_TRIAL, "violation")}
+    return {name: values for name, values in kept.items() if values is not None}
+
+
+def _averaged(outcome: Outcome, given: Given, horizon: int) -> dict[str, Any]:
+    (fluid, constraints), curves, k = given, dict(vars(outcome.curve)), outcome.spent.shape[-1]
+    if constraints is None:
+        del curves["violation"]
+    for name in ("prices", "queue") if constraints else ():
+        curves[name], curves[f"constraint_{name}"] = curves[name][..., :k], curves[name][..., k:]
     series = {f"{RECORDED}{name}": x for name, x in (curves.pop("recorded") or {}).items()}
     series |= {f"curve_{name}": values for name, values in curves.items()}
     series["pulls"] = outcome.pulls
     if fluid is not None:
         even = fluid.value[..., None] * (curve_rounds(horizon) / horizon)
-        series["curve_regret"] = (even if fluid.path is None else fluid.path) - outcome.curve.reward
+        best = even if fluid.path is None else fluid.path
+        if constraints and constraints.minimized:
+            series["curve_regret"] = outcome.curve.spent[..., constraints.minimized - 1] - best
+        else:
+            series["curve_regret"] = best - outcome.curve.reward
     return series
 
 
@@ -37,13 +53,13 @@ def _reference(outcome: Outcome, trials: Any, horizon: int) -> list[Any]:
     return [values[:, :, trials][:, :, :, reference_points(horizon)] for values in series]
 
 
-def _on_host(outcome: Outcome, fluid: Solution | None, horizon: int) -> Batch:
+def _on_host(outcome: Outcome, given: Given, horizon: int) -> Batch:
     # Copies, or each would keep the whole of the device's output alive.
-    batch = {name: getattr(outcome, name).copy() for name in PER_TRIAL}
+    batch = {name: values.copy() for name, values in _per_trial(outcome).items()}
     batch["reference"] = np.concatenate(
         _reference(outcome, slice(REFERENCE_TRIALS), horizon), axis=4
     )
-    for name, values in _averaged(outcome, fluid, horizon).items():
+    for name, values in _averaged(outcome, given, horizon).items():
         values = values.astype(np.float64)
         values[~batch["finite"]] = 0
         batch[f"{name}_sum"] = values.sum(axis=2)
@@ -61,23 +77,24 @@ def _centred_sums(values: Array, counted: Array) -> tuple[Array, ...]:
 
 
 def on_one_device(
-    outcome: Outcome, trials: Array, is_wanted: Array, fluid: Solution | None, horizon: int
+    outcome: Outcome, trials: Array, is_wanted: Array, given: Given, horizon: int
 ) -> tuple[Any, Any]:
     """What to keep of each trial, and what this device adds to the rest."""
-    series = _averaged(outcome, jax.tree.map(lambda x: x[:, trials], fluid), horizon)
+    series = _averaged(outcome, (jax.tree.map(lambda x: x[:, trials], given[0]), given[1]), horizon)
     sums = {name: _centred_sums(x, outcome.finite & is_wanted) for name, x in series.items()}
     slots = jnp.clip(jnp.arange(REFERENCE_TRIALS) - trials[0], 0, len(trials) - 1)
     is_here = is_wanted[slots] & (trials[slots] == jnp.arange(REFERENCE_TRIALS))
     reference = jnp.concatenate(_reference(outcome, slots, horizon), axis=4)
     reference = jnp.where(is_here[:, None, None], reference, 0)[:, :, None]
-    return {name: getattr(outcome, name) for name in PER_TRIAL}, (sums, reference)
+    return _per_trial(outcome), (sums, reference)
 
 
 def play_reduced(runner: Runner, job: Job, n: int, fluid: Solution | None) -> Batch:
+    constraints = job.env.spec.constraints
     if placing.on_cpu(runner.devices):
-        return _on_host(runner.play(job, n), fluid, job.horizon)
+        return _on_host(runner.play(job, n), (fluid, constraints), job.horizon)
     padded = jax.tree.map(lambda x: x.take(range(job.n_trials), axis=1, mode="clip"), fluid)
-    batch, (sums, reference) = runner.play_condensed(job, n, on_one_device, padded)
+    batch, (sums, reference) = runner.play_condensed(job, n, on_one_device, (padded, constraints))
     batch["reference"] = reference.sum(axis=2)[:, :, :n]
     for name, parts in sums.items():
         count, centre, first, second = (part.astype(np.float64) for part in parts)

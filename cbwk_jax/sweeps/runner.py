@@ -213,7 +213,7 @@ def progress_bar(runners: list[SweepRunner], is_shown: bool) -> Any:
 
 
 def _check_memory(job: Job, n_policies: int, batch_size: int, devices: tuple[Any, ...]) -> None:
-    k, runs = job.env.spec.n_resources, n_policies * len(job.budgets)
+    k, runs = job.env.spec.n_prices, n_policies * len(job.budgets)
     checks.fits_in_memory(
         f"n_trials={job.n_trials} with batch_size={batch_size}, for {runs} policies and budgets,",
         "sweep fewer at a time",

@@ -46,6 +46,8 @@ def study(
     engine: str = "auto",
     periods: int | None = None,
     carry_over: bool = False,
+    constraints: Any = None,
+    minimize: str | None = None,
 ) -> xr.Dataset:
     """Play every policy in every environment, at every horizon and budget.
 
@@ -60,6 +62,7 @@ def study(
             constant; either gives one number, or one for each resource.
         out: A folder that keeps each finished batch. The same call resumes there. More trials,
             horizons or environments extend it, and play only what is new.
+        constraints: A list, or a function of `(env, horizon)` that gives one.
 
     Returns:
         What `sweep` returns, over `env` and `horizon` as well.
@@ -84,7 +87,9 @@ def study(
             amounts, places[cell] = _amounts(budgets, envs[name], horizon)
             if stored.get(cell, places[cell]) != places[cell]:
                 raise ValueError(f"{folder} holds other budgets, named {list(stored[cell])}")
-            job = checked_job(envs[name], horizon, amounts, n_trials, seed, 0, periods, carry_over)
+            stated = constraints(envs[name], horizon) if callable(constraints) else constraints
+            rest = periods, carry_over, stated, minimize
+            job = checked_job(envs[name], horizon, amounts, n_trials, seed, 0, *rest)
             variants = _variants(policies, envs[name], horizon)
             own = study_folder.cell_folder(folder, cell) if folder else None
             runners[cell] = SweepRunner(job, variants, amounts, own, options)
@@ -136,7 +141,7 @@ def _amounts(
     for name, rule in budgets.items():
         amount = rule(horizon) if callable(rule) else rule
         amount = by_resource(f"budget {name!r}", amount, spec.resource_names, k)
-        if checks.array(f"budget {name!r}", amount, above=0).shape not in ((), (k,)):
+        if checks.amounts(f"budget {name!r}", amount).shape not in ((), (k,)):
             raise ValueError(f"budget {name!r} must give one number or {k}, got {amount!r}")
         rows[name] = tuple(np.broadcast_to(np.asarray(amount, float), k))
     distinct = list(dict.fromkeys(rows.values()))

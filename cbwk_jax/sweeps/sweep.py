@@ -13,7 +13,7 @@ from cbwk_jax.sweeps import dataset, store, study_folder
 from cbwk_jax.sweeps.cautions import warn_of_edges, warn_of_flags
 from cbwk_jax.sweeps.grids import Grid, Tuning, expand
 from cbwk_jax.sweeps.runner import Options, SweepRunner, progress_bar
-from cbwk_jax.types import Environment, Policy
+from cbwk_jax.types import Constraint, Environment, Policy
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -37,12 +37,14 @@ def sweep(
     engine: str = "auto",
     periods: int | None = None,
     carry_over: bool = False,
+    constraints: Sequence[Constraint] | None = None,
+    minimize: str | None = None,
 ) -> xr.Dataset:
     """Play every policy at every budget on the same draws, in batches of bounded memory.
 
     Args:
         env: As in `run_trials`, like `horizon`, `budgets`, `n_trials`, `seed`, `stop`, `devices`,
-            `periods` and `carry_over`.
+            `periods`, `carry_over`, `constraints` and `minimize`.
         policies: By name. A `grid`, or a `tune` of one, may stand in place of a policy.
         out: A folder that keeps each finished batch. The same call resumes there, and a larger
             `n_trials` extends it. A different experiment raises ValueError and changes nothing.
@@ -56,9 +58,11 @@ def sweep(
     Returns:
         `reward`, `regret`, `spent`, `rounds` and `finite` over (policy, budget, trial), and the
         means and standard deviations over trials of the curves and of each arm's `pulls`.
-        A value that a policy records as `x` is the curve `recorded_x`.
+        A value that a policy records as `x` is the curve `recorded_x`. Constraints add each
+        trial's `violation`, and the share of trials that `met` each.
     """
-    job = checked_job(env, horizon, budgets, n_trials, seed, 0, periods, carry_over)
+    rest = periods, carry_over, constraints, minimize
+    job = checked_job(env, horizon, budgets, n_trials, seed, 0, *rest)
     options = Options(stop, regret, batch_size, str(note), devices, engine)
     folder = None if out is None else Path(out).expanduser()
     runner = SweepRunner(

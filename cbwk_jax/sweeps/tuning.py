@@ -7,11 +7,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.constraints import USUALLY
 from cbwk_jax.core.summaries import half_width
 from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.results import Outcome
 from cbwk_jax.sweeps import batches
 from cbwk_jax.sweeps.grids import Grid, Tuning, Variant
 
@@ -29,6 +32,10 @@ def tune(grid: Grid, *, n_trials: int = 128) -> Tuning:
     those reported. After an eighth, a quarter and half of them, those that are clearly behind or
     far down the field drop out. The results name each `choice`, and `on_edge` the parameters whose
     best value is the grid's least or greatest, which also gives a warning.
+
+    With constraints, every point plays all the trials. The best objective wins among those that
+    meet the constraints in 95% of them, or if none does, the point that comes closest. Under
+    `stop="never"` the budgets count as constraints here.
 
     Args:
         grid: From `grid`.
@@ -77,10 +84,33 @@ def race(
     return int(alive[0]) if len(alive) else None
 
 
-def _rewards(
+def best_within(gains: np.ndarray, violations: np.ndarray) -> int | None:
+    """From gains `[point, trial]`, and violations `[point, trial, C]` that are of one scale."""
+    worst, means = violations.max(axis=2), gains.mean(axis=1)
+    met = (worst == 0).mean(axis=1)
+    shortfall = np.where(met >= USUALLY, 0, worst.mean(axis=1))
+    ranked = np.lexsort((-means, shortfall, met < USUALLY))
+    return next((int(point) for point in ranked if np.isfinite(means[point])), None)
+
+
+def _gains_and_violations(job: Job, stop: str, outcome: Outcome) -> np.ndarray:
+    """`[point, trial, 1 + C]`. Under `stop="never"`, overspending is a violation too."""
+    spec, ends = job.env.spec, (outcome.reward[..., None], outcome.spent, outcome.violation)
+    reward, spent, violation = jax.tree.map(lambda x: np.array(x[:, 0], float), ends)
+    sums = np.concatenate([reward, spent], axis=2)
+    parts, scales = [reward], np.asarray(spec.scales)
+    if constraints := spec.constraints:
+        own = scales[[row.outcome for row in constraints.rows]]
+        parts = [constraints.gain(sums.T).T[..., None], violation / own]
+    if stop == "never":
+        parts.append(np.maximum(spent - job.budgets[0], 0) / scales[1:])
+    return np.concatenate(parts, axis=2)
+
+
+def _scores(
     points: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engine: str
 ) -> np.ndarray:
-    """`[point, trial]` for a job of one budget, in batches of bounded memory."""
+    """`_gains_and_violations` for a job of one budget, in batches of bounded memory."""
     rows = []
     for runner in batches.runners_of(points, job, stop, devices, {p.name: engine for p in points}):
         size = batches.default_batch_size(job, [runner], devices)
@@ -88,10 +118,10 @@ def _rewards(
             runner.play(
                 replace(job, first_trial=job.first_trial + np.uint32(i), n_trials=size),
                 min(size, job.n_trials - i),
-            ).reward
+            )
             for i in range(0, job.n_trials, size)
         )
-        rows.append(np.concatenate([np.array(part[:, 0], float) for part in parts], axis=1))
+        rows.append(np.concatenate([_gains_and_violations(job, stop, x) for x in parts], axis=1))
     return np.concatenate(rows)
 
 
@@ -100,15 +130,19 @@ def winners(
 ) -> list[int]:
     """The place in the grid of the best point at each budget."""
     assert variant.tuning
-    points, found = variant.candidates, []
+    points, n_trials, found = variant.candidates, variant.tuning.n_trials, []
     for amounts in job.budgets:
 
         def play(alive: np.ndarray, start: int, end: int, amounts: Any = amounts) -> np.ndarray:
             first: Any = np.uint32(FIRST_TRIAL + start)
             heat = replace(job, budgets=amounts[None], first_trial=first, n_trials=end - start)
-            return _rewards([points[i] for i in alive], heat, stop, devices, engine)
+            return _scores([points[i] for i in alive], heat, stop, devices, engine)
 
-        winner = race(play, len(points), variant.tuning.n_trials)
+        if job.env.spec.constraints or stop == "never":
+            scores = play(np.arange(len(points)), 0, n_trials)
+            winner = best_within(scores[..., 0], scores[..., 1:])
+        else:
+            winner = race(lambda *heat, play=play: play(*heat)[..., 0], len(points), n_trials)  # type: ignore[misc]
         if winner is None:
             raise ValueError(
                 f"every point of {variant.name!r} went non-finite at budget {amounts.tolist()}"

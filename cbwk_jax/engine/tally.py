@@ -1,0 +1,57 @@
+"""The running account of a trial's constraints. They count what was observed, as budgets do."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core.arrays import Sum
+from cbwk_jax.core.periods import period_of
+from cbwk_jax.engine.ledger import cleared
+from cbwk_jax.types import Problem, component
+
+
+def _rounds_counted(problem: Problem, t: Array) -> Array:
+    """Before round t. They count from the period's start, unless what is left carries over."""
+    if problem.periods is None or problem.carry_over:
+        return t
+    return t - period_of(t, problem.horizon, problem.periods)[1]
+
+
+@component
+class Tally:
+    """The ledger holds the costs, so this needs only the rewards.
+
+    Attributes:
+        rewards: `[2]`, the period's: as observed, and as the policy has been told them.
+        earlier: `[C]`, the `violation` when this period began.
+        violation: `[C]`, so far. Those of the periods add up; with carry-over the worst counts.
+    """
+
+    rewards: Sum
+    earlier: Array
+    violation: Array
+
+    @staticmethod
+    def open(n_constraints: int) -> Tally:
+        zeros = jnp.zeros(n_constraints)
+        return Tally(Sum(jnp.zeros(2), jnp.zeros(2)), zeros, zeros)
+
+    def reopened(self, problem: Problem, begins: Array) -> Tally:
+        earlier = jnp.where(begins, self.violation, self.earlier)
+        return replace(self, rewards=cleared(self.rewards, problem, begins), earlier=earlier)
+
+    def slack(self, problem: Problem, t: Array, known_costs: Array) -> Array:
+        assert problem.spec.constraints
+        known = jnp.append(self.rewards.value[1], known_costs)
+        return problem.spec.constraints.slack(known, _rounds_counted(problem, t))
+
+    def after(self, problem: Problem, t: Array, rewards: Array, costs: Array) -> Tally:
+        """Once round t has brought these `rewards`, and the period's `costs` have come to these."""
+        assert problem.spec.constraints
+        sums, rounds = self.rewards + rewards, _rounds_counted(problem, t) + 1
+        own = problem.spec.constraints.violation(jnp.append(sums.value[0], costs), rounds)
+        whole = jnp.maximum(self.earlier, own) if problem.carry_over else self.earlier + own
+        return Tally(sums, self.earlier, whole)

@@ -1,0 +1,232 @@
+"""Repeated auctions, in which the arms are the bids."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.environment import as_drawn
+from cbwk_jax.data._arm_costs import packed_costs
+from cbwk_jax.envs._shuffles import quickly_shuffled_row
+from cbwk_jax.envs._timetable import ORDERS, check_rows_last
+from cbwk_jax.types import Auction, Demand, Environment, Scaling, Spec, State, component, static
+
+RULES = ("second_price", "first_price")
+MOST_BIDS = 100_000
+
+
+def outcome(auction: Auction, value: Array, price: Array, arm: Array) -> Array:
+    """The value and the payment if the bid is at least the price, and else nothing."""
+    bid = auction.bid(arm)
+    return jnp.where(
+        bid >= price, jnp.stack([value, bid if auction.is_first_price else price]), 0.0
+    )
+
+
+@component
+class Auctions(Environment):
+    """A context is a row of `values` and `prices`, and a replayed row's outcome is its mean."""
+
+    spec: Spec
+    values: Array
+    prices: Array
+    order: str = static()
+
+    @property
+    def _auction(self) -> Auction:
+        assert self.spec.auction
+        return self.spec.auction
+
+    def check_horizon(self, horizon: int) -> None:
+        check_rows_last(self.order, len(self.values), horizon)
+
+    def context(self, instance: State, draws: Draws) -> Array:
+        n = len(self.values)
+        if self.order == "shuffled":
+            return quickly_shuffled_row(draws.round, n, draws.at(0).bits("order"))
+        if self.order == "given":
+            return jnp.minimum(draws.round, n - 1).astype(jnp.int32)
+        return draws.integers("context", n)
+
+    def features(self, instance: State, context: Array) -> Array:
+        return jnp.full((self.spec.n_arms, 1), take(self.values, context))
+
+    def mean(self, instance: State, context: Array, arm: Array) -> Array:
+        return outcome(self._auction, take(self.values, context), take(self.prices, context), arm)
+
+    def reveal(self, instance: State, context: Array, arm: Array, noise: State) -> Array:
+        price = take(self.prices, context)
+        return jnp.where(self._auction.bid(arm) >= price, jnp.stack([jnp.ones(()), price]), 0.0)
+
+    def row(self, context: Array) -> Array:
+        return context
+
+    def support(self, instance: State) -> tuple[Array, Array]:
+        n = len(self.values)
+        return jnp.arange(n, dtype=jnp.int32), jnp.full(n, 1 / n)
+
+    def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
+        if self.order == "given":
+            return [as_drawn(self, instance, draws, start, end)]
+        return [Demand(start, end, self, instance, *self.support(instance))]
+
+
+@component
+class PricesByValue:
+    """The prices, sorted within each group of rows that have one value.
+
+    Attributes:
+        spans: `[X, 2]`, where each row's group starts and ends.
+        averages: Of each group's prices up to each place.
+    """
+
+    spans: Array
+    prices: Array
+    averages: Array
+    largest: int = static()
+
+    @staticmethod
+    def of(values: np.ndarray, prices: np.ndarray) -> PricesByValue:
+        order = np.lexsort((prices, values))
+        spans = np.stack(
+            [values[order].searchsorted(values, side) for side in ("left", "right")], 1
+        )
+        sums, starts = np.append(0, prices[order].cumsum(dtype=float)), spans[order, 0]
+        averages = (sums[1:] - sums[starts]) / (np.arange(len(order)) + 1 - starts)
+        arrays = jnp.asarray(spans, jnp.int32), jnp.asarray(prices[order]), jnp.asarray(averages)
+        return PricesByValue(*arrays, int(np.diff(spans).max()))
+
+    def beaten(self, row: Array, bid: Array) -> tuple[Array, Array]:
+        """The share of the row's group that the bid wins, and their mean price."""
+        start, end = take(self.spans, row)
+        place = start
+        for bit in reversed(range(self.largest.bit_length())):
+            tried = jnp.minimum(place + (1 << bit), end)
+            place = jnp.where(take(self.prices, tried - 1) <= bid, tried, place)
+        return (place - start) / (end - start), take(self.averages, jnp.maximum(place - 1, start))
+
+
+@component
+class DrawnAuctions(Auctions):
+    """The price is noise: a mean is over all the rows that have the context's value."""
+
+    by_value: PricesByValue
+    distinct: tuple[Array, Array]
+
+    def mean(self, instance: State, context: Array, arm: Array) -> Array:
+        bid = self._auction.bid(arm)
+        chance, price = self.by_value.beaten(context, bid)
+        paid = bid if self._auction.is_first_price else price
+        return chance * jnp.stack([take(self.values, context), paid])
+
+    def noise(self, draws: Draws) -> Array:
+        return self.context(None, draws)
+
+    def observe(self, mean: Array, arm: Array, noise: Array) -> Array:
+        return Auctions.mean(self, None, noise, arm)
+
+    def support(self, instance: State) -> tuple[Array, Array]:
+        return self.distinct
+
+
+def _arm_costs(prices: np.ndarray, bids: np.ndarray, is_first_price: bool, most: float) -> Any:
+    """For an agent's holds. No bid can cost more than itself."""
+    ordered, bids = np.sort(prices).astype(float), bids.astype(float)
+    won = ordered.searchsorted(bids, "right")
+    mean, square = (
+        (won * bids**n if is_first_price else np.append(0, (ordered**n).cumsum())[won])
+        / len(prices)
+        for n in (1, 2)
+    )
+    statistics = (x[:, None] for x in (mean, (square - mean**2).clip(0), bids))
+    return packed_costs(*statistics, np.full(len(bids), len(prices)), [[0, 1], [0, most]])  # type: ignore[call-arg]
+
+
+def _column(name: str, given: Any) -> np.ndarray:
+    if checks.traced(given):
+        raise ValueError(f"{name} must be known numbers, so call auctions outside jit and vmap")
+    column = checks.array(name, given, at_least=0)
+    if column.ndim != 1 or not column.size:
+        raise ValueError(f"{name} must be a list of numbers, got shape {list(column.shape)}")
+    return column
+
+
+def _checked_bids(given: Any) -> np.ndarray:
+    if hasattr(given, "__len__"):
+        checks.count("the number of bids", len(given), at_most=MOST_BIDS)
+    bids = _column("bids", given)
+    checks.refuse_entries("bids", bids, np.diff(bids, prepend=-1) <= 0, "above the one before")
+    return bids
+
+
+@factory
+def auctions(
+    values: Any,
+    prices: Any,
+    *,
+    bids: Any = range(301),
+    rule: str = "second_price",
+    order: str = "given",
+) -> Environment:
+    """Bid on one impression in each round. The arms are the bids, and the null arm is no bid.
+
+    The one feature is the impression's value. A bid wins if it is at least the market price, and
+    then earns the value and pays in the resource `"cost"`. The price is shown only on a win:
+    `revealed` is then (1, price), and else (0, 0).
+
+    Args:
+        values: `[X]`, such as each impression's chance of a click; or one number for all.
+        prices: `[X]`, the highest other bids.
+        bids: Rising, and at most 100,000.
+        rule: A win pays the price under `"second_price"`, and the bid under `"first_price"`.
+        order: `"given"` or `"shuffled"` replays the rows, none twice, and the benchmarks then know
+            each one's price. `"random"` draws them, and the benchmarks know only which prices go
+            with each value.
+
+    Examples:
+        >>> import cbwk_jax as cb
+        >>> env = cb.envs.auctions([1, 2, 4], [3, 5, 4], bids=range(10))
+        >>> trials = cb.run_trials(env, cb.policies.linear_bid(2), 3, [100])
+        >>> trials.reward.item(), trials.spent.item()
+        (4.0, 4.0)
+    """
+    is_first_price = checks.choice("rule", rule, RULES) == "first_price"
+    order, prices, bids = (
+        checks.choice("order", order, ORDERS),
+        _column("prices", prices),
+        _checked_bids(bids),
+    )
+    values = _column("values", values if np.ndim(values) else [values] * len(prices))
+    if len(values) != len(prices):
+        raise ValueError(f"values has {len(values)} rows, and prices has {len(prices)}")
+    if prices.min() > bids[-1]:
+        raise ValueError(
+            f"no bid can win: the greatest is {bids[-1]:g}, and the least price {prices.min():g}"
+        )
+    most = bids[-1] if is_first_price else min(bids[-1], prices.max())
+    spec = Spec(
+        checks.array("ranges", [[0, values.max()], [0, most]]),
+        len(bids),
+        1,
+        null_arm=True,
+        arm_names=tuple(np.format_float_positional(bid, trim="-") for bid in bids),
+        resource_names=("cost",),
+        shared_context=True,
+        scaling=Scaling.of(values[:, None, None]),
+        arm_costs=_arm_costs(prices, bids, is_first_price, most),
+        n_revealed=2,
+        auction=Auction.of(bids, is_first_price),
+    )
+    rows = jnp.array(values), jnp.array(prices)
+    if order != "random":
+        return Auctions(spec, *rows, order)
+    _, firsts, counts = np.unique(values, return_index=True, return_counts=True)
+    distinct = jnp.asarray(firsts, jnp.int32), jnp.asarray(counts / len(values), float)
+    return DrawnAuctions(spec, *rows, order, PricesByValue.of(values, prices), distinct)

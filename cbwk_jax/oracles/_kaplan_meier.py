@@ -1,0 +1,126 @@
+"""`kaplan_meier`: the chance that each bid wins, from market prices that are seen only on a win.
+
+A price's level is the lowest bid that would win. A bid that loses still shows that the price was at
+none of the levels up to its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core.arrays import take
+from cbwk_jax.core.description import factory
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.oracles._forgetting import forgetting
+from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
+
+_NINETY_PERCENT = 1.645
+
+
+@component
+class PriceCounts:
+    """For each level, the auctions known to have `reached` it, those `ended` there, and their
+    `prices`' sum."""
+
+    reached: Array
+    ended: Array
+    prices: Array
+
+
+def hazards(counts: PriceCounts) -> tuple[Array, Array]:
+    """P(level j | level ≥ j), and the auctions behind it.
+
+    The prior is one auction, spread evenly over the levels and one more that no bid wins.
+    """
+    cells = len(counts.reached) + 1
+    reached = counts.reached + (1 - jnp.arange(cells - 1) / cells)
+    return (counts.ended + 1 / cells) / reached, reached
+
+
+def chances_to_lose(hazard: Array) -> Array:
+    """S(j) = Π over levels up to j of (1 − hazard) (Kaplan and Meier 1958)."""
+    return jnp.cumprod(1 - hazard)
+
+
+def greenwood_deviation(loses: Array, hazard: Array, reached: Array) -> Array:
+    """S √Σ h/((1 − h)(n + 1)), the standard deviation of S."""
+    return loses * jnp.sqrt(jnp.cumsum(hazard / (jnp.maximum(1 - hazard, 1e-9) * (reached + 1))))
+
+
+def _chances_of_levels(loses: Array, hazard: Array) -> Array:
+    return jnp.append(1.0, loses[:-1]) * hazard
+
+
+def _auction(task: Task) -> Auction:
+    assert task.auction
+    return task.auction
+
+
+@component
+class KaplanMeier(Oracle):
+    with_shared_context = "whole"
+    learns_across_arms = True
+
+    def check(self, task: Task) -> None:
+        if task.auction is None or task.n_targets != 2:
+            raise ValueError(
+                "kaplan_meier models the reward and the cost of envs.auctions together, so it "
+                "needs such a world, and no cost_oracle"
+            )
+
+    def init(self, task: Task, draws: Draws) -> PriceCounts:
+        return PriceCounts(*[jnp.zeros(task.n_arms)] * 3)
+
+    def predict(self, task: Task, state: PriceCounts, observation: Observation) -> Estimate:
+        bids, (hazard, reached) = _auction(task).bids, hazards(state)
+        loses, paid = chances_to_lose(hazard), bids
+        wins = jnp.cumsum(levels := _chances_of_levels(loses, hazard))
+        if not _auction(task).is_first_price:
+            prior = 1 / (task.n_arms + 1)
+            paid = jnp.cumsum(levels * (state.prices + prior * bids) / (state.ended + prior)) / wins
+        on_a_win = jnp.stack([jnp.full_like(bids, observation.features[0, 0]), paid])
+        deviation = abs(on_a_win) * greenwood_deviation(loses, hazard, reached)
+        bounds = Estimate.around(on_a_win * wins, _NINETY_PERCENT * deviation, task.ranges)
+        return replace(bounds, deviation=deviation, noise=abs(on_a_win) * jnp.sqrt(wins * loses))
+
+    def update(self, task: Task, state: PriceCounts, sample: Sample) -> PriceCounts:
+        bids, is_covered = _auction(task).bids, jnp.arange(task.n_arms) <= sample.arm
+        if sample.revealed is not None:
+            has_won, price = sample.revealed[0] > 0, sample.revealed[1]
+        else:
+            has_won, price = (sample.values != 0).any(), sample.values[1]
+        if sample.revealed is None and _auction(task).is_first_price:
+            # A win shows only that the price was no higher, so it is shared out (Turnbull's EM).
+            hazard = hazards(state)[0]
+            shares = _chances_of_levels(chances_to_lose(hazard), hazard) * is_covered
+            ended = shares / shares.sum()
+            reached = jnp.maximum(1 - jnp.cumsum(ended) + ended, ended) * is_covered
+        else:
+            price = jnp.minimum(price, take(bids, sample.arm))
+            reached = jnp.append(True, bids[:-1] < price)
+            ended = reached & (bids >= price)
+        weight = sample.weight * has_won
+        return PriceCounts(
+            state.reached + sample.weight * jnp.where(has_won, reached, is_covered),
+            state.ended + weight * ended,
+            state.prices + weight * ended * price,
+        )
+
+    def forget(self, task: Task, state: PriceCounts, kept: Array, round: Array) -> PriceCounts:
+        return PriceCounts(kept * state.reached, kept * state.ended, kept * state.prices)
+
+
+@factory
+def kaplan_meier(*, memory: float | None = None) -> Oracle:
+    """For `envs.auctions`: one distribution of the market price, which every bid learns from.
+
+    It takes the price to be independent of the impression's value. Its bounds are 90% intervals of
+    the chance of winning.
+
+    Args:
+        memory: In rounds: an auction so old counts 1/e as much as a new one.
+    """
+    return KaplanMeier() if memory is None else forgetting(KaplanMeier(), memory)

@@ -1,0 +1,151 @@
+"""Constraints as further resources, so that any pacing rule can price them.
+
+Each row is raised by its least value. It is then a cost that is never negative, with a positive
+budget, as pacing rules assume. The objective takes the reward's place.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.policies._pacing import Pacing
+from cbwk_jax.types import (
+    Budget,
+    Constraints,
+    Decision,
+    Estimate,
+    Feedback,
+    Observation,
+    Problem,
+    QueueLaw,
+    Spec,
+    State,
+    component,
+    span,
+)
+
+_LEAST_RATE = 1e-3  # of a row's scale, for a bound at or past the end of its range
+
+
+def _constraints(spec: Spec) -> Constraints:
+    assert spec.constraints
+    return spec.constraints
+
+
+def row_scales(spec: Spec) -> Array:
+    """`[C]`, the units that defaults are stated in for constraints."""
+    return span(_constraints(spec).ranges(spec.usual_ranges))
+
+
+def gain_and_uses(spec: Spec, reward: Array, cost: Array) -> tuple[Array, Array]:
+    """The objective, and what is priced: the costs, followed by the rows of any constraints."""
+    if spec.constraints is None:
+        return reward, cost
+    outcome = jnp.concatenate([jnp.asarray(reward)[None], cost])
+    return spec.constraints.gain(outcome), jnp.concatenate([cost, spec.constraints.uses(outcome)])
+
+
+def _raised_by(spec: Spec) -> Array:
+    """`[K + C]`."""
+    constraints = _constraints(spec)
+    least = constraints.ranges(spec.usual_ranges)[:, 0]
+    lift = jnp.maximum(-least, _LEAST_RATE * row_scales(spec) - constraints.rates)
+    return jnp.append(jnp.zeros(spec.n_resources), lift)
+
+
+def _outcome(spec: Spec, reward: Array, cost: Array) -> tuple[Array, Array]:
+    gain, uses = gain_and_uses(spec, reward, cost)
+    return gain, uses + _raised_by(spec)
+
+
+def _problem(problem: Problem) -> Problem:
+    spec, k = problem.spec, problem.spec.n_resources
+    constraints, lift = _constraints(spec), _raised_by(spec)[k:]
+    rows = constraints.ranges(spec.usual_ranges) + lift[:, None]
+    ranges = jnp.vstack(
+        [jnp.sort(constraints.gain(spec.usual_ranges)), spec.usual_ranges[1:], rows]
+    )
+    own = Spec(ranges, spec.n_arms, spec.n_features, spec.null_arm, delays=spec.delays)
+    budgets = jnp.append(problem.budgets, (constraints.rates + lift) * problem.horizon)
+    return replace(problem, spec=own, budgets=budgets, is_empty=None, n_soft=constraints.count)
+
+
+def _with_slack(problem: Problem, known: Observation | Budget) -> Array:
+    """What remains of a constraint is its slack, and its rate for each round to come."""
+    assert known.slack is not None
+    k, assured = problem.spec.n_resources, _problem(problem).rate * problem.rounds_left(known.round)
+    return jnp.append(known.remaining, known.slack + assured[k:])
+
+
+def _observation(problem: Problem, observation: Observation) -> Observation:
+    return replace(observation, remaining=_with_slack(problem, observation))
+
+
+def _estimate(spec: Spec, estimate: Estimate) -> Estimate:
+    """The rows' bounds are the furthest that the targets' bounds allow."""
+    constraints, lift = _constraints(spec), _raised_by(spec)[spec.n_resources :, None]
+    weights = constraints.uses(jnp.eye(len(estimate.mean)))[..., None]
+    ends = jnp.stack([weights * estimate.lower, weights * estimate.upper])
+    rows = constraints.uses(estimate.mean), ends.min(axis=0).sum(1), ends.max(axis=0).sum(1)
+    sizes = jax.tree.map(
+        lambda x: jnp.sqrt(((weights * x) ** 2).sum(axis=1)), (estimate.deviation, estimate.noise)
+    )
+    added = Estimate(*(row + lift for row in rows), *sizes)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), estimate, added)
+
+
+@component
+class WithConstraints(Pacing):
+    """It shows the `rule` K + C resources."""
+
+    rule: Pacing
+
+    def check(self, problem: Problem) -> None:
+        jax.eval_shape(lambda problem: self.rule.check(_problem(problem)), problem)
+
+    def init(self, problem: Problem) -> State:
+        return self.rule.init(_problem(problem))
+
+    def prices(self, problem: Problem, state: State) -> Array:
+        return self.rule.prices(_problem(problem), state)
+
+    def update(
+        self,
+        problem: Problem,
+        state: State,
+        observation: Observation,
+        decision: Decision,
+        feedback: Feedback,
+    ) -> State:
+        gain, uses = _outcome(problem.spec, decision.reward_estimate, decision.cost_estimate)
+        chosen = replace(decision, reward_estimate=gain, cost_estimate=uses)
+        heard = Feedback(*_outcome(problem.spec, feedback.reward, feedback.cost))
+        seen = _observation(problem, observation)
+        return self.rule.update(_problem(problem), state, seen, chosen, heard)
+
+    def outlook(
+        self, problem: Problem, state: State, observation: Observation, estimate: Estimate
+    ) -> tuple[Array, Array]:
+        """The rows follow from the rule's outlook on the reward and the real costs."""
+        seen, believed = _observation(problem, observation), _estimate(problem.spec, estimate)
+        reward, costs = self.rule.outlook(_problem(problem), state, seen, believed)
+        return reward, costs[: problem.spec.n_resources]
+
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        change = jnp.append(budget.change, jnp.ones(_constraints(problem.spec).count))
+        own = replace(budget, remaining=_with_slack(problem, budget), change=change)
+        return self.rule.replan(_problem(problem), state, own)
+
+    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
+        return self.rule.recorded(_problem(problem), state)
+
+    def queue(self, problem: Problem, state: State) -> Array:
+        return self.rule.queue(_problem(problem), state)
+
+    def queue_law(self, problem: Problem) -> QueueLaw | None:
+        law = self.rule.queue_law(_problem(problem))
+        return law and replace(law, target=law.target - _raised_by(problem.spec))
