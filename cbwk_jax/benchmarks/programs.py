@@ -27,17 +27,20 @@ from cbwk_jax.types import Demand, Spec
 _PRICE_GAP = 1e-9
 
 
-def action_means(pieces: list[Demand], may_pass: bool) -> Array:
+def action_means(pieces: list[Demand], may_pass: bool, has_every_arm: bool = False) -> Array:
     """`[action, 1 + K, X]` over all their contexts. If it `may_pass`, the last action is null."""
+    extremes = [None if has_every_arm else piece.extreme_means() for piece in pieces]
+    if len({None if x is None else x.shape[2] for x in extremes}) > 1:
+        extremes = [None] * len(pieces)
 
-    def of(piece: Demand) -> Array:
-        means = piece.means()
+    def of(piece: Demand, extreme: Array | None) -> Array:
+        means = piece.means() if extreme is None else extreme
         if piece.env.spec.restricts_arms:
             means = jax.vmap(with_stand_ins)(means, piece.available())
         return means.transpose(2, 1, 0)
 
     return jnp.pad(
-        jnp.concatenate([*map(of, pieces)], axis=2), ((0, int(may_pass)), (0, 0), (0, 0))
+        jnp.concatenate([*map(of, pieces, extremes)], axis=2), ((0, int(may_pass)), (0, 0), (0, 0))
     )
 
 

@@ -65,13 +65,16 @@ def _table_size(env: Environment, benchmark: BenchmarkSpec) -> tuple[int, bool, 
 @partial(jax.jit, static_argnums=1)
 def _shared_means(env: Environment, benchmark: BenchmarkSpec) -> tuple[Array, Array]:
     pieces = benchmark.demand(env, Draws.for_trial(0, 0))
-    return action_means(pieces, env.spec.null_arm), mean_weights(pieces)
+    return action_means(pieces, env.spec.null_arm, has_every_arm=True), mean_weights(pieces)
 
 
 def mean_outcomes(env: Environment, horizon: int) -> np.ndarray | None:
-    """`[action, 1 + K]` over all contexts; None if that differs by trial, or some arm is absent."""
+    """`[action, 1 + K]` over all contexts; None if that differs by trial, or some arm is absent.
+
+    An auction's bids are too many to be worth it.
+    """
     benchmark = BenchmarkSpec("fluid", horizon)
-    if env.spec.restricts_arms or not _table_size(abstract(env), benchmark)[1]:
+    if env.spec.restricts_arms or env.spec.auction or not _table_size(abstract(env), benchmark)[1]:
         return None
     means, weights = map(np.asarray, _shared_means(env, benchmark))
     return np.einsum("amx,x->am", means, weights, dtype=float)

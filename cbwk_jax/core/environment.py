@@ -46,6 +46,17 @@ class Demand:
         """`[X, 1 + K, n_arms]`."""
         return jax.vmap(self.env.means, (None, 0))(self.instance, self.contexts)
 
+    def extreme_means(self) -> Array | None:
+        """The `means` of the env's `extreme_arms`, if it names any."""
+
+        def of(context: State) -> Array | None:
+            arms = self.env.extreme_arms(self.instance, context)
+            if arms is None or self.env.spec.restricts_arms:
+                return None
+            return jax.vmap(lambda a: self.env.mean(self.instance, context, a), out_axes=1)(arms)
+
+        return jax.vmap(of)(self.contexts)
+
     def available(self) -> Array:
         """`[X, n_arms]`."""
         if not self.env.spec.restricts_arms:
@@ -171,6 +182,17 @@ class Environment(ABC):
         arms = jnp.arange(self.spec.n_arms, dtype=jnp.int32)
         return jax.vmap(lambda arm: self.mean(instance, context, arm), out_axes=1)(arms)
 
+    def extreme_arms(self, instance: State, context: State) -> Array | None:
+        """A few arms whose mixes, with any null arm, give every other arm's means; None is all.
+
+        The benchmarks look only at these, which saves time where there are very many arms.
+
+        Args:
+            instance: From `instance`.
+            context: From `context`.
+        """
+        return None
+
     def available_arms(self, instance: State, context: State) -> Array:
         """Which arms may be played, as `[n_arms]` booleans. Set `restricts_arms` in the spec too.
 
@@ -244,6 +266,11 @@ class EnvironmentWrapper(Environment):
 
     def means(self, instance: State, context: State) -> Array:
         return self.env.means(instance, context)
+
+    def extreme_arms(self, instance: State, context: State) -> Array | None:
+        own = type(self)
+        is_same = own.mean is EnvironmentWrapper.mean and own.means is EnvironmentWrapper.means
+        return self.env.extreme_arms(instance, context) if is_same else None
 
     def noise(self, draws: Draws) -> State:
         return self.env.noise(draws)

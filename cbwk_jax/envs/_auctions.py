@@ -61,6 +61,12 @@ class Auctions(Environment):
     def mean(self, instance: State, context: Array, arm: Array) -> Array:
         return outcome(self._auction, take(self.values, context), take(self.prices, context), arm)
 
+    def extreme_arms(self, instance: State, context: Array) -> Array | None:
+        """The least bid that wins, and the greatest."""
+        auction, price, last = self._auction, take(self.prices, context), self.spec.n_arms - 1
+        below = auction.greatest_within(price) % (last + 1)
+        return jnp.stack([jnp.minimum(below + (auction.bid(below) < price), last), last])
+
     def reveal(self, instance: State, context: Array, arm: Array, noise: State) -> Array:
         price = take(self.prices, context)
         return jnp.where(self._auction.bid(arm) >= price, jnp.stack([jnp.ones(()), price]), 0.0)
@@ -125,6 +131,10 @@ class DrawnAuctions(Auctions):
         chance, price = self.by_value.beaten(context, bid)
         paid = bid if self._auction.is_first_price else price
         return chance * jnp.stack([take(self.values, context), paid])
+
+    def extreme_arms(self, instance: State, context: Array) -> Array | None:
+        is_alone = self.by_value.largest == 1
+        return Auctions.extreme_arms(self, instance, context) if is_alone else None
 
     def noise(self, draws: Draws) -> Array:
         return self.context(None, draws)

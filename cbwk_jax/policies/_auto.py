@@ -14,7 +14,7 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles import bayes, forgetting, kaplan_meier
 from cbwk_jax.oracles._prior import without_default_prior
-from cbwk_jax.policies._auto_constraints import ConstraintPrices
+from cbwk_jax.policies._auto_constraints import ConstraintPrices, is_reward_guessed
 from cbwk_jax.policies._auto_prices import (
     first_prices,
     pressure,
@@ -108,7 +108,7 @@ class AutoState:
         """λ, capped where a usual round would stop paying."""
         prices = self.prices * self.pressure
         if self.constraints is not None:
-            return prices * self.constraints.budget_unit(spec)
+            return prices * self.constraints.gain_unit(spec)
         if self.usual is None:
             return prices
         return prices / jnp.maximum(bill_over_reward(prices, self.usual), 1.0)
@@ -184,7 +184,7 @@ class Auto(Learning):
             costs = jnp.where(state.plays > 0, costs, jnp.maximum(costs, state.refused))
         scores = lagrangian(worth[0] * reward, costs, -worth[1:])
         if state.rechecks is not None:
-            unit = state.constraints.budget_unit(spec) if state.constraints else 1.0
+            unit = state.constraints.gain_unit(spec) if state.constraints else 1.0
             scores += unit * state.rechecks.bonus(spec, one_period(problem).horizon)
         return scores, costs
 
@@ -239,9 +239,9 @@ class Auto(Learning):
         remaining, rounds = _left(problem, observation)
         target = even = remaining / rounds
         if state.constraints is not None:
-            moved["constraints"] = state.constraints.moved(
-                problem, observation, decision, feedback, t
-            )
+            is_guess = is_reward_guessed(state.awaited, state.plays, decision.arm)
+            round = observation, decision, feedback
+            moved["constraints"] = state.constraints.moved(problem, *round, t, is_guess)
         if state.fallback is not None:
             arm = cheapest(beliefs, rate, observation.available)
             least = fallback_round(beliefs, arm, rounds)

@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
+from cbwk_jax.core.arrays import take
 from cbwk_jax.policies._auto_prices import recent_squares, running_mean
+from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import one_period
 from cbwk_jax.policies._paced import adagrad_step
 from cbwk_jax.policies._soft import row_scales
 from cbwk_jax.types import Decision, Feedback, Observation, Problem, Spec, component
 
-CSTEP = 0.3
-ADD = 1.0
-KEEP = 0.3
-NOW = 0.5
-GAIN = 0.5
-CLIP = 2.0
-IMPLIED = 1.0
+STEP, FIRST_STEP = 0.3, 0.1
+RESERVE = 0.5
+URGENCY, MOST_URGENT = 0.7, 3.0
 
 
-def reserve(deviation: Array, rounds_left: Array, period: int) -> Array:
-    """The slack to aim for, so that chance is unlikely to undo it before the end."""
-    return deviation * (NOW * jnp.sqrt(rounds_left) + KEEP * period**0.5)
+def reserve(problem: Problem, deviation: Array, rounds_left: Array) -> Array:
+    """σ(√n + √T)/2: slack to aim for, which chance is unlikely to undo. P periods need more."""
+    rounds = jnp.sqrt(rounds_left) + math.sqrt(one_period(problem).horizon)
+    return RESERVE * deviation * rounds * math.sqrt(1 + math.log(problem.periods or 1) / 2)
 
 
 def urgency(spare: Array, deviation: Array, rounds_left: Array) -> Array:
-    """A factor on the price, by how many standard deviations of the rounds left it is behind."""
-    return jnp.exp(jnp.clip(-GAIN * spare / (deviation * jnp.sqrt(rounds_left)), -CLIP, CLIP))
+    """exp(−0.7 z), a factor on the price, where the slack is z deviations σ√n past the reserve."""
+    z = spare / (deviation * jnp.sqrt(rounds_left))
+    return jnp.exp(jnp.clip(-URGENCY * z, -MOST_URGENT, MOST_URGENT))
+
+
+def constraint_step(prices: Array, size: Array, deviation: Array) -> Array:
+    """η: a price moves with its own size, and with the objective's for each deviation of g."""
+    return STEP * (prices + FIRST_STEP * (size + 1e-9) / jnp.maximum(deviation, 1e-6))
+
+
+def is_reward_guessed(awaited: Awaited | None, plays: Array, arm: Array) -> Array | bool:
+    """Whether no reward of this arm has arrived yet."""
+    return False if awaited is None else take(awaited.counts[0] == plays, jnp.maximum(arm, 0))
 
 
 @component
 class ConstraintPrices:
-    """`prices`, `squares` and `urgency` are `[C]`, and work as a budget's do.
+    """`prices` and `squares` are `[C]`, and work as a budget's do. `urgency` is like its pressure.
 
     Attributes:
-        variance: `[C]`, the running mean of g².
+        variance: σ² `[C]`, the running mean of g².
         size: That of the objective's absolute value.
     """
 
@@ -54,7 +66,7 @@ class ConstraintPrices:
         """As the objective for each unit of a row."""
         return self.prices * self.urgency * (spec.objective_scale / row_scales(spec))
 
-    def budget_unit(self, spec: Spec) -> Array | float:
+    def gain_unit(self, spec: Spec) -> Array | float:
         """A cost that is minimized may lie far below its scale, and so must budgets' prices."""
         return self.size if spec.constraints and spec.constraints.minimized else 1.0
 
@@ -68,10 +80,8 @@ class ConstraintPrices:
         if not (spec.constraints and spec.constraints.minimized):
             return remaining
         is_own = jnp.arange(1, 1 + spec.n_resources) == spec.constraints.minimized
-        is_known = is_own & (self.size > 0)
-        return jnp.where(
-            is_known, jnp.minimum(remaining, IMPLIED * self.size * rounds_left), remaining
-        )
+        usual = jnp.where(is_own & (self.size > 0), self.size * rounds_left, jnp.inf)
+        return jnp.minimum(remaining, usual)
 
     def moved(
         self,
@@ -79,22 +89,23 @@ class ConstraintPrices:
         observation: Observation,
         decision: Decision,
         feedback: Feedback,
-        t: Array,
+        age: Array,
+        is_guess: Array | bool,
     ) -> ConstraintPrices:
-        spec = problem.spec
-        assert (constraints := spec.constraints) and observation.slack is not None
+        """After a paid round. A reward that `is_guess` says nothing of the rows that read it."""
+        spec, constraints, unit = problem.spec, problem.spec.constraints, row_scales(problem.spec)
+        assert constraints and observation.slack is not None
         expected = jnp.append(decision.reward_estimate, decision.cost_estimate)
-        seen, unit = jnp.append(feedback.reward, feedback.cost), row_scales(spec)
-        g = -constraints.slack(seen, 1) / unit
-        variance = running_mean(self.variance, g**2, t)
-        size = running_mean(self.size, abs(constraints.gain(expected)) / spec.objective_scale, t)
+        g = -constraints.slack(jnp.append(feedback.reward, feedback.cost), 1) / unit
+        variance = running_mean(self.variance, g**2, age)
+        size = running_mean(self.size, abs(constraints.gain(expected)) / spec.objective_scale, age)
+
         deviation = jnp.sqrt(variance + 1e-20)
         rounds = jnp.maximum(problem.rounds_left(observation.round) - 1, 1).astype(float)
-        spare = (
-            observation.slack / unit - g - reserve(deviation, rounds, one_period(problem).horizon)
-        )
+        spare = observation.slack / unit - g - reserve(problem, deviation, rounds)
         excess = -constraints.slack(expected, 1) / unit - spare / rounds
-        squares = recent_squares(self.squares, excess, t)
-        step = CSTEP * (self.prices + ADD * (size + 1e-9) / jnp.maximum(deviation, 1e-6))
+        excess *= ~(jnp.array([0 in row[:2] for row in constraints.rows]) & is_guess)
+        squares = recent_squares(self.squares, excess, age)
+        step = constraint_step(self.prices, size, deviation)
         prices = adagrad_step(self.prices, step, excess, squares)
         return ConstraintPrices(prices, squares, urgency(spare, deviation, rounds), variance, size)

@@ -12,8 +12,6 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._compose import one_period
 from cbwk_jax.policies._fixed import Unchanging
-from cbwk_jax.policies._queues import advance_queue
-from cbwk_jax.policies._scales import price_step
 from cbwk_jax.types import (
     Decision,
     EarlyFeedback,
@@ -24,6 +22,8 @@ from cbwk_jax.types import (
     State,
     component,
 )
+
+_PRICE_LIMITS = 1e-6, 1e12  # in the scales' units: a price that moves by factors must stay within
 
 
 def _check_auction(problem: Problem) -> None:
@@ -62,6 +62,11 @@ class LinearBid(Unchanging):
         return bid_up_to(problem, observation, self.multiplier * observation.features[0, 0])
 
 
+def moved_price(price: Array, step: Array, excess: Array) -> Array:
+    """λ ← λ (1 + step · excess), but at least λ/2."""
+    return price * jnp.maximum(1 + step * excess, 0.5)
+
+
 @component
 class PacedBid(Policy):
     """The state is λ `[1]`."""
@@ -77,8 +82,7 @@ class PacedBid(Policy):
     def decide(
         self, problem: Problem, state: Array, observation: Observation, draws: Draws
     ) -> Decision:
-        amount = observation.features[0, 0] / jnp.maximum(state[0], 1e-30)
-        return bid_up_to(problem, observation, amount)
+        return bid_up_to(problem, observation, observation.features[0, 0] / state[0])
 
     def advance(
         self,
@@ -88,8 +92,11 @@ class PacedBid(Policy):
         decision: Decision,
         feedback: EarlyFeedback,
     ) -> tuple[Array, Any]:
-        step = price_step(one_period(problem), self.step, is_scaled=True)
-        return advance_queue(state, step * feedback.cost, step * problem.rate), None
+        scales, rounds = problem.spec.scales, problem.rounds_left(observation.round)
+        usual = (one_period(problem).budgets * scales[1:]) ** -0.5
+        excess = feedback.cost - observation.remaining / jnp.maximum(rounds, 1)
+        price = moved_price(state, usual if self.step is None else self.step, excess)
+        return jnp.clip(price, *(x * scales[0] / scales[1:] for x in _PRICE_LIMITS)), None
 
     def learn(self, problem: Problem, state: State, sample: Sample) -> State:
         return state
@@ -106,13 +113,13 @@ def linear_bid(multiplier: float) -> Policy:
 
 @factory
 def paced_bid(*, step: float | None = None) -> Policy:
-    """For `envs.auctions`: bid value/λ, then λ ← [λ + step (cost − b)]⁺ (dual descent).
+    """For `envs.auctions`: bid value/λ, then λ ← λ (1 + step (cost − R/rounds left)).
 
     Under the second-price rule that is the best bid at the price λ, whatever the market. It needs
     no pass over the bids, so it is far faster than a policy with an oracle. λ starts where the
     greatest value would bid the most that a win can cost.
 
     Args:
-        step: By default 1/√T in each target's scale, where T is the length of a period.
+        step: By default 1/√(B × the cost's scale), for one period's budget B.
     """
     return PacedBid(checks.optional_number("step", step, at_least=0))
