@@ -28,6 +28,15 @@ def take(table: Array, *index: Array) -> Array:
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def counted(counts: Array, index: Array, is_counted: Array) -> Array:
+    """One more at this index, if it `is_counted`. Among many, only that entry is touched."""
+    if len(counts) <= 2 * _SHORT:
+        return counts + (jnp.arange(len(counts)) == jnp.where(is_counted, index, -1))
+    place = counts.at[jnp.where(is_counted, index, 0)]
+    one = is_counted.astype(counts.dtype)
+    return place.add(one, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def total(terms: Iterable[Array]) -> Array:
     """The sum of a few arrays, written out so that it fuses."""
     return functools.reduce(operator.add, terms)

@@ -91,6 +91,14 @@ class Environment(ABC):
         @property
         def spec(self) -> Spec: ...
 
+    @property
+    def contexts_ahead(self) -> int:
+        """How many rounds' contexts the kernel draws at once. It changes no result.
+
+        More than 1 pays where rounds are light, and `context` reads a table too large for the cache.
+        """
+        return 1
+
     def instance(self, draws: Draws) -> State:
         """Draw what stays fixed through a trial. None means that all trials share one world.
 
@@ -245,6 +253,10 @@ class EnvironmentWrapper(Environment):
 
     spec: Spec
     env: Environment
+
+    @property
+    def contexts_ahead(self) -> int:
+        return self.env.contexts_ahead
 
     def check_horizon(self, horizon: int) -> None:
         self.env.check_horizon(horizon)

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.arrays import abstract, take
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
-from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round, promised_law
+from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_context, promised_law
 from cbwk_jax.engine.segments import (
     Schedule,
     between_rounds,
@@ -57,10 +57,34 @@ def _start(like: Any, run: Run, rules: Rules) -> Any:
     return jax.tree.map(lambda x, like: x.astype(like.dtype), opening(run, rules), like)
 
 
-@partial(jax.jit, static_argnums=4)
-def _round(run: Run, instance: State, trial: TrialState, t: Array, rules: Rules) -> Any:
+def _context(run: Run, instance: State, t: Array) -> State:
+    return run.env.context(instance, Draws.for_trial(run.seed, run.trial).at(t))
+
+
+@partial(jax.jit, static_argnums=5)
+def _round(
+    run: Run, instance: State, trial: TrialState, t: Array, context: State, rules: Rules
+) -> Any:
     inputs = TrialInputs(run.budgets, Draws.for_trial(run.seed, run.trial), instance)
-    return play_round(run.env, run.policy, inputs, trial, t, rules)
+    return play_context(run.env, run.policy, inputs, trial, t, rules, context)
+
+
+def _each_round(step: Any, draw: Any, n_ahead: int, start: Array, end: Array, carry: Any) -> Any:
+    """Call `step(t, draw(t), carry)`. Reads that are drawn together wait for memory together."""
+    if n_ahead == 1:
+        return lax.fori_loop(start, end, lambda t, carry: step(t, draw(t), carry), carry)
+
+    def batch(place: Any) -> Any:
+        first, until = place[0], jnp.minimum(place[0] + n_ahead, end)
+        drawn = jax.vmap(draw)(jnp.minimum(first + jnp.arange(n_ahead, dtype=first.dtype), end - 1))
+        drawn = lax.optimization_barrier(drawn)  # or each read would move into its own round
+
+        def one(t: Array, carry: Any) -> Any:
+            return step(t, jax.tree.map(lambda x: take(x, t - first), drawn), carry)
+
+        return until, lax.fori_loop(first, until, one, place[1])
+
+    return lax.while_loop(lambda place: place[0] < end, batch, (start, carry))[1]
 
 
 def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules) -> Carry:
@@ -68,15 +92,17 @@ def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules
     points, _, ends = schedule(run.policy, run.problem(rules))
     put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
-    def step(t: Array, carry: Any) -> Any:
-        trial, row = _round(run, instance, carry[0], t, rules)
+    draw = partial(_context, run, instance)
+
+    def step(t: Array, context: State, carry: Any) -> Any:
+        trial, row = _round(run, instance, carry[0], t, context, rules)
         return trial, carry[1] and jax.tree.map(partial(put, index=t), carry[1], row)
 
     def segment(place: Any) -> Any:
         t, i, (trial, curve, trace) = place
         end, point = jnp.asarray(np.stack([ends, points.searchsorted(ends)], 1), jnp.int32)[i]
         until = jnp.minimum(end, chunk[1])
-        trial, trace = lax.fori_loop(t, until, step, (trial, trace))
+        trial, trace = _each_round(step, draw, run.env.contexts_ahead, t, until, (trial, trace))
         trial = flag_nan_state(trial, due=until == end)
         curve = jax.tree.map(partial(put, index=point), curve, totals(trial))
         return until, i + 1, (trial, curve, trace)
@@ -111,7 +137,8 @@ class Stages:
         (times,) = found
         t, chunk = abstract((np.int32(0), np.zeros(3, np.int32)))
         trial, instance, law = opening.eval_shape(run, rules)
-        after, row = _round.eval_shape(run, instance, trial, t, rules)
+        context = jax.eval_shape(_context, run, instance, t)
+        after, row = _round.eval_shape(run, instance, trial, t, context, rules)
         trial = jax.eval_shape(with_settled_types, trial, after)
         curve = stacked(times.points.shape, jax.eval_shape(totals, trial))
         carry = trial, curve, stacked((rules.horizon,), row) if rules.trace else None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import Sum, any_of, if_played, select, take, zeros_like
+from cbwk_jax.core.arrays import Sum, any_of, counted, if_played, select, take, zeros_like
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import period_of
 from cbwk_jax.engine.delays import DelayBuffer, LateRound, empty_buffer
@@ -244,7 +244,7 @@ def absorb(
         state, _ = take_outcome(*round, feedback, is_observed=True)
     before = trial.queue, trial.prices, trial.recorded
     queue, prices, recorded = select(paid, _reports(policy, problem, state), before)
-    pulls = trial.pulls + (jnp.arange(problem.spec.n_actions) == jnp.where(paid, arm, -1))
+    pulls = counted(trial.pulls, arm, paid)
     if tally := trial.tally:
         rewards = jnp.where(paid, jnp.stack([seen[0], feedback.reward]), 0.0)
         tally = tally.after(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,6 +23,12 @@ RULES = ("second_price", "first_price")
 MOST_BIDS = 100_000
 
 
+class Impression(NamedTuple):
+    row: Array
+    value: Array
+    price: Array
+
+
 def outcome(auction: Auction, value: Array, price: Array, arm: Array) -> Array:
     """The value and the payment if the bid is at least the price, and else nothing."""
     bid = auction.bid(arm)
@@ -32,11 +39,10 @@ def outcome(auction: Auction, value: Array, price: Array, arm: Array) -> Array:
 
 @component
 class Auctions(Environment):
-    """A context is a row of `values` and `prices`, and a replayed row's outcome is its mean."""
+    """A context is one of the `rows` of a value and a price. A replayed outcome is its own mean."""
 
     spec: Spec
-    values: Array
-    prices: Array
+    rows: Array
     order: str = static()
 
     @property
@@ -44,39 +50,46 @@ class Auctions(Environment):
         assert self.spec.auction
         return self.spec.auction
 
+    @property
+    def contexts_ahead(self) -> int:
+        return 32 if self.order == "shuffled" else 1
+
+    def _impression(self, row: Array) -> Impression:
+        return Impression(row, take(self.rows, row, 0), take(self.rows, row, 1))
+
     def check_horizon(self, horizon: int) -> None:
-        check_rows_last(self.order, len(self.values), horizon)
+        check_rows_last(self.order, len(self.rows), horizon)
 
-    def context(self, instance: State, draws: Draws) -> Array:
-        n = len(self.values)
+    def context(self, instance: State, draws: Draws) -> Impression:
+        n = len(self.rows)
         if self.order == "shuffled":
-            return quickly_shuffled_row(draws.round, n, draws.at(0).bits("order"))
+            return self._impression(quickly_shuffled_row(draws.round, n, draws.at(0).bits("order")))
         if self.order == "given":
-            return jnp.minimum(draws.round, n - 1).astype(jnp.int32)
-        return draws.integers("context", n)
+            return self._impression(jnp.minimum(draws.round, n - 1).astype(jnp.int32))
+        return self._impression(draws.integers("context", n))
 
-    def features(self, instance: State, context: Array) -> Array:
-        return jnp.full((self.spec.n_arms, 1), take(self.values, context))
+    def features(self, instance: State, context: Impression) -> Array:
+        return jnp.full((self.spec.n_arms, 1), context.value)
 
-    def mean(self, instance: State, context: Array, arm: Array) -> Array:
-        return outcome(self._auction, take(self.values, context), take(self.prices, context), arm)
+    def mean(self, instance: State, context: Impression, arm: Array) -> Array:
+        return outcome(self._auction, context.value, context.price, arm)
 
-    def extreme_arms(self, instance: State, context: Array) -> Array | None:
+    def extreme_arms(self, instance: State, context: Impression) -> Array | None:
         """The least bid that wins, and the greatest."""
-        auction, price, last = self._auction, take(self.prices, context), self.spec.n_arms - 1
+        auction, price, last = self._auction, context.price, self.spec.n_arms - 1
         below = auction.greatest_within(price) % (last + 1)
         return jnp.stack([jnp.minimum(below + (auction.bid(below) < price), last), last])
 
-    def reveal(self, instance: State, context: Array, arm: Array, noise: State) -> Array:
-        price = take(self.prices, context)
+    def reveal(self, instance: State, context: Impression, arm: Array, noise: State) -> Array:
+        price = context.price
         return jnp.where(self._auction.bid(arm) >= price, jnp.stack([jnp.ones(()), price]), 0.0)
 
-    def row(self, context: Array) -> Array:
-        return context
+    def row(self, context: Impression) -> Array:
+        return context.row
 
-    def support(self, instance: State) -> tuple[Array, Array]:
-        n = len(self.values)
-        return jnp.arange(n, dtype=jnp.int32), jnp.full(n, 1 / n)
+    def support(self, instance: State) -> tuple[Impression, Array]:
+        n = len(self.rows)
+        return jax.vmap(self._impression)(jnp.arange(n, dtype=jnp.int32)), jnp.full(n, 1 / n)
 
     def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
         if self.order == "given":
@@ -126,24 +139,24 @@ class DrawnAuctions(Auctions):
     by_value: PricesByValue
     distinct: tuple[Array, Array]
 
-    def mean(self, instance: State, context: Array, arm: Array) -> Array:
+    def mean(self, instance: State, context: Impression, arm: Array) -> Array:
         bid = self._auction.bid(arm)
-        chance, price = self.by_value.beaten(context, bid)
+        chance, price = self.by_value.beaten(context.row, bid)
         paid = bid if self._auction.is_first_price else price
-        return chance * jnp.stack([take(self.values, context), paid])
+        return chance * jnp.stack([context.value, paid])
 
-    def extreme_arms(self, instance: State, context: Array) -> Array | None:
+    def extreme_arms(self, instance: State, context: Impression) -> Array | None:
         is_alone = self.by_value.largest == 1
         return Auctions.extreme_arms(self, instance, context) if is_alone else None
 
-    def noise(self, draws: Draws) -> Array:
+    def noise(self, draws: Draws) -> Impression:
         return self.context(None, draws)
 
-    def observe(self, mean: Array, arm: Array, noise: Array) -> Array:
+    def observe(self, mean: Array, arm: Array, noise: Impression) -> Array:
         return Auctions.mean(self, None, noise, arm)
 
-    def support(self, instance: State) -> tuple[Array, Array]:
-        return self.distinct
+    def support(self, instance: State) -> tuple[Impression, Array]:
+        return jax.vmap(self._impression)(self.distinct[0]), self.distinct[1]
 
 
 def _arm_costs(prices: np.ndarray, bids: np.ndarray, is_first_price: bool, most: float) -> Any:
@@ -234,9 +247,9 @@ def auctions(
         n_revealed=2,
         auction=Auction.of(bids, is_first_price),
     )
-    rows = jnp.array(values), jnp.array(prices)
+    rows = jnp.asarray(np.c_[values, prices])
     if order != "random":
-        return Auctions(spec, *rows, order)
+        return Auctions(spec, rows, order)
     _, firsts, counts = np.unique(values, return_index=True, return_counts=True)
     distinct = jnp.asarray(firsts, jnp.int32), jnp.asarray(counts / len(values), float)
-    return DrawnAuctions(spec, *rows, order, PricesByValue.of(values, prices), distinct)
+    return DrawnAuctions(spec, rows, order, PricesByValue.of(values, prices), distinct)

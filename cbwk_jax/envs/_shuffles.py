@@ -41,7 +41,8 @@ def quickly_shuffled_row(t: Array, n: int, key: Array) -> Array:
     Rogaway 2002). That takes a tenth of the steps, but mixes too little among few rows."""
     if n < _FEW_ROWS:
         return shuffled_row(t, n, key)
-    sides = np.array([width := math.isqrt(n - 1) + 1, -(-n // width)], np.uint32)
+    width = min(range(math.isqrt(n), math.isqrt(n) // 2, -1), key=lambda width: -n % width)
+    sides = np.array([width, -(-n // width)], np.uint32)
     keys = [_mixed(key + np.uint32(i)) for i in range(_FEISTEL_STEPS)]
 
     def permuted(place: Array) -> Array:

@@ -204,6 +204,14 @@ class Writer:
         given = f"{places}, i32 {alignment}, {mask} splat (i1 true), {result} poison"
         return self.do(f"call {result} {name}({given})", element, width)
 
+    def scatter(self, values: Value, base: Value, offsets: Value, alignment: int) -> None:
+        width, element = offsets.width, values.element
+        places = self.do(f"getelementptr {element}, {base}, {offsets}", "ptr", width)
+        name = f"@llvm.masked.scatter.{_suffix(element, width)}.v{width}p0"
+        mask = vector_type("i1", width)
+        self.globals[f"declare void {name}({values.type}, {places.type}, i32, {mask})"] = None
+        self.do(f"call void {name}({values}, {places}, i32 {alignment}, {mask} splat (i1 true))")
+
     def any(self, flags: Value) -> Value:
         name = f"llvm.vector.reduce.or.{_suffix('i1', flags.width)}"
         return self.call(name, "i1", 0, flags) if flags.width else flags
@@ -255,13 +263,20 @@ class Writer:
         either = self.apply("or", "u", self.cast("bitcast", best, bits), nan)
         return self.cast("bitcast", either, a.element)
 
+    def _saturated(self, x: Value, old: np.dtype, new: np.dtype) -> Value:
+        """As in XLA, where a NaN gives 0. LLVM's own intrinsic takes a vector apart on x86."""
+        least, most = np.iinfo(new).min, np.iinfo(new).max
+        low, past = (constant(float(end), old) for end in (least, most + 1))
+        inside = self.cast("fptosi" if new.kind == "i" else "fptoui", x, element_type(new))
+        outside = self.select(self.apply("le", "f", x, low), constant(least, new), constant(0, new))
+        found = self.select(self.apply("lt", "f", low, x), inside, outside)
+        return self.select(self.apply("le", "f", past, x), constant(most, new), found)
+
     def convert(self, x: Value, old: np.dtype, new: np.dtype) -> Value:
         element, wider = element_type(new), new.itemsize > old.itemsize or old.kind == "b"
         if new.kind == "f":
             from_float = "fpext" if wider else "fptrunc"
             return self.cast({"f": from_float, "i": "sitofp"}.get(old.kind, "uitofp"), x, element)
-        if old.kind == "f":  # as in XLA, it saturates, and a NaN gives 0
-            types = f"{_suffix(element, x.width)}.{_suffix(x.element, x.width)}"
-            name = f"llvm.fpto{'s' if new.kind == 'i' else 'u'}i.sat.{types}"
-            return self.call(name, element, x.width, x)
+        if old.kind == "f":
+            return self._saturated(x, old, new)
         return self.cast(("sext" if old.kind == "i" else "zext") if wider else "trunc", x, element)

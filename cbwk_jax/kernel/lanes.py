@@ -69,6 +69,8 @@ class InLanes(Renderer):
         if x is None:
             return True
         is_worth_it = x.size <= 16 * SMALL or buffer.traffic > 4 * x.size
+        # Counts that fit the cache are then raised by one gather and one scatter.
+        is_worth_it |= self._gathers and x.dtype.kind == "i" and x.size <= 128 * SMALL
         return x in self.plan.varying and x.size > 0 and is_worth_it
 
     def _held(self, x: Node) -> Shape:

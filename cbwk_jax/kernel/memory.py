@@ -187,11 +187,12 @@ class Memory:
         is_near = math.prod(self.shape) * self.lanes < 2**31
         return self.gathers and not self.is_scattered and self.item_size >= 4 and is_near
 
-    def _gathered(self, w: Writer, place: Index) -> Value:
+    def _spread_out(self, w: Writer, place: Index) -> tuple[Value, Value, int]:
+        """A base, each lane's offset from it, and their alignment."""
         shared, own = place.split()
         offsets = own * self.lanes + side_by_side(self.lanes) if self.interleaved else own
         (base,) = self._pointers(w, shared)
-        return w.gather(self.element, base, offsets.value(w), self.item_size)
+        return base, offsets.value(w), self.item_size
 
     def load(self, w: Writer, places: Sequence[Index]) -> list[Value]:
         found: dict[Index, Value] = {}
@@ -207,7 +208,7 @@ class Memory:
                 columns = _transposed(w, chunks, _CHUNK // self.item_size)
                 found.update((place + i, column) for i, column in enumerate(columns))
             elif self._may_gather:
-                found[place] = self._gathered(w, place)
+                found[place] = w.gather(self.element, *self._spread_out(w, place))
             else:
                 found[place] = w.pack([self._read(w, p, 0) for p in self._pointers(w, place)])
         if self.dtype.kind == "b":
@@ -230,6 +231,9 @@ class Memory:
         pointers, kind = self._pointers(w, place), self.dtype.kind
         if len(pointers) == 1 or not self.interleaved:  # where two lanes may be the same run
             return self.store(w, place, w.apply("add", kind, *self.load(w, [place]), value))
+        if self._may_gather:
+            total = w.apply("add", kind, *self.load(w, [place]), value)
+            return w.scatter(total, *self._spread_out(w, place))
         for i, pointer in enumerate(pointers):
             total = w.apply("add", kind, self._read(w, pointer, 0), w.lane(value, i))
             w.do(f"store {total}, {pointer}, align {self.item_size}")

@@ -22,6 +22,7 @@ from jax.extend.core import Literal
 from cbwk_jax.kernel import arrays, indexing, linalg, maths, random
 from cbwk_jax.kernel import graph as g
 from cbwk_jax.kernel.graph import Graph, Node, Unsupported
+from cbwk_jax.kernel.plan import SMALL
 
 _DTYPES = {
     "bool",
@@ -337,7 +338,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "bitcast_convert_type": lambda x, *, new_dtype: g.bitcast(x, new_dtype),
     "copy": lambda x: x,
     "stop_gradient": lambda x: x,
-    "optimization_barrier": lambda *args: args,
+    "optimization_barrier": lambda *args: [g.copy(x) if x.size > SMALL else x for x in args],
     "device_put": lambda *args: args,
     # Shapes
     "iota": lambda *, dtype, shape, dimension: g.convert(g.iota(shape, dimension), dtype),
