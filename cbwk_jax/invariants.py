@@ -147,7 +147,7 @@ def _charged(trials: Trials, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
     sizes = abs(estimate) + np.nan_to_num(rate, posinf=0)[:, None, None]
     if trials.constraints is None:
         return estimate, sizes
-    rows, terms = _rows(trials, trace.reward_estimate, estimate)
+    rows, terms = _rows(trials, trace.reward_seen, trace.cost_seen)
     terms += abs(trials.constraints.uses(np.eye(len(trials.scales)))) @ trials.scales  # type: ignore[arg-type]
     return np.concatenate([estimate, rows], axis=3), np.concatenate([sizes, terms], axis=3)
 
@@ -211,7 +211,8 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
     if (law := trials.queue_law) is not None:
         gain, target = (np.asarray(x)[:, None, None] for x in (law.gain, law.target))
         moving = (paid & (t >= np.asarray(law.start)[:, None, None]))[..., None]
-        estimate, sizes = _charged(trials, trace)
+        each = *_charged(trials, trace), before, queue
+        estimate, sizes, before, queue = (x[..., : gain.shape[-1]] for x in each)
         excess = moving * gain * (estimate - target)
         rounding = eps * moving * (before + abs(gain) * (sizes + abs(target)))
         yield from _queue_findings(before, queue, excess, rounding)

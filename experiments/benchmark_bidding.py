@@ -42,7 +42,7 @@ def main() -> None:
     for name, run in runs.items():
         (reward, spent), seconds = run["result"][0].mean(axis=0), run["seconds"]
         print(
-            f"{name}: {seconds:.3f} s, {n * len(rows) / seconds / 1e6:.0f} million rounds a second, "
+            f"{name}: {seconds:.3f} s, {n * len(rows) / seconds / 1e6:.0f} million a second, "
             f"{seconds / runs['cbwk-jax']['seconds']:.2f} of our time; "
             f"reward {reward:.2f}, spent {spent:.0f}"
         )

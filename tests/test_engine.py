@@ -249,9 +249,9 @@ def test_refits_run_on_schedule_and_for_live_trials_only(on_cpu):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"budgets": [5, -1]}, r"budgets\[1\] must be above 0, got -1"),
+        ({"budgets": [5, -1]}, r"budgets\[1\] must be at least 0, got -1"),
         ({"budgets": [np.nan]}, r"budgets\[0\].*nan"),
-        ({"budgets": [1e60]}, r"budgets\[0\] must be finite in float32, got 1e\+60"),
+        ({"budgets": [1e60]}, r"budgets\[0\] must be finite in float32, or inf, got 1e\+60"),
         ({"budgets": [[1, 2, 3]]}, r"budgets.*\[n, 2\].*\[1, 3\]"),
         ({"budgets": []}, "budgets"),
         ({"budgets": ["5"]}, "budgets.*'5'"),

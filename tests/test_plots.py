@@ -161,4 +161,4 @@ def test_a_root_sign_reaches_latex_with_its_operand():
     names = {"√T": r"$\sqrt{T}$", "2√(T ln T)%": r"2$\sqrt{\mbox{T ln T}}$\%", "√": r"$\surd$"}
     results = cb.study({"e": ENV}, {"a": cb.policies.fixed(0)}, [20], dict.fromkeys(names, 5))
     table = cb.summary(results, latex=True)
-    assert all(f" {cell} &" in table for cell in names.values())
+    assert all(f"& {cell} " in table for cell in names.values())

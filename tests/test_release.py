@@ -45,6 +45,7 @@ def totals(trials):
 def test_every_factory_has_a_case():
     exported = {*envs.__all__, *oracles.__all__, *policies.__all__}
     inside_other_cases = {"compose", "forgetting", "ridge", "linear_class", "delayed", "phases"}
+    inside_other_cases |= {"auctions", "kaplan_meier", "linear_bid", "paced_bid"}  # test_auctions
     no_factories = {"Pacing", "Selection", "FunctionClass", "encoder"}
     assert exported - set(NAMES) == inside_other_cases | no_factories
 

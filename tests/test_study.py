@@ -117,7 +117,7 @@ def test_another_experiment_is_refused_even_at_a_new_horizon(tmp_path, change, m
         ({"horizons": [16, 16]}, "different integers"),
         ({"horizons": [1e3]}, "plain integer"),
         ({"budgets": [5]}, "budgets must be a dict"),
-        ({"budgets": {"b": lambda T: 20 - T}}, "horizon 40: budget 'b' must be above 0"),
+        ({"budgets": {"b": lambda T: 20 - T}}, "horizon 40: budget 'b' must be at least 0"),
         ({"policies": {"p": lambda env, T: arms(T // 20)}}, "same points in every cell"),
     ],
 )
@@ -155,11 +155,11 @@ def test_environments_may_differ_in_arms_and_resources(tmp_path):
 @pytest.mark.parametrize("engine", ["auto", "scan"])
 @pytest.mark.thorough(engine=["scan"])
 def test_tune_picks_for_each_budget_on_other_trials_and_says_when_on_the_edge(engine, monkeypatch):
-    def watch(points, job, *rest, rewards=tuning._rewards):
+    def watch(points, job, *rest, rewards=tuning._scores):
         assert job.first_trial >= 2**31
         return rewards(points, job, *rest)
 
-    monkeypatch.setattr(tuning, "_rewards", watch)
+    monkeypatch.setattr(tuning, "_scores", watch)
     policies = {"tuned": cb.tune(arms(), n_trials=4), "fixed": arms()}
     with pytest.warns(UserWarning, match="'tuned' in 2 of 3 cells, as with i=0"):
         results = cb.sweep(ENVS["low"], policies, 40, [5, 21, 50], 4, engine=engine)
@@ -227,7 +227,7 @@ def test_digits_follow_the_interval():
 def test_latex_escapes_names(tmp_path):
     policies = {"[a_b] 5% & $": cb.policies.fixed(0)}
     text = cb.summary(study(policies=policies, horizons=[16]), latex=True)
-    assert r"High, \#2 & 16 & {[a\_b] 5\% \& \$} & plenty & $9.6000" in text and "√" not in text
+    assert r"High, \#2 & 16 & {[a\_b] 5\% \& \$} & $9.6000" in text and "√" not in text
     if shutil.which("pdflatex"):
         page = r"\documentclass{article}\begin{document}" + text + r"\end{document}"
         (tmp_path / "t.tex").write_text(page)

@@ -227,7 +227,7 @@ def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, 
     extended = sample_sweep(folder, 4)
     xr.testing.assert_equal(extended.reward[..., :3], stored.reward)
     xr.testing.assert_identical(cb.load(folder), extended)
-    assert stored.attrs["format"] == version and extended.attrs["format"] == 4
+    assert stored.attrs["format"] == version and extended.attrs["format"] == 5
     assert stored.attrs["engine"] == extended.attrs["engine"] == engine
     assert all(contents(folder)[name] == before[name] for name in before if name.endswith("npz"))
 

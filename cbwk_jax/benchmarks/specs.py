@@ -71,7 +71,7 @@ class BenchmarkSpec:
         if self.carry_over and n > MOST_CARRIED and not programs.is_steady(pieces):
             raise NoBenchmarkError(
                 f"with carry_over this benchmark takes up to {MOST_CARRIED} periods times "
-                f"resources and constraints, got {n}",
+                f"resources{' and constraints' * bool(env.spec.constraints)}, got {n}",
                 "Use fewer periods",
             )
         return pieces

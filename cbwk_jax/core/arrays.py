@@ -23,7 +23,7 @@ def by_compiler(kernel: Callable[[], Any], xla: Callable[[], Any]) -> Any:
     return jax.lax.platform_dependent(cbwk_kernel=kernel, default=xla)
 
 
-def take(table: Array, *index: Array) -> Array:
+def take(table: Array, *index: Array | int) -> Array:
     """table[index], for indices known to be in range: the checks cost more than the copy."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

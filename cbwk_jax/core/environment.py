@@ -95,7 +95,7 @@ class Environment(ABC):
     def contexts_ahead(self) -> int:
         """How many rounds' contexts the kernel draws at once. It changes no result.
 
-        More than 1 pays where rounds are light, and `context` reads a table too large for the cache.
+        More than 1 pays if rounds are light, and `context` reads a table that outgrows the cache.
         """
         return 1
 

@@ -225,7 +225,7 @@ class Budget:
 class QueueLaw:
     """A policy's promise that Q ← [Q + gain·(cost_estimate − target)]⁺ from round `start` on.
 
-    A constraint's queue has its row of the decision's estimates in place of the `cost_estimate`.
+    A constraint's queue has its row of the observed outcome in place of the `cost_estimate`.
     """
 
     gain: Array

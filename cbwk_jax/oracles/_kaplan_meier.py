@@ -18,6 +18,7 @@ from cbwk_jax.oracles._forgetting import forgetting
 from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
 
 _NINETY_PERCENT = 1.645
+_FADE = 0.9  # of an auction for each new one, so that early shares, which were guesses, give way
 
 
 @component
@@ -98,6 +99,8 @@ class KaplanMeier(Oracle):
             shares = _chances_of_levels(chances_to_lose(hazard), hazard) * is_covered
             ended = shares / shares.sum()
             reached = jnp.maximum(1 - jnp.cumsum(ended) + ended, ended) * is_covered
+            kept = 1 - sample.weight * _FADE / (state.reached[0] + 2)
+            state = self.forget(task, state, kept, sample.round)
         else:
             price = jnp.minimum(price, take(bids, sample.arm))
             reached = jnp.append(True, bids[:-1] < price)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import first_largest, take
+from cbwk_jax.core.arrays import first_largest, if_played, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.allocations import constrained_plans, priced_plans
+from cbwk_jax.policies._auto_prices import running_mean
 from cbwk_jax.policies._compose import lagrangian, one_period
 from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.policies._learner import checked_learner
@@ -39,13 +40,17 @@ _MARGIN = 0.1  # times √T and a constraint's scale: how far inside its bound a
 
 @component
 class Plan:
-    """`rules` are from `priced_plans`. The rest are those of the last contexts."""
+    """`rules` are from `priced_plans`. The next three are those of the last contexts.
+
+    `optimism` `[C]` is the running mean of how far the constraints' rows passed their estimates.
+    """
 
     learned: list[State]
     rules: Array
     features: Array
     means: Array | None
     available: Array | None
+    optimism: Array | None = None
 
 
 @component
@@ -62,6 +67,7 @@ class Resolving(Planner):
             jnp.zeros((self.window, spec.n_arms, spec.n_features)),
             jnp.zeros((self.window, 1 + k, spec.n_arms)) if self.sees_means else None,
             jnp.zeros((self.window, spec.n_actions), bool) if spec.restricts_arms else None,
+            jnp.zeros(spec.constraints.count) if spec.constraints else None,
         )
 
     def decide(
@@ -109,6 +115,11 @@ class Resolving(Planner):
             (state.features, state.means, state.available),
             (observation.features, means, observation.available),
         )
+        if (constraints := problem.spec.constraints) and state.optimism is not None:
+            errors = jnp.append(feedback.reward, feedback.cost)
+            errors -= jnp.append(decision.reward_estimate, decision.cost_estimate)
+            after = running_mean(state.optimism, constraints.uses(errors), observation.round)
+            state = replace(state, optimism=if_played(feedback.played, after, state.optimism))
         return replace(state, features=features, means=means, available=available), None
 
     def prices(self, problem: Problem, state: Plan) -> Array:
@@ -120,11 +131,12 @@ class Resolving(Planner):
         means = self.outlooks(problem, state.learned, budget, *seen)
         is_seen = jnp.arange(self.window) < budget.round
         contexts = jnp.where(is_seen, means, 0.0), is_seen.astype(float)
-        if budget.slack is None:
+        if budget.slack is None or state.optimism is None:
             return priced_plans(*contexts, rate)
         rounds = problem.rounds_left(budget.round)
         margin = _MARGIN * row_scales(problem.spec) * one_period(problem).horizon ** 0.5
-        return constrained_plans(problem.spec, *contexts, rate, (budget.slack - margin) / rounds)
+        slack = (budget.slack - margin) / rounds - state.optimism
+        return constrained_plans(problem.spec, *contexts, rate, slack)
 
 
 @factory
@@ -140,7 +152,8 @@ def resolving(
     """Solve the fluid program on r̂ and č with what is left, and play as its solution does.
 
     The solution is a mix of K + 1 price vectors. Each round draws one, and plays the best
-    affordable arm at those prices. Until it first solves, everything is free.
+    affordable arm at those prices. Until it first solves, everything is free. It aims inside a
+    constraint's bound, by a small margin and by how optimistic its estimates have been.
 
     Args:
         oracle: As in `aupd`.

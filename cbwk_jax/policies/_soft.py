@@ -121,9 +121,15 @@ class WithConstraints(Pacing):
         decision: Decision,
         feedback: Feedback,
     ) -> State:
-        gain, uses = _outcome(problem.spec, decision.reward_estimate, decision.cost_estimate)
+        """A constraint is charged what was observed. Optimistic estimates would leave it short by
+        their widths, and no stop makes up for that."""
+        gain = gain_and_uses(problem.spec, decision.reward_estimate, decision.cost_estimate)[0]
+        heard, k = (
+            Feedback(*_outcome(problem.spec, feedback.reward, feedback.cost)),
+            len(feedback.cost),
+        )
+        uses = jnp.append(decision.cost_estimate, heard.cost[k:])
         chosen = replace(decision, reward_estimate=gain, cost_estimate=uses)
-        heard = Feedback(*_outcome(problem.spec, feedback.reward, feedback.cost))
         seen = _observation(problem, observation)
         return self.rule.update(_problem(problem), state, seen, chosen, heard)
 
@@ -147,5 +153,9 @@ class WithConstraints(Pacing):
         return self.rule.queue(_problem(problem), state)
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law = self.rule.queue_law(_problem(problem))
-        return law and replace(law, target=law.target - _raised_by(problem.spec))
+        """With late feedback, a trace does not show what the constraints were charged."""
+        spec = problem.spec
+        if (law := self.rule.queue_law(_problem(problem))) is None:
+            return None
+        n = spec.n_resources if spec.delays else spec.n_prices
+        return replace(law, gain=law.gain[:n], target=(law.target - _raised_by(spec))[:n])

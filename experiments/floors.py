@@ -1,0 +1,75 @@
+"""The cheapest way to keep the quality of model routing above a floor."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import cbwk_jax as cb
+from cbwk_jax import oracles, policies
+
+FLOORS = 0.85, 0.88, 0.90
+COLUMNS: Any = {"context": "prompt", "arm": "model", "reward": "quality", "costs": "cost_usd"}
+
+
+def queue_rule(v_scale: float) -> Any:
+    return policies.aupd(oracles.bayes(), v_scale=v_scale)
+
+
+def dual_descent(step: float, margin: float) -> Any:
+    return policies.pgd(oracles.bayes(), step=step, margin=margin)
+
+
+def log_barrier(gamma: float, step: float) -> Any:
+    return policies.lagrange_cbwlc(oracles.bayes(), gamma=gamma, step=step)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="llm-routing.csv")
+    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=5000)
+    options = parser.parse_args()
+    frame = pd.read_csv(options.file)
+    world = {"features": ["task"], "order": "shuffled", "shared_context": True}
+    env, horizon = cb.envs.from_frame(frame, **COLUMNS, **world), frame.prompt.nunique()
+    rivals = {
+        "auto": policies.auto(),
+        "aupd": policies.aupd(oracles.bayes()),
+        "aupd, tuned": cb.tune(cb.grid(queue_rule, v_scale=[0.3, 1, 3, 10, 30, 100]), n_trials=64),
+        "pgd": policies.pgd(oracles.bayes()),
+        "pgd, tuned": cb.tune(
+            cb.grid(dual_descent, step=[1e-6, 1e-5, 1e-4, 1e-3], margin=[0.003, 0.01, 0.03, 0.1]),
+            n_trials=64,
+        ),
+        "lagrange_cbwlc": policies.lagrange_cbwlc(oracles.bayes()),
+        "lagrange_cbwlc, tuned": cb.tune(
+            cb.grid(log_barrier, gamma=[1e4, 1e5, 1e6], step=[0.1, 0.3, 1]), n_trials=64
+        ),
+        "resolving": policies.resolving(oracles.bayes()),
+        "best mix": policies.best_mix(env),
+        "best arm": policies.best_mix(env, one_arm=True),
+    }
+    by_task = frame.assign(
+        **frame.groupby(["task", "model"])[["quality", "cost_usd"]].transform("mean")
+    )
+    by_task = cb.envs.from_frame(by_task, **COLUMNS, **world)
+    for floor in FLOORS:
+        stated: Any = {"constraints": [cb.at_least("reward", floor)], "minimize": "cost_usd"}
+        job = horizon, [math.inf], options.trials, options.seed
+        table = cb.summary(cb.sweep(env, rivals, *job, progress=False, **stated))
+        dollars = table[["spent", "spent_low", "spent_high"]] * 1000 / horizon
+        shown = (
+            table[["policy", "met", "choice"]].join(dollars).assign(quality=table.reward / horizon)
+        )
+        plan = cb.fluid_value(by_task, horizon, [math.inf], **stated).item() * 1000 / horizon
+        print(f"Floor {floor}, dollars a thousand; the best plan by task costs {plan:.3f}")
+        print(shown.to_string(index=False, float_format="{:.3f}".format), flush=True)
+
+
+if __name__ == "__main__":
+    main()
