@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="llm-routing.csv")
     parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=5000)
+    parser.add_argument("--seed", type=int, default=6000)
     options = parser.parse_args()
     frame = pd.read_csv(options.file)
     world = {"features": ["task"], "order": "shuffled", "shared_context": True}
@@ -40,15 +40,19 @@ def main() -> None:
     rivals = {
         "auto": policies.auto(),
         "aupd": policies.aupd(oracles.bayes()),
-        "aupd, tuned": cb.tune(cb.grid(queue_rule, v_scale=[0.3, 1, 3, 10, 30, 100]), n_trials=64),
+        "aupd, tuned": cb.tune(
+            cb.grid(queue_rule, v_scale=[1, 10, 30, 100, 300, 1000]), n_trials=64
+        ),
         "pgd": policies.pgd(oracles.bayes()),
         "pgd, tuned": cb.tune(
-            cb.grid(dual_descent, step=[1e-6, 1e-5, 1e-4, 1e-3], margin=[0.003, 0.01, 0.03, 0.1]),
+            cb.grid(
+                dual_descent, step=[3e-5, 1e-4, 3e-4, 1e-3, 3e-3], margin=[0.001, 0.003, 0.01, 0.03]
+            ),
             n_trials=64,
         ),
         "lagrange_cbwlc": policies.lagrange_cbwlc(oracles.bayes()),
         "lagrange_cbwlc, tuned": cb.tune(
-            cb.grid(log_barrier, gamma=[1e4, 1e5, 1e6], step=[0.1, 0.3, 1]), n_trials=64
+            cb.grid(log_barrier, gamma=[1e4, 1e5, 1e6, 1e7], step=[0.3, 1, 3, 10]), n_trials=64
         ),
         "resolving": policies.resolving(oracles.bayes()),
         "best mix": policies.best_mix(env),

@@ -14,7 +14,7 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles import bayes, forgetting, kaplan_meier
 from cbwk_jax.oracles._prior import without_default_prior
-from cbwk_jax.policies._auto_constraints import ConstraintPrices, is_reward_guessed
+from cbwk_jax.policies._auto_constraints import MOST_FEATURES, ConstraintPrices, is_reward_guessed
 from cbwk_jax.policies._auto_prices import (
     first_prices,
     pressure,
@@ -176,10 +176,9 @@ class Auto(Learning):
         is_apart = spec.shared_context or (scaling is not None and scaling.in_blocks)
         costs = untried_as_free(beliefs) if is_apart else beliefs.mean[1:]
         d = max(spec.n_features if scaling is None else len(scaling.centre), 1)
-        (remaining, rounds), worth = _left_in_all(problem, observation), state.worth(spec)
-        if state.constraints is not None:
-            remaining = state.constraints.spendable(spec, remaining, rounds)
-        reward, costs = optimistic_point(beliefs, costs, worth, (remaining, rounds), d)
+        d = min(d, MOST_FEATURES) if spec.constraints else d
+        left, worth = _left_in_all(problem, observation), state.worth(spec)
+        reward, costs = optimistic_point(beliefs, costs, worth, left, d)
         if state.refused is not None:
             costs = jnp.where(state.plays > 0, costs, jnp.maximum(costs, state.refused))
         scores = lagrangian(worth[0] * reward, costs, -worth[1:])

@@ -17,6 +17,7 @@ from cbwk_jax.types import Decision, Feedback, Observation, Problem, Spec, compo
 
 STEP, FIRST_STEP = 0.3, 0.1
 RESERVE = 0.5
+MOST_FEATURES = 4  # that damp exploration, since one overlooked arm can put a bound out of reach
 URGENCY, MOST_URGENT = 0.7, 3.0
 
 
@@ -74,14 +75,6 @@ class ConstraintPrices:
         """`[1 + K]`, what each target is worth before the budgets are priced."""
         prices = jnp.append(jnp.zeros(spec.n_resources), self.in_own_units(spec))
         return spec.worth(prices) * (spec.scales / spec.objective_scale)
-
-    def spendable(self, spec: Spec, remaining: Array, rounds_left: Array) -> Array:
-        """To explore by, a cost that is minimized counts as a budget of what it usually takes."""
-        if not (spec.constraints and spec.constraints.minimized):
-            return remaining
-        is_own = jnp.arange(1, 1 + spec.n_resources) == spec.constraints.minimized
-        usual = jnp.where(is_own & (self.size > 0), self.size * rounds_left, jnp.inf)
-        return jnp.minimum(remaining, usual)
 
     def moved(
         self,
