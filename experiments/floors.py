@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="llm-routing.csv")
     parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=6000)
+    parser.add_argument("--seed", type=int, default=7000)
     options = parser.parse_args()
     frame = pd.read_csv(options.file)
     world = {"features": ["task"], "order": "shuffled", "shared_context": True}

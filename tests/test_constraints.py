@@ -143,6 +143,14 @@ def test_policies_come_near_the_floor_and_the_least_cost(name):
     assert name != "auto" or trials.met >= 0.95
 
 
+def test_a_first_outcome_on_the_bound_does_not_send_autos_price_up():
+    """The right price is at most (8 − 2)/(1 − 0.75). Some trials begin with the middle arm."""
+    floor = {"constraints": [cb.at_least("reward", 0.75)], "minimize": "usd"}
+    quiet = arms([0.5, 0.75, 1.0], [1, 2, 8], resource_names=["usd"], noise=[0, 0.1])
+    trials = cb.run_trials(quiet, policies.auto(), 2000, [math.inf], 32, **floor)
+    assert trials.curve.prices[0, :, 0, 1].max() < 10 * 24 and trials.met == 1
+
+
 @pytest.mark.thorough
 def test_auto_meets_the_routing_floors_for_less_than_the_tuned_queue_rule(shared):
     columns = {"context": "prompt", "arm": "model", "reward": "quality", "costs": "cost_usd"}

@@ -15,7 +15,7 @@ from cbwk_jax.policies._paced import adagrad_step
 from cbwk_jax.policies._soft import row_scales
 from cbwk_jax.types import Decision, Feedback, Observation, Problem, Spec, component
 
-STEP, FIRST_STEP = 0.3, 0.1
+STEP, FIRST_STEP, FIRST_DEVIATION = 0.3, 0.1, 0.5
 RESERVE = 0.5
 MOST_FEATURES = 4  # that damp exploration, since one overlooked arm can put a bound out of reach
 URGENCY, MOST_URGENT = 0.7, 3.0
@@ -33,9 +33,13 @@ def urgency(spare: Array, deviation: Array, rounds_left: Array) -> Array:
     return jnp.exp(jnp.clip(-URGENCY * z, -MOST_URGENT, MOST_URGENT))
 
 
-def constraint_step(prices: Array, size: Array, deviation: Array) -> Array:
-    """η: a price moves with its own size, and with the objective's for each deviation of g."""
-    return STEP * (prices + FIRST_STEP * (size + 1e-9) / jnp.maximum(deviation, 1e-6))
+def constraint_step(prices: Array, size: Array, variance: Array, round: Array) -> Array:
+    """η: a price moves with its own size, and with the objective's for each deviation of g.
+
+    The first outcomes may lie on the bound by chance, so a guess at that deviation fades out.
+    """
+    deviation = jnp.sqrt(variance + FIRST_DEVIATION**2 / (round + 1))
+    return STEP * (prices + FIRST_STEP * (size + 1e-9) / deviation)
 
 
 def is_reward_guessed(awaited: Awaited | None, plays: Array, arm: Array) -> Array | bool:
@@ -99,6 +103,6 @@ class ConstraintPrices:
         excess = -constraints.slack(expected, 1) / unit - spare / rounds
         excess *= ~(jnp.array([0 in row[:2] for row in constraints.rows]) & is_guess)
         squares = recent_squares(self.squares, excess, age)
-        step = constraint_step(self.prices, size, deviation)
+        step = constraint_step(self.prices, size, variance, age)
         prices = adagrad_step(self.prices, step, excess, squares)
         return ConstraintPrices(prices, squares, urgency(spare, deviation, rounds), variance, size)
