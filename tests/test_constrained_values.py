@@ -126,7 +126,8 @@ def test_under_jit_what_cannot_be_met_is_nan():
     np.testing.assert_allclose(found, [20, np.nan], rtol=1e-5)
 
 
-def test_budgets_of_zero_and_infinity_need_no_constraints():
-    env = arms([0.25, 0.9, 0.1], [0, 3, -1])
+@pytest.mark.parametrize(("last_cost", "at_zero"), [(-1, 2 * 0.9 + 6 * 0.1), (1e-9, 8 * 0.05)])
+def test_budgets_of_zero_and_infinity_need_no_constraints(last_cost, at_zero):
+    env = arms([0.05, 0.9, 0.1], [0, 3, last_cost])
     found = cb.fluid_value(env, 8, [0, math.inf]).ravel()
-    np.testing.assert_allclose(found, [2 * 0.9 + 6 * 0.1, 8 * 0.9], rtol=1e-4)
+    np.testing.assert_allclose(found, [at_zero, 8 * 0.9], rtol=1e-4)

@@ -163,10 +163,10 @@ def test_auto_meets_the_routing_floors_for_less_than_the_tuned_queue_rule(shared
 
 
 def test_a_budget_of_zero_leaves_the_free_arms_and_an_infinite_one_is_no_limit():
-    env = arms([0.25, 1.0], [0, 1])
+    env = arms([0.25, 0.6, 1.0], [0, 0.5, 1], noise=[0.1, 0])
     trials = cb.run_trials(env, policies.auto(), 200, [0, math.inf], 4, stop="skip", trace=True)
-    assert not trials.spent[0].any() and (trials.reward[0] > 0.25 * 195).all()
-    assert (trials.reward[1] > 195).all() and "within_budget" in cb.invariants.check(trials)
+    assert not trials.spent[0].any() and (trials.reward[0] > 0.25 * 190).all()
+    assert (trials.reward[1] > 190).all() and "within_budget" in cb.invariants.check(trials)
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_a_policy_that_ignores_the_floor_is_never_the_best():
     assert len(bold) == 1 and bold[0].startswith("mid &")
     for plot in (cb.plots.violation, cb.plots.regret, cb.plots.spending):
         names = [x.get_text() for x in plot(results, budget=math.inf).get_legend().texts]
-        assert names == ["low (misses constraints)", "mid", "top"]
+        assert names == ["low (misses constraints)", "mid", "top (misses constraints at B = 16)"]
     pyplot.close("all")
 
 

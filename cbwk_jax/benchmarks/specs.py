@@ -89,7 +89,7 @@ class BenchmarkSpec:
         spec, may_stop = env.spec, jnp.bool_(True)
         if spec.constraints:  # stopping can meet a cap, but only a budget can stop a run
             may_stop = (budgets < jnp.inf).any() & (self.stop != "never")
-        least = solver.NEXT_TO_NOTHING * self.horizon * spec.scales[1:]
+        least = self.horizon * solver.next_to_nothing(spec)
         budgets = spec.finite(
             budgets if spec.constraints else jnp.where(budgets > 0, budgets, least)
         )

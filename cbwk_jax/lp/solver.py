@@ -18,9 +18,9 @@ from jax import Array, lax
 
 from cbwk_jax.core.float64 import in_float64
 from cbwk_jax.lp.mixtures import Mix
+from cbwk_jax.types import Spec
 
 _GAP, _WORST_GAP, _MARGIN_GAP = 1e-5, 1e-4, 1e-7
-NEXT_TO_NOTHING = 1e-10  # of a cost's scale: the rate that stands for 0, since uses divide by it
 _ROUNDING = 1e-6  # what float32 may have added to a cost that equals its budget
 _NUDGE = 1 + 1e-14  # lifts prices off a tie, where rounding would decide the bound
 
@@ -38,6 +38,11 @@ class Bounds(NamedTuple):
     def value(self) -> Array:
         """NaN stands for a gap that could not be closed, so that a loose one is never reported."""
         return jnp.where(self.is_within(_WORST_GAP), self.upper, jnp.nan)
+
+
+def next_to_nothing(spec: Spec) -> Array:
+    """The rates that stand for 0, since uses divide by them. Signed costs must cancel to these."""
+    return jnp.where(spec.ranges[1:, 0] < 0, 1e-10, 1e-18) * spec.scales[1:]
 
 
 def with_stand_ins(means: Array, available: Array | None) -> Array:

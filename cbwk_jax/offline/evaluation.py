@@ -42,6 +42,8 @@ def _check(policy: Policy, problem: Problem) -> None:
         check_policy("it", policy, problem, has_means=False)
         notice_policy_edits(policy, problem)
     except ValueError as error:
+        if problem.spec.constraints and not policy.takes_constraints:
+            raise
         raise ValueError(f"it cannot play the log's arms {arms}: {error}") from None
     if policy.sees_row:
         raise ValueError("it needs a forecast's rows, which a log does not have")

@@ -56,7 +56,8 @@ def picked(results: xr.Dataset, **labels: Any) -> xr.Dataset:
     for axis in ("env", "horizon", "budget", "resource", "constraint"):
         results = _own_axes(results)
         if axis in labels and axis in results.dims:
-            results = _pick(results, axis, labels[axis])
+            marks = {"marks": _marks(results)} if axis == "budget" else {}
+            results = _pick(results, axis, labels[axis]).assign_attrs(marks)
     return results if "policy" in results.dims else results.expand_dims("policy")
 
 
@@ -67,12 +68,29 @@ def misses(data: xr.Dataset) -> np.ndarray:
     return (met < USUALLY).any([dim for dim in met.dims if dim != "policy"]).values
 
 
+def _marks(data: xr.Dataset) -> dict[str, str]:
+    """They name the budgets, so that panels for different ones can share a legend."""
+    if "policy" not in data.dims or not (is_marked := misses(data)).any():
+        return {}
+    fault = "misses constraints" if "violation" in data else "overspends"
+    budgets = data.budget.values if "budget" in data.dims else []
+    by_budget = np.array([misses(data.isel(budget=i)) for i in range(len(budgets))])
+    marks = {}
+    for i in np.flatnonzero(is_marked):
+        own = [_spelled(x) for x, row in zip(budgets, by_budget, strict=True) if row[i]]
+        where = f" at B = {', '.join(own)}" * (len(own) < len(budgets))
+        marks[data.policy.values[i]] = f" ({fault}{where})"
+    return marks
+
+
 def policy_names(data: xr.Dataset) -> list[str]:
     """For a legend of rewards, costs or regrets, where ignoring a constraint looks like a lead."""
-    mark = " (misses constraints)" if "violation" in data else " (overspends)"
-    return [
-        f"{name}{mark * bool(x)}" for name, x in zip(data.policy.values, misses(data), strict=True)
-    ]
+    marks = data.attrs.get("marks") or _marks(data)
+    return [f"{name}{marks.get(name, '')}" for name in data.policy.values]
+
+
+def _spelled(label: Any) -> str:
+    return f"{label:g}" if isinstance(label, float) else str(label)
 
 
 def title(data: xr.Dataset) -> str:
@@ -81,6 +99,4 @@ def title(data: xr.Dataset) -> str:
         for axis, sign in {"env": "", "horizon": "T = ", "budget": "B = "}.items()
         if axis in data.coords and not data[axis].ndim
     }
-    return ", ".join(
-        f"{sign}{x:g}" if isinstance(x, float) else f"{sign}{x}" for sign, x in labels.items()
-    )
+    return ", ".join(f"{sign}{_spelled(x)}" for sign, x in labels.items())

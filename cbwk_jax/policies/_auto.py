@@ -114,6 +114,15 @@ class AutoState:
         return prices / jnp.maximum(bill_over_reward(prices, self.usual), 1.0)
 
 
+def is_never_spent(problem: Problem) -> Array:
+    """`[K]`. Every paid round is free in a resource that has no budget and no income.
+
+    A model's near-zero estimates would bar the free arms there, so `auto` goes by refusals.
+    """
+    is_empty = False if problem.is_empty is None or problem.stop == "never" else problem.is_empty
+    return jnp.asarray(is_empty & (problem.spec.ranges[1:, 0] >= 0))
+
+
 def _left(problem: Problem, observation: Observation) -> tuple[Array, Array]:
     """R, and the rounds that it has to last."""
     rounds = jnp.maximum(problem.rounds_left(observation.round), 1).astype(float)
@@ -145,7 +154,7 @@ class Auto(Learning):
             self.learner.init(problem, draws),
             draws.uniform("ranks", (n,)),
             jnp.zeros(n),
-            first_prices(rate),
+            first_prices(rate) * ~is_never_spent(problem),
             jnp.maximum(rate**2, 1e-30),
             jnp.ones(k),
             jnp.zeros((1 + k, 1 + k)),
@@ -160,7 +169,8 @@ class Auto(Learning):
     def _beliefs(self, problem: Problem, state: AutoState, observation: Observation) -> Beliefs:
         unit = problem.spec.scales[:, None]
         estimate = self.learner.predict(problem, state.learned, observation)
-        mean, deviation = estimate.mean * (1 / unit), estimate.uncertainty * (1 / unit)
+        counts = True if self.sees_means else jnp.append(True, ~is_never_spent(problem))[:, None]
+        mean, deviation = estimate.mean * (counts / unit), estimate.uncertainty * (1 / unit)
         noise = deviation if estimate.noise is None else estimate.noise * (1 / unit)
         ranges = problem.spec.usual_ranges / unit
         return Beliefs(mean, deviation, noise, correlation(state.products), ranges, state.plays)

@@ -15,7 +15,7 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import action_labels
 from cbwk_jax.lp import allocations
-from cbwk_jax.lp.solver import NEXT_TO_NOTHING
+from cbwk_jax.lp.solver import next_to_nothing
 from cbwk_jax.policies._selection import among, sample
 from cbwk_jax.policies._soft import gain_and_uses, row_scales
 from cbwk_jax.types import (
@@ -73,7 +73,7 @@ class Fixed(Unchanging):
 
 def allowed_rate(problem: Problem) -> Array:
     """b, and next to nothing for a budget of 0."""
-    return jnp.where(problem.limits > 0, problem.rate, NEXT_TO_NOTHING * problem.spec.scales[1:])
+    return jnp.where(problem.limits > 0, problem.rate, next_to_nothing(problem.spec))
 
 
 def averaged(means: Array, weights: Array, null_arm: bool) -> Array:
