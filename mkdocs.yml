@@ -5,6 +5,7 @@ nav:
   - Running trials: simulator.md
   - Policies, oracles and units: choosing.md
   - Worlds that change: worlds.md
+  - Floors, ratios and bidding: constraints.md
   - Sweeps: sweeps.md
   - Studies, tuning and figures: studies.md
   - Your own data: data.md

@@ -53,8 +53,8 @@ def aupd(
     The oracles' default widths are narrower, and carry no guarantee.
 
     With unequal budgets, resource k's estimates are multiplied by B/B_k, and its queue is
-    reported in those units. Each constraint gets a queue too, with `pgd`'s margin; that is this
-    project's own extension.
+    reported in those units. Each constraint gets a queue too, on what was observed and with
+    `pgd`'s margin. That is this project's own extension.
 
     Args:
         oracle: Models reward, and costs too unless `cost_oracle` is given.
@@ -85,7 +85,7 @@ def pgd(
     Args:
         oracle: As in `aupd`.
         step: By default 1/√T.
-        margin: One number or one per resource; by default 1/√T.
+        margin: One number, or one per resource and then per constraint; by default 1/√T.
         warmup: Play this many rounds uniformly first, with λ frozen.
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
