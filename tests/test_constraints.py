@@ -309,6 +309,8 @@ def test_an_agent_counts_late_silent_and_cancelled_choices_in_their_own_period()
     assert values() == [(1 + 0.5) / 2, (1 + 2) / 1.5]
     late = agent.act().id
     assert values() == [(0.25 + 0.5 + 1) / 3, (1 + 2 + 3) / 1.75]
+    agent.learn(silent, 0.75)
+    assert values() == [(0.75 + 0.5 + 1) / 3, (1 + 2 + 3) / 2.25]
     agent.refill()
     agent.act()
     agent.learn(late, 0, 1)

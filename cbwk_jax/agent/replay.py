@@ -54,9 +54,14 @@ def _late(rounds: Rounds, event: Event) -> None:
     """News of a closed choice. The event says what was booked, since that may be forgotten here."""
     data, cost = event.data, event.data.get("cost")
     choice = None if event.id is None else rounds.closed.get(event.id)
+    tally = rounds.tally if choice and choice.fate != CANCELLED else None
     choice = choice or KeptChoice(rounds.config.actions[data["arm"]], 1.0, 0.0, 0, [], 0, 0.0)
     rounds.end()
     rounds.take_in(choice, data.get("reward"), cost)
+    if tally and data.get("is_cancelled"):
+        tally.remove(choice)
+    elif tally and "reward" in data:
+        tally.correct(choice, data["reward"])
     if data.get("is_cancelled"):
         choice.fate, zeros = CANCELLED, [0.0] * len(data["booked"])
         rounds.counts.cancellations += 1

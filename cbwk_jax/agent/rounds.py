@@ -161,7 +161,7 @@ class Rounds:
         choice = self.open[id]
         self.take_in(choice, reward, cost)
         if self.tally and reward is not None:
-            self.tally.add(choice.opening, 0, reward - choice.reward_estimate)
+            self.tally.correct(choice, reward)
         if cost is not None and choice.cost is not None:
             self.accounts.settle(choice.opening, choice.arm, choice.reservations, cost, choice.cost)
         is_whole = choice.reward is not None and choice.cost is not None
@@ -215,11 +215,6 @@ class Rounds:
         counts.cancellations += fate == CANCELLED
         counts.expiries += fate == EXPIRED
         counts.missing_rewards += fate == EXPIRED and reward is None and not is_null
-        if self.tally and fate == CANCELLED:
-            counted = choice.reward_estimate if reward is None else choice.reported("reward")
-            self.tally.add(choice.opening, -1, -counted)
-        elif self.tally and reward is None and default_reward is not None and not is_null:
-            self.tally.add(choice.opening, 0, default_reward - choice.reward_estimate)
         if cost is None:
             booked = choice.booked
             self.accounts.settle(choice.opening, choice.arm, choice.reservations, booked, booked)
@@ -228,6 +223,11 @@ class Rounds:
         else:
             self._teach_default(choice, default_reward)
         choice.reward, choice.cost = reward, cost
+        if self.tally and fate == CANCELLED:
+            self.tally.remove(choice)
+        elif self.tally and reward is None and default_reward is not None and not is_null:
+            self.tally.correct(choice, default_reward)
+            choice.reward_estimate = default_reward  # for a reward that comes after all
         self.closed.add(id, choice)
 
     def _teach_default(self, choice: KeptChoice, default_reward: float) -> None:

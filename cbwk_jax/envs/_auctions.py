@@ -29,12 +29,11 @@ class Impression(NamedTuple):
     price: Array
 
 
-def outcome(auction: Auction, value: Array, price: Array, arm: Array) -> Array:
+def outcome(auction: Auction, impression: Impression, arm: Array) -> Array:
     """The value and the payment if the bid is at least the price, and else nothing."""
     bid = auction.bid(arm)
-    return jnp.where(
-        bid >= price, jnp.stack([value, bid if auction.is_first_price else price]), 0.0
-    )
+    paid = bid if auction.is_first_price else impression.price
+    return jnp.where(bid >= impression.price, jnp.stack([impression.value, paid]), 0.0)
 
 
 @component
@@ -72,7 +71,7 @@ class Auctions(Environment):
         return jnp.full((self.spec.n_arms, 1), context.value)
 
     def mean(self, instance: State, context: Impression, arm: Array) -> Array:
-        return outcome(self._auction, context.value, context.price, arm)
+        return outcome(self._auction, context, arm)
 
     def extreme_arms(self, instance: State, context: Impression) -> Array | None:
         """The least bid that wins, and the greatest."""
@@ -153,7 +152,7 @@ class DrawnAuctions(Auctions):
         return self.context(None, draws)
 
     def observe(self, mean: Array, arm: Array, noise: Impression) -> Array:
-        return Auctions.mean(self, None, noise, arm)
+        return outcome(self._auction, noise, arm)
 
     def support(self, instance: State) -> tuple[Impression, Array]:
         return jax.vmap(self._impression)(self.distinct[0]), self.distinct[1]
@@ -221,11 +220,8 @@ def auctions(
         (4.0, 4.0)
     """
     is_first_price = checks.choice("rule", rule, RULES) == "first_price"
-    order, prices, bids = (
-        checks.choice("order", order, ORDERS),
-        _column("prices", prices),
-        _checked_bids(bids),
-    )
+    order = checks.choice("order", order, ORDERS)
+    prices, bids = _column("prices", prices), _checked_bids(bids)
     values = _column("values", values if np.ndim(values) else [values] * len(prices))
     if len(values) != len(prices):
         raise ValueError(f"values has {len(values)} rows, and prices has {len(prices)}")
