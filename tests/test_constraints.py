@@ -295,8 +295,16 @@ def test_an_agent_plays_as_the_simulator_does_and_carries_on_from_a_file_or_a_st
         agent_with(policy, store=tmp_path / "a.db", constraints=[cb.at_least("reward", 0.7)])
 
 
-def test_an_agent_counts_late_silent_and_cancelled_choices_in_their_own_period():
-    agent = agent_with(SeesSlack(), constraints=BOTH, expire_after=3, default_reward=0.25)
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_an_agent_counts_late_silent_and_cancelled_choices_in_their_own_period(
+    is_forgotten, tmp_path, monkeypatch
+):
+    """A worker that has just opened a store has no closed choice in its memory."""
+    options = {"constraints": BOTH, "expire_after": 3, "default_reward": 0.25}
+    if is_forgotten:
+        monkeypatch.setattr("cbwk_jax.agent.choices.REMEMBERED", 0)
+        options["store"] = tmp_path / "a.db"
+    agent = agent_with(SeesSlack(), **options)
 
     def values():
         return [x["value"] for x in agent.status()["constraints"].values()]
@@ -311,9 +319,14 @@ def test_an_agent_counts_late_silent_and_cancelled_choices_in_their_own_period()
     assert values() == [(0.25 + 0.5 + 1) / 3, (1 + 2 + 3) / 1.75]
     agent.learn(silent, 0.75)
     assert values() == [(0.75 + 0.5 + 1) / 3, (1 + 2 + 3) / 2.25]
+    *_, last = (agent.act().id for _ in range(3))
+    assert values()[0] == (0.75 + 0.5 + 0.25 + 3) / 6
+    agent.cancel(late)
+    agent.learn(late, 0.5)
+    assert values()[0] == (0.75 + 0.5 + 3) / 5
     agent.refill()
     agent.act()
-    agent.learn(late, 0, 1)
+    agent.learn(last, 0, 1)
     assert values() == [1, 3] and agent.remaining == [math.inf]
 
 

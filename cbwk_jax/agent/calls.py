@@ -128,6 +128,8 @@ def _if_new(id: Id, choice: KeptChoice, part: str, value: Any) -> Any:
 
 def _record_late(journal: Journal, id: Id, choice: KeptChoice, news: dict[str, Any]) -> None:
     data = {"arm": journal.rounds.config.labels[choice.arm], "period": choice.opening}
+    if journal.rounds.tally and choice.fate != CANCELLED:
+        data["counted"] = choice.counted
     journal.record(Event("late", journal.now(), id, data | {"booked": choice.booked} | news))
 
 

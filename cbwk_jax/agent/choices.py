@@ -62,6 +62,11 @@ class KeptChoice:
         """What stands in the accounts for a closed choice whose cost has not come."""
         return [0.0 if self.fate == CANCELLED else held for held in self.held]
 
+    @property
+    def counted(self) -> float:
+        """The reward that stands in the constraints' tally."""
+        return self.reward_estimate if self.reward is None else self.reported("reward")
+
     def as_json(self) -> list[Any]:
         return [*_plain_fields(self), self.sample.hex()]
 

@@ -51,17 +51,16 @@ def _close(rounds: Rounds, event: Event) -> None:
 
 
 def _late(rounds: Rounds, event: Event) -> None:
-    """News of a closed choice. The event says what was booked, since that may be forgotten here."""
+    """News of a closed choice, which may be forgotten here. So the event says what stood for it."""
     data, cost = event.data, event.data.get("cost")
     choice = None if event.id is None else rounds.closed.get(event.id)
-    tally = rounds.tally if choice and choice.fate != CANCELLED else None
     choice = choice or KeptChoice(rounds.config.actions[data["arm"]], 1.0, 0.0, 0, [], 0, 0.0)
     rounds.end()
     rounds.take_in(choice, data.get("reward"), cost)
-    if tally and data.get("is_cancelled"):
-        tally.remove(choice)
-    elif tally and "reward" in data:
-        tally.correct(choice, data["reward"])
+    if rounds.tally and "counted" in data:
+        requests = -data.get("is_cancelled", False)
+        reward = 0.0 if requests else data.get("reward", data["counted"])
+        rounds.tally.add(data["period"], requests, reward - data["counted"])
     if data.get("is_cancelled"):
         choice.fate, zeros = CANCELLED, [0.0] * len(data["booked"])
         rounds.counts.cancellations += 1
@@ -142,8 +141,8 @@ def recorded_choice(config: AgentConfig, events: Sequence[Event]) -> KeptChoice 
         return None
     first, data = events[0], events[0].data
     held = [(k, int(amount * UNITS), 0) for k, amount in enumerate(data["held"])]
-    arm = config.actions[data["arm"]]
-    choice = KeptChoice(arm, data["probability"], 0.0, data["period"], held, 0, first.time)
+    arm, estimate = config.actions[data["arm"]], data["estimates"][0]
+    choice = KeptChoice(arm, data["probability"], estimate, data["period"], held, 0, first.time)
     choice.fingerprint = data.get("fingerprint")
     for kind, _, _, data, _ in events[1:]:
         choice.reward, choice.cost = (
@@ -153,6 +152,8 @@ def recorded_choice(config: AgentConfig, events: Sequence[Event]) -> KeptChoice 
         if kind == "expiry":
             choice.fate = EXPIRED
             choice.reservations = [(k, int(x * UNITS), 0) for k, x in enumerate(data["held"])]
+            if data.get("default_reward") is not None and arm < config.spec.n_arms:
+                choice.reward_estimate = data["default_reward"]
         elif kind == "cancellation" or data.get("is_cancelled"):
             choice.fate = CANCELLED
     return choice

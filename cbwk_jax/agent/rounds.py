@@ -161,7 +161,7 @@ class Rounds:
         choice = self.open[id]
         self.take_in(choice, reward, cost)
         if self.tally and reward is not None:
-            self.tally.correct(choice, reward)
+            self.tally.add(choice.opening, 0, reward - choice.reward_estimate)
         if cost is not None and choice.cost is not None:
             self.accounts.settle(choice.opening, choice.arm, choice.reservations, cost, choice.cost)
         is_whole = choice.reward is not None and choice.cost is not None
@@ -224,9 +224,9 @@ class Rounds:
             self._teach_default(choice, default_reward)
         choice.reward, choice.cost = reward, cost
         if self.tally and fate == CANCELLED:
-            self.tally.remove(choice)
+            self.tally.add(choice.opening, -1, -choice.counted)
         elif self.tally and reward is None and default_reward is not None and not is_null:
-            self.tally.correct(choice, default_reward)
+            self.tally.add(choice.opening, 0, default_reward - choice.reward_estimate)
             choice.reward_estimate = default_reward  # for a reward that comes after all
         self.closed.add(id, choice)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cbwk_jax.agent.accounts import UNITS, Accounts
-from cbwk_jax.agent.choices import KeptChoice
 
 
 @dataclass(slots=True)
@@ -26,13 +25,6 @@ class Tally:
         if opening == self.opening:
             self.requests += requests
             self.reward += reward
-
-    def correct(self, choice: KeptChoice, reward: float) -> None:
-        self.add(choice.opening, 0, reward - choice.reward_estimate)
-
-    def remove(self, choice: KeptChoice) -> None:
-        counted = choice.reward_estimate if choice.reward is None else choice.reported("reward")
-        self.add(choice.opening, -1, -counted)
 
     def totals(self, accounts: Accounts) -> list[float]:
         """This period's requests, reward and costs."""
