@@ -39,9 +39,10 @@ def test_violations_count_unplayed_rounds_and_never_stop_a_run(engine):
 
 
 def test_a_bound_that_is_met_exactly_is_met():
-    env, floor = arms([0.88], [0.1]), [cb.at_least("reward", 0.88), cb.at_most("resource 0", 0.1)]
-    trials = cb.run_trials(env, policies.fixed(0), 3559, [math.inf], constraints=floor)
-    assert not trials.violation.any()
+    env, floor = arms([0.7], [2.1], resource_names=["usd"]), cb.at_least("reward", 0.7)
+    ratios = [bound("usd", 3, per="reward") for bound in (cb.at_least, cb.at_most)]
+    trials = cb.run_trials(env, policies.fixed(0), 3559, [math.inf], constraints=[floor, *ratios])
+    assert not trials.curve.violation.any()
 
 
 @pytest.mark.parametrize("carry_over", [False, True])
@@ -221,7 +222,9 @@ def test_the_stored_sample_of_format_5_opens_and_extends(tmp_path, on_cpu):
     folder = shutil.copytree(SAMPLES / "format-5", tmp_path / "copy")
     stored = cb.load(folder)
     assert stored.violation[:, 0, 0, 0].values.tolist() == [1, 0, 3] and stored.minimize == "usd"
-    xr.testing.assert_equal(sweep(folder, 3).regret[..., :2], stored.regret)
+    extended = sweep(folder, 3)
+    xr.testing.assert_equal(extended.regret[..., :2], stored.regret)
+    assert (extended.violation.sel(trial=2) == stored.violation.sel(trial=0)).all()
 
 
 def test_a_policy_that_ignores_the_floor_is_never_the_best():
