@@ -50,6 +50,15 @@ def test_numpy_replays_the_linear_bidder(engine, rule, bids):
     assert rows.tolist() == drawn(np.arange(330)).tolist()
 
 
+@pytest.mark.parametrize("bids", [range(4), range(3, 9), [2.5], [1e10], UNEVEN])
+def test_the_greatest_bid_within_an_amount(bids):
+    bids = np.array(bids, np.float32)
+    amounts = np.r_[bids, np.nextafter(bids, -1) - 1e-30, -np.inf, -0.5, 3e38, np.inf].astype("f4")
+    auction, expected = Auction.of(bids, True), bids.searchsorted(amounts, "right") - 1
+    assert auction.greatest_within(amounts).tolist() == (expected % (len(bids) + 1)).tolist()
+    assert auction.bid(np.arange(len(bids))).tolist() == bids.tolist()
+
+
 def test_numpy_replays_the_bidder_that_paces():
     dual, before = 1 / 79, 3000
 

@@ -40,7 +40,7 @@ def arguments():
 @pytest.mark.parametrize("function", [by_rows, square, across_rows])
 def test_every_target_has_the_same_bits_and_they_are_right(function, monkeypatch):
     first = assert_like_jax(function, arguments(), [(0,)], [None], ulps=32, atol=40)
-    for vectors in (16, 32, True), (8, 16, False):
+    for vectors in (16, 32, True, True), (8, 16):
         monkeypatch.setattr(native.Target, "vectors", native.Vectors(*vectors))
         for target in None, ALONE:
             np.testing.assert_equal(in_lanes(function, arguments(), (0,), target), first)

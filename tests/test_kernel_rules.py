@@ -358,7 +358,7 @@ def test_narrower_vectors_agree_too(name, dropped):
 
 
 def test_sixteen_lanes_agree_on_any_processor(monkeypatch):
-    monkeypatch.setattr(native.Target, "vectors", native.Vectors(16, 32))
+    monkeypatch.setattr(native.Target, "vectors", native.Vectors(16, 32, masks=True))
     for name in ("reads", "sums", "writes"):
         check(name, sharings=[(0,)], targets=[None, ALONE])
 

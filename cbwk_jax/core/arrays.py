@@ -32,9 +32,8 @@ def counted(counts: Array, index: Array, is_counted: Array) -> Array:
     """One more at this index, if it `is_counted`. Among many, only that entry is touched."""
     if len(counts) <= 2 * _SHORT:
         return counts + (jnp.arange(len(counts)) == jnp.where(is_counted, index, -1))
-    place = counts.at[jnp.where(is_counted, index, 0)]
-    one = is_counted.astype(counts.dtype)
-    return place.add(one, mode="promise_in_bounds", wrap_negative_indices=False)
+    one = is_counted.astype(counts.dtype)  # the address must not wait for it, or later reads do
+    return counts.at[index].add(one, mode="clip", wrap_negative_indices=False)
 
 
 def total(terms: Iterable[Array]) -> Array:

@@ -24,9 +24,18 @@ MOST_BIDS = 100_000
 
 
 class Impression(NamedTuple):
+    """The value and the price are `numbers` of one array, so that one read fetches both."""
+
     row: Array
-    value: Array
-    price: Array
+    numbers: Array
+
+    @property
+    def value(self) -> Array:
+        return self.numbers[..., 0]
+
+    @property
+    def price(self) -> Array:
+        return self.numbers[..., 1]
 
 
 def outcome(auction: Auction, impression: Impression, arm: Array) -> Array:
@@ -54,7 +63,7 @@ class Auctions(Environment):
         return 32 if self.order == "shuffled" else 1
 
     def _impression(self, row: Array) -> Impression:
-        return Impression(row, take(self.rows, row, 0), take(self.rows, row, 1))
+        return Impression(row, take(self.rows, row))
 
     def check_horizon(self, horizon: int) -> None:
         check_rows_last(self.order, len(self.rows), horizon)

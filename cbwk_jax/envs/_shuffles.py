@@ -12,11 +12,18 @@ _FEW_ROWS, _FEISTEL_STEPS = 4096, 4
 _SWAPS = 24
 
 
+def _folded(word: Array) -> Array:
+    return word ^ (word >> 16)
+
+
+def _multiplied(word: Array) -> Array:
+    word = word * np.uint32(0x85EBCA6B)
+    return (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+
+
 def _mixed(word: Array) -> Array:
     """MurmurHash3's finaliser, in which each bit moves all others."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
+    return _folded(_multiplied(_folded(word)))
 
 
 def shuffled_row(t: Array, n: int, key: Array) -> Array:
@@ -43,13 +50,14 @@ def quickly_shuffled_row(t: Array, n: int, key: Array) -> Array:
         return shuffled_row(t, n, key)
     width = min(range(math.isqrt(n), math.isqrt(n) // 2, -1), key=lambda width: -n % width)
     sides = np.array([width, -(-n // width)], np.uint32)
-    keys = [_mixed(key + np.uint32(i)) for i in range(_FEISTEL_STEPS)]
+    # A side is below 2¹⁶, so of `_mixed(key ^ cell)` only the key needs the first fold.
+    keys = [_folded(_mixed(key + np.uint32(i))) for i in range(_FEISTEL_STEPS)]
 
     def permuted(place: Array) -> Array:
         cell = [place % sides[0], place // sides[0]]
         for i, own in enumerate(keys):
             side = sides[i % 2]
-            moved = cell[i % 2] + ((_mixed(own ^ cell[1 - i % 2]) >> 16) * side >> 16)
+            moved = cell[i % 2] + ((_multiplied(own ^ cell[1 - i % 2]) >> 16) * side >> 16)
             cell[i % 2] = jnp.where(moved >= side, moved - side, moved)
         return cell[1] * sides[0] + cell[0]
 

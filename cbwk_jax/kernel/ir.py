@@ -94,7 +94,13 @@ class Loop:
 
 
 class Writer:
-    def __init__(self) -> None:
+    """With `wide_flags`, loops carry vectors of booleans as the i32 masks that comparisons give.
+
+    Where there are no mask registers, LLVM would else pack and unpack them in every pass.
+    """
+
+    def __init__(self, wide_flags: bool = False) -> None:
+        self._wide_flags = wide_flags
         self.blocks = [Block("entry")]
         self.globals: dict[str, None] = {}
         self._numbers = itertools.count()
@@ -121,32 +127,43 @@ class Writer:
             known[text] = self.do(text, element, width, level)
         return known[text]
 
+    def _carried(self, x: Value) -> Value:
+        if not (self._wide_flags and x.width and x.element == "i1"):
+            return x
+        mask = self.cast("sext", x, "i32")
+        return self.pure(f"freeze {mask}", "i32", x.width, mask)  # or LLVM would undo the cast
+
+    def _restored(self, carried: Sequence[Value], like: Sequence[Value]) -> list[Value]:
+        return [
+            x if x.element == own.element else self.apply("lt", "i", x, constant(0, np.int32))
+            for x, own in zip(carried, like, strict=True)
+        ]
+
     @contextlib.contextmanager
     def loop(self, firsts: Sequence[Value], enter: Value | None = None) -> Iterator[Loop]:
         """One or more passes, or none if `enter` is false. Afterwards `values` are the last."""
-        n, outer = next(self._numbers), self.blocks[-1]
+        n, outer, starts = next(self._numbers), self.blocks[-1], list(map(self._carried, firsts))
         self.blocks.append(block := Block(f"loop{n}"))
-        level = self.level
-        loop = Loop([x._replace(name=f"%v{n}.{i}", level=level) for i, x in enumerate(firsts)])
-        yield loop
+        phis = [x._replace(name=f"%v{n}.{i}", level=self.level) for i, x in enumerate(starts)]
+        yield (loop := Loop(self._restored(phis, firsts)))
+        ends = list(map(self._carried, loop.next))
         self.blocks.pop()
         edges = [
             f"phi {a.type} [{a.name}, %{outer.label}], [{b.name}, %{block.label}]"
-            for a, b in zip(firsts, loop.next, strict=True)
+            for a, b in zip(starts, ends, strict=True)
         ]
         outer.lines += [
             f"br {enter}, label %loop{n}, label %after{n}" if enter else f"br label %loop{n}",
             f"loop{n}:",
-            *(f"{x.name} = {edge}" for x, edge in zip(loop.values, edges, strict=True)),
+            *(f"{x.name} = {edge}" for x, edge in zip(phis, edges, strict=True)),
             *block.lines,
             f"br {loop.again}, label %loop{n}, label %after{n}",
             f"after{n}:",
         ]
         outer.label = f"after{n}"
         if enter:
-            loop.values = [
-                self.do(e, x.element, x.width) for e, x in zip(edges, firsts, strict=True)
-            ]
+            lasts = [self.do(e, x.element, x.width) for e, x in zip(edges, starts, strict=True)]
+            loop.values = self._restored(lasts, firsts)
         else:
             loop.values = [x._replace(level=min(x.level, self.level)) for x in loop.next]
 

@@ -25,11 +25,13 @@ class Vectors(NamedTuple):
     """How many lanes run together, and how many such vectors of float32 the registers hold.
 
     With `gathers`, one instruction reads an element for each lane faster than a load for each.
+    With `masks`, comparisons have registers of their own.
     """
 
     lanes: int
     registers: int
     gathers: bool = False
+    masks: bool = False
 
     @property
     def accumulators(self) -> int:
@@ -43,7 +45,7 @@ def _rows_together(loop: Fused) -> int:
 
 class InLanes(Renderer):
     def __init__(self, plan: Plan, vectors: Vectors) -> None:
-        super().__init__(plan, vectors.lanes, vectors.accumulators, Writer())
+        super().__init__(plan, vectors.lanes, vectors.accumulators, Writer(not vectors.masks))
         self._gathers = vectors.gathers
         self._inputs = {plan.buffers[x]: x for x in plan.inputs}
         # Buffers that take turns on the same lines stay in the cache.

@@ -194,6 +194,15 @@ class Memory:
         (base,) = self._pointers(w, shared)
         return base, offsets.value(w), self.item_size
 
+    def _read_pairs(self, w: Writer, place: Index) -> list[Value]:
+        """Two neighbours of four bytes, by one load for each lane."""
+        pairs = w.pack(
+            [w.do(f"load double, {p}, align 4", "double") for p in self._pointers(w, place)]
+        )
+        n = 2 * pairs.width
+        both = w.pure(f"bitcast {pairs} to {vector_type(self.element, n)}", self.element, n, pairs)
+        return [w.shuffle(both, None, range(first, n, 2)) for first in (0, 1)]
+
     def load(self, w: Writer, places: Sequence[Index]) -> list[Value]:
         found: dict[Index, Value] = {}
         wanted = set(places)
@@ -209,6 +218,8 @@ class Memory:
                 found.update((place + i, column) for i, column in enumerate(columns))
             elif self._may_gather:
                 found[place] = w.gather(self.element, *self._spread_out(w, place))
+            elif place + 1 in wanted and self.item_size == 4 and not self.interleaved:
+                found[place], found[place + 1] = self._read_pairs(w, place)
             else:
                 found[place] = w.pack([self._read(w, p, 0) for p in self._pointers(w, place)])
         if self.dtype.kind == "b":

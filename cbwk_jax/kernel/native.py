@@ -56,7 +56,7 @@ class Target(NamedTuple):
         has = self.features.split(",")
         if "+avx512vl" in has:
             # Before Sapphire Rapids, Intel's microcode slows gathers; AMD's are slow too.
-            return Vectors(16, 32, gathers="+avx512fp16" in has)
+            return Vectors(16, 32, gathers="+avx512fp16" in has, masks=True)
         if "+avx" in has:
             return Vectors(8, 16)
         return Vectors(4, 32 if self.architecture == "aarch64" else 16)

@@ -16,7 +16,7 @@ PASSES = 100_000_000
 
 def peak() -> tuple[Callable[[], None], float]:
     """A job to time, and how many multiply-adds it does."""
-    (lanes, registers, _), w, cores = native.host().vectors, Writer(), usable_cores()
+    (lanes, registers, *_), w, cores = native.host().vectors, Writer(), usable_cores()
     x = w.spread(w.do("load float, ptr %numbers", "float"), lanes)
     firsts = [
         w.do(f"load volatile {x.type}, ptr %numbers", "float", lanes) for _ in range(registers - 4)
