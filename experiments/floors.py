@@ -52,7 +52,8 @@ def main() -> None:
         ),
         "lagrange_cbwlc": policies.lagrange_cbwlc(oracles.bayes()),
         "lagrange_cbwlc, tuned": cb.tune(
-            cb.grid(log_barrier, gamma=[1e4, 1e5, 1e6, 1e7], step=[0.3, 1, 3, 10]), n_trials=64
+            cb.grid(log_barrier, gamma=[1e4, 1e5, 1e6, 1e7, 1e8, 1e9], step=[0.3, 1, 3, 10]),
+            n_trials=64,
         ),
         "resolving": policies.resolving(oracles.bayes()),
         "best mix": policies.best_mix(env),
