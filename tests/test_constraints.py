@@ -39,9 +39,10 @@ def test_violations_count_unplayed_rounds_and_never_stop_a_run(engine):
 
 
 def test_a_bound_that_is_met_exactly_is_met():
-    env, floor = arms([0.7], [2.1], resource_names=["usd"]), cb.at_least("reward", 0.7)
-    ratios = [bound("usd", 3, per="reward") for bound in (cb.at_least, cb.at_most)]
-    trials = cb.run_trials(env, policies.fixed(0), 3559, [math.inf], constraints=[floor, *ratios])
+    env = arms([0.7], [2.1], resource_names=["usd"])
+    bounds = [cb.at_least("reward", 0.7), cb.at_most("usd", 2.1)]
+    bounds += [ratio("usd", 3, per="reward") for ratio in (cb.at_least, cb.at_most)]
+    trials = cb.run_trials(env, policies.fixed(0), 3559, [math.inf], constraints=bounds)
     assert not trials.curve.violation.any()
 
 

@@ -58,9 +58,10 @@ def _late(rounds: Rounds, event: Event) -> None:
     rounds.end()
     rounds.take_in(choice, data.get("reward"), cost)
     if rounds.tally and "counted" in data:
-        requests = -data.get("is_cancelled", False)
-        reward = 0.0 if requests else data.get("reward", data["counted"])
-        rounds.tally.add(data["period"], requests, reward - data["counted"])
+        if data.get("is_cancelled"):
+            rounds.tally.add(data["period"], -1, -data["counted"])
+        elif "reward" in data:
+            rounds.tally.add(data["period"], 0, data["reward"] - data["counted"])
     if data.get("is_cancelled"):
         choice.fate, zeros = CANCELLED, [0.0] * len(data["booked"])
         rounds.counts.cancellations += 1

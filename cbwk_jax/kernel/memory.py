@@ -179,7 +179,8 @@ class Memory:
         run = _CHUNK // self.item_size
         if self.interleaved or not run <= 4 <= self.lanes or self.lanes.bit_count() > 1:
             return 1
-        lengths = [2 * run, run, 1] if self.lanes == 4 * run else [run, 1]
+        lengths = [2 * run, run] if self.lanes == 4 * run else [run]
+        lengths += [1] if self._may_gather else [2, 1]
         return next(n for n in lengths if all(place + i in wanted for i in range(n)))
 
     @property
@@ -194,15 +195,6 @@ class Memory:
         (base,) = self._pointers(w, shared)
         return base, offsets.value(w), self.item_size
 
-    def _read_pairs(self, w: Writer, place: Index) -> list[Value]:
-        """Two neighbours of four bytes, by one load for each lane."""
-        pairs = w.pack(
-            [w.do(f"load double, {p}, align 4", "double") for p in self._pointers(w, place)]
-        )
-        n = 2 * pairs.width
-        both = w.pure(f"bitcast {pairs} to {vector_type(self.element, n)}", self.element, n, pairs)
-        return [w.shuffle(both, None, range(first, n, 2)) for first in (0, 1)]
-
     def load(self, w: Writer, places: Sequence[Index]) -> list[Value]:
         found: dict[Index, Value] = {}
         wanted = set(places)
@@ -214,12 +206,10 @@ class Memory:
                 found[place] = self._read(w, pointer, self.lanes * self.interleaved)
             elif (run := self._run_from(place, wanted)) > 1:
                 chunks = [self._read(w, pointer, run) for pointer in self._pointers(w, place)]
-                columns = _transposed(w, chunks, _CHUNK // self.item_size)
+                columns = _transposed(w, chunks, min(run, _CHUNK // self.item_size))
                 found.update((place + i, column) for i, column in enumerate(columns))
             elif self._may_gather:
                 found[place] = w.gather(self.element, *self._spread_out(w, place))
-            elif place + 1 in wanted and self.item_size == 4 and not self.interleaved:
-                found[place], found[place + 1] = self._read_pairs(w, place)
             else:
                 found[place] = w.pack([self._read(w, p, 0) for p in self._pointers(w, place)])
         if self.dtype.kind == "b":
