@@ -1,5 +1,6 @@
 """Floors, caps and ratios: in runs, sweeps, tables, agents and logs."""
 
+import argparse
 import json
 import math
 import shutil
@@ -7,6 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -372,3 +374,20 @@ def test_the_commands_take_constraints_as_flags(tmp_path, capsys, monkeypatch):
     cli.dispatch(["run", str(path), *flags.split()])
     table = pd.read_csv(tmp_path / "o" / "summary.csv").set_index("policy")
     assert table.loc["best_arm", ["spent", "met", "met usd per reward <= 9"]].tolist() == [16, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "oracle"),
+    [
+        ("", oracles.ridge(prior=[1, 0])),
+        ("--minimize usd", oracles.bayes()),
+        ("--minimize usd --oracle ridge", oracles.ridge(prior=[1, 0])),
+        ("--minimize usd --beta 2", oracles.ridge(beta=2.0, prior=[1, 0])),
+    ],
+)
+def test_the_commands_minimize_with_an_oracle_that_tells_cheap_arms_apart(flags, oracle):
+    parser = argparse.ArgumentParser()
+    cli.options.add_budgets(parser.add_argument, required=False)
+    cli.options.add_oracle(parser.add_argument)
+    found = cli.options.named_policies(parser.parse_args(flags.split()), ["pgd"], 1)["pgd"]
+    assert jax.tree.structure(found) == jax.tree.structure(policies.pgd(oracle))

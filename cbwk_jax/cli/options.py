@@ -53,8 +53,9 @@ def add_budgets(add: Add, required: bool = True) -> None:
 
 
 def add_oracle(add: Add) -> None:
-    oracles_help = f"{', '.join(ORACLES)}; the policy auto has its own"
-    add("--oracle", choices=ORACLES, default="ridge", metavar="ORACLE", help=oracles_help)
+    usual = "None is ridge, or bayes with --minimize and no --beta"
+    oracles_help = f"{', '.join(ORACLES)}; {usual}; the policy auto has its own"
+    add("--oracle", choices=ORACLES, metavar="ORACLE", help=oracles_help)
     add("--beta", type=float, help=f"the width, for {', '.join(WITH_BETA)}; None is 0.3")
     add(
         "--prior",
@@ -91,21 +92,23 @@ def _in_units(name: str, units: str) -> dict[str, Any]:
 
 
 def _oracle(options: argparse.Namespace, k: int) -> Oracle:
-    if options.beta is not None and options.oracle not in WITH_BETA:
-        raise ValueError(f"--beta {options.beta} does not apply to --oracle {options.oracle}")
-    if options.prior is not None and options.oracle == "exact":
-        raise ValueError(f"--prior {options.prior} does not apply to --oracle {options.oracle}")
+    # Ridge's widths follow the dearest arm, so they cannot tell the cheap ones apart.
+    name = options.oracle or ("bayes" if options.minimize and options.beta is None else "ridge")
+    if options.beta is not None and name not in WITH_BETA:
+        raise ValueError(f"--beta {options.beta} does not apply to --oracle {name}")
+    if options.prior is not None and name == "exact":
+        raise ValueError(f"--prior {options.prior} does not apply to --oracle {name}")
     settings: dict[str, Any] = {} if options.beta is None else {"beta": options.beta}
     if options.memory is not None:
-        if options.oracle in ("ridge", "bayes"):
+        if name in ("ridge", "bayes"):
             settings["memory"] = options.memory
         elif options.policies != ["auto"]:
-            raise ValueError(f"--memory does not apply to --oracle {options.oracle}")
+            raise ValueError(f"--memory does not apply to --oracle {name}")
     if options.prior == "zero":
         settings["prior"] = 0
-    elif options.oracle == "ridge":  # a table's features always hold a constant
+    elif name == "ridge":  # a table's features always hold a constant
         settings["prior"] = [1] + [0] * k
-    return getattr(oracles, options.oracle)(**settings, **_in_units(options.oracle, options.units))
+    return getattr(oracles, name)(**settings, **_in_units(name, options.units))
 
 
 def budgets(options: argparse.Namespace, k: int) -> Any:
