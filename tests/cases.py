@@ -1,11 +1,13 @@
 """One small job for every built-in factory, shared so that each compiles once."""
 
 import jax
+import numpy as np
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.cli.options import ORACLES, POLICIES
 from tests.helpers import linear_table, shared_table
+from tests.worlds import World
 
 SMALL = {
     "neural": {"hidden": (4,), "steps": 3},
@@ -66,6 +68,29 @@ def case(name):
         return WORLDS[name](), policies.auto()
     oracle = oracles.arm_mean() if name == "ranking" else oracles.ridge()
     return WORLDS[name](), policies.aupd(oracle)
+
+
+def feature_cases():
+    """Jobs with the parts and the rules that `case` leaves out: an env, a policy and options.
+
+    Their horizon is at most 70.
+    """
+    random, ridge, auto = np.random.default_rng(0), oracles.ridge(), policies.auto()
+    market = random.random(70), random.integers(30, size=70)
+    wide = envs.linear(n_arms=20, n_features=16, n_contexts=9, null_arm=True)
+    busy = World("shuffled", starts=(0, 20), masked=True, reward_delay=4, cost_delay=range(3)).env
+    first_price = envs.auctions(*market, bids=range(40), rule="first_price", order="shuffled")
+    return {
+        "wide": (wide, policies.aupd(ridge), {}),
+        "wide auto": (wide, auto, {"stop": "skip"}),
+        "busy": (busy, auto, {"periods": 3, "carry_over": True}),
+        "late network": (busy, PLAYERS["neural"], {}),
+        "forgetting": (linear_table(), policies.paced(oracles.forgetting(ridge, 20)), {}),
+        "floor": (linear_table(), auto, {"constraints": [cb.at_least("reward", 0.3)]}),
+        "linear_bid": (envs.auctions(*market, order="random"), policies.linear_bid(20), {}),
+        "paced_bid": (first_price, policies.paced_bid(), {}),
+        "auto bidding": (first_price, auto, {}),
+    }
 
 
 def run(env, policy, seed=0, **options):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import cbwk_jax as cb
-from cbwk_jax.engine import devices, verification
+from cbwk_jax.engine import choice, devices, verification
 from cbwk_jax.kernel import native, program
 from tests import gpu, lanes, postgres
 
@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.name in ("test_guards.py", "test_identity.py"))
     gc.freeze()
     if config.getoption("--thorough"):
-        lanes.TARGETS.append(lanes.ALONE)
+        lanes.TARGETS += lanes.ALONE, lanes.IN_GROUPS
     else:
         native.OPTIMISATION = 0
         config.hook.pytest_deselected(items=[item for item in items if is_repeat(item)])
@@ -91,10 +91,15 @@ def compared_with_jax():
     """For tests of that check. The others spare its compiling, unless they are thorough."""
 
 
+def _only_if_refused(segment, kernel, job, policy, card, most_runs):
+    kernel.check(card)
+
+
 @pytest.fixture(autouse=True)
 def _not_compared_with_jax(request, monkeypatch):
     if "compared_with_jax" not in request.fixturenames and not request.config.option.thorough:
         monkeypatch.setattr(verification, "has_users_code", lambda *parts: False)
+        monkeypatch.setattr(choice, "verify_on_card", _only_if_refused)
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ from cbwk_jax.kernel import Call, GpuKernel, Program, native
 from tests import gpu
 
 LANES = 35  # never a whole number of vectors, or of warps
-THREADS, ALONE = "threads", "alone"  # as targets: the code for a GPU, and for one run
-TARGETS = [None, THREADS]  # `--thorough` adds the third
+# A target is None for lanes, the code for one run, or the threads that a GPU gives each run.
+ALONE, THREADS, IN_GROUPS = "alone", 1, 8
+TARGETS = [None, THREADS]  # `--thorough` adds the others
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -1.5, np.nan, np.inf, -np.inf, 3e38, -3e9, 1e-30, 100.0]
 
 
@@ -46,8 +47,8 @@ def program_of(function, args):
     return Program(jaxpr), outs
 
 
-def in_threads(program, shared, arrays):
-    kernel = GpuKernel(program, shared)
+def in_warps(program, shared, arrays, group):
+    kernel = GpuKernel(program, shared, group)
     kernel.launch = functools.partial(gpu.launch, kernel)
     return kernel(arrays)
 
@@ -55,8 +56,8 @@ def in_threads(program, shared, arrays):
 def run_program(program, arrays, shared, target):
     """Its results. On a CPU's targets they overwrite the first arrays."""
     rows = [None if same else np.arange(LANES) for same in shared]
-    if target == THREADS:
-        return in_threads(program, shared, arrays)
+    if isinstance(target, int):
+        return in_warps(program, shared, arrays, target)
     if target == ALONE:
         call = Call(program.kernel(shared, lanes=1), arrays, rows)
         for lane in range(LANES):

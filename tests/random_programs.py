@@ -1,4 +1,4 @@
-"""Seeded random programs, run on the kernel's three targets beside XLA.
+"""Seeded random programs, run on the kernel's four targets beside XLA.
 
 `python -m tests.random_programs START STOP` checks those seeds, and prints each that fails.
 
@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from cbwk_jax.kernel import Program
+from cbwk_jax.kernel.gpu.layouts import GROUPS
 from tests.lanes import ALONE, LANES, THREADS, draw, run_program
 
 SIZES = [1, 2, 2, 3, 3, 4, 5, 6, 10, 32]  # these suit each way to keep an array
@@ -231,7 +232,7 @@ def check(seed, length=2):
     args = [np.array(x[0]) if same else x for x, same in zip(args, shared, strict=True)]
     each = _by_xla(jaxpr, args, shared)
     program = Program(jaxpr)
-    for target in (None, THREADS, ALONE):
+    for target in (None, ALONE, THREADS, GROUPS[1 + seed % (len(GROUPS) - 1)]):
         found = run_program(program, [x.copy() for x in args], shared, target)
         for i, expected in enumerate(zip(*each, strict=True)):
             np.testing.assert_array_equal(found[i], expected, f"result {i}, target {target}")

@@ -91,11 +91,10 @@ def test_the_engines_agree_with_each_other_and_float64(name):
 @pytest.mark.parametrize(
     "name", ["paced", "two_stage", "neural", "boosted_trees", "regression_bounds"]
 )
-def test_it_lowers_for_cuda_without_tf32_or_callbacks(name, monkeypatch):
-    monkeypatch.setattr("cbwk_jax.engine.devices.on_cpu", lambda devices: False)
+def test_it_lowers_for_cuda_without_tf32_or_callbacks(name, as_gpu):
     env, policy = case(name)
     text = jax.export.export(jax.jit(run), platforms=["cuda"])(env, policy, 0).mlir_module()
-    assert "stablehlo.while" in text and not re.search(r"custom_call @\w*callback", text)
+    assert "stablehlo.while" in text and not re.search(r"custom_call @\S*(callback|ptx)", text)
     assert all("HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text))
 
 

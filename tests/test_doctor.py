@@ -10,6 +10,7 @@ from pathlib import Path
 
 import chex
 import jax
+import numpy as np
 import pytest
 
 import cbwk_jax as cb
@@ -89,15 +90,25 @@ raise SystemExit(cli.main())
     )
 
 
-def test_the_steps_for_a_card_time_each_size(as_gpu, monkeypatch):
-    timed = []
-    monkeypatch.setattr(steps, "play_reduced", lambda player, *_: timed.append(player.config))
+def test_the_steps_for_a_card_name_and_time_each_layout(as_gpu, monkeypatch):
+    def play(runner, *_):
+        timed.append(runner.config)
+        return {"reward": np.float32(runner.config.kernel.group == faulty)}
+
+    timed, faulty = [], None
+    monkeypatch.setattr(steps, "play_reduced", play)
     monkeypatch.setattr(steps, "run_trials", lambda *args, engine: timed.append(args[4]))
     monkeypatch.setattr(steps, "sweep", lambda *args, **options: timed.append(args[4]))
-    assert steps.setup()["engines"] == ["scan", "kernel"] and len(steps.blocks("kernel")) == 6
-    assert [config.block for config in timed[::4]] == [4096, 32768, 65280, 32768, 32768]
-    assert [config.kernel.near_bytes // 1024 for config in timed[8::4]] == [85, 48, 27]
+    found = steps.setup()
+    assert found["engine"] == "kernel" and found["engines"] == ["scan", "kernel"]
+    assert [*found["layout"].values()] == ["32 threads for each run", "a thread for each run"]
+    assert len(steps.blocks("kernel")) == 9
+    assert [config.block for config in timed[:16:4]] == [4096, 32768, 65280, 32768]
+    assert [config.kernel.group for config in timed[::4]] == [1, 1, 1, 1, 4, 8, 16, 32]
     assert len(steps.speed("kernel")) == 2 and timed[-1] == 2**16 * jax.device_count()
+    faulty = 8
+    with pytest.raises(RuntimeError, match="other bits in blocks of 32768 runs, 8 threads"):
+        steps.blocks("kernel")
 
 
 def test_its_reference_job_is_the_benchmarks():

@@ -1,7 +1,8 @@
-"""What only a GPU does, run on the CPU, and its kernel's PTX. `--as-gpu` runs all tests so."""
+"""The engines on a GPU, run on the CPU where there is no card. `--as-gpu` runs all tests so."""
 
 import re
-import shutil
+import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import chex
@@ -12,28 +13,27 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 import cbwk_jax as cb
-from cbwk_jax.cli.doctor.reference import reference_job
-from cbwk_jax.engine import choice, devices
+from cbwk_jax.engine import choice, devices, gpu_verification
+from cbwk_jax.engine.choice import choose_runner
 from cbwk_jax.engine.compiling import compiler_options
 from cbwk_jax.engine.gpu_scan import with_few_lengths
+from cbwk_jax.engine.job import checked_job
 from cbwk_jax.engine.refits import refit_together
 from cbwk_jax.engine.results import curve_rounds
-from cbwk_jax.kernel import GpuKernel, Unsupported
-from cbwk_jax.kernel.threads import WARP
-from experiments.assemble_kernels import SHARED, assembled, kernel_of
+from cbwk_jax.kernel import GpuKernel, GpuProgram
+from cbwk_jax.kernel.gpu import launch, layouts
 from tests import gpu
-from tests.cases import PLAYERS, run
+from tests.cases import NAMES, PLAYERS, case, feature_cases, run
 from tests.helpers import linear_table, one_context
-from tests.lanes import THREADS, assert_like_jax, program_of
 from tests.test_contract import assert_replays_in_float64
 from tests.test_engine import Faulty
+from tests.test_guards import pacing
 from tests.test_release import assert_pinned_totals, released_case
-from tests.test_sweep import sample, sample_sweep
 
-AUPD = PLAYERS["aupd"]
+AUPD, CAPABILITY = PLAYERS["aupd"], launch.compute_capability
 
 
 def test_a_gpus_engines_play_what_the_cpus_kernel_plays(on_cpu, monkeypatch):
@@ -69,11 +69,24 @@ def test_segments_are_cut_into_few_lengths_and_keep_their_ends(horizon, shares):
     assert len(set(lengths)) <= 7 and len(cut) <= 100 + 70 * len(shares)
 
 
+def on_a_card(jaxpr):
+    """Its equations and those inside them, without the branches that are for other platforms."""
+    for equation in jaxpr.eqns:
+        inner = [*jaxprs_in_params(equation.params)]
+        if platforms := equation.params.get("branches_platforms"):
+            inner = [inner[platforms.index(None)]]
+        yield equation
+        yield from (x for each in inner for x in on_a_card(each))
+
+
 @pytest.mark.parametrize("name", ["aupd", "boosted_trees", "neural"])
 def test_no_loop_has_a_length_that_the_host_must_fetch(name, as_gpu):
-    text = str(jax.make_jaxpr(lambda: cb.run_trials(linear_table(), PLAYERS[name], 900, [9], 2))())
-    assert "scan[" in text and "while[" not in text
-    assert not re.search(r"c64\[[\d,]*\] = scatter", text)
+    job = linear_table(), PLAYERS[name], 900, [9], 2
+    equations = [*on_a_card(jax.make_jaxpr(lambda: cb.run_trials(*job, engine="scan"))().jaxpr)]
+    names = {equation.primitive.name for equation in equations}
+    assert "scan" in names and "while" not in names
+    scatters = (x for x in equations if x.primitive.name.startswith("scatter"))
+    assert all(x.outvars[0].aval.dtype != np.complex64 for x in scatters)
 
 
 @pytest.mark.parametrize("room", [1, 3000, 2**30])
@@ -119,86 +132,172 @@ def test_curves_summed_on_the_devices_are_the_hosts(on_cpu, monkeypatch, tmp_pat
     np.testing.assert_allclose(*(np.concatenate(w, axis=2) for w in (ours, witnesses)), rtol=1e-6)
 
 
-@pytest.mark.parametrize("fault", ["one thread's numbers", "a later round"])
-def test_a_kernel_that_differs_from_the_scan_raises(fault, on_cpu, monkeypatch):
+def runner_of(env, policy, n_trials=1, engine="auto", budget=40, **rules):
+    stop = rules.pop("stop", "strict")
+    job = checked_job(env, 70, [budget], n_trials, 0, 0, **rules)
+    return choose_runner(engine, job, policy, job.rules(stop), tuple(jax.devices()[:1]))
+
+
+CASES = {name: (*case(name), {}) for name in NAMES} | feature_cases()
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.thorough(name=set(CASES) - {"aupd", "boosted_trees", "late network", "logistic"})
+def test_auto_takes_the_kernel_unless_it_refits_trees(name, as_gpu):
+    """With `--thorough` each kernel must also pass its check."""
+    env, policy, rules = CASES[name]
+    with warnings.catch_warnings(action="error"):
+        engine = runner_of(env, policy, **rules).engine
+    assert engine == ("scan" if name == "boosted_trees" else "kernel")
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.thorough(name=set(CASES) - {"wide"})
+def test_no_bit_depends_on_the_layout_or_the_neighbours(name, as_gpu, monkeypatch):
+    def played(group, n_trials, first=0):
+        monkeypatch.setattr(GpuProgram, "kernel", lambda program, n: program.layouts[group])
+        options = {"trace": True, "engine": "kernel", "devices": jax.devices()[:1]} | rules
+        trials = cb.run_trials(env, policy, 70, [12, 400], n_trials, first_trial=first, **options)
+        assert trials.finite.all() and trials.rounds.max() > 40
+        kept = jax.tree.leaves((trials.curve.prices, trials.curve.reward, trials.trace))
+        return [np.asarray(x)[:, 3 - first : 5 - first].tobytes() for x in kept]
+
+    env, policy, rules = CASES[name]
+    is_trained = name in ("neural", "late network")  # by XLA, whose rounding follows the batch
+    others = (19, 0) if is_trained else (2, 3)
+    assert played(1, 19) == played(8, 19) == played(32, *others)
+
+
+def test_a_sweeps_layout_suits_its_batches(as_gpu, monkeypatch):
+    def layout(**options):
+        with pytest.raises(LookupError) as stopped:
+            options |= {"regret": False, "progress": False, "devices": jax.devices()[:1]}
+            cb.sweep(linear_table(), {"aupd": AUPD}, 9, [9, 20], 5000, **options)
+        return stopped.value.args[0]
+
+    def launched(kernel, operands, far):
+        raise LookupError((kernel.group, far.shape[0]))
+
+    monkeypatch.setattr(GpuKernel, "launch", launched)
+    monkeypatch.setattr(choice, "verify_on_card", lambda *_: None)
+    assert layout() == (1, -(-2 * 5000 // 32))
+    assert layout(batch_size=layouts.MANY_RUNS // 2) == (1, 64)
+    assert layout(batch_size=50) == (32, 100)
+
+
+@pytest.fixture
+def new_process(tmp_path, monkeypatch, compared_with_jax):
+    """It empties the cache. Calling it forgets what a process would know of the small job."""
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    gpu.pretend(monkeypatch)
+    segments, verify = [], gpu_verification.verify_on_card
+    monkeypatch.setattr(
+        choice, "verify_on_card", lambda *args: segments.append(args[0]) or verify(*args)
+    )
+
+    def forget():
+        for segment in segments:
+            segment.faults.clear()
+
+    yield forget
+    forget()
+
+
+def test_a_kernel_is_checked_once_for_each_card_and_driver(on_cpu, new_process, monkeypatch):
+    def n_checks(n_trials=1):
+        new_process()
+        assert runner_of(linear_table(), AUPD, n_trials).engine == "kernel"
+        return len(checks)
+
+    checks, check = [], gpu_verification._fault
+    monkeypatch.setattr(gpu_verification, "_fault", lambda *x: checks.append(1) or check(*x))
+    assert [n_checks(), n_checks(), n_checks(9), n_checks(layouts.MANY_RUNS)] == [1, 1, 1, 2]
+    monkeypatch.setattr(launch, "card_and_driver", lambda device: "another")
+    assert n_checks() == 3
+
+
+FAULTS = {
+    "every run": "differs from JAX in 100%",
+    "one thread": "different results for copies",
+    "a long launch": "in one launch than in several",
+    "the launch": "failed to compile or launch.*no such target",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_kernel_sends_auto_to_the_scan(fault, on_cpu, new_process, monkeypatch):
     def faulty(kernel, operands, far):
+        if fault == "the launch":
+            raise RuntimeError("no such target")
         span = next(x for x in operands if x.shape == (2,) and x.dtype == np.int32)
-        is_hit = span[1] - span[0] > 1 if fault == "a later round" else True
+        rows, is_hit = 40 if fault == "one thread" else slice(None), True
+        is_hit = span[1] - span[0] > 30 if fault == "a long launch" else is_hit
         return [
-            x.at[5].multiply(1 + 0.01 * is_hit) if x.shape[1:] == (3, 3) else x
+            x.at[rows].multiply(1 + 0.01 * is_hit) if x.shape[1:] == (3, 3) else x
             for x in gpu.launch(kernel, operands, far)
         ]
 
-    gpu.pretend(monkeypatch)
     monkeypatch.setattr(GpuKernel, "launch", faulty)
-    horizon = 20 + len(fault)  # a shape of its own, so that no other test meets this program
-    with pytest.raises(RuntimeError, match='differs from the scan.*engine="scan"'):
-        cb.run_trials(
-            linear_table(), AUPD, horizon, [99], 8, engine="kernel", devices=jax.devices()[:1]
-        )
+    with pytest.warns(UserWarning, match=f"{FAULTS[fault]}.*the scan plays"):
+        assert runner_of(linear_table(), AUPD, budget=1e-3).engine == "scan"  # it stops at once
+    with pytest.raises(ValueError, match=FAULTS[fault]):
+        runner_of(linear_table(), AUPD, engine="kernel")
+
+    # A wrong result is remembered, but a launch may succeed another time.
+    monkeypatch.setattr(GpuKernel, "launch", gpu.launch)
+    new_process()
+    with warnings.catch_warnings(action="ignore"):
+        engine = runner_of(linear_table(), AUPD).engine
+    assert engine == ("kernel" if fault == "the launch" else "scan")
 
 
-def roomy(x, i):
-    """Its arrays are too many for shared memory, and of three sizes of number."""
-    outer = lax.fori_loop(0, 3, lambda _, y: y[::-1] @ y % 7, x[:, None] * x)
-    return outer.at[i].add(1).astype(jnp.int8).cumsum(0), (outer > 2).T.cumsum(1), x.sort()
+@pytest.mark.parametrize("capability", ["7.5", "gfx942"])
+def test_an_old_card_gets_the_scan_with_a_warning(capability, on_cpu, new_process, monkeypatch):
+    card = SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(launch, "compute_capability", lambda _: CAPABILITY(card))
+    with pytest.warns(UserWarning, match="8.0 or more.*The scan plays"):
+        assert runner_of(linear_table(), AUPD).engine == "scan"
+    assert CAPABILITY(SimpleNamespace(compute_capability="12.0")) == 12
 
 
-def test_a_thread_keeps_to_its_own_column_of_either_memory(on_cpu):
-    args = [
-        np.random.default_rng(0).integers(9, size=shape, dtype=np.int32) for shape in [(35, 20), 35]
-    ]
-    assert_like_jax(roomy, args, targets=[THREADS])
-    program, outs = program_of(roomy, args)
-    kernel = GpuKernel(program, [False] * 5)
-    arrays = [np.zeros((1, *out.shape), out.dtype) for out in outs] + [x[:1] for x in args]
-    operands = [np.int32(1), *(arrays[x.detail] for x in (*kernel.reads, *kernel.writes))]
-    near, *_, far = gpu.run_threads(kernel, operands, 1)
-    for area in (near, far):
-        touched = (area.reshape(-1, WARP, 4) != gpu.POISON).any(axis=(0, 2))
-        assert touched.tolist() == [True] + [False] * (WARP - 1)
+def test_so_does_a_function_of_the_c_library(as_gpu):
+    with pytest.warns(UserWarning, match="no `sinf` on a GPU.*The scan plays"):
+        assert runner_of(one_context([1.0], [1.0]), pacing(jnp.sin)).engine == "scan"
 
 
-def test_an_old_card_and_the_c_library_are_refused(on_cpu):
-    def card(capability):
-        return SimpleNamespace(compute_capability=capability, device_kind="Tesla T4")
+def test_the_scan_stands_in_where_a_caller_transforms_the_kernel(as_gpu):
+    def play(reward):
+        env = cb.envs.table([[[1.0]]], reward[None, None], [[[1.0]]])
+        return cb.run_trials(env, cb.policies.fixed(0), 10, [4], devices=jax.devices()[:1])
 
-    args = [np.ones((1, 3), np.float32)]
-    cube, sine = (
-        GpuKernel(program_of(f, args)[0], [False] * 2) for f in (lambda x: x**0.3, jnp.sin)
-    )
-    cube.check(card("12.0"))
-    for capability in ("7.5", "gfx942"):
-        with pytest.raises(Unsupported, match="8.0 or more.*Tesla T4"):
-            cube.check(card(capability))
-    with pytest.raises(Unsupported, match="no `sinf` on a GPU"):
-        sine.check(card("9.0"))
+    def total(reward):
+        return jitted(reward).reward.sum()
+
+    jitted, half = jax.jit(play), jnp.float32(0.5)
+    plain, mapped = jitted(half), jax.vmap(jitted)(jnp.float32([0.5, 2]))
+    assert (plain.engine, plain.reward.item()) == ("kernel", 2)
+    assert (mapped.engine, mapped.reward.ravel().tolist()) == ("scan", [2, 8])
+    assert jax.jacfwd(total)(half) == 4
+    assert jax.export.export(jax.jit(total))(half).call(half) == 2
 
 
 def test_xla_is_asked_for_one_pointer_for_each_of_the_ptxs(on_cpu, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda devices: False)
-    monkeypatch.setattr(GpuKernel, "check", lambda *_: None)
-    monkeypatch.setattr(
-        choice, "raise_if_disputed", lambda share: None
-    )  # its callback needs a card
-    played = jax.jit(lambda: run(linear_table(), AUPD, engine="kernel", trace=False).reward)
+    monkeypatch.setattr(choice, "verify_on_card", lambda *_: None)
+    played = jax.jit(lambda: run(linear_table(), AUPD, trace=False).reward)
     text = played.trace().lower(lowering_platforms=("cuda",)).as_text()
-    call = next(line for line in text.splitlines() if "xla.gpu.ptx" in line)
+    (call,) = (line for line in text.splitlines() if "xla.gpu.ptx" in line)
     operands, results = (part.count("tensor<") for part in call.rpartition(" : (")[2].split("->"))
     assert operands + results == call.count(".param .u64") > 30
     assert call.count("stablehlo.output_operand_alias<") == results - 1
+    assert "grid_x = 8," in call
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="NVIDIA's assembler is absent")
-@pytest.mark.parametrize("name", ["reference", "linear"])
-def test_the_ptx_assembles_and_spills_nothing(name):
-    kernel = kernel_of(*reference_job() if name == "reference" else (cb.envs.linear(), AUPD))
-    assert not kernel.far_bytes and not re.search(r"\b(add|mul)\.(ftz\.)?f32|approx", kernel.ptx)
-    for card in SHARED:
-        usage = assembled(kernel, card)
-        assert usage.spilled == usage.stack == 0 and usage.warps >= 1
-
-
-def test_auto_does_not_resume_on_a_gpus_kernel(tmp_path, as_gpu):
-    with pytest.raises(ValueError, match='with engine="kernel".*"auto" on a CPU'):
-        sample_sweep(sample("format-3", tmp_path), 4)
+@pytest.mark.parametrize("engine", ["scan", "kernel"])
+def test_auto_resumes_a_sweep_on_the_engine_that_began_it(engine, tmp_path, as_gpu):
+    swept = partial(cb.sweep, linear_table(), {"aupd": AUPD}, 9, [4], regret=False, batch_size=3)
+    swept(3, out=tmp_path, engine=engine, progress=False)
+    resumed = swept(6, out=tmp_path, progress=False)
+    assert resumed.engine == engine
+    xr.testing.assert_equal(resumed, swept(6, engine=engine, progress=False))

@@ -6,7 +6,7 @@ import pytest
 
 from cbwk_jax.kernel import native
 from cbwk_jax.kernel.plan import Plan
-from tests.lanes import ALONE, LANES, assert_like_jax, in_lanes, program_of
+from tests.lanes import ALONE, IN_GROUPS, LANES, THREADS, assert_like_jax, in_lanes, program_of
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 N, D = 23, 28  # neither is a whole number of vectors, or of a fused loop's passes
@@ -44,6 +44,12 @@ def test_every_target_has_the_same_bits_and_they_are_right(function, monkeypatch
         monkeypatch.setattr(native.Target, "vectors", native.Vectors(*vectors))
         for target in None, ALONE:
             np.testing.assert_equal(in_lanes(function, arguments(), (0,), target), first)
+
+
+@pytest.mark.parametrize("function", [by_rows, square, across_rows])
+def test_so_have_a_gpus_layouts(function):
+    first = assert_like_jax(function, arguments(), [(0,)], [THREADS], ulps=32, atol=40)
+    np.testing.assert_equal(in_lanes(function, arguments(), (0,), IN_GROUPS), first)
 
 
 @pytest.mark.parametrize(("function", "is_whole"), [(by_rows, False), (across_rows, True)])

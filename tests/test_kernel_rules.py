@@ -16,6 +16,7 @@ from tests import random_programs
 from tests.lanes import (
     ALONE,
     FLOATS,
+    IN_GROUPS,
     LANES,
     THREADS,
     assert_like_jax,
@@ -384,7 +385,7 @@ def test_random_programs_agree(seed):
     random_programs.check(seed, length=2 if seed < 50 else 8)
 
 
-@pytest.mark.parametrize("target", [None, THREADS, ALONE])
+@pytest.mark.parametrize("target", [None, THREADS, IN_GROUPS, ALONE])
 def test_each_loop_under_vmap_ends_when_its_own_test_fails(target):
     def count(n):
         return lax.fori_loop(0, n, lambda i, v: v + 1.0, 0.0)

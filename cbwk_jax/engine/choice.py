@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +19,9 @@ from cbwk_jax.engine import chunks, scan
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.fused import Run, Stages
-from cbwk_jax.engine.gpu_kernel import KernelBlock, raise_if_disputed, segment_kernel
+from cbwk_jax.engine.gpu_kernel import KernelBlock, KernelOrScanBlock, Segment
 from cbwk_jax.engine.gpu_scan import GpuBlock
+from cbwk_jax.engine.gpu_verification import verify_on_card
 from cbwk_jax.engine.host import Work, across_processes, is_tracing
 from cbwk_jax.engine.job import Job, Rules, bytes_per_trial
 from cbwk_jax.engine.results import Outcome
@@ -40,11 +42,8 @@ def try_kernel(
         return None
     if placing.is_debugging() and engine == "auto":
         return None
-    on_cpu = placing.on_cpu(devices)
-    if not on_cpu and engine == "auto":  # until the GPU's kernel has passed on a card
-        return None
     try:
-        if on_cpu and placing.spans_processes(devices) and is_tracing(inputs):
+        if placing.on_cpu(devices) and placing.spans_processes(devices) and is_tracing(inputs):
             raise Unsupported("the kernel cannot span processes from inside jit or vmap")
         if any(isinstance(x, jax.interpreters.ad.JVPTracer) for x in jax.tree.leaves(inputs)):
             raise Unsupported("the kernel has no derivatives")
@@ -114,12 +113,8 @@ class Runner:
         return self._simulate(job, self.policy, n_wanted, condense, given)
 
     def _simulate(self, job: Job, policy: Policy, n_wanted: int, *condensing: Any) -> Any:
-        *kept, disputed = scan.simulate(
-            job, policy, n_wanted, self.rules, self.config, self.devices, *condensing
-        )
-        if disputed is not None:
-            raise_if_disputed(disputed)
-        return tuple(kept)
+        how = self.rules, self.config, self.devices
+        return scan.simulate(job, policy, n_wanted, *how, *condensing)
 
     def _play_in_lanes(
         self, job: Job, policy: Policy, batch: tuple[int, ...], n_threads: int, first: int, n: int
@@ -127,6 +122,18 @@ class Runner:
         grid = (*batch, self.n_variants, job.budgets.shape[-2], n)
         runs = chunks.run_columns(job, policy, grid, first, self.rules.stacked)
         return chunks.play(self.stages, runs, grid, self.bytes_per_trial, n_threads)  # type: ignore[arg-type]
+
+
+def _on_gpu_kernel(
+    runner: Runner, segment: Segment, engine: str, job: Job, runs_at_once: int
+) -> Runner | None:
+    if engine == "auto" and segment.has_trees:
+        return None  # the scan was measured to be faster
+    kind = KernelOrScanBlock if engine == "auto" and is_tracing(job, runner.policy) else KernelBlock
+    kernel = segment.program.kernel(runs_at_once)
+    card = next(x for x in runner.devices if x.process_index == jax.process_index())
+    verify_on_card(segment, kernel, job, runner.policy, card, runner.config.block)
+    return replace(runner, config=runner.config._replace(kind=kind, kernel=kernel))
 
 
 def choose_runner(
@@ -141,11 +148,11 @@ def choose_runner(
         config = scan.ScanConfig(GpuBlock, block, placing.card_room(devices))
     runner = Runner(policy, rules, devices, n_bytes, config)
     n_runs = runner.n_variants * len(job.budgets) * job.n_trials
-    runs_per_device = n_runs / len(devices)
+    runs_at_once = min(block, math.ceil(n_runs / len(devices)))
     checks.fits_in_memory(
         f"the policy's state at horizon={job.horizon} with {job.env.spec.n_features} features",
         "shorten the horizon, or choose an oracle that keeps less",
-        on_each=2 * n_bytes * min(block, runs_per_device),
+        on_each=2 * n_bytes * runs_at_once,
         devices=devices,
     )
 
@@ -153,9 +160,7 @@ def choose_runner(
         env, word = abstract((job.env, job.seed))
         run = Run(env, one, abstract(job.budgets, 1), word, word)
         if not on_cpu:
-            kernel = segment_kernel(run, rules)
-            kernel.check(devices[0])
-            return replace(runner, config=config._replace(kind=KernelBlock, kernel=kernel))
+            return _on_gpu_kernel(runner, Segment.of(run, rules), engine, job, runs_at_once)
         stages = Stages.of(run, rules)
         if engine == "auto" and stages.calls_xla and is_tracing(job, policy):
             return None  # it would have one thread

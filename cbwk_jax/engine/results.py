@@ -95,8 +95,7 @@ class Totals:
 class Outcome:
     """What either engine gives for each run, as in `Trials`.
 
-    `disputed` is the share of the GPU kernel's checked rounds in which the scan differed.
-    `by_scan` says that the scan stood in for the CPU's kernel, as in an exported function.
+    `by_scan` says that the scan stood in for the kernel, as in an exported function.
     """
 
     curve: Totals
@@ -105,7 +104,6 @@ class Outcome:
     finite: Array
     queue_law: QueueLaw | None
     trace: Trace | None
-    disputed: Array | None = None
     by_scan: Array | None = None
 
     @property

@@ -60,8 +60,8 @@ def run_trials(
         trace: Whether to record every round.
         devices: Where to spread the trials. By default, all of `jax.devices()`.
         engine: `"kernel"`: one native loop, on all the CPU's cores or on GPUs; it raises
-            ValueError if it cannot play the job. `"scan"`: XLA, on `devices`. `"auto"`: on a
-            CPU, the kernel where it applies and pays. Both meet the same draws.
+            ValueError if it cannot play the job. `"scan"`: XLA, on `devices`. `"auto"`: the
+            kernel where it applies and pays. Both meet the same draws.
         periods: Split the budgets evenly over so many periods, the ith starting at round ⌊iT/P⌋.
             The stopping rule then ends a period, and not the trial.
         carry_over: Add what a period leaves to the next.

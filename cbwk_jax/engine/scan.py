@@ -177,21 +177,21 @@ def simulate(
     devices: Sequence[Any],
     condense: Condense = _whole,
     given: Any = None,
-) -> tuple[Any, Any, Any]:
-    """What `condense` keeps of the first `n_wanted` trials and of each device, then `disputed`.
+) -> tuple[Any, Any]:
+    """What `condense` keeps of the first `n_wanted` trials and of each device.
 
-    All are `[variant, budget, trial or device, ...]`. The job's other trials are padding, and
+    Both are `[variant, budget, trial or device, ...]`. The job's other trials are padding, and
     start out stopped. Every device gets its part of the padding, so that a short batch takes less
     time than a full one.
     """
     room, each = (-(-n // len(devices)) for n in (job.n_trials, n_wanted))
     inputs = job, policy, np.int32(n_wanted), np.int32(each), given
-    by_trial, *rest = placing.spread(
+    by_trial, by_device = placing.spread(
         _play_share, inputs, (rules, config, condense), job.n_trials, tuple(devices)
     )
     device, place = np.divmod(np.arange(n_wanted), each)
     wanted = slice(n_wanted) if each == room else device * room + place
-    return jax.tree.map(lambda x: x[:, :, wanted], by_trial), *rest
+    return jax.tree.map(lambda x: x[:, :, wanted], by_trial), by_device
 
 
 def _play_share(inputs: Any, slots: Array, options: tuple[Rules, ScanConfig, Condense]) -> Any:
@@ -221,6 +221,4 @@ def _play_share(inputs: Any, slots: Array, options: tuple[Rules, ScanConfig, Con
     outcome = jax.tree.map(
         lambda x: x.reshape(-1, *x.shape[2:])[:n_runs].reshape(shape + x.shape[2:]), outcome
     )
-    disputed = None if outcome.disputed is None else outcome.disputed.max(axis=2, keepdims=True)
-    outcome = replace(outcome, disputed=None)
-    return *condense(outcome, trials, is_wanted, given, rules.horizon), disputed
+    return condense(outcome, trials, is_wanted, given, rules.horizon)

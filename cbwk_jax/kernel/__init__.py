@@ -1,7 +1,7 @@
 """A compiler from a jaxpr to native code that runs many lanes at once. See docs/kernel.md."""
 
-from cbwk_jax.kernel.gpu import GpuKernel
+from cbwk_jax.kernel.gpu.launch import GpuKernel, GpuProgram
 from cbwk_jax.kernel.graph import KernelFault, Refused, Unsupported
 from cbwk_jax.kernel.program import Call, Program
 
-__all__ = ["Call", "GpuKernel", "KernelFault", "Program", "Refused", "Unsupported"]
+__all__ = ["Call", "GpuKernel", "GpuProgram", "KernelFault", "Program", "Refused", "Unsupported"]

@@ -15,7 +15,7 @@ from cbwk_jax.kernel.lanes import Vectors
 from cbwk_jax.kernel.memory import Index, Memory, side_by_side
 from cbwk_jax.kernel.plan import Plan, lifetimes, overlaid
 from cbwk_jax.kernel.render import Renderer, Tile
-from cbwk_jax.kernel.threads import Strided
+from cbwk_jax.kernel.strided import Strided
 
 _LINE = 64  # bytes
 _SHORTEST_VECTOR = 4

@@ -34,7 +34,7 @@ def graph_hash(graph: Graph) -> str:
 
 @functools.cache
 def _compiler_hash() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
 

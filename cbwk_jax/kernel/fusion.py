@@ -26,7 +26,7 @@ class Fused:
         return next(iter(self.axes))
 
 
-def _axis_in(x: Node, position: int, axis: int | None) -> int | None:
+def axis_in(x: Node, position: int, axis: int | None) -> int | None:
     """The axis of an argument that goes with this axis of `x`, index for index."""
     arg = x.args[position]
     if axis is None or not arg.shape:
@@ -45,7 +45,7 @@ def _reads(x: Node, axis: int | None, kept: Collection[Node]) -> set[tuple[Node,
     while waiting:
         node, own = waiting.pop()
         for position, arg in enumerate(node.args):
-            if (read := (arg, _axis_in(node, position, own))) not in seen:
+            if (read := (arg, axis_in(node, position, own))) not in seen:
                 seen.add(read)
                 waiting += [read] * (arg not in kept)
     return {read for read in seen if read[0] in kept}

@@ -34,11 +34,11 @@ def _place(x: Node, shape: Shape, windows: Sequence[Window]) -> tuple[list[Axis]
     return axes, offsets, inside
 
 
-def _from_the_table(x: Node) -> Node | None:
+def from_the_table(x: Node) -> Node | None:
     """A twin of a view of an input, to be read from that input and not from a copy."""
     if x.kind == "input":
         return x
-    source = _from_the_table(x.args[0]) if x.kind in ("view", "reshape") else None
+    source = from_the_table(x.args[0]) if x.kind in ("view", "reshape") else None
     if source is None:
         return None
     if source.kind == "input":  # a view that changes nothing, but makes all above it new nodes
@@ -53,7 +53,7 @@ def read(x: Node, shape: Shape, windows: Sequence[Window], fill: Any = None) -> 
     axes, offsets, inside = _place(x, shape, windows)
     # A piece of a table's row is contiguous there, and scattered in the lanes' copy of the row.
     if offsets and 2 * np.prod(shape) <= x.size:
-        x = _from_the_table(x) or x
+        x = from_the_table(x) or x
     found = g.view(x, shape, axes, offsets)
     return found if fill is None else g.where(inside, found, fill)
 

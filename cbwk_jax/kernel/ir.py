@@ -178,6 +178,12 @@ class Writer:
                 self.do(f"icmp ult {after}, {n.name}", "i1"),
             )
 
+    @contextlib.contextmanager
+    def only_if(self, test: Value) -> Iterator[None]:
+        with self.loop([], enter=test) as once:
+            yield
+            once.again = Value("false", "i1")
+
     def spread(self, x: Value, width: int) -> Value:
         if x.width == width:
             return x

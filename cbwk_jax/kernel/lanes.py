@@ -10,15 +10,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cbwk_jax.kernel.fusion import Fused
-from cbwk_jax.kernel.graph import Node, Shape, resized
+from cbwk_jax.kernel.graph import Node, Shape
 from cbwk_jax.kernel.ir import Value, Writer, i64
-from cbwk_jax.kernel.memory import Index, Memory, item_size, lane_mover, padded
+from cbwk_jax.kernel.memory import Memory, item_size, lane_mover, padded
 from cbwk_jax.kernel.plan import SMALL, Buffer, Plan, lifetimes, overlaid
-from cbwk_jax.kernel.render import Renderer, Tile, even_part, shifted
+from cbwk_jax.kernel.render import Renderer, Tile
 
 _LINE = 64  # bytes
-_ROWS = 5  # in a pass of a fused loop, which make one tile of a product
 
 
 class Vectors(NamedTuple):
@@ -39,11 +37,9 @@ class Vectors(NamedTuple):
         return 3 * self.registers // 4
 
 
-def _rows_together(loop: Fused) -> int:
-    return even_part(loop.first.shape[0], _ROWS)
-
-
 class InLanes(Renderer):
+    fused_rows = 5  # they make one tile of a product
+
     def __init__(self, plan: Plan, vectors: Vectors) -> None:
         super().__init__(plan, vectors.lanes, vectors.accumulators, Writer(not vectors.masks))
         self._gathers = vectors.gathers
@@ -76,34 +72,13 @@ class InLanes(Renderer):
         return x in self.plan.varying and x.size > 0 and is_worth_it
 
     def _held(self, x: Node) -> Shape:
-        """The shape of its memory."""
-        loop = self.plan.fused.get(x)
-        if loop and x in loop.local:
-            return padded(resized(x.shape, loop.axes[x], _rows_together(loop)))
-        return padded(x.shape)
+        return padded(super()._held(x))
 
     def _tiles_of(self, x: Node, shape: Shape, is_computed: bool) -> Iterator[Tile]:
         """A table's rows are read a line of the cache at a time."""
         if is_computed and x.kind == "reshape" and x.dtype.itemsize == 4:
             return self._tiles(shape, self.lanes, is_flat=True)
         return super()._tiles_of(x, shape, is_computed)
-
-    def _run_fused(self, loop: Fused) -> None:
-        for rows in self._runs(loop.first.shape[0], _rows_together(loop), []):
-            self._first_row = rows[0]
-            for x, axis in loop.axes.items():
-                for tile in self._tiles_of(x, resized(x.shape, axis, len(rows)), True):
-                    tile = tuple(shifted(index, axis, rows[0]) for index in tile)
-                    for index, value in zip(tile, self._compute(x, tile), strict=True):
-                        self._memory(x).store(self.w, self._place(x, index), value)
-
-    def _place(self, x: Node, index: tuple[Index, ...]) -> Index:
-        loop = self.plan.fused.get(x)
-        if loop and x in loop.local:
-            axis, first = loop.axes[x], self._first_row
-            terms = tuple(term for term in index[axis].terms if term not in first.terms)
-            index = *index[:axis], Index(index[axis].start - first.start, terms), *index[axis + 1 :]
-        return super()._place(x, index)
 
     def _bytes(self, x: Node) -> int:
         varying = x in self.plan.varying

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from cbwk_jax.kernel.fusion import Fused, fuse
 from cbwk_jax.kernel.graph import Body, Graph, Node
@@ -25,6 +25,7 @@ _GIVEN = ("input", "const", "carry", "result")
 
 # A step that reads a node, and the views and folds in between; none means element for element.
 Use = tuple[Node, tuple[Any, ...]]
+Target = Literal["lanes", "threads", "elements"]
 
 
 @dataclass(eq=False)
@@ -38,15 +39,16 @@ class Buffer:
 class Plan:
     """`varying` nodes differ between lanes. The inputs at the positions `shared` do not.
 
-    `vectors` says what a vector holds:
+    `target` says what works side by side:
 
     - `"lanes"` stay in a loop until the last of them is done, and large steps are `fused`.
-    - For `"elements"`, sums and joins are steps of their own, each along the axis that suits it.
-    - `None` is for scalar code.
+    - `"threads"` fuse them too, but each leaves a loop by itself.
+    - For the `"elements"` of one run, sums and joins are steps of their own, each along the axis
+      that suits it.
     """
 
-    def __init__(self, graph: Graph, shared: Sequence[bool], vectors: str | None) -> None:
-        main, self.main, self._vectors = graph.main, graph.main, vectors
+    def __init__(self, graph: Graph, shared: Sequence[bool], target: Target) -> None:
+        main, self.main, self._is_fused = graph.main, graph.main, target != "elements"
         pairs = zip(main.starts, main.ends, strict=False)
         self.written = {start: end for start, end in pairs if end.args[0] is not start}
         self.nodes = self._needed(graph)
@@ -55,7 +57,7 @@ class Plan:
         self.inputs = inputs + [x for x in self.nodes if x.kind == "const" and x.size > _IN_CODE]
         self.masks: dict[Node, tuple[Node, ...]] = {}
         self._find_varying()
-        if vectors == "lanes":
+        if target == "lanes":
             self._mask_loops()
 
         self.uses: dict[Node, dict[Use, float]] = defaultdict(dict)
@@ -72,7 +74,7 @@ class Plan:
         self.fused: dict[Node, Fused] = {}
         for steps in self.steps.values():
             steps[:] = _interleaved(steps, self.uses)
-            if vectors == "lanes":
+            if self._is_fused:
                 users = {x: {step for step, _ in self.uses[x]} for x in steps}
                 self.fused |= fuse(steps, self.kept, users)
         time = {x: t for t, x in enumerate(self._in_order(self.main))}
@@ -149,11 +151,11 @@ class Plan:
         reads = sum(uses.values()) / (x.size * _PASSES**x.body.depth or 1)  # of each element
         if x.kind in ("view", "reshape") and len(x.args) == 1:
             # A table's flat row is kept in the shape that it is used in, which has rows to fuse.
-            is_row = x.kind == "reshape" and self._vectors == "lanes" and _is_gathered(x)
+            is_row = x.kind == "reshape" and self._is_fused and _is_gathered(x)
             return is_row and reads > 1.001
         if x.size <= SMALL or reads > 1.001 or len(uses) > _MOST_COPIES:
             return True
-        if self._vectors == "elements" and x.kind in ("fold", "concat") and reads > 0.5:
+        if not self._is_fused and x.kind in ("fold", "concat") and reads > 0.5:
             return True
         if x.kind == "fold":  # its loop is long code, and is fast only over a whole tile
             # Two nested ones need every register, so their users' constants would make them spill.
@@ -233,7 +235,7 @@ def lifetimes(plan: Plan) -> dict[Buffer, tuple[float, float]]:
 def overlaid(
     sizes: dict[Buffer, int], lives: dict[Buffer, tuple[float, float]]
 ) -> dict[Buffer, int]:
-    """Where each buffer starts in one piece of memory. Those never alive together overlap."""
+    """At which byte each buffer starts in one area. Those never alive together overlap."""
     starts: dict[Buffer, int] = {}
     for buffer in sorted(sizes, key=lambda b: (lives[b][1] < math.inf, -sizes[b])):
         (born, dead), start = lives[buffer], 0
@@ -241,6 +243,7 @@ def overlaid(
         for taken, n in sorted((starts[b], sizes[b]) for b in rivals):
             if taken < start + sizes[buffer]:
                 start = max(start, taken + n)
+                start += -start % buffer.holder.dtype.itemsize
         starts[buffer] = start
     return starts
 

@@ -140,6 +140,12 @@ class Program:
         factors = {source(y) for x in self._products for y in x.args}
         return sum(x.size * x.dtype.itemsize for x in factors if x.kind in ("input", "carry"))
 
+    @functools.cached_property
+    def has_lookups(self) -> bool:
+        """Whether it reads an array at a whole array of computed positions."""
+        views = (x for x in self.graph.nodes if x.kind == "view")
+        return any(offset.size > 1 for x in views for offset in x.args[1:])
+
     def kernel(
         self, shared: Sequence[bool], target: native.Target | None = None, lanes: int | None = None
     ) -> Kernel:

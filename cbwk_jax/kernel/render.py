@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from cbwk_jax.kernel.fusion import Fused
-from cbwk_jax.kernel.graph import Axis, Body, Node, Shape, literal
+from cbwk_jax.kernel.graph import Axis, Body, Node, Shape, literal, resized
 from cbwk_jax.kernel.ir import Value, Writer, constant, element_type, i64
 from cbwk_jax.kernel.memory import Index, Registers, Store, Term, computed, flat
 from cbwk_jax.kernel.plan import SMALL, Buffer, Plan
@@ -24,11 +24,17 @@ def even_part(n: int, most: int) -> int:
     return min(n, next((k for k in range(most, most // 2, -1) if n % k == 0), most))
 
 
+def unrolled_runs(n: int, size: int) -> Iterator[list[Index]]:
+    return ([*map(Index, range(n)[first : first + size])] for first in range(0, n, size))
+
+
 class Renderer:
     """With 0 `lanes` every value is a scalar. `accumulators` is how many fit the registers."""
 
     plain_tile = 4  # elements that are computed together where nothing is summed
     terms_read_together = 1  # of a sum, for a large tile: more would need too many registers
+    fused_rows = 1  # in a pass of a fused loop
+    longest_unrolled = 0  # of the axes that are written out, so that their indices are constants
 
     def __init__(self, plan: Plan, lanes: int, accumulators: int, writer: Writer) -> None:
         self.plan, self.lanes, self.accumulators, self.w = plan, lanes, accumulators, writer
@@ -41,6 +47,21 @@ class Renderer:
 
     def _table(self, base: Value, x: Node) -> Store:
         raise NotImplementedError
+
+    def _held(self, x: Node) -> Shape:
+        """The shape of its memory. Inside a fused loop that is only one pass's rows."""
+        loop = self.plan.fused.get(x)
+        if loop and x in loop.local:
+            return resized(x.shape, loop.axes[x], self._rows_together(loop))
+        return x.shape
+
+    def _place(self, x: Node, index: tuple[Index, ...]) -> Index:
+        loop = self.plan.fused.get(x)
+        if loop and x in loop.local:
+            axis, first = loop.axes[x], self._first_row
+            terms = tuple(term for term in index[axis].terms if term not in first.terms)
+            index = *index[:axis], Index(index[axis].start - first.start, terms), *index[axis + 1 :]
+        return flat(index, self._home(x).shape)
 
     def _memory(self, x: Node) -> Store:
         home = self._home(x)
@@ -89,8 +110,17 @@ class Renderer:
             if end in self.plan.buffers:
                 self._copy(end, start)
 
+    def _rows_together(self, loop: Fused) -> int:
+        return even_part(loop.first.shape[0], self.fused_rows)
+
     def _run_fused(self, loop: Fused) -> None:
-        raise NotImplementedError
+        for rows in self._runs_in_a_loop(loop.first.shape[0], self._rows_together(loop), []):
+            self._first_row = rows[0]
+            for x, axis in loop.axes.items():
+                for tile in self._tiles_of(x, resized(x.shape, axis, len(rows)), True):
+                    tile = tuple(shifted(index, axis, rows[0]) for index in tile)
+                    for index, value in zip(tile, self._compute(x, tile), strict=True):
+                        self._memory(x).store(self.w, self._place(x, index), value)
 
     def _copy(self, source: Node, target: Node, axis: int = 0, start: int = 0) -> None:
         if self.plan.buffers.get(source) is not self.plan.buffers[target]:
@@ -111,9 +141,6 @@ class Renderer:
             for index, value in zip(tile, elements(source, tile), strict=True):
                 memory.store(self.w, self._place(target, shifted(index, axis, start)), value)
 
-    def _place(self, x: Node, index: tuple[Index, ...]) -> Index:
-        return flat(index, self._home(x).shape)
-
     def _tiles_of(self, x: Node, shape: Shape, is_computed: bool) -> Iterator[Tile]:
         """For a step, or for some of its rows."""
         if folds := self.plan.folds[x] * is_computed:
@@ -125,6 +152,10 @@ class Renderer:
 
     def _independent_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
         """For elements that may be computed in any order, and so side by side."""
+        return self._tiles(shape, room)
+
+    def _ordered_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
+        """For elements that must take their turns, as where a scatter may collide."""
         return self._tiles(shape, room)
 
     def _tiles(self, shape: Shape, room: int, is_flat: bool = False) -> Iterator[Tile]:
@@ -149,6 +180,11 @@ class Renderer:
 
     def _runs(self, n: int, size: int, totals: list[Value]) -> Iterator[list[Index]]:
         """Cover `range(n)` with runs of `size`. The caller may change `totals` as it goes."""
+        if n > self.longest_unrolled:
+            return self._runs_in_a_loop(n, size, totals)
+        return unrolled_runs(n, size)
+
+    def _runs_in_a_loop(self, n: int, size: int, totals: list[Value]) -> Iterator[list[Index]]:
         passes = n // size
         if passes > 1:
             with self.w.count(i64(passes), totals) as loop:
@@ -162,17 +198,22 @@ class Renderer:
             yield [Index(i) for i in range(passes * size, n)]
 
     def _update(self, x: Node) -> None:
-        (old, new, mask, *offsets), (axes, op), w = x.args, x.detail, self.w
+        (old, new, _, *offsets), (axes, _) = x.args, x.detail
         self._copy(old, x)
-        memory = self._memory(x)
         n_places = math.prod(new.shape[axis.follows] for axis in axes if axis.follows is not None)
         may_collide = n_places < new.size or any(offset.shape for offset in offsets)
-        for tile in (self._tiles if may_collide else self._independent_tiles)(new.shape, 4):
+        tiles = self._ordered_tiles if may_collide else self._independent_tiles
+        self._scatter(x, tiles(new.shape, 4))
+
+    def _scatter(self, x: Node, tiles: Iterator[Tile]) -> None:
+        (_, new, mask, *offsets), (axes, op), w = x.args, x.detail, self.w
+        memory = self._memory(x)
+        for tile in tiles:
             places = self._positions(axes, offsets, tile)
             for index, value, keep in zip(
                 places, self._read(new, tile), self._read(mask, tile), strict=True
             ):
-                place = flat(index, memory.shape)
+                place = self._place(x, index)
                 if op == "add":
                     nothing = constant(-0.0 if x.dtype.kind == "f" else 0, x.dtype)
                     memory.add(w, place, value if literal(mask) else w.select(keep, value, nothing))

@@ -107,6 +107,15 @@ class SweepRunner:
         tuned = (variant for variant in self.variants if variant.tuning)
         return {v.name: tuning.described(v, tuning.winners(v, *how)) for v in tuned}
 
+    def _entries(
+        self, job: Job, choices: dict[str, Any], engines: dict[str, str]
+    ) -> tuple[list[batches.Entry], int]:
+        where, stop = self.devices, self.options.stop
+        entries = batches.entries_of(self.variants, choices, job, stop, where, engines)
+        runners = [entry.runners[0] for entry in entries]
+        size = self.options.batch_size or batches.default_batch_size(job, runners, where)
+        return entries, min(int(size), job.n_trials)
+
     @functools.cached_property
     def _plan(self) -> tuple[list[batches.Entry], int]:
         """What to play, and the size of a batch. This tunes, unless the choices are stored."""
@@ -114,15 +123,17 @@ class SweepRunner:
         _check_memory(job, len(self.variants), 1, where)
         if choices := self._choices():
             self.wanted["labels"]["choices"] = choices
-        kept = self.earlier.get("engines", {}) if placing.on_cpu(where) and engine == "auto" else {}
+        kept = self.earlier.get("engines", {}) if engine == "auto" else {}
         asked = {variant.name: kept.get(variant.name, engine) for variant in self.variants}
-        entries = batches.entries_of(self.variants, choices, job, self.options.stop, where, asked)
-        runners = [entry.runners[0] for entry in entries]
+        if not placing.on_cpu(where):  # a batch's size picks the layout, and is the scan's
+            job = replace(
+                job, n_trials=self._entries(job, choices, dict.fromkeys(asked, "scan"))[1]
+            )
+        entries, size = self._entries(job, choices, asked)
+        runners = (entry.runners[0] for entry in entries)
         chosen = (runner.engine for runner in runners for _ in range(runner.n_variants))
         self.wanted["engines"] = dict(zip(asked, chosen, strict=True))
-        size = self.options.batch_size or batches.default_batch_size(job, runners, where)
-        size = min(int(size), job.n_trials)
-        _check_memory(job, len(self.variants), size, where)
+        _check_memory(self.job, len(self.variants), size, where)
         if placing.spans_processes(where):
             _check_processes_agree(self.wanted, size, self.stored)
         return entries, size
@@ -151,8 +162,8 @@ class SweepRunner:
             if self.wanted["engines"][name] != engine:
                 raise ValueError(
                     f'{folder} played {name!r} with engine="{engine}", and rounding differs '
-                    'between engines. Resume it on that engine, or with engine="auto" on a CPU, '
-                    "or name another folder"
+                    'between engines. Resume it on that engine, or with engine="auto", or name '
+                    "another folder"
                 )
         named = {variant.name: variant.policy for variant in self.variants}
         fault = (

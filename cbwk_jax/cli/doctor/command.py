@@ -17,7 +17,7 @@ DEFAULT_FILE = Path("cbwk-doctor.json")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--full", action="store_true", help="add the paper's experiment, a resume and block sizes")
+    add("--full", action="store_true", help="add the paper's experiment, a resume and layouts")
     add("--out", type=Path, help=f"the JSON file to write; with --full, None is {DEFAULT_FILE}")
     add("--overwrite", action="store_true", help="replace an earlier file")
     add("--data", type=Path, help="an MSLR file for the paper's experiment; None is a stand-in")

@@ -58,7 +58,7 @@ def steps(engines: list[str], is_full: bool, work: Path, data: Path | None) -> I
             yield _own(f"stored sweep, {engine}", "store", engine, str(work / engine))
             yield _own(f"resume, {engine}", "resume", engine, str(work / engine))
         yield from (_paper(e, work / f"paper-{e}", data) for e in engines)
-        yield from (_own(f"block sizes, {e}", "blocks", e) for e in engines)
+        yield from (_own(f"block sizes and layouts, {e}", "blocks", e) for e in engines)
 
 
 def attempt(step: Step, seconds: float) -> dict[str, Any]:

@@ -23,15 +23,16 @@ from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import Runner, choose_runner
 from cbwk_jax.engine.job import Job, Rules, checked_job
 from cbwk_jax.engine.run import run_trials
+from cbwk_jax.engine.scan import ScanConfig
 from cbwk_jax.engine.stages import threads_for
 from cbwk_jax.kernel import GpuKernel, native
+from cbwk_jax.kernel.gpu.layouts import GROUPS
 from cbwk_jax.sweeps.batches import versions
 from cbwk_jax.sweeps.reducing import play_reduced
 from cbwk_jax.sweeps.sweep import load, sweep
 
 Findings = dict[str, Any]
 _FILLS_A_CARD = 2**16
-_SHARED_KIB = (56, 27)  # a warp, at which an H100 holds 4 and 8 to a multiprocessor
 _BLOCKS = {True: (16, 128, 512), False: (2**12, 2**15, 2**16 - 256)}  # on a CPU, or not
 
 
@@ -40,6 +41,10 @@ def _runner(engine: str, n_trials: int = N_TRIALS) -> tuple[Runner, Job]:
     job = checked_job(env, HORIZON, [BUDGET], n_trials, 0, 0)
     where = placing.choose_devices(None, job.n_trials)
     return choose_runner(engine, job, policy, Rules(HORIZON, "strict"), where), job
+
+
+def _layout(n_trials: int) -> str:
+    return _runner("kernel", n_trials)[0].config.kernel.layout
 
 
 def setup() -> Findings:
@@ -57,6 +62,9 @@ def setup() -> Findings:
     try:
         if _runner("kernel")[0].stages:
             found["processor"] = f"{native.host().processor}, {native.host().vectors.lanes} lanes"
+        else:
+            sizes = N_TRIALS, _FILLS_A_CARD * jax.device_count()
+            found["layout"] = {f"{n} trials": _layout(n) for n in sizes}
     except ValueError as error:
         found |= {"engines": ["scan"], "no_kernel": str(error)}
     return found
@@ -116,13 +124,20 @@ def blocks(engine: str) -> Findings:
         return {"note": "on a CPU the kernel has no size of block to set"}
     config = runner.config
     configs = {f"{size} runs": config._replace(block=size) for size in sizes}
-    for kib in _SHARED_KIB if config.kernel else ():
-        kernel = GpuKernel(config.kernel.program, config.kernel.shared, 1024 * kib)
-        configs[f"{config.block} runs, {kib} KiB shared"] = config._replace(kernel=kernel)
+    for group in GROUPS if config.kernel else ():
+        kernel = GpuKernel(config.kernel.program, config.kernel.shared, group)
+        configs[f"{config.block} runs, {kernel.layout}"] = config._replace(kernel=kernel)
     found: Findings = {"default": f"{config.block} runs"}
+    rewards: set[bytes] = set()
+
+    def play(config: ScanConfig) -> None:
+        batch = play_reduced(replace(runner, config=config), job, job.n_trials, None)
+        rewards.add(batch["reward"].tobytes())
+
     for name, config in configs.items():
-        call = partial(play_reduced, replace(runner, config=config), job, job.n_trials, None)
-        found[name] = _timed(call, job.n_trials)
+        found[name] = _timed(partial(play, config), job.n_trials)
+        if config.kernel and len(rewards) > 1:
+            raise RuntimeError(f"the kernel gave other bits in blocks of {name}")
     return found
 
 

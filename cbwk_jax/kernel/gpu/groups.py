@@ -1,0 +1,147 @@
+"""The layout with a group of threads for each run, for state that is too large for registers.
+
+The threads share out the elements of each array step, between two barriers. Each element is
+computed by one thread, so a sum keeps its order. All of them compute the small steps, and so they
+take the same branches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from cbwk_jax.kernel.gpu.warps import (
+    NEAR,
+    THREAD,
+    WARP,
+    WIDEST_LOAD,
+    WORD,
+    InWarps,
+    rounded_up,
+    those_that_fit,
+)
+from cbwk_jax.kernel.graph import Node, Shape
+from cbwk_jax.kernel.ir import Value, constant, i64
+from cbwk_jax.kernel.memory import Index, Store, Term, flat
+from cbwk_jax.kernel.plan import Buffer, Plan
+from cbwk_jax.kernel.render import Tile
+from cbwk_jax.kernel.strided import Strided
+
+_ACCUMULATORS = 32
+
+
+def _with_odd_rows(shape: Shape) -> Shape:
+    """So that the elements of a column lie in different banks."""
+    return (*shape[:-1], shape[-1] | 1) if len(shape) > 1 else shape
+
+
+def _padded_bytes(x: Node) -> int:
+    return rounded_up(math.prod(_with_odd_rows(x.shape)) * x.dtype.itemsize, WORD)
+
+
+def _tile_shape(shape: Shape, room: int, n_threads: int) -> Shape:
+    """The tile that divides the shape, and leaves the busiest thread least to do."""
+
+    def work(tile: Shape) -> int:
+        n_tiles, loads = math.prod(shape) // math.prod(tile), sum(tile)
+        return -(-n_tiles // n_threads) * (math.prod(tile) + 2 * loads + 1)
+
+    divisors = ([k for k in range(1, room + 1) if n % k == 0] for n in shape)
+    return min((t for t in itertools.product(*divisors) if math.prod(t) <= room), key=work)
+
+
+class InGroups(InWarps):
+    def __init__(self, plan: Plan, group: int) -> None:
+        super().__init__(plan, group, _ACCUMULATORS)
+        self._member = self.w.apply("rem", "u", THREAD, i64(group))
+        near = those_that_fit(self._busy, self._warp_bytes)
+        self._near, self._pitch = self._near_starts(near)
+        self.near_bytes = self._warp_bytes(near)
+
+    # Memory
+
+    @property
+    def busy_bytes(self) -> int:
+        """What a warp would need to keep all its busy arrays in shared memory."""
+        return self._warp_bytes(self._busy)
+
+    def _near_starts(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+        """Within a run's part, and the bytes from one run's part to the next.
+
+        Neighbouring runs start `group` banks apart, so that their threads seldom meet in one.
+        """
+        starts, size = self._packed({buffer: _padded_bytes(buffer.holder) for buffer in buffers})
+        return starts, size + (self.group * WORD - size) % (WARP * WORD)
+
+    def _warp_bytes(self, buffers: list[Buffer]) -> int:
+        return self._near_starts(buffers)[1] * (WARP // self.group)
+
+    def _allocate(self, x: Node) -> Strided:
+        buffer, item = self.plan.buffers[x], x.dtype.itemsize
+        if buffer in self._near:
+            base = self._moved(NEAR, self._place_in_warp, self._pitch, self._near[buffer])
+            return Strided(base, x.dtype, _with_odd_rows(x.shape), item, item)
+        each = rounded_up(x.size * item, WIDEST_LOAD)
+        base = self._moved(self._far(each * (WARP // self.group)), self._place_in_warp, each)
+        return Strided(base, x.dtype, x.shape, item, item)
+
+    def _is_copied(self, buffer: Buffer) -> bool:
+        return buffer in self._near
+
+    def _move(self, x: Node, source: Store, target: Store) -> None:
+        for tile in self._independent_tiles(x.shape, 4):
+            values = source.load(self.w, [flat(index, source.shape) for index in tile])
+            for index, value in zip(tile, values, strict=True):
+                target.store(self.w, flat(index, target.shape), value)
+
+    # Sharing a step
+
+    def _barrier(self) -> None:
+        """It names the group's own threads, since the warp's other runs may be elsewhere."""
+        w, first = self.w, self.w.apply("sub", "i", THREAD, self._member)
+        members = i64(2**self.group - 1)
+        members = members if self.group == WARP else w.apply("shl", "u", members, first)
+        w.do(f"call void @gpu.barrier({w.cast('trunc', members, 'i32')})")
+
+    @contextlib.contextmanager
+    def _between_barriers(self) -> Iterator[None]:
+        self._barrier()  # no thread still reads what this step overwrites
+        yield
+        self._barrier()  # every thread sees what it wrote
+
+    def _ordered_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
+        with self._between_barriers(), self._own_share(1):
+            yield from self._tiles(shape, room)
+
+    def _independent_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
+        sizes = _tile_shape(shape, room, self.group)
+        counts = tuple(n // size for n, size in zip(shape, sizes, strict=True))
+        with self._between_barriers(), self._own_share(math.prod(counts)) as number:
+            yield self._tile(number, counts, sizes)
+
+    @contextlib.contextmanager
+    def _own_share(self, n: int) -> Iterator[Value]:
+        """Each number below `n` goes to one thread of the group."""
+        w, has_any = self.w, self.w.apply("lt", "u", self._member, i64(n))
+        if n <= self.group:
+            with w.only_if(has_any):
+                yield self._member
+            return
+        with w.loop([self._member], enter=has_any) as loop:
+            yield loop.values[0]
+            loop.next = [w.apply("add", "i", loop.values[0], i64(self.group))]
+            loop.again = w.apply("lt", "u", loop.next[0], i64(n))
+
+    def _tile(self, number: Value, counts: Shape, sizes: Shape) -> Tile:
+        """Its elements lie `counts` apart, so that neighbouring threads read neighbours."""
+        w, rest, axes = self.w, self.w.cast("trunc", number, "i32"), list[list[Index]]()
+        for count, size in zip(reversed(counts), reversed(sizes), strict=True):
+            first = w.cast("zext", w.apply("rem", "u", rest, constant(count, np.int32)), "i64")
+            rest = w.apply("div", "u", rest, constant(count, np.int32))
+            terms = (Term(first, count - 1),) if count > 1 else ()
+            axes.insert(0, [Index(i * count, terms) for i in range(size)])
+        return tuple(itertools.product(*axes))

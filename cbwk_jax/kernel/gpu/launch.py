@@ -1,0 +1,146 @@
+"""A program in one layout, and launching it from inside `jit` through XLA's custom call."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbwk_jax.kernel.cache import cached
+from cbwk_jax.kernel.gpu import layouts
+from cbwk_jax.kernel.gpu.ptx import OLDEST_CARD, as_ptx
+from cbwk_jax.kernel.gpu.warps import WARP
+from cbwk_jax.kernel.graph import Node, Refused
+from cbwk_jax.kernel.native import llvm_binding
+from cbwk_jax.kernel.program import Program
+
+
+class Rendered(NamedTuple):
+    """As `InWarps` gives them."""
+
+    source: str
+    reads: list[Node]
+    writes: list[Node]
+    near_bytes: int
+    far_bytes: int
+
+
+class GpuProgram:
+    """Arguments that are not `shared` lead with the runs. Every layout gives the same bits."""
+
+    def __init__(self, program: Program, shared: Sequence[bool]) -> None:
+        self.program, self.shared = program, tuple(shared)
+        self.layouts = {group: GpuKernel(program, self.shared, group) for group in layouts.GROUPS}
+
+    @functools.cached_property
+    def _group_for_many_runs(self) -> int:
+        return layouts.group_for_many_runs(self.program.graph, self.shared)
+
+    def kernel(self, n_runs: float) -> GpuKernel:
+        """In the layout that suits so many runs in a launch."""
+        return self.layouts[self._group_for_many_runs if n_runs >= layouts.MANY_RUNS else WARP]
+
+
+class GpuKernel:
+    """A program with `group` threads for each run."""
+
+    def __init__(self, program: Program, shared: Sequence[bool], group: int) -> None:
+        self.program, self.shared, self.group = program, shared, group
+
+    @property
+    def layout(self) -> str:
+        return f"{'a thread' if self.group == 1 else f'{self.group} threads'} for each run"
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """What its PTX depends on, besides this package."""
+        return self.program.hash, self.shared, self.group, llvm_binding().llvm_version_info
+
+    @functools.cached_property
+    def rendered(self) -> Rendered:
+        found = layouts.renderer_for(self.program.graph, self.shared, self.group)
+        source = found.module()
+        return Rendered(source, found.reads, found.writes, found.near_bytes, found.far_bytes)
+
+    @property
+    def used_parameters(self) -> list[int]:
+        """XLA passes all operands, then all results. What is written is among both."""
+        n_read, n_written = 1 + len(self.rendered.reads), len(self.rendered.writes)
+        return [*range(n_read), *range(n_read + n_written, n_read + 2 * n_written + 1)]
+
+    @functools.cached_property
+    def ptx(self) -> str:
+        def compiled() -> bytes:
+            return as_ptx(self.rendered.source, self.used_parameters).encode()
+
+        return cached(("ptx", *self.key), compiled).decode()
+
+    def check(self, device: Any) -> None:
+        """Raise `Refused` unless it can run there."""
+        if compute_capability(device) < OLDEST_CARD:
+            raise Refused(
+                f"the kernel needs a CPU, or an NVIDIA card of compute capability {OLDEST_CARD} "
+                f"or more, and the device is {device.device_kind}"
+            )
+        if called := re.search(r"declare \w+ @(\w+)\(", self.rendered.source):  # the C library's
+            raise Refused(f"the kernel has no `{called[1]}` on a GPU")
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        """The results, for arguments in the program's order."""
+        _, reads, writes, _, far_bytes = self.rendered
+        n_runs = len(arrays[self.shared.index(False)])
+        n_blocks = -(-n_runs * self.group // WARP)
+
+        def operand(x: Node) -> Array:
+            """The code trusts its addresses, so a mistake must stop here."""
+            if x.kind == "const":
+                return jnp.asarray(np.frombuffer(x.detail, x.dtype))
+            shape = x.shape if self.shared[x.detail] else (n_runs, *x.shape)
+            if jnp.shape(arrays[x.detail]) != shape:
+                raise TypeError(f"argument {x.detail} should have shape {list(shape)}")
+            return jnp.asarray(arrays[x.detail], x.dtype)
+
+        operands = [jnp.int32(n_runs), *map(operand, (*reads, *writes))]
+        far = jax.ShapeDtypeStruct((n_blocks, max(far_bytes // 4, 1)), np.uint32)
+        written = self.launch(operands, far)
+        results = list(arrays[: len(self.program.graph.main.ends)])
+        for x, array in zip(writes, written, strict=True):
+            results[x.detail] = array
+        return results
+
+    def launch(self, operands: list[Array], far: Any) -> Sequence[Array]:
+        """The last operands are overwritten in place, and returned."""
+        first = 1 + len(self.rendered.reads)
+        text = self.ptx.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        launch = f"""{{
+            name = "play", kernel_type = "ptx", kernel_data = "{text}",
+            grid_x = {far.shape[0]}, grid_y = 1, grid_z = 1, block_x = {WARP}, block_y = 1,
+            block_z = 1, shared_mem_bytes = {self.rendered.near_bytes}
+        }}"""
+        call = jax.ffi.ffi_call(
+            "__gpu$xla.gpu.ptx",
+            [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands[first:]), far],
+            input_output_aliases={first + i: i for i in range(len(operands) - first)},
+            custom_call_api_version=2,
+            legacy_backend_config=launch,
+        )
+        return call(*operands)[:-1]
+
+
+def compute_capability(device: Any) -> float:
+    """0 for a device that is not NVIDIA's."""
+    stated = str(getattr(device, "compute_capability", ""))
+    return float(stated) if re.fullmatch(r"\d+\.\d+", stated) else 0
+
+
+def card_and_driver(device: Any) -> tuple[Any, ...]:
+    """The name of the driver's library, which this process has loaded, ends in its version."""
+    driver = re.findall(r"\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())
+    return device.device_kind, device.client.platform_version, sorted({*driver})

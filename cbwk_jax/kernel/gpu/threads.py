@@ -1,0 +1,137 @@
+"""The layout with a thread for each run, which keeps what it can in registers.
+
+Short loops are written out, so that an array's indices are constants and LLVM can give each element
+a register. Other arrays are interleaved across the warp, so that an access by all its threads
+touches one line. The threads share no byte of memory, and never wait for each other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from cbwk_jax.kernel.gpu.warps import (
+    NEAR,
+    THREAD,
+    WARP,
+    WIDEST_LOAD,
+    WORD,
+    InWarps,
+    rounded_up,
+    those_that_fit,
+)
+from cbwk_jax.kernel.graph import Node
+from cbwk_jax.kernel.ir import Writer
+from cbwk_jax.kernel.memory import Index, Store
+from cbwk_jax.kernel.plan import Buffer, Plan
+from cbwk_jax.kernel.render import unrolled_runs
+from cbwk_jax.kernel.strided import Strided
+
+_ACCUMULATORS, _STATE_REGISTERS = 96, 112  # of a thread's 255
+_LARGEST_UNROLLED = 256  # elements of an array
+
+
+@dataclass
+class InChunks(Strided):
+    """Each thread has 16 bytes in turn, so one load reads several elements. Places are constant."""
+
+    def _at(self, w: Writer, place: Index) -> str:
+        assert not place.terms
+        each = WIDEST_LOAD // self.stride
+        chunk, within = divmod(place.start, each)
+        return super()._at(w, Index(chunk * each * WARP + within))
+
+
+class InThreads(InWarps):
+    """The `unrolled` buffers are those whose every index is a constant."""
+
+    fused_rows, longest_unrolled = 2, 16
+
+    def __init__(self, plan: Plan, unrolled: Collection[Buffer] = ()) -> None:
+        super().__init__(plan, 1, _ACCUMULATORS)
+        self._unrolled, self._indexed = unrolled, set[Buffer]()
+        self._in_registers = self._choose_registers()
+        rest = [buffer for buffer in self._busy if buffer not in self._in_registers]
+        near = those_that_fit(rest, lambda buffers: self._near_starts(buffers)[1])
+        self._near, self.near_bytes = self._near_starts(near)
+
+    @classmethod
+    def for_plan(cls, plan: Plan) -> InThreads:
+        """A first rendering shows which buffers get an index that is not a constant."""
+        (draft := cls(plan)).module()
+        fixed = (buffer for buffer in draft._busy if buffer not in draft._indexed)
+        return cls(plan, {b for b in fixed if draft._size(b) <= _LARGEST_UNROLLED})
+
+    @property
+    def busy_bytes(self) -> int:
+        """The most that one run's busy arrays take at any time, wherever they lie."""
+        return self._packed({buffer: self._bytes(buffer) for buffer in self._busy})[1]
+
+    def _size(self, buffer: Buffer) -> int:
+        return math.prod(self._held(buffer.holder))
+
+    def _turn(self, buffer: Buffer) -> int:
+        """The bytes that each thread has before the next thread's begin."""
+        return WIDEST_LOAD if buffer in self._unrolled else max(buffer.holder.dtype.itemsize, WORD)
+
+    def _bytes(self, buffer: Buffer) -> int:
+        if buffer in self._unrolled:
+            return rounded_up(self._size(buffer) * buffer.holder.dtype.itemsize, WIDEST_LOAD)
+        return self._size(buffer) * self._turn(buffer)
+
+    def _choose_registers(self) -> set[Buffer]:
+        """Every unrolled temporary, and the busiest of what lasts through a loop."""
+        plan, chosen, left = self.plan, set(), _STATE_REGISTERS
+        state = {
+            buffer
+            for x, buffer in plan.buffers.items()
+            if x.kind == "carry" or (x.body is plan.main and x in plan.varying)
+        }
+        for buffer in (buffer for buffer in self._busy if buffer in self._unrolled):
+            each = max(buffer.holder.dtype.itemsize // WORD, 1)
+            needed = self._size(buffer) * each if buffer in state else 0
+            if needed <= left:
+                chosen.add(buffer)
+                left -= needed
+        return chosen
+
+    def _near_starts(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+        """Only buffers that are interleaved alike may overlap. Else one thread's bytes would lie
+        on another's, and threads need not be at the same step."""
+        starts, total = dict[Buffer, int](), 0
+        for turn in sorted({*map(self._turn, buffers)}, reverse=True):
+            own, size = self._packed({b: self._bytes(b) for b in buffers if self._turn(b) == turn})
+            starts |= {buffer: total + WARP * start for buffer, start in own.items()}
+            total += WARP * size
+        return starts, total
+
+    def _allocate(self, x: Node) -> Strided:
+        buffer, shape, item = self.plan.buffers[x], self._held(x), x.dtype.itemsize
+        if buffer in self._in_registers:
+            base = self.w.do(f"alloca [{self._bytes(buffer)} x i8], align {item}", "ptr", level=0)
+            return Strided(base, x.dtype, shape, item, item)
+        turn = self._turn(buffer)
+        if buffer in self._near:
+            base = self._moved(NEAR, THREAD, turn, self._near[buffer])
+        else:
+            base = self._moved(self._far(WARP * self._bytes(buffer)), THREAD, turn)
+        if buffer in self._unrolled:
+            return InChunks(base, x.dtype, shape, item, turn)
+        return Strided(base, x.dtype, shape, WARP * turn, turn)
+
+    def _place(self, x: Node, index: tuple[Index, ...]) -> Index:
+        place = super()._place(x, index)
+        if place.terms and x in self.plan.buffers:
+            self._indexed.add(self.plan.buffers[x])
+        return place
+
+    def _is_copied(self, buffer: Buffer) -> bool:
+        """Inputs lie a run to a row, so there each thread's access touches a line of its own."""
+        return buffer in self._busy
+
+    def _move(self, x: Node, source: Store, target: Store) -> None:
+        n, size = x.size, self.plain_tile
+        for places in unrolled_runs(n, size) if n <= _LARGEST_UNROLLED else self._runs(n, size, []):
+            for place, value in zip(places, source.load(self.w, places), strict=True):
+                target.store(self.w, place, value)
