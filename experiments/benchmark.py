@@ -9,11 +9,17 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
-from common import LASTING_RATE, machine, reference_job, reference_table, side_by_side
+from common import (
+    LASTING_RATE,
+    MULTIPLY_ADDS,
+    machine,
+    reference_job,
+    reference_table,
+    side_by_side,
+)
 from peers import libraries, ridge_numpy
 
 NO_BUDGET = " (no budget)"
-MULTIPLY_ADDS = 4512  # in a round of the reference job
 
 
 def check_reward(name: str, rewards: np.ndarray, expected: np.ndarray) -> None:

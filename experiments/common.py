@@ -13,6 +13,7 @@ import psutil
 
 NOISE, BETA, REG = 0.1, 0.3, 1.0
 LASTING_RATE = 0.6  # a budget per round that every trial of the reference job stays within
+MULTIPLY_ADDS = 4512  # in a round of the reference job
 
 
 def reference_table(

@@ -48,12 +48,13 @@ def compiled(job: Job, policy: Any, stop: str, engine: str, card: Any) -> Any:
     with (
         mock.patch("cbwk_jax.engine.devices.device_memory", return_value=pool),
         mock.patch("cbwk_jax.core.checks.device_memory", return_value=pool),
+        mock.patch("cbwk_jax.engine.choice.verify_on_card"),
     ):
         runner = choose_runner(engine, job, policy, Rules(job.horizon, stop), (card,))
 
     def batch(job: Job, policy: Any, fluid: Solution) -> Any:
         how = runner.rules, runner.config, runner.devices, on_one_device
-        return scan.simulate(job, policy, job.n_trials, *how, fluid)
+        return scan.simulate(job, policy, job.n_trials, *how, (fluid, job.env.spec.constraints))
 
     values = np.zeros((len(job.budgets), job.n_trials), np.float32)
     there = jax.sharding.SingleDeviceSharding(card)
