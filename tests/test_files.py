@@ -126,3 +126,11 @@ def test_writing_keeps_the_mode_and_the_link_and_syncs_the_folder(tmp_path, monk
     assert link.is_symlink() and target.read_bytes() == b"new"
     assert stat.S_IMODE(target.stat().st_mode) == 0o600
     assert synced == [target.stat().st_ino, target.parent.stat().st_ino]
+
+
+def test_a_quoted_cell_may_hold_a_line_with_as_many_commas_as_a_row(tmp_path):
+    rows = {"arm": ["a", "b"], "probability": 0.5, "reward": [1, 0], "cost": 2}
+    prompt = "Sort these:\n5, 3, 9, 1, 7"
+    for frame in (pd.DataFrame(rows | {"prompt": prompt}), pd.DataFrame({"prompt": prompt} | rows)):
+        frame.to_csv(tmp_path / "log.csv", index=False)
+        assert cb.read_log(tmp_path / "log.csv").outcomes.tolist() == [[1, 2], [0, 2]]

@@ -10,6 +10,7 @@ import numpy as np
 
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output
+from cbwk_jax.core.constraints import USUALLY
 from cbwk_jax.data.logs import COST_IF_ANY, read_log
 from cbwk_jax.offline.evaluation import STOPS, evaluate
 from cbwk_jax.offline.methods import METHODS
@@ -93,6 +94,7 @@ def _ranked(table: pd.DataFrame, minimize: str | None) -> pd.DataFrame:
     """The best first, and those that miss a constraint last."""
     spent = "spent" if "spent" in table else f"spent {minimize}"
     misses = (table.filter(regex="^violation") > 0).any(axis=1)
+    misses = table.met < USUALLY if "met" in table else misses
     return table.iloc[np.lexsort((table[spent] if minimize else -table.reward, misses))]
 
 

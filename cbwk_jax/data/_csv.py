@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -43,6 +44,28 @@ def _header(path: Path, lines: list[str], wanted: Sequence[str], separators: str
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
+def _are_whole_rows(lines: list[str], separator: str, width: int) -> bool:
+    """Two stray quotes can make one valid cell of all the rows between them.
+
+    Such lines have the header's width, and have numbers in the columns where the first line does.
+    """
+    first, *others = rows = [text.split(separator) for text in lines if text.strip()]
+
+    def kind(cell: str) -> tuple[bool, bool]:
+        return cell.startswith(" "), bool(
+            re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", cell.strip(), re.I)
+        )
+
+    def is_like_the_first(cells: list[str]) -> bool:
+        pairs = zip(first, cells, strict=False)
+        return all(
+            kind(a) == kind(b) for a, b in pairs if a.strip() and b.strip() and '"' not in a + b
+        )
+
+    has_its_width = width > 2 and {*map(len, rows)} <= {width, width + 1}
+    return has_its_width and any(map(is_like_the_first, others))
+
+
 def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, int, Sequence[str]]]:
     """From the header on, those that are not blank: each one's number, first line and cells."""
     separator, line, width = start.separator, start.line, 0
@@ -51,13 +74,7 @@ def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, in
     try:
         for number, row in enumerate(reader, start.row + 1):
             end, width = start.line + reader.line_num, width or len(row)
-            # Two stray quotes can make one valid cell of all the rows between them.
-            own = (text for text in lines[line:end] if text.strip())
-            if (
-                end > line + 1
-                and width > 2
-                and {x.count(separator) for x in own} <= {width - 1, width}
-            ):
+            if end > line + 1 and _are_whole_rows(lines[line:end], separator, width):
                 raise csv.Error(f"it runs to line {end}, over lines that look like whole rows")
             if "".join(row).strip():
                 yield number, line + 1, tuple(row)  # the garbage collector then passes it by

@@ -90,10 +90,10 @@ def bootstrap(runner: Runner, weights: Weights, reach: float, seed: int) -> Answ
     variance = max(of_halves - of_runs / 2, of_halves / 4) + of_runs / (2 * _SPLITS)
     gap = max((own + other).mean() - (crossed + crossed_back).mean(), 0) / 2
 
-    mean, rows = runs[:, [0, 1], [1, 0]].mean(axis=(0, 1, 2)), len(weights.values)
-    (reward, *spent, rounds), plays = mean[:-n_arms], mean[-n_arms:]
+    answer, plays = runner.mean_of(runs[:, [0, 1], [1, 0]].reshape(-1, runs.shape[-1]))
+    rows = len(weights.values)
     if plays.any():
         rows = 1 / ((plays / plays.sum()) ** 2 / np.maximum(weights.rows, 1)).sum()
     unseen = reach * plays.sum() * unseen_share(rows)
     half = np.hypot(half_width(np.sqrt(variance * _SPLITS), _SPLITS), unseen)
-    return Answer(reward, half, np.array(spent), rounds, rows, above=np.hypot(half, gap) - half)
+    return answer._replace(half_width=half, rows=rows, above=np.hypot(half, gap) - half)

@@ -35,7 +35,8 @@ class Question(NamedTuple):
 class Answer(NamedTuple):
     """Mean totals, and the `rows` that they are worth.
 
-    The reward's 95% interval has this `half_width`, and may reach further `above`.
+    The reward's 95% interval has this `half_width`, and may reach further `above`. With
+    constraints, it has the runs' mean `violation` `[C]`, and the share that `met` them all.
     """
 
     reward: float
@@ -45,6 +46,8 @@ class Answer(NamedTuple):
     rows: float
     above: float = 0.0
     note: str = ""
+    violation: np.ndarray | None = None
+    met: float = np.nan
 
 
 def spendable(remaining: Any, allowance: Any) -> Any:
@@ -57,8 +60,29 @@ def payable(greatest: Any, spendable: Any) -> Any:
     return (greatest <= spendable[..., None, :]).all(axis=-1)
 
 
-def reward_span(spec: Spec) -> float:
-    return float(span(np.asarray(spec.ranges)[0]))
+def _reward_ends(log: Log) -> np.ndarray:
+    """The least and the most that a played arm is known to earn. A range's 0 is only a default."""
+    ends = np.asarray(log.spec.ranges[0], float)
+    known = np.append(log.outcomes[log.arms < log.spec.n_arms, 0], ends[ends != 0])
+    return np.array([known.min(), known.max()] if len(known) else [0.0, 0.0])
+
+
+def _are_equal(ends: np.ndarray) -> bool:
+    return np.ptp(ends) <= _ROUNDING * abs(ends).max()
+
+
+def possible_rewards(log: Log) -> np.ndarray:
+    """Likewise for any round, which may earn 0. Rewards that are all equal show no limits."""
+    low, high = ends = _reward_ends(log)
+    if _are_equal(ends):
+        return np.array([0.0 if low >= 0 else -np.inf, np.inf if high >= 0 else 0.0])
+    return np.array([min(low, 0.0), max(high, 0.0)])
+
+
+def reward_spread(log: Log) -> float:
+    """How far a played arm's reward may lie from the usual, whatever is added to all rewards."""
+    ends = _reward_ends(log)
+    return float(span(np.asarray(log.spec.ranges)[0]) if _are_equal(ends) else np.ptp(ends))
 
 
 def unseen_share(rows: float) -> float:

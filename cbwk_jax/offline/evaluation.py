@@ -24,7 +24,8 @@ from cbwk_jax.data.logs import COST_IF_ANY, Log, read_log
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, with_constraints
 from cbwk_jax.offline import given
-from cbwk_jax.offline.estimates import Answer, Question, UnanswerableError
+from cbwk_jax.offline.chances import Chances
+from cbwk_jax.offline.estimates import Answer, Question, UnanswerableError, possible_rewards
 from cbwk_jax.offline.methods import METHODS, Candidate, Estimator
 from cbwk_jax.policies._fixed import Fixed
 from cbwk_jax.types import Constraint, Environment, Policy, Problem, Spec
@@ -67,8 +68,8 @@ def _candidates(policies: Mapping[str, Any], log: Log, problem: Problem) -> dict
                 _check(policy, problem)
                 found[name] = policy
             else:
-                table = given.probabilities(policy, log, rows)
-                found[name] = table[log.sampling.first :] if log.sampling else table
+                table, index = given.probabilities(policy, log, rows)
+                found[name] = Chances(table, index[log.sampling.first if log.sampling else 0 :])
         except ValueError as error:
             where = "".join(f". {note}" for note in getattr(error, "__notes__", ()))
             raise ValueError(f"policy {name!r}: {error}{where}") from error
@@ -97,29 +98,42 @@ def _at_each_budget(stacked: Question) -> list[tuple[dict[str, Any], Question]]:
     return [({"budget": label}, own) for label, own in zip(labels, each, strict=True)]
 
 
-def _violations(answer: Answer, problem: Problem) -> dict[str, float]:
-    """Those of the estimated mean totals."""
+def _violations(answer: Answer, problem: Problem, is_per_round: bool) -> dict[str, float]:
+    """The mean over runs; or without a horizon, that of the mean round."""
     if not (constraints := problem.spec.constraints):
         return {}
-    found = constraints.violation(np.append(answer.reward, answer.spent), problem.horizon)
     stated = constraints.spelled(resource_labels(problem.spec))
+    found: Any = answer.violation
+    if is_per_round or found is None:
+        found = constraints.violation(np.append(answer.reward, answer.spent), problem.horizon)
     names = ["violation"] if len(stated) == 1 else [f"violation of {x}" for x in stated]
     return dict(zip(names, found, strict=True))
 
 
-def _row(answer: Answer, log: Log, problem: Problem, rounds: int) -> dict[str, Any]:
-    """With its totals over so many `rounds`."""
+def _rewards(answer: Answer, log: Log, horizon: int, method: str) -> dict[str, float]:
+    """Within what is possible. Only `ipw`'s estimate is left outside, to keep it unbiased."""
+    low, high = answer.reward - answer.half_width, answer.reward + answer.half_width + answer.above
+    reward, low, high = np.clip(
+        [answer.reward, low, high], *np.multiply(horizon, possible_rewards(log))
+    )
+    reward = answer.reward if method == "ipw" else reward
+    return {"reward": reward, "reward_low": low, "reward_high": high}
+
+
+def _row(
+    answer: Answer, log: Log, problem: Problem, method: str, is_per_round: bool
+) -> dict[str, Any]:
     names = resource_labels(log.spec)
     spent = ["spent"] if len(names) == 1 else [f"spent {name}" for name in names]
     totals = {
-        "reward": answer.reward,
-        "reward_low": answer.reward - answer.half_width,
-        "reward_high": answer.reward + answer.half_width + answer.above,
+        **_rewards(answer, log, problem.horizon, method),
         "rounds": answer.rounds,
         **(dict(zip(spent, answer.spent, strict=True)) if log.has_costs else {}),
-        **_violations(answer, problem),
+        **_violations(answer, problem, is_per_round),
     }
-    return {name: float(x) / rounds for name, x in totals.items()} | {"rows": np.round(answer.rows)}
+    row = {name: float(x) / (problem.horizon if is_per_round else 1) for name, x in totals.items()}
+    met = {"met": answer.met} if problem.spec.constraints and not is_per_round else {}
+    return row | met | {"rows": np.round(answer.rows), "method": method}
 
 
 def _answered(
@@ -184,7 +198,8 @@ def evaluate(
         A row for each policy, budget and method, with `reward` and its 95% interval, the `rounds`
         that are answered, `spent`, the `rows` that the estimate is worth, and the `method`. Where
         the log cannot answer, the numbers are NaN, and both `note` and a warning say why.
-        Constraints add the `violation` of those mean totals.
+        Constraints add the runs' mean `violation` and the share that `met` them all; or without
+        a horizon, the `violation` of the mean round.
 
     Examples:
         >>> import pandas as pd
@@ -237,7 +252,7 @@ def evaluate(
         note = answer.note
         if horizon is None and not note and not estimator.is_rule(policy, question):
             note = f"it is the mean over a first run of {length:,} rounds"
-        totals = _row(answer, log, question.problem, length if horizon is None else 1)
-        rows.append({"policy": name, **budget, **totals, "method": used, "note": note})
+        totals = _row(answer, log, question.problem, used, horizon is None)
+        rows.append({"policy": name, **budget, **totals, "note": note})
     _warn_of_refusals(rows)
     return pd.DataFrame(rows)

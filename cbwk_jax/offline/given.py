@@ -1,6 +1,6 @@
 """Policies as people have them: a function of a row, or a table of probabilities.
 
-Each becomes the probability of every action in every row, `[n, A + 1]`, with the null arm last.
+Each becomes the `Chances` of every action in every row.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from cbwk_jax.data import _columns
 from cbwk_jax.data._header import key
 from cbwk_jax.data.logs import Log
 from cbwk_jax.data.tables import read_columns
+from cbwk_jax.offline.chances import Chances
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -105,17 +106,18 @@ def _normalised(table: np.ndarray, labels: Any) -> np.ndarray:
     return table / sums[:, None]
 
 
-def _of_function(
-    function: Callable[[Row], Any], rows: pd.DataFrame, actions: Actions
-) -> np.ndarray:
-    table, names = np.zeros((len(rows), len(actions.names) + 1)), list(rows.columns)
-    for own, (label, *cells) in zip(table, rows.itertuples(name=None), strict=True):
+def _of_function(function: Callable[[Row], Any], rows: pd.DataFrame, actions: Actions) -> Chances:
+    names, places, index = list(rows.columns), dict[bytes, int](), np.zeros(len(rows), int)
+    for i, (label, *cells) in enumerate(rows.itertuples(name=None)):
         try:
+            own = np.zeros(len(actions.names) + 1)
             actions.fill(own, function(Row(zip(names, cells, strict=True))))
         except Exception as error:
             error.add_note(f"It was given row {label} of the log.")
             raise
-    return _normalised(table, rows.index)
+        index[i] = places.setdefault(own.tobytes(), len(places))
+    table = np.frombuffer(b"".join(places)).reshape(len(places), -1)
+    return Chances(_normalised(table, rows.index[np.unique(index, return_index=True)[1]]), index)
 
 
 def _keys(frame: pd.DataFrame) -> pd.MultiIndex:
@@ -161,7 +163,7 @@ def _aligned(own: pd.Index, wanted: pd.Index) -> np.ndarray:
     return np.arange(len(own))
 
 
-def _of_frame(frame: pd.DataFrame, rows: pd.DataFrame, actions: Actions) -> np.ndarray:
+def _of_frame(frame: pd.DataFrame, rows: pd.DataFrame, actions: Actions) -> Chances:
     known = {key(name): name for name in rows.columns}
     if any(key(name) in known for name in frame.index.names if name is not None):
         frame = frame.reset_index()
@@ -182,11 +184,12 @@ def _of_frame(frame: pd.DataFrame, rows: pd.DataFrame, actions: Actions) -> np.n
             table[:, actions.place(name)] += _columns.finite(frame[name])
     table = _normalised(table, frame.index)
     if keys:
-        return table[_joined(_columns.typed(frame[keys]), rows[[known[key(x)] for x in keys]])]
-    return table[_aligned(frame.index, rows.index)]
+        own = _columns.typed(frame[keys])
+        return Chances(table, _joined(own, rows[[known[key(x)] for x in keys]]))
+    return Chances(table, _aligned(frame.index, rows.index))
 
 
-def _of_file(path: Path, rows: pd.DataFrame, actions: Actions) -> np.ndarray:
+def _of_file(path: Path, rows: pd.DataFrame, actions: Actions) -> Chances:
     names, usual = [*actions.names, NULL_ARM], dict.fromkeys(["separator", "decimal", "encoding"])
     frame = read_columns(path, [], names, optional=names, keep_others=True, **usual)
     if all(name in actions for name in frame.columns) and len(frame) == len(rows):
@@ -196,7 +199,7 @@ def _of_file(path: Path, rows: pd.DataFrame, actions: Actions) -> np.ndarray:
     return _of_frame(frame, rows, actions)
 
 
-def probabilities(given: Any, log: Log, rows: Callable[[], pd.DataFrame]) -> np.ndarray:
+def probabilities(given: Any, log: Log, rows: Callable[[], pd.DataFrame]) -> Chances:
     """`rows` gives the columns that a policy may see."""
     import pandas as pd
 
@@ -209,7 +212,7 @@ def probabilities(given: Any, log: Log, rows: Callable[[], pd.DataFrame]) -> np.
         return _of_file(Path(given), rows(), actions)
     if isinstance(given, Mapping) or np.ndim(given) == 1:
         actions.fill(mix := np.zeros(len(actions.names) + 1), given)
-        return np.broadcast_to(_normalised(mix[None], [0]), (n, len(mix)))
+        return Chances(_normalised(mix[None], [0]), np.zeros(n, int))
     if np.ndim(given) != 2:
         raise TypeError(
             "a policy must be one of cbwk_jax.policies, a function of a row, or a table of "
@@ -217,4 +220,4 @@ def probabilities(given: Any, log: Log, rows: Callable[[], pd.DataFrame]) -> np.
         )
     if len(table := actions.widened(np.asarray(given, float))) != n:
         raise ValueError(f"it must have a row for each of the log's {n:,}, got {len(table):,}")
-    return _normalised(table, range(n))
+    return Chances.each(_normalised(table, range(n)))

@@ -12,21 +12,23 @@ import numpy as np
 from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import on_host
 from cbwk_jax.offline import bootstrap, replay, rules, scores
+from cbwk_jax.offline.chances import Chances
+from cbwk_jax.offline.drawn_runs import Mask
 from cbwk_jax.offline.estimates import (
     Answer,
     Contexts,
     Question,
     UnanswerableError,
     padded,
-    reward_span,
+    reward_spread,
 )
 from cbwk_jax.offline.runs import Runner
-from cbwk_jax.offline.totals import Mask, totals
+from cbwk_jax.offline.totals import totals
 from cbwk_jax.offline.weights import Weights
 from cbwk_jax.types import Policy
 
 METHODS = (*scores.METHODS, "replay", "bootstrap")
-Candidate = Policy | np.ndarray  # or the probabilities of a function or a table
+Candidate = Policy | Chances  # or the probabilities of a function or a table
 _AMPLE_RUNS = 10  # side by side, for replay to be chosen
 _KEPT_PHASES = 4
 _TRUSTS = "the log cannot check the linear model here, and the interval leaves out its error"
@@ -36,6 +38,7 @@ class Estimator:
     def __init__(self, log: Log, seed: int) -> None:
         self._log, self._seed, self.weights = log, seed, Weights(log)
         self._scorer = scores.Scorer(log, self.weights, seed)
+        self._reach = reward_spread(log)
         self._latest: Any = None, None, None
 
     @functools.cached_property
@@ -66,7 +69,7 @@ class Estimator:
             return self._by_scores(method, policy, question)
         return self._by_runs(method, policy, question)
 
-    def _rule(self, policy: Candidate, question: Question) -> Callable[[Mask], np.ndarray]:
+    def _rule(self, policy: Candidate, question: Question) -> Callable[[Mask], Chances]:
         """The latest policy's probabilities are kept, since several methods may ask for them."""
         if self._latest[0] is not policy or self._latest[1] is not question:
             if isinstance(policy, Policy):
@@ -87,8 +90,16 @@ class Estimator:
         rule = self._rule(policy, question)
 
         def by(method: str) -> Answer:
-            round_of = functools.cache(lambda mask: self._scorer(method, rule(mask)))
-            return totals(question, round_of, self._seed)
+            scored: dict[str, scores.OneRound] = {}
+
+            @functools.cache
+            def round_of(mask: Mask) -> scores.OneRound:
+                """Most masks leave the probabilities as they were."""
+                if (key := (chances := rule(mask)).hash) not in scored:
+                    scored[key] = self._scorer(method, chances)
+                return scored[key]
+
+            return totals(question, round_of, self._reach, self._seed)
 
         answer = by(method)
         if method != "direct":
@@ -103,11 +114,11 @@ class Estimator:
     def _by_runs(self, method: str, policy: Candidate, question: Question) -> Answer:
         log, weights, problem = self._log, self.weights, question.problem
         if not isinstance(policy, Policy):
-            policy = rules.Tabled(padded(policy), log.spec.null_arm)  # type: ignore[arg-type]
+            policy = rules.Tabled(padded(policy.table), padded(policy.places), log.spec.null_arm)  # type: ignore[arg-type]
             problem = replace(problem, spec=replace(problem.spec, null_arm=True))
-        is_replay, reach = method == "replay", reward_span(log.spec)
+        is_replay = method == "replay"
         rooms = [len(log.arms)] if is_replay else [bootstrap.room(weights, problem.horizon)] * 2
         own = question._replace(problem=problem)
         runner = Runner(policy, own, log, weights, self._contexts, rooms, self._seed)
         estimate = replay.replay if is_replay else bootstrap.bootstrap
-        return estimate(runner, weights, reach, self._seed)
+        return estimate(runner, weights, self._reach, self._seed)

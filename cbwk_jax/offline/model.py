@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cbwk_jax.data.logs import Log
+from cbwk_jax.offline.chances import Chances
 
 _FOLDS, _PENALTY = 5, 10.0
 
@@ -44,22 +45,25 @@ class Model:
             found[folds == fold] = self._design(rows[folds == fold], arm) @ coefficients
         return found + self._mean
 
-    def means(self, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def means(self, chances: Chances) -> tuple[np.ndarray, np.ndarray]:
         """For each row, Σ π(a|x) m(x, a), and m(x, a) for its logged arm wherever π may pick it."""
         expected, logged = np.zeros((2, *self._outcomes.shape))
-        for arm in np.flatnonzero(chances.any(axis=0)).tolist():
-            rows = np.flatnonzero(chances[:, arm])
+        for arm in chances.arms:
+            rows = np.flatnonzero(each := chances.of(arm))
             predicted = self.predict(rows, arm)
-            expected[rows] += chances[rows, arm, None] * predicted
+            expected[rows] += each[rows, None] * predicted
             logged[rows] += (self._log.arms[rows] == arm)[:, None] * predicted
         return expected, logged
 
-    def errors(self, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def errors(self, chances: Chances) -> tuple[np.ndarray, np.ndarray]:
         """Each row's residual, and its leverage on the mean of Σ π(a|x) m(x, a)."""
-        residuals, leverage = np.zeros_like(self._outcomes), np.zeros(len(chances))
-        for arm in np.flatnonzero(chances.any(axis=0)).tolist():
-            own, rows = np.flatnonzero(self._log.arms == arm), np.flatnonzero(chances[:, arm])
-            x, asked = self._design(own, arm), chances[rows, arm] @ self._design(rows, arm)
+        residuals, leverage = np.zeros_like(self._outcomes), np.zeros(len(self._outcomes))
+        for arm in chances.arms:
+            own, rows = (
+                np.flatnonzero(self._log.arms == arm),
+                np.flatnonzero(each := chances.of(arm)),
+            )
+            x, asked = self._design(own, arm), each[rows] @ self._design(rows, arm)
             leverage[own] = x @ np.linalg.solve(self._gram(x), asked)
             residuals[own] = self._outcomes[own] - self.predict(own, arm)
         return residuals, leverage

@@ -64,8 +64,8 @@ def replay(runner: Runner, weights: Weights, reach: float, seed: int) -> Answer:
         rate = floors[runner.asked].min(initial=rate)
     # Shuffles share their rows, so they steady the estimate but do not narrow its interval.
     apart = max(len(totals) / shuffles, 2)
-    reward, *spent, rounds = totals.mean(axis=0)[: -len(floors)]
+    answer, _ = runner.mean_of(totals)
     half = half_width(totals[:, 0].std(ddof=1) * np.sqrt(apart / (apart - 1 + 1 / shuffles)), apart)
     if n < _FEWEST_APART * runner.horizon:
-        half = max(half, reach * rounds / n**0.5)
-    return Answer(reward, max(half, 3 * reach * rounds / n), np.array(spent), rounds, n)
+        half = max(half, reach * answer.rounds / n**0.5)
+    return answer._replace(half_width=max(half, 3 * reach * answer.rounds / n), rows=n)

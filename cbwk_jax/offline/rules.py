@@ -17,6 +17,7 @@ from cbwk_jax.data.logs import Log
 from cbwk_jax.engine.in_place import bound, on_host
 from cbwk_jax.engine.stages import cached_like_jit
 from cbwk_jax.engine.steps import decide
+from cbwk_jax.offline.chances import Chances
 from cbwk_jax.offline.estimates import INVALID, Contexts, UnanswerableError
 from cbwk_jax.policies._fixed import Unchanging
 from cbwk_jax.policies._selection import sample
@@ -31,8 +32,7 @@ from cbwk_jax.types import (
     static,
 )
 
-# From the arms that can be paid for, `[A]`, to `[n, A + 1]`. What a row leaves of 1 is refused.
-Rule = Callable[[np.ndarray], np.ndarray]
+Rule = Callable[[np.ndarray], Chances]  # of the arms that can be paid for, `[A]`
 _DRAWS, _FEWEST_DRAWS, _MOST_DRAWS = 10**7, 32, 1024
 
 
@@ -51,12 +51,15 @@ def _is_answered(log: Log, payable: np.ndarray) -> np.ndarray:
     return (available & payable).any(axis=-1, keepdims=True) | (is_empty & log.spec.null_arm)
 
 
-def table_rule(table: np.ndarray, log: Log) -> Rule:
-    def rule(payable: np.ndarray) -> np.ndarray:
+def table_rule(chances: Chances, log: Log) -> Rule:
+    own = chances if log.available is None else Chances.each(chances.table[chances.places])
+
+    def rule(payable: np.ndarray) -> Chances:
         if log.available is None and payable.all():
-            return table
+            return own
         allowed = payable if log.available is None else payable & log.available
-        return among_allowed(table, allowed, log.spec.null_arm, np) * _is_answered(log, payable)
+        table = among_allowed(own.table, allowed, log.spec.null_arm, np)
+        return own._replace(table=table * _is_answered(log, payable))
 
     return rule
 
@@ -66,6 +69,7 @@ class Tabled(Unchanging):
     """A table as a policy that can be replayed. It needs a null arm, even if the log has none."""
 
     table: Array
+    index: Array
     falls_to_null: bool = static()
 
     @property
@@ -79,7 +83,10 @@ class Tabled(Unchanging):
         self, problem: Problem, state: None, observation: Observation, draws: Draws
     ) -> Decision:
         assert observation.row is not None
-        chances, available = take(self.table, observation.row), observation.available
+        chances, available = (
+            take(self.table, take(self.index, observation.row)),
+            observation.available,
+        )
         if available is not None:
             chances = among_allowed(chances, available[:-1], self.falls_to_null, jnp)
         arm, probability = sample(chances, draws, chances > 0)
@@ -127,21 +134,32 @@ def is_rule(policy: Policy, problem: Problem, contexts: Contexts) -> bool:
     return not _changes(abstract((policy, problem, contexts)), None)
 
 
-def _count_choices(arrays: Any) -> Any:
-    """How often each action is drawn in each row, and the probability that the policy states."""
+def _decisions(arrays: Any, keep: Callable[[Any, Array, Array, Array], Any]) -> Any:
+    """Ask the policy in each row, and `keep` each action and its stated probability."""
     found, policy, problem, contexts, payable, seed, n, n_draws = arrays
     draws, spec = Draws.for_trial(seed, 0), problem.spec
     state, allowed = policy.init(problem, draws), payable if spec.restricts_arms else None
 
     def one(i: Array, found: Any) -> Any:
-        row, (counts, stated) = i // n_draws, found
+        row = i // n_draws
         seen = contexts.observation(policy, spec, row, jnp.int32(0), problem.budgets, allowed)
         decision = decide(policy, problem, state, seen, draws.at(i))
         arm = jnp.asarray(decision.arm, jnp.int32)
         arm = jnp.where((arm >= 0) & (arm < spec.n_actions), arm, spec.n_arms + 1)
-        return counts.at[row, arm].add(1), stated.at[row, arm].set(decision.probability)
+        return keep(found, row, arm, decision.probability)
 
     return lax.fori_loop(0, n * n_draws, one, found), *arrays[1:]
+
+
+def _list_choices(arrays: Any) -> Any:
+    return _decisions(arrays, lambda arms, row, arm, _: arms.at[row].set(arm))
+
+
+def _count_choices(arrays: Any) -> Any:
+    def keep(found: Any, row: Array, arm: Array, probability: Array) -> Any:
+        return found[0].at[row, arm].add(1), found[1].at[row, arm].set(probability)
+
+    return _decisions(arrays, keep)
 
 
 def _stated_or_drawn(drawn: np.ndarray, stated: np.ndarray, n_draws: int) -> np.ndarray:
@@ -157,17 +175,32 @@ def policy_rule(policy: Policy, problem: Problem, log: Log, contexts: Contexts, 
     if _is_random(abstract((policy, problem, contexts)), None):
         n_draws = int(np.clip(_DRAWS // n, _FEWEST_DRAWS, _MOST_DRAWS))
 
-    def rule(payable: np.ndarray) -> np.ndarray:
-        found = on_host(tuple(np.zeros((2, len(contexts.features), len(payable) + 2))))
+    def asked(step: Callable[[Any], Any], found: Any, payable: np.ndarray) -> Any:
         numbers = np.uint32(seed), np.int32(n), np.int32(n_draws)
-        own, *others = on_host(((policy, problem), payable, *numbers))
-        bound(_count_choices, (found, *own, contexts, *others))()
-        is_answered = _is_answered(log, payable)
-        drawn, stated = (x[:n].astype(float) for x in found)
-        chances = _stated_or_drawn(drawn / n_draws, stated, n_draws) * is_answered
+        found, own, *others = on_host((found, (policy, problem), payable, *numbers))
+        bound(step, (found, *own, contexts, *others))()
+        return jax.tree.map(lambda x: x[:n], found)
+
+    def listed(payable: np.ndarray) -> Chances:
+        arms = asked(_list_choices, np.zeros(len(contexts.features), np.int32), payable)
+        is_answered = _is_answered(log, payable)[..., 0]
+        is_absent = (
+            log.available is not None
+            and ~np.pad(log.available, ((0, 0), (0, 2)), constant_values=True)[np.arange(n), arms]
+        )
+        if (is_answered & ((arms > len(payable)) | is_absent)).any():
+            raise UnanswerableError(INVALID)
+        picked, index = np.unique(np.where(is_answered, arms, -1), return_inverse=True)
+        is_picked = picked[:, None] == np.arange(len(payable) + 1)
+        return Chances(is_picked * np.append(payable, 1.0), index)
+
+    def counted(payable: np.ndarray) -> Chances:
+        found = tuple(np.zeros((2, len(contexts.features), len(payable) + 2)))
+        drawn, stated = (x.astype(float) for x in asked(_count_choices, found, payable))
+        chances = _stated_or_drawn(drawn / n_draws, stated, n_draws) * _is_answered(log, payable)
         is_absent = False if log.available is None else ~log.available
         if chances[:, -1].any() or (chances[:, :-2] * is_absent).any():
             raise UnanswerableError(INVALID)
-        return chances[:, :-1] * np.append(payable, True)
+        return Chances.each(chances[:, :-1] * np.append(payable, True))
 
-    return rule
+    return listed if n_draws == 1 else counted

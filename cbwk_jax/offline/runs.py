@@ -21,6 +21,7 @@ from cbwk_jax.engine.segments import between_rounds, flag_nan_state, schedule, w
 from cbwk_jax.engine.steps import decide, take_outcome
 from cbwk_jax.offline.estimates import (
     INVALID,
+    Answer,
     Contexts,
     Question,
     UnanswerableError,
@@ -256,8 +257,29 @@ class Runner:
         rows.arms[:n] = np.where(coins < self._weights.values[order], self._log.arms[order], -1)
         self._run.position.cursors[which][...] = 0
 
+    def _violation(self) -> np.ndarray:
+        """Rounds that a run did not reach count too."""
+        problem, trial = self._run.problem, self._run.position.current
+        if not (constraints := problem.spec.constraints):
+            return np.zeros(0)
+        if problem.periods:
+            return trial.tally.violation
+        sums = np.append(trial.tally.rewards.value[0], trial.ledger.sums.value[1:])
+        return np.asarray(constraints.violation(sums, problem.horizon))
+
+    def mean_of(self, runs: np.ndarray) -> tuple[Answer, np.ndarray]:
+        """Of results of `play`, as an answer that has no interval yet; and each arm's plays."""
+        k, n_arms = self._run.problem.spec.n_resources, len(self.asked)
+        (reward, *spent, rounds), plays, violation = np.split(
+            runs.mean(axis=0), [2 + k, 2 + k + n_arms]
+        )
+        met = float(np.mean(~runs[:, 2 + k + n_arms :].any(axis=1)))
+        answer = Answer(reward, 0.0, np.array(spent), rounds, 0, violation=violation, met=met)
+        return answer, plays
+
     def play(self, number: int) -> np.ndarray | None:
-        """One run's reward, costs, rounds and plays of each arm; None if the rows did not last."""
+        """One run's reward, costs, rounds, plays of each arm and violations; or None if the rows
+        did not last."""
         run, position = self._run, self._run.position
         ledger, run.trial[...] = position.current.ledger, number
         self._start()
@@ -277,4 +299,6 @@ class Runner:
         if ledger.live and position.round < self.horizon:
             return None
         plays = position.current.pulls[: len(self.asked)]
-        return np.array([*ledger.sums.value, ledger.rounds.item(), *plays], float)
+        return np.array(
+            [*ledger.sums.value, ledger.rounds.item(), *plays, *self._violation()], float
+        )

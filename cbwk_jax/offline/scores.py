@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.data.logs import Log
+from cbwk_jax.offline.chances import Chances
 from cbwk_jax.offline.model import Model
 from cbwk_jax.offline.weights import Weights, effective_rows, typical
 
@@ -74,27 +75,28 @@ class Scorer:
         self._outcomes = log.outcomes.astype(jnp.result_type(float)).astype(float)  # as booked
         self._model = Model(log, self._outcomes, seed)
 
-    def _weighted_scores(self, method: str, chances: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _weighted_scores(self, method: str, chances: Chances, weights: np.ndarray) -> np.ndarray:
         if method == "ipw":
             return ipw_scores(weights, self._outcomes)
         if method == "snipw" and weights.any():
-            return snipw_scores(weights, self._outcomes, chances.sum(axis=1))
+            return snipw_scores(
+                weights, self._outcomes, chances.of_any(np.ones(self._log.spec.n_arms))
+            )
         return doubly_robust_scores(*self._model.means(chances), weights, self._outcomes)
 
-    def _support(self, chances: np.ndarray, weights: np.ndarray) -> tuple[float, str, float, str]:
+    def _support(self, chances: Chances, weights: np.ndarray) -> tuple[float, str, float, str]:
         """The share of untried arms and the share by which the weights are off, each with why."""
-        own, shares = self._weights, chances.mean(axis=0)
-        untried, expected = shares * (own.rows == 0), chances @ (own.rows > 0)
+        own, shares = self._weights, chances.shares[:-1]
+        untried, expected = shares * (own.rows == 0), chances.of_any(own.rows > 0)
         usual = typical(weights) or shares @ own.usual / max(expected.mean(), 1e-300)
         gap = abs(weights.mean() - expected.mean()) * own.are_off(weights, expected, usual)
         fault = own.fault("its choices", weights.mean() / max(expected.mean(), 1e-300))
         return untried.sum(), own.never_tried(untried.argmax()), gap, fault
 
-    def __call__(self, method: str, actions: np.ndarray) -> OneRound:
-        """From each action's probability, `[n, A + 1]`. What they leave of 1 is refused."""
-        n, arms = len(actions), self._log.arms
-        chances, played = actions[:, :-1], float(actions[:, :-1].sum() / n)
-        weights = actions[np.arange(n), arms] * (arms < chances.shape[1]) * self._weights.values
+    def __call__(self, method: str, chances: Chances) -> OneRound:
+        n, arms, actions = len(chances.places), self._log.arms, chances.shares
+        played = float(actions[:-1].sum())
+        weights = chances.of(arms) * (arms < self._log.spec.n_arms) * self._weights.values
         untried, why, gap, fault = self._support(chances, weights)
         rows = effective_rows(weights) if played else n
         if weights.any() and not gap:
@@ -113,4 +115,4 @@ class Scorer:
         kept = probabilities > 0
         distribution = outcomes[kept], probabilities[kept]
         support = untried + gap, why if untried >= gap else fault
-        return OneRound(scores, *distribution, played, actions.sum() / n, rows, *support)
+        return OneRound(scores, *distribution, played, actions.sum(), rows, *support)

@@ -1,0 +1,163 @@
+"""Runs of a policy that neither learns nor paces, drawn from the log's distribution of a round.
+
+Its rounds are independent while the same arms can be paid for; call such a stretch a phase.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cbwk_jax.engine.ledger import overdraws
+from cbwk_jax.offline.estimates import Question, UnanswerableError, payable, spendable
+from cbwk_jax.offline.scores import OneRound
+
+Mask = tuple[bool, ...]  # the arms that can be paid for
+RoundOf = Callable[[Mask], OneRound]
+_DRAWN_ROUNDS, _FEWEST_RUNS, _MOST_RUNS = 200_000, 200, 10_000
+_CHUNK = 2**16
+_SHORTEST_JUMP, _JUMP_MARGIN = 10_000, 6  # rounds, and standard deviations
+_FIRST_CHUNKS, _MOST_CHUNKS = 3_000, 300_000
+
+
+@dataclass
+class Phase:
+    """For each run, the rounds `paid` for, and the `luck` of their costs: the sum less its mean."""
+
+    round: OneRound
+    paid: np.ndarray
+    luck: np.ndarray
+    cutoffs: np.ndarray
+
+
+def _extremes(round: OneRound) -> np.ndarray:
+    """`[2, K]`, the most that a round can bring in and spend."""
+    costs = round.outcomes[:, 1:]
+    return np.stack([costs.min(axis=0, initial=0), costs.max(axis=0, initial=0)])
+
+
+@dataclass
+class DrawnRuns:
+    """`totals` `[runs, 1 + K]` have each drawn round at its phase's mean.
+
+    `earned` and `spent` are as drawn, but unless it `draws_all`, only while that can end a phase.
+    """
+
+    question: Question
+    round_of: RoundOf
+    random: np.random.RandomState
+    totals: np.ndarray
+    earned: np.ndarray
+    spent: np.ndarray
+    phases: dict[Mask, Phase] = field(default_factory=dict)
+    draws_all: bool = False
+    n_chunks: int = 0
+
+    @staticmethod
+    def start(question: Question, round_of: RoundOf, rounds: int, seed: int) -> DrawnRuns:
+        n = int(np.clip(_DRAWN_ROUNDS / rounds, _FEWEST_RUNS, _MOST_RUNS))
+        k = question.greatest.shape[1]
+        zeros = np.zeros((n, 1 + k)), np.zeros(n), np.zeros((n, k))
+        return DrawnRuns(question, round_of, np.random.RandomState(seed), *zeros)
+
+    def _phase(self, mask: Mask) -> Phase:
+        if mask not in self.phases:
+            own, zeros = self.round_of(mask), np.zeros_like(self.spent)
+            self.phases[mask] = Phase(own, np.zeros(len(zeros)), zeros, own.probabilities.cumsum())
+        return self.phases[mask]
+
+    def _has_ended(self, start: np.ndarray, spent: np.ndarray, allowance: np.ndarray) -> np.ndarray:
+        """Whether a phase that began at `start` is over once so much is `spent`, `[..., K]`."""
+        if self.question.stop != "fallback":
+            booked = spent.T.astype(allowance.dtype)
+            return overdraws(booked, allowance.reshape(-1, *[1] * (spent.ndim - 1))).T  # type: ignore[arg-type, return-value]
+        before, after = (spendable(allowance - x, allowance).T for x in (start, spent))
+        each = zip(np.sort(self.question.greatest.T), before, after, strict=True)
+        moved = [g.searchsorted(b, "right") != g.searchsorted(a, "right") for g, b, a in each]
+        return np.any(moved, axis=0).T
+
+    def _jump(
+        self, round: OneRound, runs: np.ndarray, left: np.ndarray, allowance: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each run, so many rounds that their sum is normal and their phase lasts, or else 0;
+        and that sum."""
+        centred, start = round.outcomes - round.mean, self.spent[runs, None]
+        covariance, rounds = centred.T * round.probabilities @ centred, left[runs].copy()
+        while (rounds := rounds * (rounds >= _SHORTEST_JUMP)).any():
+            drift = rounds[:, None] * round.mean[1:]
+            margin = _JUMP_MARGIN * np.sqrt(rounds[:, None] * covariance.diagonal()[1:])
+            ends = np.stack([drift.clip(None, 0) - margin, drift.clip(0) + margin], axis=1)
+            ends = np.clip(ends, *(rounds[:, None, None] * x for x in _extremes(round)))
+            if not (
+                may_end := self._has_ended(start, start + ends, allowance).any(axis=1)
+                & (rounds > 0)
+            ).any():
+                break
+            rounds[may_end] //= 2
+        if not rounds.any():
+            return rounds, np.zeros(0)
+        luck = self.random.multivariate_normal(0 * round.mean, covariance, len(runs), "ignore")
+        luck *= np.ptp(centred, axis=0) > 0
+        return rounds, rounds[:, None] * round.mean + np.sqrt(rounds[:, None]) * luck
+
+    def _go_on(
+        self, phase: Phase, runs: np.ndarray, left: np.ndarray, allowance: np.ndarray, is_last: bool
+    ) -> None:
+        """Play a chunk of each run, up to the end of its phase, and take it from what is `left`."""
+        outcomes, mean, start = phase.round.outcomes, phase.round.mean, self.spent[runs, None]
+        extremes, lost = _extremes(phase.round), np.zeros(len(runs), bool)
+        furthest = start + left[runs, None, None] * extremes
+        lasts = not self._has_ended(start, furthest, allowance).any()
+        if lasts and (is_last or not extremes.any()) and not self.draws_all:
+            drawn, sums = left[runs], left[runs, None] * mean
+        elif (jump := self._jump(phase.round, runs, left, allowance))[0].any():
+            drawn, sums = jump
+        else:
+            length = min(left[runs].max(), max(_CHUNK // len(runs), 1))
+            coins = phase.cutoffs[-1] * self.random.rand(len(runs), length)
+            rows, each = outcomes[phase.cutoffs.searchsorted(coins)], np.arange(len(runs))
+            running = rows.cumsum(axis=1)
+            ends = self._has_ended(start, start + running[..., 1:], allowance)
+            drawn = np.minimum(np.where(ends.any(1), ends.argmax(1) + 1, length), left[runs])
+            sums, lost = running[each, drawn - 1], ends[each, drawn - 1]
+            lost &= self.question.stop == "strict"
+            unpaid = lost[:, None] * rows[each, drawn - 1]
+            self.totals[runs] -= unpaid
+            self.earned[runs] -= unpaid[:, 0]
+            self.spent[runs] -= unpaid[:, 1:]
+            self.n_chunks += 1
+        self.totals[runs] += drawn[:, None] * mean
+        self.earned[runs] += sums[:, 0]
+        self.spent[runs] += sums[:, 1:]
+        phase.luck[runs] += (sums - drawn[:, None] * mean)[:, 1:]
+        phase.paid[runs] += drawn - lost
+        left[runs] = np.where(lost, 0, left[runs] - drawn)
+
+    def _step(self, left: np.ndarray, allowance: np.ndarray, is_last: bool) -> None:
+        """Every run that has rounds `left` goes on, with those that can pay for the same arms."""
+        live = np.flatnonzero(left)
+        masks = payable(self.question.greatest, spendable(allowance - self.spent[live], allowance))
+        masks |= self.question.stop != "fallback"
+        while len(live):
+            is_alike = (masks == masks[0]).all(axis=1)
+            self._go_on(self._phase(tuple(masks[0])), live[is_alike], left, allowance, is_last)
+            live, masks = live[~is_alike], masks[~is_alike]
+
+    def periods(self, lengths: Sequence[int]) -> Iterator[int]:
+        """Play these, each keeping what the last one left. After each, yield the rounds so far."""
+        problem, done, whole = self.question.problem, 0, sum(lengths)
+        budgets = np.asarray(problem.limits)
+        for number, length in enumerate(lengths, 1):
+            share = budgets.astype(float) * number / (problem.periods or 1)
+            left, done = np.full(len(self.spent), length), done + length
+            while left.any():
+                self._step(left, share.astype(budgets.dtype), number == len(lengths))
+                progress = (done - left.mean()) / whole
+                if self.n_chunks > max(_FIRST_CHUNKS, _MOST_CHUNKS * progress):
+                    raise UnanswerableError(
+                        f"it stays so near its budgets that all {whole:,} rounds would have to be "
+                        "drawn; ask about a shorter horizon"
+                    )
+            yield done
