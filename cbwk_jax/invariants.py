@@ -67,10 +67,18 @@ def _above(value: Any, limit: Any) -> np.ndarray:
     return ~(value <= limit)
 
 
+def _running(values: np.ndarray) -> np.ndarray:
+    """Sums over the rounds so far. A plain `cumsum` rounds more than a float64 ledger does."""
+    sums = values.cumsum(axis=2, dtype=float)
+    before = np.concatenate([np.zeros_like(sums[:, :, :1]), sums[:, :, :-1]], axis=2)
+    added = sums - before
+    return sums + ((before - (sums - added)) + (values - added)).cumsum(axis=2)  # Knuth's TwoSum
+
+
 def _since(starts: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Running sums over the rounds, begun afresh at each of the `starts`."""
     parts = np.split(values, starts[1:-1], axis=2)
-    return np.concatenate([part.cumsum(axis=2) for part in parts], axis=2)
+    return np.concatenate([*map(_running, parts)], axis=2)
 
 
 def _any_later(starts: np.ndarray, flags: np.ndarray) -> np.ndarray:
@@ -194,7 +202,7 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
     )
     yield from _budget_findings(trials, trace, paid, is_open, eps)
 
-    spent = costs.cumsum(axis=2)
+    spent = _running(costs)
     # XLA may round mean + noise in two ways, which shows where they nearly cancel.
     rounding = eps * np.maximum(abs(costs), abs(trace.cost_mean)).cumsum(axis=2)
     points = np.asarray(trials.curve.round, int) - 1
@@ -224,7 +232,7 @@ def _queue_findings(
     """The recursion implies the other two, so it comes last: a failure names the gravest."""
     yield (
         "queue_covers_overspend",
-        _above((excess - rounding).cumsum(axis=2), after),
+        _above(_running(excess - rounding), after),
         "the queue must cover the overspend, Q ≥ Σ(č − b), as the AUPD paper's eq. 10 assumes",
         after,
         excess.cumsum(axis=2),

@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("results/leaderboard"), help="what is there is kept")
-    add("--seed", type=int, default=4000, help="of instances and trials")
+    add("--seed", type=int, default=5000, help="of instances and trials")
     add("--trials", type=int, default=128)
     add("--tuning-trials", type=int, default=64)
     add("--mslr", type=Path, help="an MSLR file; without it, that instance is left out")

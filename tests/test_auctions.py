@@ -238,3 +238,38 @@ def test_the_linear_bidder_reproduces_the_ipinyou_table(shared):
             trials = cb.run_trials(env, bidder, 156_000, [156 * budget], periods=156, trace=True)
             wins = (trials.trace.reward_seen > 0).sum()
             assert [wins, trials.spent.item(), round(trials.reward.item(), 2)] == expected
+
+
+@pytest.mark.parametrize(("unit", "bids"), [(1, range(301)), (100, jnp.linspace(0, 3, 301))])
+def test_rounding_loses_no_auction_that_a_bid_ties(unit, bids):
+    cents = np.arange(1, 301)
+    env = cb.envs.auctions(cents / 100, cents / unit, bids=bids)
+    trials = cb.run_trials(env, policies.linear_bid(100 / unit), 300, [1e9], trace=True)
+    assert (trials.trace.reward_seen > 0).sum() == 300
+
+
+def test_series_are_paired_by_their_labels():
+    values, prices = pd.Series({"a": 1.0, "b": 5.0}), pd.Series({"b": 9, "a": 1})
+    env = cb.envs.auctions(values, prices, bids=[2])
+    assert cb.run_trials(env, policies.fixed(0), 2, [9]).reward.item() == 1
+    with pytest.raises(ValueError, match="different row labels"):
+        cb.envs.auctions(values, prices.rename({"b": "c"}), bids=[2])
+
+
+def test_without_prices_the_intervals_of_bids_that_were_seldom_made_still_hold():
+    bids, oracle, random = jnp.arange(31.0), oracles.kaplan_meier(), np.random.default_rng(0)
+    task = Task(jnp.array([[0, 1], [0, 30.0]]), 31, 1, 9, auction=Auction(bids, True))
+    arms = np.where(random.random((100, 5000)) < 0.91, 20, random.integers(31, size=(100, 5000)))
+
+    def update(state, row):
+        values = row[1] * jnp.array([1, bids[row[0]]])
+        return oracle.update(task, state, Sample(jnp.ones(1), row[0], values, 1.0, 0)), None
+
+    def learned(*rows):
+        state = jax.lax.scan(update, oracle.init(task, None), rows)[0]
+        return oracle.predict(task, state, Observation(jnp.ones((31, 1)), 0, None))
+
+    found = jax.jit(jax.vmap(learned))(arms, random.uniform(-1, 31, arms.shape) <= arms)
+    lower, upper, chances = found.lower[:, 0], found.upper[:, 0], (bids + 1) / 32
+    assert ((lower <= chances) & (chances <= upper)).mean(axis=0).min() >= 0.85
+    assert (upper - lower).mean() < 0.25

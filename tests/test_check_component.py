@@ -180,3 +180,14 @@ def test_a_world_whose_draws_contradict_what_it_states_is_refused(name, method, 
 @pytest.mark.parametrize("name", ["coins", "rideshare", "pricing", "linear"])
 def test_a_world_whose_draws_agree_passes(name):
     assert "passed" in cb.check_component(getattr(cb.envs, name, Coins)(), rounds=1)
+
+
+@cb.component
+class StartsFromAQueue(Counting):
+    def queue_law(self, problem):
+        return cb.types.QueueLaw(jnp.ones(2), problem.rate, jnp.zeros(2))
+
+
+def test_a_queue_laws_start_must_be_a_round():
+    with pytest.raises(ValueError, match="start is the round from which it holds"):
+        cb.check_component(StartsFromAQueue(), progress=False)

@@ -182,7 +182,7 @@ class OwnAupd(policies.Pacing):
 @cb.component
 class Threshold(policies.Selection):
     def choose(self, problem, observation, scores, estimate, draws):
-        return jnp.where(estimate.upper[0].max() <= 1.001, scores.argmax(), -1), 1.0
+        return jnp.where(estimate.upper[0].max() <= 1.251, scores.argmax(), -1), 1.0
 
 
 @pytest.mark.parametrize("units", ["ranges", "raw"])
@@ -232,3 +232,9 @@ def test_a_memory_that_the_oracle_would_ignore_is_refused():
         with pytest.raises(ValueError, match="an oracle that does not forget"):
             policies.auto(**parts, memory=50)
     assert policies.auto(cost_oracle=EXACT, memory=50).memory == 50
+
+
+def test_very_many_features_need_no_square_matrix():
+    features = np.random.default_rng(0).random((3, 2, 50_000))
+    start = envs.table(features, np.ones((3, 2)), np.ones((3, 2, 1))).spec.scaling.start
+    assert np.ptp(features @ start) < 0.05 and (features @ start).min() > 0.5

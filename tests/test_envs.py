@@ -42,7 +42,8 @@ def test_bad_tables_are_named(change, message):
 
 def test_default_ranges_hold_the_means_and_zero():
     env = cb.envs.table([[[1], [1]]], [[2, 3]], [[[-1, 0.5], [-4, 0.25]]])
-    assert env.spec.ranges.tolist() == [[0, 3], [-4, 0], [0, 0.5]]
+    assert env.spec.ranges.tolist() == [[0, 3.75], [-5, 0], [0, 0.5]]
+    assert env.spec.usual_ranges.tolist() == [[0, 3], [-4, 0], [0, 0.5]]
 
 
 def test_a_table_keeps_its_own_copy():

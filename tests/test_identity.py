@@ -227,7 +227,7 @@ def test_format_1_tells_a_comment_from_an_edit_by_playing(tmp_path, define):
     for edit in [("self.STEP *", "9 *"), ("0.5 *", "5 *")]:
         with pytest.raises(ValueError, match="different experiment.*plays otherwise"):
             sweep(folder, composed(define(*edit)), 6)
-    assert sweep(folder, composed(define("Follow", "Track")), 6).attrs["format"] == 5
+    assert sweep(folder, composed(define("Follow", "Track")), 6).attrs["format"] == 6
 
 
 def test_numpys_spelling_of_a_budget_is_no_difference(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import cbwk_jax as cb
 from cbwk_jax.invariants import InvariantError, check
-from tests.helpers import linear_table
+from tests.helpers import arms, linear_table
 
 QUEUE_POLICIES = ["aupd", "pgd", "mirror_descent", "pgd_adaptive", "paced"]
 STOPS = ["strict", "paper", "never"]
@@ -109,3 +109,10 @@ def test_a_flagged_trial_fails_and_no_trace_says_how_to_get_one():
         check(trials)
     with pytest.raises(ValueError, match="trace=True"):
         check(replace(trials, trace=None))
+
+
+def test_a_long_float64_run_passes():
+    with jax.enable_x64(True):
+        env = arms([0.3, 0.9], [0.1, 0.7], noise=0.1)
+        trials = cb.run_trials(env, cb.policies.auto(), 5000, [1500], 8, trace=True)
+        assert "ledger_matches_costs" in check(trials)

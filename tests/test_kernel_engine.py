@@ -345,3 +345,12 @@ def test_a_full_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(cache, "MOST_BYTES", 250)
     assert "".join(map(made, "abacab")) == "abcb" and len([*tmp_path.glob("*/*/*")]) == 2
+
+
+def test_half_a_vector_plays_where_a_whole_one_outgrows_the_cache(monkeypatch, on_cpu):
+    env, lanes = cb.envs.linear(n_arms=3, n_features=8, n_contexts=5), native.host().vectors.lanes
+    run = abstract(Run(env, AUPD, np.ones(1), np.uint32(0), np.uint32(0)))
+    own, whole = Stages.of(run, Rules(9, "strict")), cb.run_trials(env, AUPD, 9, [3], 21)
+    monkeypatch.setattr(chunks, "CORE_CACHE", lanes * own.advance.program.matrix_bytes - 1)
+    assert chunks.lanes_for(own, 21, 1) == (lanes // 2 if lanes > 4 else 1)
+    np.testing.assert_array_equal(cb.run_trials(env, AUPD, 9, [3], 21).spent, whole.spent)

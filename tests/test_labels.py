@@ -91,3 +91,12 @@ def test_a_column_of_booleans_takes_their_names_and_dates_may_mix_their_forms():
     log = cb.read_log(frame, features=["new", "day"])
     np.testing.assert_array_equal(log.features[0], log.features[2])
     np.testing.assert_allclose(log.encoder({"new": "false", "day": "25/03/2026"}), log.features[1])
+
+
+def test_a_tables_frames_are_paired_by_their_rows_labels():
+    features, rewards = (
+        pd.DataFrame({"x": [1, 2]}, ["p", "q"]),
+        pd.DataFrame({"a": [9, 3]}, ["q", "p"]),
+    )
+    env = envs.table(features, rewards, np.ones((2, 1, 1)), order="given")
+    assert cb.run_trials(env, policies.fixed(0), 1, [9]).reward.item() == 3

@@ -174,7 +174,7 @@ def test_built_in_parts_use_no_other_hook(name):
     hidden = replace(job, env=opaque(env))
 
     def traces(job, policy):
-        return _policy_program(job, policy, "skip"), name == "aupd" and _means_program(job)
+        return _policy_program(job, policy, "skip"), name == "aupd" and _means_program(job, "fluid")
 
     assert traces(hidden, opaque(policy)) == traces(job, policy)
 

@@ -126,3 +126,31 @@ def test_a_sweep_from_before_best_mix_kept_its_pace_opens_but_is_not_extended(
     with pytest.raises(ValueError, match="played 'mix' before the rules"):
         play(n_trials=4, regret=False)
     assert cb.load(tmp_path / "a").sizes["trial"] == 2
+
+
+def first_chances(policy, budget=20):
+    """Of the worse of two arms, whose rewards differ by 0.5 and whose costs are equal."""
+    env = one_context([0.25, 0.75], [1, 1], reward_range=(0, 1))
+    trace = cb.run_trials(env, policy, 100, [budget], stop="never", trace=True).trace
+    return np.minimum(trace.probability, 1 - trace.probability).ravel()
+
+
+def test_as_published_takes_each_theorems_gamma():
+    error = 2 * np.log(100)
+    gamma = np.sqrt(2 * 100 / (error + (100 / 20 + 1) ** 2 * error + 4 * np.log(200)))
+    found = first_chances(policies.square_cbwk(EXACT, as_published=True))
+    np.testing.assert_allclose(found, 1 / (2 + gamma / 2), 1e-5)
+    gap = 0.2 * np.sqrt(2 * 100 / (3 * error)) / 2
+    found = first_chances(policies.lagrange_cbwlc(EXACT, as_published=True))
+    np.testing.assert_allclose(found, 2 / (2 + gap + np.sqrt(4 + gap**2)), 1e-5)
+
+
+def test_as_published_the_second_stage_paces_on_what_the_first_leaves():
+    env = one_context([0.25, 0.75], [1, 1], reward_range=(0, 1))
+    policy = policies.square_cbwk(EXACT, two_stage=4, step=0.1, as_published=True)
+    trace = one_run(cb.run_trials(env, policy, 100, [34], stop="never", trace=True))
+    z = (0.75 + np.sqrt((2 * 2 * 2 * np.log(4) * np.log(100) + 4 * np.log(100)) / 4)) / 0.34
+    weight = np.exp(0.1 * (1 - (34 - 12) / 88))
+    assert trace.queue[12].item() == pytest.approx(z * weight / (1 + weight), 1e-4)
+    gamma = np.sqrt(2 * 88 / (2 * np.log(88) * (1 + z**2) + 4 * np.log(176)))
+    assert abs(trace.probability[12] - 0.5) == pytest.approx(0.5 - 1 / (2 + gamma / 2), 1e-3)

@@ -60,7 +60,8 @@ def test_saved_agents_with_13_features_carry_on(name, arms, estimate):
     random = np.random.default_rng(0)
     x = random.random((40, 3, 13))
     y = x @ random.random((13, 2)) / 13
-    agent = cb.Agent.load(Path(__file__).parent / "samples" / f"agent-format-{name}", AUPD)
+    then = cb.policies.aupd(cb.oracles.ridge(beta=0.3))
+    agent = cb.Agent.load(Path(__file__).parent / "samples" / f"agent-format-{name}", then)
     for t, arm in enumerate(map(int, arms), 30):
         choice = agent.act(x[t, 0] if "shared" in name else x[t])
         assert choice.arm == arm

@@ -227,7 +227,7 @@ def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, 
     extended = sample_sweep(folder, 4)
     xr.testing.assert_equal(extended.reward[..., :3], stored.reward)
     xr.testing.assert_identical(cb.load(folder), extended)
-    assert stored.attrs["format"] == version and extended.attrs["format"] == 5
+    assert stored.attrs["format"] == version and extended.attrs["format"] == 6
     assert stored.attrs["engine"] == extended.attrs["engine"] == engine
     assert all(contents(folder)[name] == before[name] for name in before if name.endswith("npz"))
 
@@ -245,7 +245,7 @@ def test_a_sweep_from_the_first_defaults_is_returned_but_never_extended_with_new
     assert contents(folder) == before
 
 
-STEADY, ILL = arms([0.9], [0.1]), arms([0.1], [0.1])
+STEADY, ILL = (arms([reward], [0.1], reward_range=(0, 1)) for reward in (0.9, 0.1))
 OUTLIER = cb.envs.table(None, np.ones((40, 1)), np.append(np.ones(39), 100)[:, None, None])
 
 

@@ -157,4 +157,4 @@ def test_what_is_ambiguous_names_its_cause_and_flag(tmp_path, content, message, 
     with pytest.raises(ValueError, match=message):
         from_file(tmp_path / "t.csv")
     if flags:
-        assert from_file(tmp_path / "t.csv", *flags).spec.ranges[0, 1] in (1, 1.25)
+        assert from_file(tmp_path / "t.csv", *flags).spec.scales[0] in (1, 1.25)

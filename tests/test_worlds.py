@@ -47,7 +47,8 @@ def play(world, policy, n=4, **options):
 @pytest.mark.parametrize(("name", "engine"), [*((n, "auto") for n in WORLDS), ("all", "scan")])
 def test_aupd_agrees_with_float64(name, engine):
     world, memory = WORLDS[name], 20 if name == "all" else None
-    trials = play(world, policies.aupd(oracles.ridge(memory=memory, **TEXTBOOK)), engine=engine)
+    policy = policies.aupd(oracles.ridge(memory=memory, **TEXTBOOK), units="raw")
+    trials = play(world, policy, engine=engine)
     assert "queue_recursion" in cb.invariants.check(trials)
     assert trials.rounds.min() > 5 and trials.rounds[0].max() < T
     for budget, trial in np.ndindex(2, 4):

@@ -34,9 +34,10 @@ from cbwk_jax.data.events import Event, spec_as_json, spec_from_json
 from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.engine.in_place import on_host
 from cbwk_jax.storage import identity, migrations
+from cbwk_jax.storage.former_learners import with_todays_beta, without_newer_parts
 from cbwk_jax.types import Policy, Sample
 
-FORMAT = 7
+FORMAT = 8
 _HEADER = "cbwk_agent"
 Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
@@ -166,6 +167,17 @@ class Stored:
             Tally(**header["tally"]) if header.get("tally") else None,
         )
 
+    def _upgraded(self, compiled: CompiledPolicy, config: AgentConfig) -> dict[str, np.ndarray]:
+        compiled.start(config.horizon, config.budgets)
+        arrays, state = self._arrays, without_newer_parts(compiled.agent.state)
+        if self._format < 3:
+            arrays = migrations.agent_arrays(arrays, compiled.arrays(), state)
+        if self._format < 5:
+            arrays = migrations.agent_roots(arrays, state)
+        if self._format < 6:
+            arrays = migrations.agent_beliefs(arrays, state, config.spec)
+        return migrations.agent_learners(arrays, compiled.agent.state)
+
     def rounds(self, policy: Policy, explore: float | None = None) -> Rounds:
         """It carries on with the defaults of its day, and raises ValueError for another policy."""
         header, is_old = self._header, self._format < 3
@@ -174,18 +186,16 @@ class Stored:
         if is_old:
             self._refuse(migrations.differences_by_class(header["policy"], {"policy": policy}))
         else:
-            self._refuse(identity.differences(header["policy"], description({"policy": policy})))
+            stored, now = header["policy"], description({"policy": policy})
+            stored = with_todays_beta(stored, now) if self._format < 8 else stored
+            self._refuse(identity.differences(stored, now))
         config = self._config(explore)
         compiled = compiled_for(policy, config, header["has_first_defaults"])
         is_compared = header["computation"] and header["build"] == identity.build()
         if is_compared and header["computation"] != compiled.computation:
             self._refuse(["its code, or a value that it reads, has changed"])
-        own, arrays, state = compiled.arrays(), self._arrays, compiled.agent.state
-        arrays = migrations.agent_arrays(arrays, own, state) if is_old else arrays
-        arrays = migrations.agent_roots(arrays, state) if self._format < 5 else arrays
-        if self._format < 6:
-            compiled.start(config.horizon, config.budgets)
-            arrays = migrations.agent_beliefs(arrays, state, config.spec)
+        own = compiled.arrays()
+        arrays = self._arrays if self._format == FORMAT else self._upgraded(compiled, config)
         stored, given = (
             {k: f"{x.dtype}{list(x.shape)}" for k, x in each.items() if not k.startswith("past.")}
             for each in (arrays, own)

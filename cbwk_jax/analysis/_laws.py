@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax.benchmarks.programs import is_steady
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.environment import is_steady
 from cbwk_jax.core.labels import resource_labels
 from cbwk_jax.types import Environment, EnvironmentWrapper
 
@@ -23,7 +23,7 @@ _LOOSEST_SUPPORT = 0.2  # standard deviations, for points that stand for a conti
 
 def has_support(env: Environment) -> bool:
     if isinstance(env, EnvironmentWrapper) and type(env).support is EnvironmentWrapper.support:
-        return has_support(env.env)
+        return type(env).context is EnvironmentWrapper.context and has_support(env.env)
     return type(env).support is not Environment.support
 
 

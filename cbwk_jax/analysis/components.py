@@ -18,7 +18,7 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.choice import choose_runner
 from cbwk_jax.engine.devices import choose_devices
 from cbwk_jax.engine.job import Rules, checked_job
-from cbwk_jax.engine.round import TrialInputs, begin, play_round
+from cbwk_jax.engine.round import TrialInputs, begin, play_round, promised_law
 from cbwk_jax.policies._unpaced import Unpaced
 from cbwk_jax.types import Budget, Environment, Oracle, Policy, span
 
@@ -56,6 +56,7 @@ def _play(env: Environment, policy: Policy, budgets: Any, n_rounds: int) -> None
     with _during("At the start", is_traced):
         inputs = TrialInputs(budgets, draws, env.instance(draws))
         trial = begin(policy, problem, draws, _RULES.stop, jnp.bool_(True))
+        promised_law(policy, problem)
         if has_support(env):
             env.support(inputs.instance)
     for t in range(n_rounds):

@@ -8,18 +8,29 @@ from typing import TYPE_CHECKING, Literal, overload
 import numpy as np
 
 from cbwk_jax.analysis.printing import as_latex
-from cbwk_jax.core.summaries import as_frame, interval, share_met, with_parameters
+from cbwk_jax.core.checks import choice
+from cbwk_jax.core.summaries import (
+    as_frame,
+    greatest_violation,
+    interval,
+    share_met,
+    with_parameters,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+_NEEDS = {"regret": "regret=True", "violation": "constraints="}
 
-def check_study(results: xr.Dataset) -> None:
+
+def growing(results: xr.Dataset, of: str) -> xr.DataArray:
+    """A study's `"regret"` in each trial, or its greatest `"violation"`."""
     if results.sizes.get("horizon", 0) < 2:
         raise ValueError("growth needs the results of a study with two horizons or more")
-    if "regret" not in results:
-        raise ValueError("results hold no regret; make the study with regret=True")
+    if choice("of", of, [*_NEEDS]) not in results:
+        raise ValueError(f"results hold no {of}; make the study with {_NEEDS[of]}")
+    return results.regret if of == "regret" else greatest_violation(results)
 
 
 def slopes(name: str, results: xr.Dataset, values: xr.DataArray) -> dict[str, xr.DataArray]:
@@ -53,10 +64,9 @@ def growth(results: xr.Dataset, *, latex: bool = False) -> pd.DataFrame | str:
         Constraints add `violation_slope`, for each trial's greatest violation, which is NaN if a
         horizon has none; and `met`, the least share of trials that met them at any horizon.
     """
-    check_study(results)
-    columns = slopes("slope", results, results.regret)
+    columns = slopes("slope", results, growing(results, "regret"))
     if "violation" in results:
-        columns |= slopes("violation_slope", results, results.violation.max("constraint"))
+        columns |= slopes("violation_slope", results, growing(results, "violation"))
     if (met := share_met(results)) is not None:
         columns["met"] = met.min("horizon")
     table = as_frame(columns | {"trials": results.finite.all("horizon").sum("trial")})

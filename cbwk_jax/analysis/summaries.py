@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+import numpy as np
+
 from cbwk_jax.analysis.printing import as_latex
-from cbwk_jax.core.checks import choice
+from cbwk_jax.core.checks import array, choice
 from cbwk_jax.core.summaries import (
     as_frame,
     flagged,
+    greatest_violation,
     interval,
     objective,
     share_met,
@@ -29,12 +33,31 @@ def _met(results: xr.Dataset) -> dict[str, xr.DataArray]:
     return {} if (met := share_met(results)) is None else {"met": met}
 
 
+def _quantiles(data: xr.Dataset, given: Any) -> dict[str, xr.DataArray]:
+    array("quantiles", given, at_least=0, at_most=1)
+    names = ["reward", *["regret"] * ("regret" in data), objective(data)]
+    totals = {name: totals_of(data, name) for name in names}
+    if "violation" in data:
+        totals["violation"] = greatest_violation(data).where(data.finite)
+    return {
+        f"{name}_q{share:g}": values.quantile(share, "trial")
+        for name, values in totals.items()
+        for share in np.ravel(given).astype(float)
+    }
+
+
 @overload
-def summary(results: xr.Dataset | Trials, *, latex: Literal[False] = False) -> pd.DataFrame: ...
+def summary(
+    results: xr.Dataset | Trials, *, latex: Literal[False] = False, quantiles: Any = ()
+) -> pd.DataFrame: ...
 @overload
 def summary(results: xr.Dataset | Trials, *, latex: Literal[True], of: Any = None) -> str: ...
 def summary(
-    results: xr.Dataset | Trials, *, latex: bool = False, of: str | None = None
+    results: xr.Dataset | Trials,
+    *,
+    latex: bool = False,
+    of: str | None = None,
+    quantiles: Sequence[float] = (),
 ) -> pd.DataFrame | str:
     """A row per policy and budget: mean totals, with 95% intervals for reward and regret.
 
@@ -48,12 +71,17 @@ def summary(
         latex: Return a `tabular` of policies by budgets instead, which needs no package. The best
             is bold, among the policies that meet any constraints in 95% of the trials.
         of: What that table shows, as in `compare`.
+        quantiles: Shares from 0 to 1. Each adds that quantile over trials, as in `reward_q0.9`, of
+            the reward, the regret, a resource that was minimized and each trial's greatest
+            violation.
     """
     data = labelled(results) if isinstance(results, Trials) else results
     if not latex:
         if of is not None:
             raise ValueError(f"of={of!r} is for latex=True; the data frame has every column")
-        return with_parameters(totals_table(data), data)
+        return with_parameters(totals_table(data, _quantiles(data, quantiles)), data)
+    if np.size(quantiles):
+        raise ValueError("quantiles are columns of the data frame; call its to_latex() for a table")
     of = of or objective(data)
     columns = interval(of, totals_of(data, of)) | {"flagged": flagged(data).sum("trial")}
     return as_latex(as_frame(columns | _met(data)), of, of in _MORE_IS_BETTER)

@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from cbwk_jax.benchmarks.mixes import best_mix, period_plan
 from cbwk_jax.core.arrays import total
+from cbwk_jax.core.environment import is_steady
 from cbwk_jax.core.float64 import in_float64
 from cbwk_jax.lp import solver
 from cbwk_jax.lp.general import for_programs
@@ -42,10 +43,6 @@ def action_means(pieces: list[Demand], may_pass: bool, has_every_arm: bool = Fal
     return jnp.pad(
         jnp.concatenate([*map(of, pieces, extremes)], axis=2), ((0, int(may_pass)), (0, 0), (0, 0))
     )
-
-
-def is_steady(pieces: list[Demand]) -> bool:
-    return len(pieces) == 1 and pieces[0].weights is not None and pieces[0].weights.ndim == 1
 
 
 def mean_weights(pieces: list[Demand]) -> Array:

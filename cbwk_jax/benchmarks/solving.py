@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax.benchmarks import programs
 from cbwk_jax.benchmarks.infeasible import infeasible
 from cbwk_jax.benchmarks.programs import Solution, action_means, mean_weights
-from cbwk_jax.benchmarks.specs import BenchmarkSpec, NoBenchmarkError
+from cbwk_jax.benchmarks.specs import REGRETS, BenchmarkSpec, NoBenchmarkError
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import abstract, n_bytes
 from cbwk_jax.core.dependence import sources
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.environment import is_steady
 from cbwk_jax.engine.choice import try_kernel
 from cbwk_jax.engine.columns import Column, job_columns
 from cbwk_jax.engine.devices import choose_devices, on_cpu, spread
@@ -51,15 +51,15 @@ def _stage(shapes: Any, benchmark: BenchmarkSpec) -> Stage:
 def _table_size(env: Environment, benchmark: BenchmarkSpec) -> tuple[int, bool, bool]:
     """The bytes of what a trial's program is solved from, whether all trials share that, and
     whether its solution has a path."""
-    is_steady = []
+    steadiness = []
 
     def table(trial: Array, env: Environment) -> Any:
         pieces = benchmark.demand(env, Draws.for_trial(trial, trial))
-        is_steady.append(programs.is_steady(pieces))
+        steadiness.append(is_steady(pieces))
         return benchmark.table(env, Draws.for_trial(trial, trial))
 
     size = n_bytes(jax.eval_shape(table, np.uint32(0), env))
-    return size, not sources(table, env), benchmark.kind == "fluid" and not is_steady[0]
+    return size, not sources(table, env), benchmark.kind in REGRETS and not steadiness[0]
 
 
 @partial(jax.jit, static_argnums=1)
@@ -158,15 +158,15 @@ def _solve_share(job: Job, positions: Array, options: tuple[BenchmarkSpec, int])
     return jax.tree.map(lambda x: x[: len(positions)].swapaxes(0, 1)[None], found)
 
 
-def has_path(job: Job, stop: str) -> bool:
-    """Whether the world changes, so that the fluid value need not be earned evenly."""
-    return _table_size(abstract(job.env), BenchmarkSpec.of("fluid", job, stop))[2]
+def has_path(job: Job, stop: str, kind: str = "fluid") -> bool:
+    """Whether the world changes, so that the benchmark need not earn evenly."""
+    return _table_size(abstract(job.env), BenchmarkSpec.of(kind, job, stop))[2]
 
 
-def check_benchmark(job: Job, stop: str) -> None:
+def check_benchmark(job: Job, stop: str, kind: str = "fluid") -> None:
     """Before a sweep plays. Only negative costs and constraints make the solving itself refuse."""
-    check_solvable(job, benchmark := BenchmarkSpec.of("fluid", job, stop))
+    check_solvable(job, benchmark := BenchmarkSpec.of(kind, job, stop))
     if job.env.spec.constraints:
         solve(replace(job, n_trials=min(job.n_trials, _CHECKED_TRIALS)), benchmark, None, "auto")
-    elif (job.env.spec.ranges[1:] < 0).any() and has_path(job, stop):
+    elif (job.env.spec.ranges[1:] < 0).any() and has_path(job, stop, kind):
         solve(replace(job, n_trials=1), benchmark, None, "auto")

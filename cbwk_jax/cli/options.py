@@ -56,7 +56,7 @@ def add_oracle(add: Add) -> None:
     usual = "None is ridge, or bayes with --minimize and no --beta"
     oracles_help = f"{', '.join(ORACLES)}; {usual}; the policy auto has its own"
     add("--oracle", choices=ORACLES, metavar="ORACLE", help=oracles_help)
-    add("--beta", type=float, help=f"the width, for {', '.join(WITH_BETA)}; None is 0.3")
+    add("--beta", type=float, help=f"the width, for {', '.join(WITH_BETA)}; None is their default")
     add(
         "--prior",
         choices=("optimistic", "zero"),

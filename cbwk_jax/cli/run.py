@@ -12,7 +12,7 @@ import jax
 
 from cbwk_jax import envs, policies
 from cbwk_jax.benchmarks.solving import check_benchmark
-from cbwk_jax.benchmarks.specs import NoBenchmarkError
+from cbwk_jax.benchmarks.specs import REGRETS, NoBenchmarkError
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output, report
 from cbwk_jax.cli.options import POLICIES
@@ -84,6 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trials", type=int, default=100, help="per policy and budget")
     add("--seed", type=int, default=0, help="of all draws")
     add("--stop", choices=STOPS, default="strict", help="the stopping rule")
+    add("--regret", choices=REGRETS, default="fluid", help="the benchmark to measure it against")
     add("--noise", type=noise, default=0.0, help="a standard deviation, or bernoulli")
     add("--null-arm", action="store_true", help="let policies skip a round for free")
 
@@ -169,14 +170,14 @@ def _horizon(options: argparse.Namespace, env: Environment) -> int:
     return next(len(x.pool) for x in tables if isinstance(x, Timetable)) if is_ordered else HORIZON
 
 
-def _has_benchmark(env: Environment, stop: str, job: dict[str, Any]) -> bool:
+def _regret(env: Environment, options: argparse.Namespace, job: dict[str, Any]) -> bool | str:
     checked = checked_job(env, first_trial=0, **job)
     try:
-        check_benchmark(checked, stop)
+        check_benchmark(checked, options.stop, options.regret)
     except NoBenchmarkError as refusal:
         warnings.warn(f"regret is left out: {refusal.cause}", stacklevel=1)
         return False
-    return True
+    return True if options.regret == "fluid" else options.regret
 
 
 def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[str, Policy]:
@@ -211,7 +212,7 @@ def main(options: argparse.Namespace) -> None:
         env,
         **job,
         stop=options.stop,
-        regret=_has_benchmark(env, options.stop, job),
+        regret=_regret(env, options, job),
         engine=options.engine,
         note=_source(options)[0].name,
     )

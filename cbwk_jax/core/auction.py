@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,6 +12,11 @@ from cbwk_jax.core.arrays import take
 from cbwk_jax.core.component import component, static
 
 _EXACT = 2**24  # float32 holds every whole number up to here
+
+
+def rounding_of(amounts: Any) -> Any:
+    """How far below its true value an amount may have fallen: in float32, 0.53 × 100 is not 53."""
+    return 3 * np.finfo(amounts.dtype).eps * amounts
 
 
 @component

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -15,6 +15,8 @@ from cbwk_jax.core.component import State, component
 from cbwk_jax.core.dependence import RANDOM, ROUND, sources
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.specs import Spec
+
+_READ_FROM_A_DEMAND = "features", "mean", "means", "extreme_arms", "available_arms", "row"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Demand:
         weights: Their probabilities. Give `[X]` if they hold in every round, `[end − start, X]` if
             they change by round, or None if round `start + i` always has context i.
         is_doubtful: True if the `weights` may not hold in each round. The fluid value then refuses.
+        outer_contexts: If `env` is a part of the world that gives this piece, the same contexts as
+            that world's own `context` would draw them. A wrapper around the world reads these.
     """
 
     start: int
@@ -36,11 +40,17 @@ class Demand:
     contexts: State
     weights: Array | None
     is_doubtful: bool = False
+    outer_contexts: State = None
 
     @property
     def size(self) -> int:
         """X."""
         return self.end - self.start if self.weights is None else self.weights.shape[-1]
+
+    @property
+    def drawn_contexts(self) -> State:
+        """As the world that gives this piece draws them."""
+        return self.contexts if self.outer_contexts is None else self.outer_contexts
 
     def means(self) -> Array:
         """`[X, 1 + K, n_arms]`."""
@@ -71,6 +81,10 @@ class Demand:
         rounds = jnp.arange(self.start, self.end)
         is_inside = ((start <= rounds) & (rounds < end)).astype(float)
         return is_inside if self.weights is None else is_inside @ self.weights
+
+
+def is_steady(pieces: list[Demand]) -> bool:
+    return len(pieces) == 1 and pieces[0].weights is not None and pieces[0].weights.ndim == 1
 
 
 def as_drawn(env: Environment, instance: State, draws: Draws, start: int, end: int) -> Demand:
@@ -249,16 +263,25 @@ class Environment(ABC):
 
 @component
 class EnvironmentWrapper(Environment):
-    """An environment with its own `spec`, which passes every call on to `env`."""
+    """An environment with its own `spec`, which passes every call on to `env`.
+
+    What follows from a method that a subclass overrides follows that override: `means` and the
+    benchmarks follow `mean`, and a new `context` needs its own `support`.
+    """
 
     spec: Spec
     env: Environment
+
+    def _overrides(self, *names: str) -> bool:
+        return any(getattr(type(self), x) is not getattr(EnvironmentWrapper, x) for x in names)
 
     @property
     def contexts_ahead(self) -> int:
         return self.env.contexts_ahead
 
     def check_horizon(self, horizon: int) -> None:
+        if self._overrides("available_arms"):
+            super().check_horizon(horizon)
         self.env.check_horizon(horizon)
 
     def instance(self, draws: Draws) -> State:
@@ -277,12 +300,13 @@ class EnvironmentWrapper(Environment):
         return self.env.mean(instance, context, arm)
 
     def means(self, instance: State, context: State) -> Array:
+        if self._overrides("mean"):
+            return super().means(instance, context)
         return self.env.means(instance, context)
 
     def extreme_arms(self, instance: State, context: State) -> Array | None:
-        own = type(self)
-        is_same = own.mean is EnvironmentWrapper.mean and own.means is EnvironmentWrapper.means
-        return self.env.extreme_arms(instance, context) if is_same else None
+        is_changed = self._overrides("mean", "means")
+        return None if is_changed else self.env.extreme_arms(instance, context)
 
     def noise(self, draws: Draws) -> State:
         return self.env.noise(draws)
@@ -297,7 +321,15 @@ class EnvironmentWrapper(Environment):
         return self.env.row(context)
 
     def support(self, instance: State) -> tuple[State, Array]:
+        if self._overrides("context"):
+            return super().support(instance)
         return self.env.support(instance)
 
     def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
-        return self.env.demand_by_round(instance, draws, start, end)
+        if self._overrides("context", "support"):
+            return super().demand_by_round(instance, draws, start, end)
+        pieces = self.env.demand_by_round(instance, draws, start, end)
+        own, inner = ((x.spec.n_arms, x.spec.restricts_arms) for x in (self, self.env))
+        if own == inner and not self._overrides(*_READ_FROM_A_DEMAND):
+            return pieces  # their own envs may be faster, as one phase is than all
+        return [replace(x, env=self, instance=instance, contexts=x.drawn_contexts) for x in pieces]

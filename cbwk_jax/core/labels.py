@@ -42,6 +42,27 @@ def by_name(what: str, given: Any, names: Sequence[str], default: Any = None) ->
     return [found.get(name, default) for name in names]
 
 
+def by_row(**given: Any) -> list[Any]:
+    """The values, with every Series and data frame in the row order of the first.
+
+    One whose rows pandas numbered itself goes by position, unless the other has those numbers too.
+    """
+    frames = {name: x for name, x in given.items() if hasattr(x, "reindex")}
+    first = next(iter(frames), "")
+    for name, frame in frames.items():
+        own, wanted = frame.index, frames[first].index
+        if len(own) != len(wanted) or own.equals(wanted):
+            continue
+        if own.is_unique and wanted.is_unique and own.isin(wanted).all():
+            given[name] = frame.reindex(wanted)
+        elif not any([*x] == [*range(len(x))] for x in (own, wanted)):
+            raise ValueError(
+                f"{first} and {name} have different row labels, so their rows cannot be paired. "
+                "Give them one index, or pass .to_numpy() to pair them by position"
+            )
+    return [*given.values()]
+
+
 def by_resource(what: str, given: Any, names: Sequence[str] | None, k: int) -> Any:
     """As `by_name`. Resources without names go by number, and a single one by any name."""
     if names is None and is_labelled(given):

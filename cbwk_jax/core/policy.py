@@ -269,7 +269,8 @@ class PolicyWrapper(Policy):
         return self.inner.replan(problem, state, budget)
 
     def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return self.inner.replan_rounds(problem)
+        own = () if type(self).replan is PolicyWrapper.replan else problem.period_starts
+        return tuple(sorted({*own, *self.inner.replan_rounds(problem)}))
 
     def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
         return self.inner.recorded(problem, state)

@@ -19,10 +19,13 @@ _PAST_THE_BULK, _FAR = 2.0, 8.0
 
 
 def _constant(rows: Any, xp: Any) -> Any:
-    """The θ whose θ·x is nearest to 1 over these rows."""
-    gram = rows.T @ rows
-    penalty = 1e-4 * (gram.trace() / max(len(gram), 1)) + 1e-20
-    return xp.linalg.solve(gram + penalty * xp.eye(len(gram)), rows.sum(axis=0))
+    """The θ whose θ·x is nearest to 1 over these rows, from the smaller of XᵀX and XXᵀ."""
+    n, d = rows.shape
+    gram = rows.T @ rows if d <= n else rows @ rows.T
+    gram += (1e-4 * (gram.trace() / max(d, 1)) + 1e-20) * xp.eye(len(gram))
+    if d <= n:
+        return xp.linalg.solve(gram, rows.sum(axis=0))
+    return rows.T @ xp.linalg.solve(gram, xp.ones(n))
 
 
 def _optimism(features: Any, xp: Any) -> Any:

@@ -19,6 +19,7 @@ from cbwk_jax.core.scaling import Scaling
 
 _AMPLE = 1e15  # times a cost's scale; its square still fits float32
 _IDLE_RATE = 0.1  # of a cost's scale
+HEADROOM = 0.25  # of a scale: how far past the best mean a table's default range goes, at least
 
 
 @component
@@ -26,7 +27,7 @@ class Spec:
     """What an environment tells every policy about itself.
 
     Attributes:
-        ranges: `[1 + K, 2]`, the least and greatest mean of reward and of each cost.
+        ranges: `[1 + K, 2]`, a lower and an upper bound on the means of reward and of each cost.
         n_arms: Arms, not counting the null arm.
         n_features: Features per arm.
         null_arm: Whether the engine appends an arm with no reward and no cost.
@@ -34,11 +35,11 @@ class Spec:
         resource_names: Likewise.
         shared_context: True if every arm is shown the same features, so each needs its own model.
         scaling: Where the features lie. Tables work it out, and a run measures it if it is None.
-        bulk: `[1 + K, 2]`, the share of each end of the ranges that is reached without a table's
-            outliers; None is all of it.
+        bulk: `[1 + K, 2]`, the share of each end of the ranges that a table's means reach, without
+            their outliers; None is all of it.
         arm_costs: `[K, A, 4]`, what a table or a log knows of each arm's costs, for an `Agent`'s
             holds: their mean, standard deviation and greatest, each over the length of the range,
-            and the number of costs that these stand for.
+            and the number of costs that these stand for. A simulated policy is not shown it.
         restricts_arms: True if the environment defines `available_arms`.
         delays: From `envs.delayed`; None if feedback comes at once.
         n_revealed: How many numbers the environment's `reveal` adds to each outcome.
@@ -84,7 +85,7 @@ class Spec:
 
     @property
     def usual_ranges(self) -> Array:
-        """The `ranges` without outliers."""
+        """The `ranges` without outliers and headroom."""
         return self.ranges if self.bulk is None else self.ranges * self.bulk
 
     @property

@@ -48,6 +48,12 @@ def _any(flags: xr.DataArray, axis: str) -> xr.DataArray:
     return flags.any(axis) if axis in flags.dims else flags
 
 
+def greatest_violation(results: xr.Dataset) -> xr.DataArray:
+    """Each trial's, over the constraints."""
+    values = results.violation.astype(float)
+    return values.max("constraint") if "constraint" in values.dims else values
+
+
 def share_met(results: xr.Dataset) -> xr.DataArray | None:
     """The share of trials that met all constraints; None without any.
 
@@ -103,7 +109,7 @@ def with_parameters(table: pd.DataFrame, results: xr.Dataset) -> pd.DataFrame:
     return table
 
 
-def totals_table(data: xr.Dataset) -> pd.DataFrame:
+def totals_table(data: xr.Dataset, more: dict[str, xr.DataArray] | None = None) -> pd.DataFrame:
     columns = interval("reward", data.reward)
     if "regret" in data:
         columns |= interval("regret", data.regret)
@@ -121,6 +127,7 @@ def totals_table(data: xr.Dataset) -> pd.DataFrame:
         for name in () if "violation" in columns else data.constraint.values:
             columns[f"violation of {name}"] = violation.sel(constraint=name, drop=True)
             columns[f"met {name}"] = data.met.sel(constraint=name, drop=True)
+    columns |= more or {}
     return as_frame(
         columns | {"trials": data.finite.sum("trial"), "flagged": flagged(data).sum("trial")}
     )

@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.outliers import bulk_shares
+from cbwk_jax.core.outliers import bulk_shares, with_ranges
+from cbwk_jax.core.specs import HEADROOM
+from cbwk_jax.types import Spec
 
 
 def read_noise(noise: Any, n_targets: int) -> tuple[Array, tuple[bool, ...] | None]:
@@ -85,10 +87,30 @@ def checked_ranges(
     )
 
 
-def table_bulk(given: tuple[Any, Any], means: Any, noise: Any = 0.0, weights: Any = None) -> Any:
-    """`Spec.bulk`. The ranges that were `given`, and a Bernoulli target's, stand whole."""
-    n_targets = means.shape[2]
+def _is_stated(given: tuple[Any, Any], noise: Any, n_targets: int) -> np.ndarray:
+    """`[1 + K, 1]`, the ranges that owe nothing to the means: those `given`, and Bernoulli ones."""
     is_given = [given[0] is not None] + [given[1] is not None] * (n_targets - 1)
-    is_whole = np.logical_or(is_given, read_noise(noise, n_targets)[1] or False)[:, None]
+    return np.logical_or(is_given, read_noise(noise, n_targets)[1] or False)[:, None]
+
+
+def with_headroom(spec: Spec, given: tuple[Any, Any], noise: Any, n_contexts: int) -> Spec:
+    """Ranges that go past the best reward and the greatest income, at the same scales.
+
+    Bounds are clipped to the ranges, so one that ended at the best mean would tell it to a learner.
+    Many contexts without noise are a record of outcomes, whose greatest says little of any arm.
+    """
+    n_targets = 1 + spec.n_resources
+    deviation = read_noise(noise, n_targets)[0][:, None]
+    xp = jnp if checks.traced(spec, deviation) else np
+    room = xp.maximum(2 * deviation, HEADROOM * spec.scales[:, None])
+    room = room * ((deviation > 0) | (n_contexts == 1)) * ~_is_stated(given, noise, n_targets)
+    outwards = np.array([[0, 1]] + [[-1, 0]] * spec.n_resources, np.int8)
+    ranges = spec.ranges + room * outwards * (spec.usual_ranges != 0)
+    return with_ranges(spec, ranges, spec.usual_ranges)
+
+
+def table_bulk(given: tuple[Any, Any], means: Any, noise: Any = 0.0, weights: Any = None) -> Any:
+    """`Spec.bulk`. A stated range stands whole."""
+    is_whole = _is_stated(given, noise, means.shape[2])
     weights = weights if weights is None or weights.ndim == 1 else weights.mean(axis=0)
     return checks.array("bulk", is_whole + ~is_whole * bulk_shares(means, weights))

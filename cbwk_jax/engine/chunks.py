@@ -31,17 +31,19 @@ _CHUNK_SECONDS = 0.1
 _SHORTEST_CHUNK = 32  # rounds, over which moving state into and out of the lanes costs little
 _BLOCK_BYTES, _BLOCK_RUNS = 2**27, 512  # the most that a thread works on at once
 _LARGE_ROUND = 30_000  # multiply-adds, from which idle lanes cost more than another kernel
+_FEWEST_LANES = 4
 
 
 def lanes_for(stages: Stages, n_runs: int, n_threads: int) -> int:
-    """Large runs play one at a time if they are few, or a vector of them outgrows the cache.
+    """Large runs play one at a time if they are few, or half a vector outgrows the cache.
 
     That changes no result.
     """
     lanes, program = native.host().vectors.lanes, stages.advance.program
     assert program
     are_few = program.products >= _LARGE_ROUND and 2 * n_runs <= lanes * max(n_threads, 1)
-    return 1 if are_few or lanes * program.matrix_bytes > CORE_CACHE else lanes
+    widths = () if are_few else (lanes, max(lanes // 2, _FEWEST_LANES))
+    return next((n for n in widths if n * program.matrix_bytes <= CORE_CACHE), 1)
 
 
 def run_columns(job: Job, policy: Policy, grid: tuple[int, ...], first: int, stacked: bool) -> Run:

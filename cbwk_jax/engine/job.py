@@ -73,7 +73,8 @@ class Rules:
 
     def problem(self, env: Environment, budgets: Array) -> Problem:
         rules: Any = {"periods": self.periods, "carry_over": self.carry_over, "stop": self.stop}
-        return Problem(env.spec, budgets, self.horizon, **rules).given(budgets)
+        spec = replace(env.spec, arm_costs=None)  # those are the true means
+        return Problem(spec, budgets, self.horizon, **rules).given(budgets)
 
     def outlasts_stop(self, env: Environment) -> bool:
         """A trace has the contexts of unpaid rounds, and constraints count those rounds too."""

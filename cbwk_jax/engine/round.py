@@ -84,7 +84,13 @@ def _reports(policy: Policy, problem: Problem, state: State) -> tuple[Array, Arr
 
 def promised_law(policy: Policy, problem: Problem) -> QueueLaw | None:
     """A queue that waits for late outcomes does not follow its law round by round."""
-    return policy.queue_law(problem) if policy.moves_at_once or not problem.spec.delays else None
+    law = policy.queue_law(problem) if policy.moves_at_once or not problem.spec.delays else None
+    if law is not None and jnp.ndim(law.start):
+        raise ValueError(
+            "a QueueLaw's start is the round from which it holds, so one number, and not a first "
+            f"queue; got shape {list(jnp.shape(law.start))}"
+        )
+    return law
 
 
 def begin(policy: Policy, problem: Problem, draws: Draws, stop: str, live: Array) -> TrialState:

@@ -14,6 +14,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.engine.choice import choose_runner
 from cbwk_jax.engine.derivatives import without_derivative
 from cbwk_jax.engine.devices import choose_devices
+from cbwk_jax.engine.empty_budgets import check_empty_budgets
 from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job, recorded_size
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.engine.results import CURVE_POINTS, Curve, Trials, curve_rounds
@@ -84,6 +85,7 @@ def run_trials(
     job = replace(job, budgets=amounts)
     where = choose_devices(devices, job.n_trials, job, policy)
     rules = job.rules(checks.choice("stop", stop, STOPS), bool(trace))
+    check_empty_budgets(job, [policy], stop)
     _check_results_fit(job, rules, where, recorded_size(job, policy))
     runner = choose_runner(engine, job, policy, rules, where)
 

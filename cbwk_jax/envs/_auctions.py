@@ -11,9 +11,11 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.auction import rounding_of
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.environment import as_drawn
+from cbwk_jax.core.labels import by_row
 from cbwk_jax.data._arm_costs import packed_costs
 from cbwk_jax.envs._shuffles import quickly_shuffled_row
 from cbwk_jax.envs._timetable import ORDERS, check_rows_last
@@ -197,6 +199,15 @@ def _checked_bids(given: Any) -> np.ndarray:
     return bids
 
 
+def _on_the_bids(prices: np.ndarray, bids: np.ndarray) -> np.ndarray:
+    """A price that only rounding puts above a bid is that bid. Whole numbers are exact."""
+    below = bids[np.maximum(bids.searchsorted(prices, "right") - 1, 0)]
+    is_exact = (prices % 1 == 0) & (below % 1 == 0)
+    return np.where(
+        (abs(prices - below) <= rounding_of(prices)) & ~is_exact, np.minimum(below, prices), prices
+    )
+
+
 @factory
 def auctions(
     values: Any,
@@ -214,7 +225,7 @@ def auctions(
 
     Args:
         values: `[X]`, such as each impression's chance of a click; or one number for all.
-        prices: `[X]`, the highest other bids.
+        prices: `[X]`, the highest other bids. Two Series are paired by their labels.
         bids: Rising, and at most 100,000.
         rule: A win pays the price under `"second_price"`, and the bid under `"first_price"`.
         order: `"given"` or `"shuffled"` replays the rows, none twice, and the benchmarks then know
@@ -230,7 +241,8 @@ def auctions(
     """
     is_first_price = checks.choice("rule", rule, RULES) == "first_price"
     order = checks.choice("order", order, ORDERS)
-    prices, bids = _column("prices", prices), _checked_bids(bids)
+    values, prices = by_row(values=values, prices=prices)
+    prices = _on_the_bids(_column("prices", prices), bids := _checked_bids(bids))
     values = _column("values", values if np.ndim(values) else [values] * len(prices))
     if len(values) != len(prices):
         raise ValueError(f"values has {len(values)} rows, and prices has {len(prices)}")

@@ -97,7 +97,9 @@ class Phases(Environment):
 
     def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
         return [
-            piece
+            replace(
+                piece, outer_contexts=(jnp.full(piece.size, i, jnp.int32), piece.drawn_contexts)
+            )
             for i, *span in self._spans(start, end)
             for piece in self.envs[i].demand_by_round(instance and instance[i], draws, *span)
         ]

@@ -11,12 +11,13 @@ import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
-from cbwk_jax.core.labels import by_name, by_resource, is_labelled
+from cbwk_jax.core.labels import by_name, by_resource, by_row, is_labelled
 from cbwk_jax.data._arm_costs import table_costs
 from cbwk_jax.data._ranges import (
     STOPPING_PAYS,
     checked_ranges,
     table_bulk,
+    with_headroom,
 )
 from cbwk_jax.envs._pool import Table, pool_fields
 from cbwk_jax.envs._timetable import ORDERS, Timetable
@@ -110,9 +111,10 @@ def table(
             one number, or `[1 + K]` for reward and then each resource. `"bernoulli"` in place
             of a number makes the outcome 0 or 1, as in `["bernoulli", 0.1]`.
         null_arm: Append a last arm, known to give exactly 0 reward and 0 cost.
-        reward_range: `(low, high)`. By default, the least interval holding the means and 0,
-            which for a Bernoulli target is (0, 1). Policies take its length as the reward's scale,
-            and leave outliers out of it unless you give it.
+        reward_range: `(low, high)`. Policies take its length as the reward's scale. By default
+            the scale is that of the least interval that holds 0 and the means, without outliers,
+            and with noise or a single context the range goes further, so that it does not give
+            the best mean away. A Bernoulli target's range is (0, 1).
         cost_range: Likewise; one pair, or `[K, 2]`.
         weights: `[X]`, proportional to the contexts' probabilities, or `[T, X]` for demand that
             changes by round. By default, uniform.
@@ -127,6 +129,10 @@ def table(
         raise ValueError(f"weights cannot go with order={order!r}, which plays no row twice")
     arm_names = None if arm_names is None else list(arm_names)
     resource_names = None if resource_names is None else list(resource_names)
+    rows = {"features": features, "rewards": rewards, "available": available}
+    features, rewards, available = by_row(**rows)
+    if np.ndim(weights) == 1:
+        weights = by_row(**rows, weights=weights)[-1]
     rewards, available = _columns_by_arm(rewards, available, arm_names)
     if is_labelled(cost_range):
         names = None if resource_names is None else list(map(str, resource_names))
@@ -168,9 +174,11 @@ def table(
         warnings.warn(f'{STOPPING_PAYS}; or compare under stop="never"', stacklevel=2)
     xp = jnp if checks.traced(rewards, costs) else np
     outcomes = xp.concatenate([rewards[..., None], costs], axis=2)
-    bulk = table_bulk((reward_range, cost_range), outcomes, noise, fields["weights"])
-    arm_costs = table_costs(costs, mask, fields["weights"], noise, ranges)
-    fields["spec"] = replace(fields["spec"], bulk=bulk, arm_costs=arm_costs)
+    given = reward_range, cost_range
+    spec = replace(fields["spec"], bulk=table_bulk(given, outcomes, noise, fields["weights"]))
+    spec = with_headroom(spec, given, noise, x)
+    arm_costs = table_costs(costs, mask, fields["weights"], noise, spec.ranges)
+    fields["spec"] = replace(spec, arm_costs=arm_costs)
     fields["outcomes"] = jnp.asarray(outcomes.reshape(x * a, -1))
     is_by_round = weights is not None and fields["weights"].ndim == 2
     if order == "random" and mask is None and not is_by_round:

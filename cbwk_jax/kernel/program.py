@@ -38,7 +38,12 @@ class Kernel:
     def render(self) -> tuple[str, dict[str, Any]]:
         """Its LLVM IR, and what a caller must know: its inputs' places in the graph, and room."""
         plan = Plan(self._graph, self.shared, "lanes" if self.lanes > 1 else "elements")
-        renderer = (InLanes if self.lanes > 1 else Alone)(plan, self.target.vectors)
+        vectors = self.target.vectors
+        renderer = (
+            InLanes(plan, vectors._replace(lanes=self.lanes))
+            if self.lanes > 1
+            else Alone(plan, vectors)
+        )
         places = {x: i for i, x in enumerate(self._graph.nodes)}
         needs = {"inputs": [places[x] for x in plan.inputs], "scratch": renderer.scratch_bytes}
         return renderer.module(), needs

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core.arrays import take, total
+from cbwk_jax.core.component import derived
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._forgetting import forgetting, restored
@@ -51,7 +52,9 @@ class Belief:
     @property
     def levels(self) -> Levels:
         noise = self.noise
-        return Levels.of(self.counts, self.values, noise.variance, noise.scale, self.features)
+        return Levels.of(
+            self.counts, self.values, noise.variance, noise.scale, noise.widening, self.features
+        )
 
 
 def _drawn_in(
@@ -71,15 +74,21 @@ class Bayes(Oracle):
     with_shared_context = "whole"
     learns_apart = True
 
+    has_products: bool = derived(True, is_static=True)
+
     def init(self, task: Task, draws: Draws) -> Belief:
-        models, m, a = models_for(task), task.n_targets, task.n_arms
+        models, m, a = models_for(task, self.has_products), task.n_targets, task.n_arms
         d = len(models.deviations)
         averages = jnp.zeros(a, jnp.int32), jnp.zeros((a, d)), jnp.zeros((m, a))
         noise = Noise.unknown(~is_reward(task), a, models.has_scales)
         return Belief(models.prior(), *averages, Squares.guessed(len(models.odds), m), noise)
 
     def predict(self, task: Task, state: Belief, observation: Observation) -> Estimate:
-        models, levels, unit = models_for(task), state.levels, task.scales[:, None]
+        models, levels, unit = (
+            models_for(task, self.has_products),
+            state.levels,
+            task.scales[:, None],
+        )
         forecasts = models.forecasts(state.fits, levels, models.features(observation.features))
         mean, variance = averaged(model_weights(models.odds, state.errors)[..., None], forecasts)
         mean = task.usual_ranges[:, :1] + unit * mean
@@ -88,7 +97,7 @@ class Bayes(Oracle):
         return replace(bounds, deviation=deviation, noise=unit * jnp.sqrt(levels.noise))
 
     def update(self, task: Task, state: Belief, sample: Sample) -> Belief:
-        models, arm = models_for(task), sample.arm
+        models, arm = models_for(task, self.has_products), sample.arm
         played = ((jnp.arange(task.n_arms) == arm) & (sample.weight > 0)).astype(float)
         values = (sample.values - task.usual_ranges[:, 0]) / task.scales
         is_below = sample.values < task.ranges[:, 0]
@@ -105,7 +114,10 @@ class Bayes(Oracle):
 
         after = state.noise.after_error(values - mean, noise / (noise + variance), scale, steps)
         # With the noise from before, an outlier would outweigh the outcomes that follow it.
-        levels, step = replace(levels, noise=after.variance), played / (state.counts + 1)
+        levels, step = (
+            replace(levels, noise=after.variance, widening=after.widening),
+            played / (state.counts + 1),
+        )
         return Belief(
             models.taught(state.fits, levels, x, values, arm, played),
             state.counts + played.astype(jnp.int32),
@@ -116,7 +128,7 @@ class Bayes(Oracle):
         )
 
     def forget(self, task: Task, state: Belief, kept: Array, round: Array) -> Belief:
-        deviations = models_for(task).deviations
+        deviations = models_for(task, self.has_products).deviations
         x = restored(len(deviations), kept, round) / jnp.array(deviations)
 
         def fade(fit: Kalman) -> Kalman:
@@ -127,14 +139,14 @@ class Bayes(Oracle):
         return replace(state, fits=each(state.fits), counts=kept * state.counts)
 
     def forget_arms(self, task: Task, state: Belief, arms: Array) -> Belief:
-        fits = models_for(task).restarted(state.fits, arms)
+        fits = models_for(task, self.has_products).restarted(state.fits, arms)
         return replace(
             state, fits=fits, counts=~arms * state.counts, noise=state.noise.without(arms)
         )
 
 
 @factory
-def bayes(*, memory: float | None = None, prior: Any = None) -> Oracle:
+def bayes(*, memory: float | None = None, prior: Any = None, products: bool = True) -> Oracle:
     """A linear model that learns each target's noise and scale. Its bounds are 90% intervals.
 
     It has an intercept and an offset for each arm, so it is unsure of an arm until it has tried
@@ -145,5 +157,8 @@ def bayes(*, memory: float | None = None, prior: Any = None) -> Oracle:
         memory: In rounds: an outcome so old counts 1/e as much as a new one. The prior stays.
         prior: As in `arm_mean`, but only until an arm's first outcome. With a plain 0, an untried
             arm has the model's own mean.
+        products: Where arms share 2 to 8 features, also fit their products. False is much faster,
+            but cannot follow curved means.
     """
-    return with_prior(Bayes() if memory is None else forgetting(Bayes(), memory), prior)
+    oracle = Bayes(has_products=bool(products))
+    return with_prior(oracle if memory is None else forgetting(oracle, memory), prior)

@@ -11,10 +11,11 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.arrays import take
+from cbwk_jax.core.arrays import select, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._forgetting import forgetting
+from cbwk_jax.oracles._win_rates import WinRates
 from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
 
 _NINETY_PERCENT = 1.645
@@ -24,11 +25,12 @@ _FADE = 0.9  # of an auction for each new one, so that early shares, which were 
 @component
 class PriceCounts:
     """For each level, the auctions known to have `reached` it, those `ended` there, and their
-    `prices`' sum."""
+    `prices`' sum. Under first price, `unpriced` counts the auctions that showed no price."""
 
     reached: Array
     ended: Array
     prices: Array
+    unpriced: WinRates | None = None
 
 
 def hazards(counts: PriceCounts) -> tuple[Array, Array]:
@@ -73,7 +75,9 @@ class KaplanMeier(Oracle):
             )
 
     def init(self, task: Task, draws: Draws) -> PriceCounts:
-        return PriceCounts(*[jnp.zeros(task.n_arms)] * 3)
+        unpriced = WinRates.unknown(task.n_arms) if _auction(task).is_first_price else None
+        zeros = jnp.zeros(task.n_arms)
+        return PriceCounts(zeros, zeros, zeros, unpriced)
 
     def predict(self, task: Task, state: PriceCounts, observation: Observation) -> Estimate:
         bids, (hazard, reached) = _auction(task).bids, hazards(state)
@@ -83,9 +87,19 @@ class KaplanMeier(Oracle):
             prior = 1 / (task.n_arms + 1)
             paid = jnp.cumsum(levels * (state.prices + prior * bids) / (state.ended + prior)) / wins
         on_a_win = jnp.stack([jnp.full_like(bids, observation.features[0, 0]), paid])
-        deviation = abs(on_a_win) * greenwood_deviation(loses, hazard, reached)
-        bounds = Estimate.around(on_a_win * wins, _NINETY_PERCENT * deviation, task.ranges)
-        return replace(bounds, deviation=deviation, noise=abs(on_a_win) * jnp.sqrt(wins * loses))
+        deviation = greenwood_deviation(loses, hazard, reached)
+        lower, upper = wins - _NINETY_PERCENT * deviation, wins + _NINETY_PERCENT * deviation
+        if (rates := state.unpriced) is not None:
+            # Greenwood's formula would take the shares of a win for prices that were seen.
+            inside = jnp.clip(wins, rates.lower, rates.upper)
+            width = (rates.upper - rates.lower) / (2 * _NINETY_PERCENT)
+            own = inside, 1 - inside, rates.lower, rates.upper, width
+            usual = wins, loses, lower, upper, deviation
+            wins, loses, lower, upper, deviation = select(rates.bids.sum() > 0, own, usual)
+        ends, size = (on_a_win * lower, on_a_win * upper), abs(on_a_win)
+        each = on_a_win * wins, jnp.minimum(*ends), jnp.maximum(*ends)
+        mean, lower, upper = (jnp.clip(x, task.ranges[:, :1], task.ranges[:, 1:]) for x in each)
+        return Estimate(mean, lower, upper, size * deviation, size * jnp.sqrt(wins * loses))
 
     def update(self, task: Task, state: PriceCounts, sample: Sample) -> PriceCounts:
         bids, is_covered = _auction(task).bids, jnp.arange(task.n_arms) <= sample.arm
@@ -93,14 +107,15 @@ class KaplanMeier(Oracle):
             has_won, price = sample.revealed[0] > 0, sample.revealed[1]
         else:
             has_won, price = (sample.values != 0).any(), sample.values[1]
-        if sample.revealed is None and _auction(task).is_first_price:
+        if (unpriced := state.unpriced) is not None and sample.revealed is None:
+            unpriced = unpriced.after(sample.arm, has_won, sample.weight)
             # A win shows only that the price was no higher, so it is shared out (Turnbull's EM).
             hazard = hazards(state)[0]
             shares = _chances_of_levels(chances_to_lose(hazard), hazard) * is_covered
             ended = shares / shares.sum()
             reached = jnp.maximum(1 - jnp.cumsum(ended) + ended, ended) * is_covered
             kept = 1 - sample.weight * _FADE / (state.reached[0] + 2)
-            state = self.forget(task, state, kept, sample.round)
+            state = self.forget(task, replace(state, unpriced=None), kept, sample.round)
         else:
             price = jnp.minimum(price, take(bids, sample.arm))
             reached = jnp.append(True, bids[:-1] < price)
@@ -110,10 +125,13 @@ class KaplanMeier(Oracle):
             state.reached + sample.weight * jnp.where(has_won, reached, is_covered),
             state.ended + weight * ended,
             state.prices + weight * ended * price,
+            unpriced,
         )
 
     def forget(self, task: Task, state: PriceCounts, kept: Array, round: Array) -> PriceCounts:
-        return PriceCounts(kept * state.reached, kept * state.ended, kept * state.prices)
+        rates = state.unpriced
+        rates = rates and replace(rates, bids=kept * rates.bids, wins=kept * rates.wins)
+        return PriceCounts(kept * state.reached, kept * state.ended, kept * state.prices, rates)
 
 
 @factory

@@ -74,10 +74,15 @@ class LeastSquares:
 
     def absorb(self, features: Array, values: Array) -> LeastSquares:
         """One more example. A fit that rounding would spoil becomes NaN, which flags its trial."""
+        return self.absorb_and_score(features, values)[0]
+
+    def absorb_and_score(self, features: Array, values: Array) -> tuple[LeastSquares, Array]:
+        """Also the errors e/√(1 + xᵀV⁻¹x) `[M]`, which have the variance of the noise."""
         whitened = self.root.whitened(features)
         is_lost = is_lost_to_rounding(
             features, self.root, 1 + total((w * w).sum() for w in whitened)
         )
         root, gain, variance = self.root.absorb(whitened, jnp.where(is_lost, jnp.nan, 1))
         errors = values - self.coefficients @ features
-        return LeastSquares(root, self.coefficients + (errors / variance)[:, None] * gain)
+        fit = LeastSquares(root, self.coefficients + (errors / variance)[:, None] * gain)
+        return fit, errors / jnp.sqrt(variance)

@@ -37,16 +37,18 @@ class Levels:
     trust: Array
     noise: Array
     scale: Array
+    widening: Array
     features: Array
 
     @staticmethod
-    def of(counts: Array, values: Array, noise: Array, scale: Array, features: Array) -> Levels:
+    def of(
+        counts: Array, values: Array, noise: Array, scale: Array, widening: Array, features: Array
+    ) -> Levels:
         prior = (LEVEL * scale) ** 2
         share = 1 / (counts * prior + noise)
         trust, rest = counts * prior * share, noise * share
-        return Levels(
-            trust * values + rest * scale / 2, rest * prior, trust, noise, scale, features
-        )
+        mean = trust * values + rest * scale / 2
+        return Levels(mean, rest * prior, trust, noise, scale, widening, features)
 
     def only(self, arm: Array) -> Levels:
         own = jax.tree.map(
@@ -68,7 +70,10 @@ def _repeated(tree: Any, *shape: int) -> Any:
 
 
 class CommonSlopes:
-    """One θ for all arms, with an intercept. The models are the levels, θ·x, and both."""
+    """One θ for all arms, with an intercept. The models are the levels, θ·x, and both.
+
+    θ's covariance is SSᵀ times the square of the noise's `widening`.
+    """
 
     has_scales = False
 
@@ -86,6 +91,7 @@ class CommonSlopes:
     def forecasts(self, fits: Kalman, levels: Levels, x: Array) -> list[Forecast]:
         [fit], [usual] = (jax.vmap(Kalman.fitted, (0, None))(fits, y) for y in (x, levels.features))
         [variance] = jax.vmap(Kalman.variances, (0, None))(fits, x)
+        variance *= levels.widening**2
         both = levels.mean + fit - levels.trust * usual, levels.doubt + variance
         return [(levels.mean, levels.doubt), (0.5 + fit, variance), both]
 
@@ -95,8 +101,9 @@ class CommonSlopes:
     def taught(
         self, fits: Kalman, levels: Levels, x: Array, values: Array, arm: Array, played: Array
     ) -> Kalman:
-        absorb = jax.vmap(Kalman.absorb, (0, None, 0, 0, None))
-        return absorb(fits, x, values - 0.5, take(levels.noise.T, arm), played.sum())
+        noise, widening = take(levels.noise.T, arm), take(levels.widening.T, arm)
+        absorb = jax.vmap(Kalman.absorb, (0, None, 0, 0, 0))
+        return absorb(fits, x, values - 0.5, noise, played.sum() * widening)
 
     def restarted(self, fits: Kalman, arms: Array) -> Kalman:
         return fits
@@ -110,9 +117,9 @@ class OwnSlopes:
 
     has_scales = True
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, has_products: bool) -> None:
         d = task.n_features if task.scaling is None else len(task.scaling.centre)
-        self.task, self.leading = task, d if 1 < d <= MOST_FOR_PRODUCTS else None
+        self.task, self.leading = task, d if has_products and 1 < d <= MOST_FOR_PRODUCTS else None
         self.deviations, self.odds = [SLOPE] * d, [odds_of_no_slopes(d), 1.0]
         if self.leading:
             self.deviations += [SLOPE] * (d * (d + 1) // 2)
@@ -150,6 +157,6 @@ class OwnSlopes:
         return jax.vmap(select, (0, 1, 1), 1)(arms, self.prior(), fits)
 
 
-def models_for(task: Task) -> CommonSlopes | OwnSlopes:
+def models_for(task: Task, has_products: bool) -> CommonSlopes | OwnSlopes:
     is_apart = task.shared_context or (task.scaling is not None and task.scaling.in_blocks)
-    return OwnSlopes(task) if is_apart else CommonSlopes(task)
+    return OwnSlopes(task, has_products) if is_apart else CommonSlopes(task)

@@ -84,6 +84,17 @@ class Noise:
         own = (borrowed + self.own.total) / (BORROWED + self.own.weight)
         return jnp.maximum(own, (LEAST_NOISE * self.scale) ** 2)
 
+    @property
+    def widening(self) -> Array:
+        """s/s₀, if the noise is above its first guess s₀. A covariance that grows with it gives
+        the outcomes from before the noise was known no more weight than later ones.
+
+        A coin's noise is known from its first toss.
+        """
+        pooled = self.pooled.total / jnp.maximum(self.pooled.weight, 1e-30)
+        factor = jnp.where(self.is_coin, 1.0, jnp.sqrt(jnp.maximum(pooled / FIRST_NOISE**2, 1.0)))
+        return jnp.broadcast_to(factor[:, None], self.largest.shape)
+
     def having_seen(self, values: Array, is_below: Array, played: Array) -> Noise:
         """What outcomes `[M]` say by themselves. `played` `[A]` marks their arm, if any."""
         largest, is_idle = (played * self.largest).sum(axis=1), played.sum() == 0

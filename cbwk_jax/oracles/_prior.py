@@ -10,6 +10,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.specs import HEADROOM
 from cbwk_jax.types import (
     Estimate,
     Observation,
@@ -50,6 +51,10 @@ def is_reward(task: Task) -> Array:
 def starting_point(task: Task, prior: Array | None) -> Array:
     """That share of the way up each range; by default the most reward and the least costs."""
     low, high = task.usual_ranges.T
+    # The usual range may end at the best mean, which a learner must not start from.
+    room = HEADROOM * task.scales
+    low = jnp.where(is_reward(task), low, jnp.maximum(low - room, task.ranges[:, 0]))
+    high = jnp.where(is_reward(task), jnp.minimum(high + room, task.ranges[:, 1]), high)
     return jnp.where(is_reward(task), high, low) if prior is None else low + prior * (high - low)
 
 

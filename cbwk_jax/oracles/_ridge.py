@@ -11,6 +11,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import Sum
+from cbwk_jax.core.component import derived
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.outliers import with_ranges
@@ -19,6 +20,7 @@ from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import (
     check_per_target,
     checked_prior,
+    is_reward,
     is_textbook,
     of_targets,
     starting_point,
@@ -36,6 +38,26 @@ from cbwk_jax.types import (
     static,
 )
 
+BETA = 0.3
+
+
+@component
+class Residuals:
+    """Of the reward: the sum of `squares` e²/(1 + xᵀV⁻¹x), and the `count` of examples in it."""
+
+    squares: Array
+    count: Array
+
+    def radius(self, round: Array) -> Array:
+        """σ̂ √ln(1 + t). It grows with the round, so an arm that began badly is tried again."""
+        return jnp.sqrt(self.squares / jnp.maximum(self.count, 1) * jnp.log1p(round))
+
+
+@component
+class RidgeState:
+    fit: LeastSquares
+    residuals: Residuals | None
+
 
 @component
 class Ridge(Oracle):
@@ -48,6 +70,7 @@ class Ridge(Oracle):
     reg: Array
     is_scaled: bool = static(default=False)
     is_optimistic: bool = static(default=False)
+    learns_noise: bool = derived(False, is_static=True)
 
     def _penalties(self, task: Task) -> Array:
         """The square root of the penalty on each coefficient."""
@@ -61,20 +84,32 @@ class Ridge(Oracle):
     def check(self, task: Task) -> None:
         need_features("ridge", task)
 
-    def init(self, task: Task, draws: Draws) -> LeastSquares:
-        return LeastSquares.of(jnp.eye(task.n_features) / self._penalties(task), self._start(task))
+    def init(self, task: Task, draws: Draws) -> RidgeState:
+        fit = LeastSquares.of(jnp.eye(task.n_features) / self._penalties(task), self._start(task))
+        residuals = Residuals(jnp.zeros(()), jnp.zeros(()))
+        return RidgeState(fit, residuals if self.learns_noise and task.has_reward else None)
 
-    def predict(self, task: Task, state: LeastSquares, observation: Observation) -> Estimate:
-        return state.estimate(observation.features, self.beta * task.scales, task.ranges)
+    def predict(self, task: Task, state: RidgeState, observation: Observation) -> Estimate:
+        radius = self.beta * task.scales
+        if state.residuals is not None:  # wider bounds on costs would only drain the budget
+            own = task.scales[0] * state.residuals.radius(observation.round)
+            radius = jnp.maximum(radius, own * is_reward(task))
+        return state.fit.estimate(observation.features, radius, task.ranges)
 
-    def update(self, task: Task, state: LeastSquares, sample: Sample) -> LeastSquares:
+    def update(self, task: Task, state: RidgeState, sample: Sample) -> RidgeState:
         share = influence(task, sample.features) if self.is_scaled else 1.0
-        return state.absorb(share * sample.weight * sample.features, share * sample.values)
+        features, values = share * sample.weight * sample.features, share * sample.values
+        fit, errors = state.fit.absorb_and_score(features, values)
+        if (before := state.residuals) is None:
+            return RidgeState(fit, None)
+        square = jnp.where(sample.weight > 0, errors[0] / task.scales[0], 0.0) ** 2
+        return RidgeState(fit, Residuals(before.squares + square, before.count + sample.weight))
 
-    def forget(self, task: Task, state: LeastSquares, kept: Array, round: Array) -> LeastSquares:
+    def forget(self, task: Task, state: RidgeState, kept: Array, round: Array) -> RidgeState:
         penalty = self._penalties(task) * restored(task.n_features, kept, round)
-        weaker = replace(state, root=state.root.over(jnp.sqrt(kept)))
-        return weaker.absorb(penalty, self._start(task) @ penalty)
+        weaker = replace(state.fit, root=state.fit.root.over(jnp.sqrt(kept)))
+        residuals = jax.tree.map(lambda x: kept * x, state.residuals)
+        return RidgeState(weaker.absorb(penalty, self._start(task) @ penalty), residuals)
 
 
 @component
@@ -180,7 +215,7 @@ def self_normalised(*, noise: Any, norm: Any, delta: float = 0.05) -> SelfNormal
 @factory
 def ridge(
     *,
-    beta: float = 0.3,
+    beta: float | None = None,
     reg: float = 1.0,
     radius: SelfNormalised | None = None,
     prior: Any = None,
@@ -193,7 +228,9 @@ def ridge(
     textbook estimator.
 
     Args:
-        beta: The width, as a share of each target's scale. 0 is valid.
+        beta: The width, as a share of each target's scale. 0 is valid. By default it is 0.3, and
+            unless the units are raw, the reward's beta · scale is at least σ̂ √ln(1 + t) in round
+            t, where σ̂ is the noise that the model has seen.
         reg: The penalty on ‖θ‖², for features in these `units`.
         radius: From `self_normalised`, to stand in place of beta · scale. Its theorem is about the
             textbook estimator, so features are then as given, and θ by default starts at zero.
@@ -209,8 +246,9 @@ def ridge(
     penalty, is_scaled = checks.number("reg", reg, above=0), checks.is_scaled(units)
     oracle: Oracle
     if radius is None:
-        width = checks.number("beta", beta, at_least=0)
-        oracle = Ridge(width, penalty, is_scaled, prior is None)
+        width = checks.number("beta", BETA if beta is None else beta, at_least=0)
+        learns_noise = beta is None and is_scaled
+        oracle = Ridge(width, penalty, is_scaled, prior is None, learns_noise=learns_noise)
         oracle = oracle if memory is None else forgetting(oracle, memory)
     elif memory is not None:
         raise ValueError("memory cannot go with radius, whose bound is for means that stay fixed")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax.analysis.growth import check_study
+from cbwk_jax.analysis.growth import growing
 from cbwk_jax.core.checks import choice
 from cbwk_jax.core.summaries import interval, objective, parameter_names, totals_of
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, panels, style, wrapped
@@ -28,17 +28,20 @@ def _means(values: xr.DataArray, along: str) -> list[np.ndarray]:
     return [x.transpose("policy", along).values for x in interval("", values).values()]
 
 
-def _growth_panel(data: xr.Dataset, ax: Axes | None) -> Axes:
+def _growth_panel(data: xr.Dataset, of: str, ax: Axes | None) -> Axes:
     ax, horizons, lines = opened(ax, title(data)), data.horizon.values, []
-    means, lows, highs = _means(data.regret, "horizon")
+    means, lows, highs = _means(growing(data, of), "horizon")
     means = np.where(means > 0, means, np.nan)
     for i, (mean, low, high) in enumerate(zip(means, lows, highs, strict=True)):
         lines += ax.plot(horizons, mean, **style(i))
         low = np.maximum(low, mean / 10)  # the axis has no room for 0
         ax.fill_between(horizons, low, high, color=style(i)["color"], alpha=0.2, lw=0)
-    start = np.nanmin([*means[:, 0], np.inf]) / 1.5
+    start = np.nanmin([*(means / (horizons / horizons[0]) ** 0.5).flat, np.inf]) / 1.5
+    if start == np.inf:
+        ax.set(xlim=horizons[[0, -1]], ylim=(0.1, 10))
+        ax.text(0.5, 0.5, f"no {of} is above 0", ha="center", transform=ax.transAxes)
     lines += ax.plot(horizons, start * (horizons / horizons[0]) ** 0.5, color="0.6", lw=0.8)
-    ax.set(xscale="log", yscale="log", xlabel="horizon T", ylabel="regret")
+    ax.set(xscale="log", yscale="log", xlabel="horizon T", ylabel=of)
     ax.set_xticks([], minor=True)
     shown = horizons[:: -(-len(horizons) // 5)]
     ax.set_xticks(shown, [f"{horizon:,}" for horizon in shown])
@@ -46,28 +49,33 @@ def _growth_panel(data: xr.Dataset, ax: Axes | None) -> Axes:
     return ax
 
 
-def growth_panels(results: xr.Dataset, **labels: Any) -> list[Any]:
+def growth_panels(results: xr.Dataset, of: str = "regret", **labels: Any) -> list[Any]:
     """A function that draws each environment and budget, or the one that `labels` name."""
-    check_study(results)
+    growing(results, of)
     data = picked(results, **{axis: x for axis, x in labels.items() if x is not None})
     axes = [axis for axis in ("env", "budget") if axis in data.dims]
     places = itertools.product(*(range(data.sizes[axis]) for axis in axes))
-    return [partial(_growth_panel, data.isel(dict(zip(axes, at, strict=True)))) for at in places]
+    cells = (data.isel(dict(zip(axes, at, strict=True))) for at in places)
+    return [partial(_growth_panel, cell, of) for cell in cells]
 
 
 def growth(
     results: xr.Dataset,
     *,
+    of: str = "regret",
     budget: str | None = None,
     env: str | None = None,
     ax: Axes | None = None,
 ) -> Any:
-    """A study's mean regret against the horizon, on logarithmic axes. Regret below 0 is left out.
+    """A study's mean regret against the horizon, on logarithmic axes. Means up to 0 are left out.
+
+    Args:
+        of: `"regret"`, or `"violation"` for each trial's greatest violation of a constraint.
 
     Returns:
         The axes, or an array with a panel for each environment and budget that was left open.
     """
-    draws = growth_panels(results, env=env, budget=budget)
+    draws = growth_panels(results, of, env=env, budget=budget)
     if len(draws) == 1:
         return draws[0](ax)
     if ax is not None:
@@ -118,9 +126,10 @@ def frontier(
         drawstyle = "steps-post" if _keeps_to_one_arm(data.isel(policy=i)) else "default"
         lines += ax.plot(x, mean, drawstyle=drawstyle, **style(i))
         ax.vlines(x, low, high, style(i)["color"], lw=0.8)
-    if "fluid_value" in data and objective(data) == "reward" and np.isfinite(data.amount).any():
-        lines += ax.plot(data.amount, data.fluid_value.mean("trial"), "k_-", lw=0.8, ms=9)
-        names.append("fluid value")
+    for best in ("fluid_value", "hindsight_value") if objective(data) == "reward" else ():
+        if best in data and np.isfinite(data.amount).any():
+            lines += ax.plot(data.amount, data[best].mean("trial"), "k_-", lw=0.8, ms=9)
+            names.append(best.replace("_", " "))
     if "arm_reward" in data:
         marks, arms = _fixed_arms(data, ax)
         lines, names = lines + marks, names + arms

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cbwk_jax.core.checks import choice
 from cbwk_jax.core.summaries import half_width
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, style, wrapped
 from cbwk_jax.plots._picking import picked, policy_names, title
@@ -71,21 +72,26 @@ def share_used(data: xr.Dataset) -> xr.DataArray:
 def regret(
     results: xr.Dataset,
     *,
+    by: str = "use",
     budget: Any = None,
     env: str | None = None,
     horizon: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """u·Tν less the cumulative reward, for u the larger of t/T and the share of a budget spent.
+    """Regret against the round. At the horizon both kinds of curve are the run's regret.
 
-    No policy can expect more than u·Tν by then, so spending ahead does not look like a lead. At the
-    horizon it is the regret. With constraints, or in a world that changes, there is no such bound.
-    It then shows
-    `results.curve_regret`: what the benchmark has earned by each round, less the reward.
+    Args:
+        by: `"round"` draws `results.curve_regret`: what the benchmark has earned by each round,
+            less the reward. There a policy that spends ahead seems to lead. `"use"` draws u·Tν less
+            the reward, where u is the larger of t/T and the share of a budget spent, since no
+            policy can expect more than u·Tν by then. That bound does not hold with constraints,
+            against hindsight or in a world that changes, and those are always drawn by round.
     """
     if "curve_regret" not in results:
         raise ValueError("results hold no regret; sweep with regret=True")
     data = picked(results, env=env, horizon=horizon, budget=budget)
+    if choice("by", by, ["use", "round"]) == "round":
+        return _curves(data, "curve_regret", "cumulative regret", ax)
     if data.get("changing") == 1 or "violation" in data:
         return _curves(data, "curve_regret", "regret against the benchmark's path", ax)
     value = data.fluid_value.where(data.finite).mean("trial")

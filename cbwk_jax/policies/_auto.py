@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import first_largest, if_played, take, total
+from cbwk_jax.core.arrays import any_of, first_largest, if_played, take, total
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles import bayes, forgetting, kaplan_meier
@@ -42,7 +42,7 @@ from cbwk_jax.policies._paced import (
 )
 from cbwk_jax.policies._rechecks import Rechecks
 from cbwk_jax.policies._reserve import cheapest, fallback_round, reserve_penalty
-from cbwk_jax.policies._selection import affordable, among
+from cbwk_jax.policies._selection import affordable, among, ties_to_null_arm
 from cbwk_jax.types import (
     Budget,
     Decision,
@@ -98,20 +98,36 @@ class AutoState:
     rechecks: Rechecks | None
     constraints: ConstraintPrices | None = None
 
-    def worth(self, spec: Spec) -> Array:
+    def worth(self, problem: Problem) -> Array:
         """`[1 + K]`, the weights of an arm's score; (1, −λ) without constraints."""
         if self.constraints is None:
-            return jnp.append(1.0, -self.charged(spec))
-        return self.constraints.worth(spec) - jnp.append(0.0, self.charged(spec))
+            return jnp.append(1.0, -self.charged(problem))
+        return self.constraints.worth(problem.spec) - jnp.append(0.0, self.charged(problem))
 
-    def charged(self, spec: Spec) -> Array:
-        """λ, capped where a usual round would stop paying."""
+    def uncapped(self, spec: Spec) -> Array:
         prices = self.prices * self.pressure
-        if self.constraints is not None:
-            return prices * self.constraints.gain_unit(spec)
+        return prices if self.constraints is None else prices * self.constraints.gain_unit(spec)
+
+    def valued(self, problem: Problem, usual: Array) -> Array:
+        """A `usual` round, with all that it gains in place of its reward.
+
+        Ending early is the cheapest way to meet a floor, but not what someone who minimizes a cost
+        has asked for. So there rounds always pay, while the cheapest arm would last.
+        """
+        if self.constraints is None or self.fallback is None:
+            return usual
+        gain = total(self.constraints.worth(problem.spec) * usual)
+        if problem.spec.constraints and problem.spec.constraints.minimized:
+            is_short = any_of(self.fallback[1:] * self.pressure > unit_rate(problem))
+            gain = jnp.where(is_short, gain, jnp.inf)
+        return usual.at[0].set(gain)
+
+    def charged(self, problem: Problem) -> Array:
+        """λ, capped where a usual round would stop paying."""
+        prices = self.uncapped(problem.spec)
         if self.usual is None:
             return prices
-        return prices / jnp.maximum(bill_over_reward(prices, self.usual), 1.0)
+        return prices / jnp.maximum(bill_over_reward(prices, self.valued(problem, self.usual)), 1.0)
 
 
 def is_never_spent(problem: Problem) -> Array:
@@ -158,7 +174,7 @@ class Auto(Learning):
             jnp.maximum(rate**2, 1e-30),
             jnp.ones(k),
             jnp.zeros((1 + k, 1 + k)),
-            None if spec.constraints else usual,  # it never plans to end early then
+            None if spec.constraints and problem.stop == "never" else usual,
             usual,
             jnp.full((k, n), -jnp.inf, float) if keeps_refusals else None,
             Awaited.nothing(spec) if tries_arms and spec.delays else None,
@@ -173,7 +189,10 @@ class Auto(Learning):
         mean, deviation = estimate.mean * (counts / unit), estimate.uncertainty * (1 / unit)
         noise = deviation if estimate.noise is None else estimate.noise * (1 / unit)
         ranges = problem.spec.usual_ranges / unit
-        return Beliefs(mean, deviation, noise, correlation(state.products), ranges, state.plays)
+        top = problem.spec.ranges[0, 1] / unit[0, 0]
+        return Beliefs(
+            mean, deviation, noise, correlation(state.products), ranges, top, state.plays
+        )
 
     def _outlook(
         self, problem: Problem, state: AutoState, observation: Observation, beliefs: Beliefs
@@ -187,7 +206,7 @@ class Auto(Learning):
         costs = untried_as_free(beliefs) if is_apart else beliefs.mean[1:]
         d = max(spec.n_features if scaling is None else len(scaling.centre), 1)
         d = min(d, MOST_FEATURES) if spec.constraints else d
-        left, worth = _left_in_all(problem, observation), state.worth(spec)
+        left, worth = _left_in_all(problem, observation), state.worth(problem)
         reward, costs = optimistic_point(beliefs, costs, worth, left, d)
         if state.refused is not None:
             costs = jnp.where(state.plays > 0, costs, jnp.maximum(costs, state.refused))
@@ -209,7 +228,7 @@ class Auto(Learning):
             spare = remaining - rounds * fallback[1:]
             if state.constraints is not None:
                 fallback = fallback.at[0].set(total(state.constraints.worth(spec) * fallback))
-            scores -= reserve_penalty(beliefs, needs, arm, state.charged(spec), fallback, spare)
+            scores -= reserve_penalty(beliefs, needs, arm, state.charged(problem), fallback, spare)
         if problem.stop in ("strict", "paper") and problem.periods is None:
             # One try may end the run, so an arm of unknown cost needs room for the greatest.
             is_unknown = (state.plays == 0) & (beliefs.deviation[1:] > 0)
@@ -225,10 +244,10 @@ class Auto(Learning):
     ) -> Decision:
         beliefs, spec = self._beliefs(problem, state, observation), problem.spec
         if self.learner.knows_all_bids(problem):
-            scores = bid_scores(spec, beliefs.mean, state.worth(spec), observation)
+            scores = bid_scores(spec, beliefs.mean, state.worth(problem), observation)
         else:
             scores = self._scores(problem, state, observation, beliefs)
-        arm = best_by_rank(scores, state.ranks)
+        arm = best_by_rank(ties_to_null_arm(spec, scores, beliefs.mean[1:]), state.ranks)
         chosen = take(beliefs.mean.T, jnp.maximum(arm, 0)) * spec.scales
         return Decision(arm, chosen[0], chosen[1:], jnp.ones(()))
 
@@ -247,19 +266,24 @@ class Auto(Learning):
         t = t if self.memory is None else jnp.minimum(t, self.memory)
         remaining, rounds = _left(problem, observation)
         target = even = remaining / rounds
-        if state.constraints is not None:
-            is_guess = is_reward_guessed(state.awaited, state.plays, decision.arm)
-            round = observation, decision, feedback
-            moved["constraints"] = state.constraints.moved(problem, *round, t, is_guess)
         if state.fallback is not None:
             arm = cheapest(beliefs, rate, observation.available)
             least = fallback_round(beliefs, arm, rounds)
             moved["fallback"] = running_mean(state.fallback, least, t)
         if state.usual is not None:
-            scores = lagrangian(beliefs.mean[0], beliefs.mean[1:], state.charged(problem.spec))
+            worth = state.worth(problem)
+            scores = lagrangian(worth[0] * beliefs.mean[0], beliefs.mean[1:], -worth[1:])
             best = jnp.maximum(best_by_rank(among(observation.available, scores), state.ranks), 0)
             moved["usual"] = usual = running_mean(state.usual, take(beliefs.mean.T, best), t)
-            target = spending_target(state.prices * state.pressure, usual, remaining, even)
+            usual, prices = state.valued(problem, usual), state.uncapped(problem.spec)
+            target = spending_target(prices, usual, remaining, even)
+        if state.constraints is not None:
+            is_guess = is_reward_guessed(state.awaited, state.plays, decision.arm)
+            round, means = (observation, decision, feedback), beliefs.mean * unit[:, None]
+            lasting = jnp.where(target > jnp.maximum(even, 0.0), even / target, 1.0).min()
+            moved["constraints"] = state.constraints.moved(
+                problem, *round, t, is_guess, means, lasting
+            )
         excess = decision.cost_estimate / unit[1:] - target
         squares = recent_squares(state.squares, excess, t)
         prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
@@ -320,7 +344,7 @@ class Auto(Learning):
 
     def prices(self, problem: Problem, state: AutoState) -> Array:
         spec = problem.spec
-        prices = state.charged(spec) * (spec.objective_scale / spec.scales[1:])
+        prices = state.charged(problem) * (spec.objective_scale / spec.scales[1:])
         if state.constraints is None:
             return prices
         return jnp.append(prices, state.constraints.in_own_units(spec))

@@ -7,7 +7,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.arrays import take
+from cbwk_jax.core.arrays import take, total
 from cbwk_jax.policies._auto_prices import recent_squares, running_mean
 from cbwk_jax.policies._awaited import Awaited
 from cbwk_jax.policies._compose import one_period
@@ -17,6 +17,9 @@ from cbwk_jax.types import Decision, Feedback, Observation, Problem, Spec, compo
 
 STEP, FIRST_STEP, FIRST_DEVIATION = 0.3, 0.1, 0.5
 RESERVE = 0.5
+SUFFICIENT = (
+    0.25  # of what meeting the constraints would cost, that the objective counts as at least
+)
 MOST_FEATURES = 4  # that damp exploration, since one overlooked arm can put a bound out of reach
 URGENCY, MOST_URGENT = 0.7, 3.0
 
@@ -40,6 +43,19 @@ def constraint_step(prices: Array, size: Array, variance: Array, round: Array) -
     """
     deviation = jnp.sqrt(variance + FIRST_DEVIATION**2 / (round + 1))
     return STEP * (prices + FIRST_STEP * (size + 1e-9) / deviation)
+
+
+def least_sufficient(spec: Spec, means: Array, available: Array | None) -> Array:
+    """The minimized cost of the cheapest arm that would meet the constraints, or else come nearest.
+
+    `means` are `[1 + K, A]`, in the user's units.
+    """
+    assert spec.constraints
+    constraints, means = spec.constraints, means[:, : spec.n_arms]
+    excess = (constraints.uses(means) - constraints.rates[:, None]) / row_scales(spec)[:, None]
+    is_offered = True if available is None else available[: spec.n_arms]
+    shortfall = jnp.where(is_offered, total(jnp.maximum(excess, 0.0)), jnp.inf)
+    return jnp.where(shortfall <= shortfall.min(), abs(constraints.gain(means)), jnp.inf).min()
 
 
 def is_reward_guessed(awaited: Awaited | None, plays: Array, arm: Array) -> Array | bool:
@@ -88,18 +104,30 @@ class ConstraintPrices:
         feedback: Feedback,
         age: Array,
         is_guess: Array | bool,
+        means: Array,
+        lasting: Array,
     ) -> ConstraintPrices:
-        """After a paid round. A reward that `is_guess` says nothing of the rows that read it."""
+        """After a paid round. A reward that `is_guess` says nothing of the rows that read it.
+
+        The budgets are to last for the share `lasting` of the rounds left.
+        """
         spec, constraints, unit = problem.spec, problem.spec.constraints, row_scales(problem.spec)
         assert constraints and observation.slack is not None
         expected = jnp.append(decision.reward_estimate, decision.cost_estimate)
         g = -constraints.slack(jnp.append(feedback.reward, feedback.cost), 1) / unit
         variance = running_mean(self.variance, g**2, age)
-        size = running_mean(self.size, abs(constraints.gain(expected)) / spec.objective_scale, age)
+        size = abs(constraints.gain(expected))
+        if constraints.minimized:  # on free arms alone, the price would never find its size
+            size = jnp.maximum(
+                size, SUFFICIENT * least_sufficient(spec, means, observation.available)
+            )
+        size = running_mean(self.size, size / spec.objective_scale, age)
 
         deviation = jnp.sqrt(variance + 1e-20)
         rounds = jnp.maximum(problem.rounds_left(observation.round) - 1, 1).astype(float)
-        spare = observation.slack / unit - g - reserve(problem, deviation, rounds)
+        lasts = jnp.maximum(lasting * rounds, 1.0)
+        slack, rounds = observation.slack + (rounds - lasts) * constraints.rates, lasts
+        spare = slack / unit - g - reserve(problem, deviation, rounds)
         excess = -constraints.slack(expected, 1) / unit - spare / rounds
         excess *= ~(jnp.array([0 in row[:2] for row in constraints.rows]) & is_guess)
         squares = recent_squares(self.squares, excess, age)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.auction import rounding_of
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._compose import one_period
@@ -59,7 +60,8 @@ class LinearBid(Unchanging):
     def decide(
         self, problem: Problem, state: None, observation: Observation, draws: Draws
     ) -> Decision:
-        return bid_up_to(problem, observation, self.multiplier * observation.features[0, 0])
+        amount = self.multiplier * observation.features[0, 0]
+        return bid_up_to(problem, observation, amount + rounding_of(amount))
 
 
 def moved_price(price: Array, step: Array, excess: Array) -> Array:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import field, replace
 
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import if_played, select, take, total
+from cbwk_jax.core.component import derived
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._learner import Learning, checked_learner
 from cbwk_jax.policies._pacing import Pacing
-from cbwk_jax.policies._selection import Argmax, Selection, Uniform, among
+from cbwk_jax.policies._refusals import Refusals
+from cbwk_jax.policies._selection import Argmax, Selection, Uniform, among, ties_to_null_arm
 from cbwk_jax.policies._soft import WithConstraints, gain_and_uses
 from cbwk_jax.types import (
     Budget,
@@ -64,16 +66,21 @@ def in_period(problem: Problem, round: Array) -> tuple[Problem, Array]:
 class ComposedState:
     learned: list[State]
     pace: State
+    refusals: Refusals | None = field(default=None, kw_only=True)
 
 
 @component
 class Composed(Learning):
-    """In the first `warmup` rounds, if any, arms are uniform and the prices stand still."""
+    """In the first `warmup` rounds, if any, arms are uniform and the prices stand still.
+
+    A rule that `is_textbook` ignores refusals, and gives every tie to the first arm.
+    """
 
     pacing: Pacing
     selection: Selection
     warmup: Array | None = None
     sample: Array | None = None
+    is_textbook: bool = derived(False, is_static=True)
 
     @property
     def takes_constraints(self) -> bool:
@@ -88,7 +95,9 @@ class Composed(Learning):
 
     def init(self, problem: Problem, draws: Draws) -> ComposedState:
         learned = self.learner.init(problem, draws)
-        return ComposedState(learned, self._rule(problem).init(one_period(problem)))
+        pace = self._rule(problem).init(one_period(problem))
+        refusals = None if self.is_textbook else Refusals.start(problem)
+        return ComposedState(learned, pace, refusals=refusals)
 
     def decide(
         self, problem: Problem, state: ComposedState, observation: Observation, draws: Draws
@@ -102,9 +111,13 @@ class Composed(Learning):
             period, state.pace, replace(hidden, round=round), believed
         )
         prices = self._rule(problem).prices(period, state.pace)
-        scores = among(
-            observation.available, lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
-        )
+        scores = lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
+        if not self.is_textbook:
+            scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
+        if state.refusals is not None:
+            known = problem.spec, observation, scores, cost
+            hidden = replace(hidden, available=state.refusals.worth_asking(*known))
+        scores = among(hidden.available, scores)
         choice = self.selection.choose(problem, hidden, scores, estimate, draws)
         if self.warmup is not None:
             at_random = Uniform().choose(problem, hidden, scores, estimate, draws)
@@ -129,7 +142,9 @@ class Composed(Learning):
         pace = self._rule(problem).update(period, state.pace, seen, decision, known)
         if self.warmup is not None:
             pace = select(observation.round < self.warmup, state.pace, pace)
-        return replace(state, pace=if_played(feedback.played, pace, state.pace)), None
+        pace, refusals = if_played(feedback.played, pace, state.pace), state.refusals
+        refusals = refusals and refusals.after(problem, observation, decision, feedback)
+        return replace(state, pace=pace, refusals=refusals), None
 
     def replan(self, problem: Problem, state: ComposedState, budget: Budget) -> ComposedState:
         period, round = in_period(problem, budget.round)
@@ -168,11 +183,14 @@ def composed(
     cost_oracle: Oracle | None = None,
     warmup: int | None = None,
     sample: float | None = None,
+    units: str = "ranges",
 ) -> Composed:
+    """In raw `units` a published rule is left exactly as it was published."""
     return Composed(
         checked_learner(oracle, cost_oracle),
         checks.kind("pacing", pacing, Pacing, "a subclass of policies.Pacing"),
         checks.kind("selection", selection or Argmax(), Selection, "a subclass of Selection"),
         checks.optional_number("warmup", warmup, at_least=0),
         checks.optional_number("sample", sample, at_least=0),
+        is_textbook=not checks.is_scaled(units),
     )

@@ -7,19 +7,22 @@ from unicodedata import normalize
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.environment import is_steady
 from cbwk_jax.core.labels import action_labels
 from cbwk_jax.lp import allocations
 from cbwk_jax.lp.solver import next_to_nothing
+from cbwk_jax.policies._running_totals import RunningTotals
 from cbwk_jax.policies._selection import among, sample
 from cbwk_jax.policies._soft import gain_and_uses, row_scales
 from cbwk_jax.types import (
     Decision,
+    Demand,
     Environment,
     Observation,
     Policy,
@@ -29,6 +32,8 @@ from cbwk_jax.types import (
     component,
     static,
 )
+
+_TIE = 1e-5  # of the best reward; among such mixes the one that lasts longest is taken
 
 
 class Unchanging(Policy):
@@ -116,11 +121,44 @@ def _within_constraints(problem: Problem, means: Array, one_arm: bool) -> Array:
     return (jnp.arange(len(means)) == first_largest(closest)).astype(float)
 
 
+def _best_shares(means: Array, rate: Array, null_arm: bool) -> Array:
+    best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))
+    shares = allocations.best_mix(means, rate)
+    if null_arm:
+        shares = shares.at[-1].add(jnp.maximum(1 - shares.sum(), 0.0))
+    # With no null arm, the rounds that go unplayed are the last ones.
+    return jnp.where(shares.sum() > 0, shares / shares.sum(), best)
+
+
+def _best_until_the_stop(
+    problem: Problem, totals: RunningTotals, one_arm: bool
+) -> tuple[Array, Array]:
+    """The shares that earn most in a changing world, and the round at which their budget is gone.
+
+    Such a mix may do best to spend all in the first rounds, so it is solved for many last rounds.
+    """
+    budgets, candidates = allowed_rate(problem) * problem.horizon, jnp.eye(problem.spec.n_actions)
+    if not one_arm:
+
+        def lasting(each: tuple[Array, Array]) -> Array:
+            return _best_shares(each[0] / each[1], budgets / each[1], problem.spec.null_arm)
+
+        mixes = lax.map(lasting, (totals.sums[:0:-1], totals.rounds[:0:-1]))
+        candidates = jnp.concatenate([mixes, candidates])
+    rewards, ends = lax.map(lambda shares: totals.until_the_stop(shares, budgets), candidates)
+    best = (rewards >= rewards.max() - _TIE * abs(rewards.max())).argmax()
+    return take(candidates, best), take(ends, best)
+
+
 @component
 class Mixture:
+    """In a changing world it keeps the `totals`, and the round that its budget is to last until."""
+
     shares: Array
     means: Array
     ranks: Array
+    totals: RunningTotals | None = None
+    end: Array | None = None
 
 
 @component
@@ -136,9 +174,9 @@ class BestMix(Unchanging):
             )
         self.env.check_horizon(problem.horizon)
 
-    def _means(self, problem: Problem, draws: Draws) -> tuple[Array, Array]:
-        """What asking for each action gives, `[A, 1 + K]`, and how good a stand-in each is."""
-        pieces = self.env.demand_by_round(self.env.instance(draws), draws, 0, problem.horizon)
+    def _asked_for(self, problem: Problem, pieces: list[Demand]) -> tuple[Array, Array, Array]:
+        """What asking for each arm gives in each context, `[X, 1 + K, arms]`; each action's mean
+        of that, `[A, 1 + K]`; and how good a stand-in each is."""
         means = jnp.concatenate([piece.means() for piece in pieces])
         shares = jnp.concatenate([piece.visits(0, problem.horizon) for piece in pieces])
         shares, null_arm = shares[:, None] / problem.horizon, problem.spec.null_arm
@@ -147,33 +185,43 @@ class BestMix(Unchanging):
         own = averaged(means, weights / jnp.maximum(weights.sum(axis=0), 1e-30), null_arm)
         ranks = lone_arm_values(own, allowed_rate(problem))
         if not self.env.spec.restricts_arms:
-            return own, ranks
+            return means, own, ranks
         offered = jnp.pad(available, ((0, 0), (0, int(null_arm))), constant_values=True)
         stand_in = among(offered, ranks).argmax(axis=1)[:, None] == jnp.arange(means.shape[2])
         instead = (means * (stand_in & available)[:, None]).sum(axis=2, keepdims=True)
         played = jnp.where(available[:, None], means, instead)
-        return averaged(played, jnp.broadcast_to(shares, available.shape), null_arm), ranks
+        return played, averaged(played, jnp.broadcast_to(shares, available.shape), null_arm), ranks
 
     def init(self, problem: Problem, draws: Draws) -> Mixture:
-        (means, ranks), rate = self._means(problem, draws), allowed_rate(problem)
+        pieces = self.env.demand_by_round(self.env.instance(draws), draws, 0, problem.horizon)
+        (played, means, ranks), rate = self._asked_for(problem, pieces), allowed_rate(problem)
         if problem.spec.constraints:
             return Mixture(_within_constraints(problem, means, self.one_arm), means, ranks)
-        best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))
+        # Periods spread the budget over the horizon, and an agent's traffic keeps to no schedule.
+        may_end_early = problem.stop != "never" and not problem.periods and problem.overtime is None
+        if may_end_early and not is_steady(pieces):
+            totals = RunningTotals.of(pieces, played, problem.spec.null_arm)
+            shares, end = _best_until_the_stop(problem, totals, self.one_arm)
+            return Mixture(shares, means, ranks, *(None, None) if self.one_arm else (totals, end))
         if self.one_arm:
+            best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))
             return Mixture(best.astype(float), means, ranks)
-        shares = allocations.best_mix(means, rate)
-        if problem.spec.null_arm:
-            shares = shares.at[-1].add(jnp.maximum(1 - shares.sum(), 0.0))
-        # With no null arm, the rounds that go unplayed are the last ones.
-        return Mixture(jnp.where(shares.sum() > 0, shares / shares.sum(), best), means, ranks)
+        return Mixture(_best_shares(means, rate, problem.spec.null_arm), means, ranks)
+
+    def _paced(self, problem: Problem, state: Mixture, observation: Observation) -> Array:
+        t, means, rate = observation.round, state.means, problem.rate
+        rounds = jnp.maximum(problem.rounds_left(t), 1)
+        if state.totals is not None and state.end is not None:
+            end = jnp.maximum(state.end, t + 1)
+            rounds, rate = end - t, problem.budgets / jnp.maximum(state.end, 1)
+            means = (state.totals.at(end) - state.totals.at(t)) / rounds
+        return kept_to_pace(state.shares, means[:, 1:], rate, observation.remaining, rounds)
 
     def decide(
         self, problem: Problem, state: Mixture, observation: Observation, draws: Draws
     ) -> Decision:
-        shares, rounds = state.shares, jnp.maximum(problem.rounds_left(observation.round), 1)
-        if not self.one_arm and not problem.spec.constraints:
-            left = observation.remaining, rounds
-            shares = kept_to_pace(shares, state.means[:, 1:], problem.rate, *left)
+        is_paced = not self.one_arm and not problem.spec.constraints
+        shares = self._paced(problem, state, observation) if is_paced else state.shares
         if (available := observation.available) is not None:
             is_stand_in = jnp.arange(len(shares)) == first_largest(among(available, state.ranks))
             shares = shares * available + is_stand_in * (shares * ~available).sum()
@@ -200,8 +248,9 @@ def best_mix(env: Environment, *, one_arm: bool = False) -> Policy:
 
     It is solved for each trial's instance and budget. A policy that does not beat it gains nothing
     from the context. When chance puts it ahead of or behind its budget, it leans to or from its
-    cheapest arm, so that the budget lasts. In a changing world it knows the means over the whole
-    horizon. For an arm that is not available it plays the best that is, by what each earns alone.
+    cheapest arm, so that the budget lasts. In a changing world it is the mix that earns most
+    before its budget is gone, which may be early. For an arm that is not available it plays the
+    best that is, by what each earns alone.
     With constraints it draws from a mix that meets them on average, so in about half of the trials.
 
     Args:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +17,13 @@ from cbwk_jax.lp.allocations import allocation
 from cbwk_jax.policies._compose import lagrangian
 from cbwk_jax.policies._pacing import optimistic
 from cbwk_jax.policies._planner import Planner, even_rate, solving_rounds
-from cbwk_jax.policies._selection import affordable, sample, spendable
+from cbwk_jax.policies._refusals import Refusals
+from cbwk_jax.policies._selection import affordable, sample, spendable, ties_to_null_arm
 from cbwk_jax.types import (
     Budget,
     Decision,
     Demand,
+    EarlyFeedback,
     Environment,
     Observation,
     Problem,
@@ -60,6 +64,7 @@ class Allotment:
     learned: list[State]
     rules: tuple[Array, Array] | None
     draws: Draws
+    refusals: Refusals | None
 
 
 @component
@@ -93,7 +98,7 @@ class Forecasting(Planner):
 
     def init(self, problem: Problem, draws: Draws) -> Allotment:
         left = released(problem.limits, 1, problem.periods) if problem.periods else problem.limits
-        state = Allotment(self.learner.init(problem, draws), None, draws)
+        state = Allotment(self.learner.init(problem, draws), None, draws, Refusals.start(problem))
         return self.replan(problem, state, Budget(jnp.int32(0), left, jnp.ones_like(left)))
 
     def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
@@ -140,9 +145,14 @@ class Forecasting(Planner):
             raise ValueError(
                 "resolving with a forecast needs rows, so its wrapper must set sees_row"
             )
-        reward, cost = optimistic(self.learner.predict(problem, state.learned, observation))
+        estimate = self.learner.predict(problem, state.learned, observation)
+        reward, cost = optimistic(estimate)
         scores = lagrangian(reward, cost, (1 - _TIE) * state.rules[1])
-        scores = affordable(scores, cost, spendable(problem, observation), observation.available)
+        scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
+        available = observation.available
+        if state.refusals is not None:
+            available = state.refusals.worth_asking(problem.spec, observation, scores, cost)
+        scores = affordable(scores, cost, spendable(problem, observation), available)
         arm, probability = first_largest(scores), jnp.ones(())
         if not self.bid_prices:
             place = _place(self._demand(problem, state.draws), observation.round, observation.row)
@@ -154,6 +164,17 @@ class Forecasting(Planner):
             arm = jnp.where((place < 0) | (arm < 0), -1, drawn)
         index = jnp.maximum(arm, 0)
         return Decision(arm, take(reward, index), take(cost.T, index), probability)
+
+    def advance(
+        self,
+        problem: Problem,
+        state: Allotment,
+        observation: Observation,
+        decision: Decision,
+        feedback: EarlyFeedback,
+    ) -> tuple[Allotment, None]:
+        refusals = state.refusals and state.refusals.after(problem, observation, decision, feedback)
+        return replace(state, refusals=refusals), None
 
     def prices(self, problem: Problem, state: Allotment) -> Array:
         assert state.rules

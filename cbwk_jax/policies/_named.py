@@ -62,10 +62,11 @@ def aupd(
         cost_oracle: Models costs.
         units: The paper has rewards and costs from 0 to 1. `"ranges"` divides each by its scale to
             apply the rule and its defaults, and `"raw"` applies them to the values as they are.
-            Either way, arguments that you give and the queue are in your units.
+            Either way, arguments that you give and the queue are in your units. In raw units the
+            rule also ignores refused rounds, and gives every tie to the first arm.
     """
     pacing = VirtualQueue(checks.number("v_scale", v_scale, above=0), checks.is_scaled(units))
-    return composed(oracle, pacing, cost_oracle=cost_oracle)
+    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units)
 
 
 @factory
@@ -91,7 +92,7 @@ def pgd(
         units: As in `aupd`.
     """
     pacing = ProjectedGradient(_step(step), _margin(margin), checks.is_scaled(units))
-    return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
+    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)
 
 
 @factory
@@ -122,7 +123,7 @@ def pgd_adaptive(
     pacing = DoublingGradient(
         _step(step), _margin(margin), limit, bool(carry_prices), checks.is_scaled(units)
     )
-    return composed(oracle, pacing, cost_oracle=cost_oracle, warmup=warmup)
+    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)
 
 
 @factory
@@ -134,6 +135,7 @@ def square_cbwk(
     z: float | None = None,
     two_stage: int | None = None,
     two_stage_error: float | None = None,
+    as_published: bool = False,
     cost_oracle: Oracle | None = None,
     units: str = "ranges",
 ) -> Policy:
@@ -148,12 +150,15 @@ def square_cbwk(
             program on T₀ more contexts. That alone costs more than a small budget.
         two_stage_error: The error M that this allows for, as a share of each scale; by default
             √(ln T/T₀).
+        as_published: Take the default γ from the paper's Theorem 3.1, and not from its authors'
+            code. With `two_stage`, take M and γ from its section 4, and pace on what the first
+            stage leaves at worst. The oracle's error is taken to be a linear model's, d ln T.
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
     """
     pacing = _hedge(step, z, use_bounds=False, units=units)
-    selection = InverseGap(_gamma(gamma), pacing.is_scaled)
-    policy = composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
+    selection = InverseGap(_gamma(gamma), pacing.is_scaled, as_published=bool(as_published))
+    policy = composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units)
     if two_stage is None and two_stage_error is None:
         return policy
     if z is not None:
@@ -172,7 +177,9 @@ def lin_cbwk(
     units: str = "ranges",
 ) -> Policy:
     """Agrawal and Devanur 2016: play argmax r̂ − λ·č, with `square_cbwk`'s prices and options."""
-    return composed(oracle, _hedge(step, z, use_bounds=True, units=units), cost_oracle=cost_oracle)
+    return composed(
+        oracle, _hedge(step, z, use_bounds=True, units=units), cost_oracle=cost_oracle, units=units
+    )
 
 
 @factory
@@ -181,22 +188,25 @@ def lagrange_cbwlc(
     *,
     gamma: float | None = None,
     step: float | None = None,
+    as_published: bool = False,
     cost_oracle: Oracle | None = None,
     units: str = "ranges",
 ) -> Policy:
-    """After Slivkins et al. 2023: log-barrier sampling on r + Σ w_k (1 − c_k/b_k), w from Hedge.
+    """Slivkins et al. 2023: log-barrier sampling on r + Σ w_k (1 − c_k/b_k), w from Hedge.
 
     Args:
         oracle: As in `aupd`. Its bounds go unused.
         gamma: As in `square_cbwk`.
         step: Hedge's, for payoffs c_k/b_k − 1 divided by their widest range; by default
             √(8 ln(K + 1)/T).
+        as_published: Take the default γ from the paper's Theorem 14, for a linear model's error
+            d ln T. It is in proportion to B/T.
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
     """
     pacing = LagrangeHedge(_step(step), None, False, checks.is_scaled(units))
-    selection = LogBarrier(_gamma(gamma), pacing.is_scaled)
-    return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle)
+    selection = LogBarrier(_gamma(gamma), pacing.is_scaled, as_published=bool(as_published))
+    return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units)
 
 
 @factory
@@ -230,8 +240,12 @@ def mirror_descent(
             _step(step), checks.array("start", start, at_least=0), False, is_scaled
         )
     if as_published:
-        return PassesWhenShort(**vars(composed(oracle, pacing, cost_oracle=cost_oracle)))
-    return composed(oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle)
+        return PassesWhenShort(
+            **vars(composed(oracle, pacing, cost_oracle=cost_oracle, units=units))
+        )
+    return composed(
+        oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle, units=units
+    )
 
 
 @factory
@@ -259,7 +273,9 @@ def thompson(
         DualDescent(_step(step), None, True, checks.is_scaled(units)),
         BestAffordable(),
     )
-    return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, sample=scale)
+    return composed(
+        oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units, sample=scale
+    )
 
 
 @factory

@@ -19,6 +19,7 @@ class Beliefs:
     """Each target's `mean`, the `deviation` of that belief and of its `noise`, as `[1 + K, A]`.
 
     `correlation` `[1 + K, 1 + K]` is that of the targets' errors, and `ranges` are `[1 + K, 2]`.
+    Those are the usual ones, which may end at the best mean, so hopes go up to the reward's `top`.
     `plays` `[A]` counts how often each arm was chosen.
     """
 
@@ -27,6 +28,7 @@ class Beliefs:
     noise: Array
     correlation: Array
     ranges: Array
+    top: Array
     plays: Array
 
 
@@ -104,7 +106,7 @@ def optimistic_point(
     z, reward = radius(beliefs, variance, noise, n, n_features), beliefs.mean[0]
     move = covariance * (z / jnp.sqrt(variance))
     hoped = reward + jnp.where(beliefs.plays > 0, move[0], z * beliefs.deviation[0])
-    low, high = beliefs.ranges[0]
+    low, high = beliefs.ranges[0, 0], beliefs.top
     hoped = jnp.clip(hoped, jnp.minimum(low, reward), jnp.maximum(high, reward))
     return hoped, jnp.maximum(costs + move[1:], least)
 

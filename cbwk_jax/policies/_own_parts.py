@@ -136,7 +136,8 @@ def compose(
     Args:
         oracle: Models reward, and costs too unless `cost_oracle` is given.
         pacing: Sets the prices.
-        selection: Turns scores into an arm. By default the best, with ties to the lowest.
+        selection: Turns scores into an arm. By default the best, with ties to the lowest, unless
+            that arm would spend and ties with the null arm.
         cost_oracle: Models costs.
         warmup: Play this many rounds uniformly first, with the prices frozen.
         sample: Score a draw from the oracle's posterior, at this multiple of its deviation, in

@@ -19,7 +19,8 @@ from cbwk_jax.policies._forecast import Forecasting
 from cbwk_jax.policies._learner import checked_learner
 from cbwk_jax.policies._pacing import optimistic
 from cbwk_jax.policies._planner import Planner, even_rate
-from cbwk_jax.policies._selection import affordable, sample, spendable
+from cbwk_jax.policies._refusals import Refusals
+from cbwk_jax.policies._selection import affordable, sample, spendable, ties_to_null_arm
 from cbwk_jax.policies._soft import gain_and_uses, row_scales
 from cbwk_jax.types import (
     Budget,
@@ -51,6 +52,7 @@ class Plan:
     means: Array | None
     available: Array | None
     optimism: Array | None = None
+    refusals: Refusals | None = None
 
 
 @component
@@ -68,6 +70,7 @@ class Resolving(Planner):
             jnp.zeros((self.window, 1 + k, spec.n_arms)) if self.sees_means else None,
             jnp.zeros((self.window, spec.n_actions), bool) if spec.restricts_arms else None,
             jnp.zeros(spec.constraints.count) if spec.constraints else None,
+            Refusals.start(problem),
         )
 
     def decide(
@@ -78,8 +81,12 @@ class Resolving(Planner):
 
         def best_at(prices: Array) -> Array:
             scores = lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
+            scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
+            available = observation.available
+            if state.refusals is not None:
+                available = state.refusals.worth_asking(problem.spec, observation, scores, cost)
             return first_largest(
-                affordable(scores, cost, spendable(problem, observation), observation.available)
+                affordable(scores, cost, spendable(problem, observation), available)
             )
 
         if self.bid_prices:
@@ -120,7 +127,9 @@ class Resolving(Planner):
             errors -= jnp.append(decision.reward_estimate, decision.cost_estimate)
             after = running_mean(state.optimism, constraints.uses(errors), observation.round)
             state = replace(state, optimism=if_played(feedback.played, after, state.optimism))
-        return replace(state, features=features, means=means, available=available), None
+        refusals = state.refusals and state.refusals.after(problem, observation, decision, feedback)
+        seen = {"features": features, "means": means, "available": available}
+        return replace(state, refusals=refusals, **seen), None
 
     def prices(self, problem: Problem, state: Plan) -> Array:
         return state.rules[-1, 1:]

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core.arrays import any_of, first_largest, take
+from cbwk_jax.core.component import derived
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._scales import units
-from cbwk_jax.types import Estimate, Observation, Problem, component, static
+from cbwk_jax.types import Estimate, Observation, Problem, Spec, component, static
 
 Choice = tuple[Array, Array]
 
@@ -46,6 +47,13 @@ class Selection(ABC):
 def among(available: Array | None, scores: Array) -> Array:
     """The scores, with −∞ for arms that are not available."""
     return scores if available is None else jnp.where(available, scores, -jnp.inf)
+
+
+def ties_to_null_arm(spec: Spec, scores: Array, costs: Array) -> Array:
+    """The scores, in which an arm that would spend for no gain falls just behind the null arm."""
+    if not spec.null_arm:
+        return scores
+    return jnp.where((scores == 0) & any_of(costs > 0), -1e-30, scores)
 
 
 def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> Choice:
@@ -106,11 +114,27 @@ def spendable(problem: Problem, observation: Observation) -> Array:
     return jnp.maximum(observation.remaining, 0.0) if problem.spec.delays else observation.remaining
 
 
+def regression_error(spec: Spec, rounds: int) -> float:
+    """U = d ln T, the order of a linear model's summed squared errors."""
+    return max(spec.n_features, 1) * max(math.log(rounds), 1)
+
+
 def default_gamma(problem: Problem) -> float:
-    """γ = 2√(AT/(d ln T)), as in the SquareCBwK authors' code."""
+    """γ = 2√(AT/U), as in the SquareCBwK authors' code."""
     spec, horizon = problem.spec, problem.horizon
-    complexity = max(spec.n_features, 1) * max(math.log(horizon), 1)
-    return 2 * math.sqrt(spec.n_actions * horizon / complexity)
+    return 2 * math.sqrt(spec.n_actions * horizon / regression_error(spec, horizon))
+
+
+def square_cbwk_gamma(spec: Spec, horizon: int, z: Array) -> Array:
+    """γ = √(AT/(U + z²KU + 4 ln 2T)) (Han et al., Theorem A.1; Theorem 3.1 has z = T/B + 1)."""
+    errors = regression_error(spec, horizon) * (1 + z**2 * spec.n_resources)
+    return jnp.sqrt(spec.n_actions * horizon / (errors + 4 * math.log(2 * horizon)))
+
+
+def lagrange_cbwlc_gamma(spec: Spec, horizon: int, share: Array) -> Array:
+    """γ = (B/T) √(AT/((K + 2)U)) (Slivkins et al., Theorem 14, where time is a resource too)."""
+    errors = (spec.n_prices + 2) * regression_error(spec, horizon)
+    return share * math.sqrt(spec.n_actions * horizon / errors)
 
 
 @component
@@ -145,9 +169,21 @@ class Uniform(Selection):
 class InverseGap(Selection):
     gamma: Array | None
     is_scaled: bool = static(default=False)
+    as_published: bool = derived(False, is_static=True)
 
     def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
         return inverse_gap_weights(scores, gamma, available)
+
+    def published_gamma(self, problem: Problem, share: Array) -> Array:
+        return square_cbwk_gamma(problem.spec, problem.horizon, 1 / share + 1)
+
+    def _gamma(self, problem: Problem) -> Array:
+        if self.gamma is not None:
+            return self.gamma
+        reward_unit, cost_units = units(problem, self.is_scaled)
+        if not self.as_published:
+            return default_gamma(problem) / reward_unit
+        return self.published_gamma(problem, (problem.rate / cost_units).min()) / reward_unit
 
     def choose(
         self,
@@ -157,9 +193,7 @@ class InverseGap(Selection):
         estimate: Estimate,
         draws: Draws,
     ) -> Choice:
-        reward_unit = units(problem, self.is_scaled)[0]
-        gamma = default_gamma(problem) / reward_unit if self.gamma is None else self.gamma
-        available = observation.available
+        gamma, available = self._gamma(problem), observation.available
         return sample(self.weights(scores, gamma, available), draws, available)
 
 
@@ -167,6 +201,9 @@ class InverseGap(Selection):
 class LogBarrier(InverseGap):
     def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
         return log_barrier_weights(scores, gamma, available)
+
+    def published_gamma(self, problem: Problem, share: Array) -> Array:
+        return lagrange_cbwlc_gamma(problem.spec, problem.horizon, jnp.minimum(share, 1.0))
 
 
 @component

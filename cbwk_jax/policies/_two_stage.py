@@ -13,7 +13,7 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.solver import fluid_rate, with_stand_ins
 from cbwk_jax.policies._compose import Composed
 from cbwk_jax.policies._scales import units
-from cbwk_jax.policies._selection import among
+from cbwk_jax.policies._selection import InverseGap, among, regression_error, square_cbwk_gamma
 from cbwk_jax.types import (
     Decision,
     EarlyFeedback,
@@ -37,6 +37,13 @@ def estimated_z(problem: Problem, means: Array, error: Array | float, unit: Arra
         means.transpose(2, 1, 0), jnp.full(n, 1 / n), problem.rate + 2 * errors[1:], True
     )
     return (value + errors[0]) / (problem.rate / unit).min()
+
+
+def published_error(problem: Problem, pulls: int) -> float:
+    """M = √(A(E + K²E) + 4 ln(TK)/T₀), where E = U ln T/T₀ is a fit's error (Han et al., eq. 6)."""
+    spec, horizon, k = problem.spec, problem.horizon, problem.spec.n_resources
+    fits = spec.n_actions * (1 + k**2) * regression_error(spec, pulls) * math.log(horizon)
+    return math.sqrt((fits + 4 * math.log(horizon * k)) / pulls)
 
 
 @component
@@ -64,10 +71,28 @@ class TwoStage(Policy):
     def _cost_units(self, problem: Problem) -> Array:
         return units(problem, self.inner.pacing.is_scaled)[1]  # type: ignore[attr-defined]
 
+    @property
+    def _as_published(self) -> bool:
+        return isinstance(self.inner.selection, InverseGap) and self.inner.selection.as_published
+
     def _second_stage(self, problem: Problem, state: Staged) -> Composed:
-        z = state.z / self._cost_units(problem)
+        z, selection = state.z / self._cost_units(problem), self.inner.selection
         pacing = replace(self.inner.pacing, z=z)  # type: ignore[type-var]
-        return replace(self.inner, pacing=pacing, warmup=jnp.asarray(self._length(problem)))
+        if isinstance(selection, InverseGap) and selection.as_published and selection.gamma is None:
+            unit = units(problem, selection.is_scaled)[0]
+            rounds = problem.horizon - self._length(problem)
+            gamma = square_cbwk_gamma(problem.spec, rounds, state.z / unit) / unit
+            selection = replace(selection, gamma=gamma)
+        warmup = jnp.asarray(self._length(problem))
+        return replace(self.inner, pacing=pacing, selection=selection, warmup=warmup)
+
+    def _paced(self, problem: Problem) -> Problem:
+        """As published, the second stage spreads B − (A + 1)T₀ over the rounds that remain."""
+        if not self._as_published:
+            return problem
+        length, horizon = self._length(problem), problem.horizon
+        left = jnp.maximum(problem.budgets - length * self._cost_units(problem), 0.0)
+        return replace(problem, budgets=left * (horizon / (horizon - length)))
 
     def check(self, problem: Problem) -> None:
         self.inner.check(problem)
@@ -112,7 +137,7 @@ class TwoStage(Policy):
         means = with_stand_ins(means, observation.available)
         row = jnp.maximum(observation.round + 1 - problem.spec.n_arms * self.pulls, 0)
         inner, memo = self._second_stage(problem, state).advance(
-            problem, state.inner, observation, decision, feedback
+            self._paced(problem), state.inner, observation, decision, feedback
         )
         gathered = lax.dynamic_update_index_in_dim(state.gathered, means, row, 0)
         return Staged(inner, gathered, state.z), memo
@@ -129,6 +154,7 @@ class TwoStage(Policy):
     def refit(self, problem: Problem, state: Staged, rounds: Array) -> Staged:
         schedule, inner = self.refit_rounds(problem), self.inner
         default = math.sqrt(math.log(problem.horizon) / self.pulls)
+        default = published_error(problem, self.pulls) if self._as_published else default
         error, unit = default if self.error is None else self.error, self._cost_units(problem)
 
         def estimated(state: Staged) -> Staged:

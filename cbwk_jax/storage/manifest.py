@@ -10,7 +10,7 @@ from typing import Any
 from cbwk_jax.core.files import written_whole
 from cbwk_jax.storage import migrations
 
-FORMAT = 5
+FORMAT = 6
 NAME = "experiment.json"
 Manifest = dict[str, Any]
 _KEYS = ("format", "n_trials", "engines", "labels", "experiment", "id", "programs", "build")

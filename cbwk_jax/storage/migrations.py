@@ -1,4 +1,4 @@
-"""Older formats: sweeps 1 to 3, and agents 1 to 5. `former_auto.py` holds one part of the last.
+"""Older formats of sweeps and agents. `former_auto.py` and `former_learners.py` hold parts of them.
 
 The older ones describe a built-in part by its private classes and fields, so renaming one of those
 needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
@@ -31,11 +31,13 @@ from cbwk_jax.engine.measuring import Measured
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.oracles._bayes import Bayes
 from cbwk_jax.oracles._least_squares import LeastSquares
+from cbwk_jax.oracles._ridge import Ridge
 from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto import Auto
 from cbwk_jax.policies._fixed import BestMix
 from cbwk_jax.policies._hedge import LagrangeHedge
 from cbwk_jax.storage.former_auto import former_state, upgraded_state
+from cbwk_jax.storage.former_learners import with_newer_parts, without_newer_parts
 from cbwk_jax.storage.identity import are_equal, differences
 from cbwk_jax.types import Environment, Policy, Spec, span
 
@@ -119,7 +121,8 @@ def with_first_defaults(parts: Any) -> Any:
             given["prior"] = 0
         elif call.name == "ridge" and call.arguments["units"].value != "raw":
             given["prior"] = np.asarray(given["prior"])  # a plain 0 was the low end of the range
-        return make(**given)
+        changed = ("units", "prior")
+        return make(**{k: x for k, x in given.items() if k in changed or k not in call.defaults})
 
     return jax.tree.map(remade, parts, is_leaf=lambda part: call_of(part) is not None)
 
@@ -201,7 +204,8 @@ _FLUID_ACCURACY, _PROBES = 1e-4, 1024
 _LAGRANGE_STEP = "lagrange_cbwlc's step"
 _DEFAULTS = "scales, skips and the benchmark's path"
 _NEW_RULES = "the rules of auto, bayes and best_mix"
-CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS, _NEW_RULES]  # every new batch records these
+_LEARNERS = "what the learners see and learn"
+CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS, _NEW_RULES, _LEARNERS]  # every new batch records these
 
 
 def _came_before(correction: str, batches: list[Batch]) -> bool:
@@ -230,18 +234,20 @@ def _has_noisy_costs(env: Environment, horizon: int) -> jax.Array:
 
 
 def _wrong_by_default(
-    batches: list[Batch], job: Job, named: Mapping[str, Policy], stop: str
+    batches: list[Batch], job: Job, named: Mapping[str, Policy], described: Mapping[str, str]
 ) -> str:
     """In words, if the same settings now give other numbers."""
     if not _came_before(_DEFAULTS, batches):
         return ""
     spec, has_bayes = job.env.spec, _has_part(list(named.values()), Bayes)
     has_far_features = getattr(spec.scaling, "has_outliers", None) is not None
+    stop, ranges = described["stop"].strip("'"), described.get("env.spec.ranges", "")
+    lengths = span(np.array(json.loads(ranges)) if ranges.startswith("[") else spec.ranges)
     if stop == "skip" and _has_noisy_costs(job.env, job.horizon):
         fault = 'stop="skip" let a policy keep only the cheap draws of a noisy cost'
     elif "fluid_value" in batches[0] and has_path(job, stop):
         fault = "curve_regret took the benchmark of a changing world to earn evenly"
-    elif (spec.scales != span(spec.ranges)).any() or (has_bayes and has_far_features):
+    elif not np.allclose(spec.scales, lengths, 1e-5, 0) or (has_bayes and has_far_features):
         fault = "an outlier set the scale of its whole column"
     elif has_bayes and isinstance(job.env, Measured):
         fault = "bayes did not scale the features of your own environment"
@@ -274,6 +280,21 @@ def _earlier_rules(batches: list[Batch], named: Mapping[str, Policy]) -> str:
     return ""
 
 
+def may_play_otherwise(batches: list[Batch]) -> bool:
+    """Ranges, ties, refusals and `best_mix` have changed in some runs, which a replay shows."""
+    return _came_before(_LEARNERS, batches)
+
+
+def _earlier_learners(batches: list[Batch], named: Mapping[str, Policy]) -> str:
+    """In words, if a policy now learns by another rule."""
+    for name, policy in named.items() if _came_before(_LEARNERS, batches) else ():
+        parts = jax.tree.leaves(policy, lambda part: isinstance(part, Ridge))
+        has_ridge = any(isinstance(part, Ridge) and part.learns_noise for part in parts)
+        if has_ridge or _has_part(policy, Bayes) or _has_part(policy, Auto):
+            return f"played {name!r} before {_LEARNERS} changed. Run the sweep in another folder"
+    return ""
+
+
 def _wrong_fluid_value(batches: list[Batch], solve: Callable[[int, int], np.ndarray]) -> str:
     """Format 1's solver was loose under a large penalty."""
     for batch in (batch for batch in batches if "fluid_value" in batch):
@@ -299,8 +320,9 @@ def outdated_results(
     return (
         (_wrong_fluid_value(batches, solve) if stored["format"] == 1 else "")
         or _wrong_lagrange_step(batches, job, named)
-        or _wrong_by_default(batches, job, named, stored["experiment"]["stop"].strip("'"))
+        or _wrong_by_default(batches, job, named, stored["experiment"])
         or _earlier_rules(batches, named)
+        or _earlier_learners(batches, named)
     )
 
 
@@ -434,6 +456,15 @@ def agent_beliefs(arrays: Batch, first: Any, spec: Spec) -> Batch:
     if [x.shape for x in leaves] != [x.shape for x in stored]:
         return arrays
     return _with_state(arrays, upgraded_state(jax.tree.unflatten(tree, stored), first, spec))
+
+
+def agent_learners(arrays: Batch, first: Any) -> Batch:
+    """As format 8, likewise."""
+    stored, (leaves, tree) = _state(arrays), jax.tree.flatten(without_newer_parts(first))
+    if [x.shape for x in leaves] != [x.shape for x in stored]:
+        return arrays
+    state = with_newer_parts(jax.tree.unflatten(tree, stored), first)
+    return _with_state(arrays, jax.tree.map(np.array, state))
 
 
 def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:

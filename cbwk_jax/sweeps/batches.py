@@ -147,23 +147,25 @@ def made_by(devices: tuple[Any, ...], corrections: list[str]) -> str:
     return json.dumps({"versions": listed, "device": device, "corrections": corrections})
 
 
-def fluid_solutions(
-    job: Job, start: int, stop: int, devices: tuple[Any, ...], engine: str, rule: str = "strict"
+def solutions(
+    job: Job, start: int, stop: int, benchmark: BenchmarkSpec, devices: tuple[Any, ...], engine: str
 ) -> Solution:
     """By the kernel where it can, unless the sweep keeps to the scan."""
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
-    values = solve(
-        job, BenchmarkSpec.of("fluid", job, rule), devices, "scan" if engine == "scan" else "auto"
-    )
+    values = solve(job, benchmark, devices, "scan" if engine == "scan" else "auto")
     return jax.tree.map(lambda x: np.array(x[:, : stop - start]), values)
 
 
-def play_batch(job: Job, entries: list[Entry], start: int, stop: int, regret: bool) -> Batch:
+def play_batch(
+    job: Job, entries: list[Entry], start: int, stop: int, benchmark: str | None
+) -> Batch:
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
     runners = [entry.runners[0] for entry in entries]
     engine = "scan" if all(runner.engine == "scan" for runner in runners) else "kernel"
     devices, rule = runners[0].devices, runners[0].rules.stop
-    fluid = fluid_solutions(job, start, stop, devices, engine, rule) if regret else None
+    fluid = None
+    if benchmark:
+        fluid = solutions(job, start, stop, BenchmarkSpec.of(benchmark, job, rule), devices, engine)
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     batch = _joined([entry.play(job, stop - start, fluid) for entry in entries], axis=0)
     known: dict[str, Any] = {
@@ -172,6 +174,6 @@ def play_batch(job: Job, entries: list[Entry], start: int, stop: int, regret: bo
     }
     if fluid and fluid.path is not None:
         known["changing"] = np.array(True)
-    if regret and start == 0:
+    if benchmark == "fluid" and start == 0:
         known["arm_means"] = mean_outcomes(job.env, job.horizon)
     return batch | {name: value for name, value in known.items() if value is not None}

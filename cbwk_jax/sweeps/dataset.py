@@ -31,7 +31,7 @@ _AVERAGED = {
 _OF_CONSTRAINTS = ("curve_violation", "curve_constraint_prices", "curve_constraint_queue")
 _OWN_NAMES = {*PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family", "budget"}
 _OWN_NAMES |= {"trial", "round", "resource", "arm", "amount", "arm_reward", "arm_cost"}
-_OWN_NAMES |= {"reward_scale", "cost_scale", "changing"}
+_OWN_NAMES |= {"reward_scale", "cost_scale", "changing", "hindsight_value"}
 
 
 def refuse_parameters(names: set[str], variants: list[Variant]) -> None:
@@ -81,7 +81,7 @@ def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int
     named = manifest["labels"]
     sizes = {dim: len(named[f"{dim}s"]) for dim in ("budget", "round", "resource", "arm")}
     sizes |= {"policy": len(named["policies"]), "trial": n_trials}
-    runs, has_regret = ("policy", "budget"), manifest["experiment"]["regret"] == "True"
+    runs, has_regret = ("policy", "budget"), manifest["experiment"]["regret"] != "False"
     dims = {name: (*runs, "trial", *own) for name, own in PER_TRIAL.items()}
     if "constraints" in named:
         sizes["constraint"] = len(named["constraints"])
@@ -176,8 +176,9 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         n: ((*runs, "trial", *dims), joined(n)) for n, dims in PER_TRIAL.items()
     }
     if "fluid_value" in batches[0]:
-        data["fluid_value"] = (("budget", "trial"), joined("fluid_value", axis=1))
-        best, regret = data["fluid_value"][1], data["fluid_value"][1] - data["reward"][1]
+        best = joined("fluid_value", axis=1)
+        name = "fluid_value" if experiment["regret"] == "True" else "hindsight_value"
+        data[name], regret = (("budget", "trial"), best), best - data["reward"][1]
         if named.get("minimize"):
             regret = data["spent"][1][..., named["resources"].index(named["minimize"])] - best
         data["regret"] = ((*runs, "trial"), regret)

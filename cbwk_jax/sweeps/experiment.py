@@ -20,6 +20,7 @@ from cbwk_jax.engine.job import Job, as_given
 from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.engine.segments import between_rounds, schedule
 from cbwk_jax.storage import identity, migrations
+from cbwk_jax.storage.former_learners import ranges_with_headroom, with_todays_beta
 from cbwk_jax.storage.manifest import Manifest
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
 from cbwk_jax.types import Environment, Policy
@@ -45,10 +46,10 @@ def _policy_program(job: Job, policy: Policy, stop: str) -> str:
     return traced_hash(run, job.env, policy, job.budgets[0], draws, np.int32(0))
 
 
-def _means_program(job: Job) -> str:
-    """What the fluid value is solved from."""
+def _means_program(job: Job, kind: str) -> str:
+    """What the benchmark is solved from."""
     draws = Draws(job.seed, job.seed, job.seed)
-    return traced_hash(BenchmarkSpec("fluid", job.horizon).table, job.env, draws)
+    return traced_hash(BenchmarkSpec(kind, job.horizon).table, job.env, draws)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Experiment:
     job: Job
     variants: list[Variant]
     stop: str
-    regret: bool
+    benchmark: str | None
 
     def _contents(self) -> dict[str, Any]:
         job, spec = self.job, self.job.env.spec
@@ -68,7 +69,7 @@ class Experiment:
             "stop": self.stop,
             "periods": job.periods,
             "carry_over": job.carry_over,
-            "regret": self.regret,
+            "regret": "hindsight" if self.benchmark == "hindsight" else bool(self.benchmark),
             "random_stream": STREAM_VERSION,
             "precision": job.budgets.dtype.name,
             "policy names": ", ".join(variant.name for variant in self.variants),
@@ -88,9 +89,14 @@ class Experiment:
         return description(self._contents() | {"env.spec": spec})
 
     def other_settings(self, earlier: Manifest) -> list[str]:
-        if earlier["format"] < 4:
-            return migrations.differences_by_class(earlier["experiment"], self._contents())
-        return identity.differences(earlier["experiment"], self.described())
+        stored, is_by_class = earlier["experiment"], earlier["format"] < 4
+        now = migrations.described_by_class(self._contents()) if is_by_class else self.described()
+        if earlier["format"] < 6:
+            widened = ranges_with_headroom(stored, now, self.job.env.spec)
+            stored = with_todays_beta(stored, now) | widened
+        if is_by_class:
+            return migrations.differences_by_class(stored, self._contents())
+        return identity.differences(stored, now)
 
     def as_first_played(self, earlier: Manifest) -> Experiment | None:
         """What the same call meant when the folder was stored, if that was something else."""
@@ -106,10 +112,10 @@ class Experiment:
             group[0].name: group[0].policy for group, _ in stack_alike(candidates(self.variants))
         }
         programs = {repr(n): _policy_program(self.job, p, self.stop) for n, p in firsts.items()}
-        if self.regret:
-            programs["the env"] = _means_program(self.job)
+        if self.benchmark:
+            programs["the env"] = _means_program(self.job, self.benchmark)
         leaves, structure = jax.tree.flatten((self.job.env, firsts))
-        key = structure, str(abstract(leaves)), self.job.rules(self.stop), self.regret
+        key = structure, str(abstract(leaves)), self.job.rules(self.stop), self.benchmark
         recompile_if_changed(key, programs)
         return programs
 

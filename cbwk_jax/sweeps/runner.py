@@ -15,9 +15,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from cbwk_jax.benchmarks.solving import check_benchmark
+from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.core import checks
 from cbwk_jax.engine import devices as placing
 from cbwk_jax.engine.choice import ENGINES
+from cbwk_jax.engine.empty_budgets import check_empty_budgets
 from cbwk_jax.engine.job import Job, check_policy
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.storage import identity, manifest, migrations
@@ -33,7 +35,7 @@ class Options:
     """As `sweep` describes them."""
 
     stop: str
-    regret: bool
+    regret: bool | str
     batch_size: int | None
     note: str
     devices: Any
@@ -44,6 +46,13 @@ class Options:
         checks.choice("engine", self.engine, ENGINES)
         if self.batch_size is not None:
             checks.count("batch_size", self.batch_size)
+        if isinstance(self.regret, str) and self.regret != "hindsight":
+            raise ValueError(f'regret must be True, False or "hindsight", got {self.regret!r}')
+
+    @property
+    def benchmark(self) -> str | None:
+        """The kind that regret is measured against, if any."""
+        return "hindsight" if self.regret == "hindsight" else "fluid" if self.regret else None
 
 
 class SweepRunner:
@@ -54,11 +63,12 @@ class SweepRunner:
     ) -> None:
         for variant in candidates(variants):
             check_policy(f"policies[{variant.name!r}]", variant.policy, job.problem)
-        if options.regret:
-            check_benchmark(job, options.stop)
+        check_empty_budgets(job, [x.policy for x in candidates(variants)], options.stop)
+        if options.benchmark:
+            check_benchmark(job, options.stop, options.benchmark)
         self.job, self.variants, self.folder, self.options = job, variants, folder, options
         self.devices = placing.choose_devices(options.devices, job.n_trials)
-        experiment = Experiment(job, variants, options.stop, bool(options.regret))
+        experiment = Experiment(job, variants, options.stop, options.benchmark)
         self.earlier = manifest.earlier(folder) if folder else {}
         first = experiment.as_first_played(self.earlier) if self.earlier else None
         self._has_first_defaults, experiment = bool(first), first or experiment
@@ -139,7 +149,7 @@ class SweepRunner:
         return entries, size
 
     def _play(self, job: Job, start: int, end: int) -> Batch:
-        return batches.play_batch(job, self._plan[0], start, end, self.options.regret)
+        return batches.play_batch(job, self._plan[0], start, end, self.options.benchmark)
 
     def _replayed_difference(self, has_users_code: bool) -> str:
         """Equal traces settle it, unless the user's code may hide something, as in a callback."""
@@ -147,14 +157,15 @@ class SweepRunner:
         if not self.stored or (is_same and not has_users_code):
             return ""
         padded, labels = replace(self.job, n_trials=self._plan[1]), self.wanted["labels"]
-        is_suspect = has_users_code and not is_same
+        is_suspect = (has_users_code or migrations.may_play_otherwise(self.stored)) and not is_same
         found = replay.difference(self.stored, self._play, padded, labels, is_suspect)
         return found and another_experiment([found])
 
     def _fluid_values(self, start: int, end: int) -> Any:
         longest = max(batch["reward"].shape[2] for batch in self.stored)
         padded = replace(self.job, n_trials=longest)
-        return batches.fluid_solutions(padded, start, end, self.devices, self.options.engine).value
+        how = BenchmarkSpec.of("fluid", padded, "strict"), self.devices, self.options.engine
+        return batches.solutions(padded, start, end, *how).value
 
     def _check_stored(self, folder: Path, has_users_code: bool) -> None:
         earlier, _ = self.earlier, self._plan

@@ -38,7 +38,7 @@ def study(
     *,
     out: str | os.PathLike[str] | None = None,
     stop: str = "strict",
-    regret: bool = True,
+    regret: bool | str = True,
     batch_size: int | None = None,
     note: str = "",
     progress: bool = True,

@@ -29,7 +29,7 @@ def sweep(
     *,
     out: str | os.PathLike[str] | None = None,
     stop: str = "strict",
-    regret: bool = True,
+    regret: bool | str = True,
     batch_size: int | None = None,
     note: str = "",
     progress: bool = True,
@@ -48,8 +48,9 @@ def sweep(
         policies: By name. A `grid`, or a `tune` of one, may stand in place of a policy.
         out: A folder that keeps each finished batch. The same call resumes there, and a larger
             `n_trials` extends it. A different experiment raises ValueError and changes nothing.
-        regret: Whether to solve for the fluid value, which takes time where every trial has its
-            own instance.
+        regret: True measures it against `fluid_value`, which takes time where every trial has its
+            own instance. `"hindsight"` measures it against `hindsight_value`, which is solved for
+            every trial. False leaves it out.
         batch_size: Trials per batch. By default, a few seconds' worth that fill the devices.
         note: Text to keep with the results. The command's figures show it.
         progress: Whether to show a bar.
