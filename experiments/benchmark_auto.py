@@ -30,6 +30,15 @@ def main() -> None:
         print(f"On {name}, auto has {share:.2f} of paced's rate")
 
     random = np.random.RandomState(0)
+    lines = cb.policies.auto(oracle=cb.oracles.bayes(products=False))
+    for d in (7, 8):
+        shapes = (500, d), (500, 7), (500, 7, 2)
+        env = cb.envs.table(*(random.uniform(size=x) for x in shapes), noise=0.1, null_arm=True)
+        runs = side_by_side({p: job(env, p, 1000, 32) for p in (AUTO, lines)}, 9)
+        times = runs[AUTO]["seconds"] / runs[lines]["seconds"]
+        print(f"With {d} shared features, the products make auto take {times:.1f} times as long")
+
+    random = np.random.RandomState(0)
     features, means = random.normal(size=(200, 384)) / 20, random.uniform(size=(200, 12, 2))
     four, twelve = ((means[:, :a, 0], means[:, :a, 1:]) for a in (4, 12))
     tables = {

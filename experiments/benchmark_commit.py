@@ -79,6 +79,10 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
         env = cb.envs.table(x[:, 0], means[..., 0], means[..., 1:], noise=0.1)
         return play(env, policies.paced(ridge), n)
 
+    def products(d: int) -> Callable[[], Any]:
+        arrays = map(np.random.RandomState(0).random_sample, [(500, d), (500, 7), (500, 7, 2)])
+        return play(cb.envs.table(*arrays, noise=0.1, null_arm=True), policies.auto(), 32)
+
     def sweep() -> Callable[[], Any]:
         env, aupd = cb.envs.linear(null_arm=True, n_resources=2), {"aupd": policies.aupd(ridge)}
         job = (env, aupd, HORIZON, [45, 300, 600], 512)
@@ -102,6 +106,8 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
         "paced": partial(linear, policies.paced(ridge), 2048),
         "auto": partial(linear, policies.auto(), 512),
         "auto, reference": partial(table, 256, policies.auto()),
+        "auto, 7 shared features": partial(products, 7),
+        "auto, 8 shared features": partial(products, 8),
         "agent, aupd": partial(agent, policies.aupd(ridge)),
         "agent, auto": partial(agent, policies.auto()),
         "late feedback": lambda: play(

@@ -110,7 +110,7 @@ def test_an_arm_that_never_fits_is_asked_for_seldom_but_by_the_textbook_for_good
 def test_a_tie_with_the_null_arm_spends_nothing(name):
     env, exact = arms([0, 0], [1, 1], null_arm=True), oracles.exact()
     policy = policies.auto(oracle=exact) if name == "auto" else getattr(policies, name)(exact)
-    assert not cb.run_trials(env, policy, 20, [1e9], 8).spent.any()
+    assert not cb.run_trials(env, policy, 500, [400], 8).spent.any()
 
 
 def test_the_textbook_gives_a_tie_to_the_first_arm():
