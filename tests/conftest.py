@@ -12,6 +12,7 @@ from hypothesis import settings
 import cbwk_jax as cb
 from cbwk_jax.engine import choice, devices, verification
 from cbwk_jax.kernel import native, program
+from cbwk_jax.kernel.gpu import layouts
 from tests import gpu, lanes, postgres
 
 # Three devices, so that most numbers of trials need padding.
@@ -27,6 +28,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 OPTIMISATION = native.OPTIMISATION
+MOST_EMULATED_ROUNDS = 5000
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
@@ -80,10 +82,19 @@ def as_gpu(monkeypatch):
         gpu.pretend(monkeypatch)
 
 
+def _only_if_short(runner, segment, engine, job, runs_at_once, own=choice._on_gpu_kernel):
+    is_long = engine == "auto" and runs_at_once * job.horizon > MOST_EMULATED_ROUNDS
+    return None if is_long else own(runner, segment, engine, job, runs_at_once)
+
+
 @pytest.fixture(autouse=True)
-def _everything_as_gpu(request):
-    if request.config.getoption("--as-gpu") and "on_cpu" not in request.fixturenames:
+def _everything_as_gpu(request, monkeypatch):
+    """Emulating every run in a warp would take hours, so only the GPU's own tests do."""
+    is_own = {"on_cpu", "as_gpu"} & {*request.fixturenames}
+    if request.config.getoption("--as-gpu") and not is_own:
         request.getfixturevalue("as_gpu")
+        monkeypatch.setattr(layouts, "MANY_RUNS", 0)
+        monkeypatch.setattr(choice, "_on_gpu_kernel", _only_if_short)
 
 
 @pytest.fixture

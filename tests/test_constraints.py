@@ -365,7 +365,7 @@ def test_the_commands_take_constraints_as_flags(tmp_path, capsys, monkeypatch):
     flags = "--costs usd --horizon 8 --budgets inf --at-least reward 0.625 --minimize usd"
     cli.dispatch(["evaluate", str(path), *flags.split(), "--policies"])
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    violations = {line[1]: float(line[-3]) for line in lines if line[0] == "always"}
+    violations = {line[1]: float(line[-4]) for line in lines if line[0] == "always"}
     assert violations == {"low": 1, "mid": 0, "top": 0}
 
     monkeypatch.setattr(cli.output, "write_figures", lambda *args, **named: None)

@@ -212,6 +212,7 @@ def test_a_kernel_is_checked_once_for_each_card_and_driver(on_cpu, new_process, 
 
     checks, check = [], gpu_verification._fault
     monkeypatch.setattr(gpu_verification, "_fault", lambda *x: checks.append(1) or check(*x))
+    n_checks()  # this process may still hold an earlier test's verdict
     assert [n_checks(), n_checks(), n_checks(9), n_checks(layouts.MANY_RUNS)] == [1, 1, 1, 2]
     monkeypatch.setattr(launch, "card_and_driver", lambda device: "another")
     assert n_checks() == 3
