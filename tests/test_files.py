@@ -1,5 +1,6 @@
 """Files that would be misread in silence, and writing a file whole."""
 
+import csv
 import os
 import stat
 import unicodedata
@@ -132,5 +133,6 @@ def test_a_quoted_cell_may_hold_a_line_with_as_many_commas_as_a_row(tmp_path):
     rows = {"arm": ["a", "b"], "probability": 0.5, "reward": [1, 0], "cost": 2}
     prompt = "Sort these:\n5, 3, 9, 1, 7"
     for frame in (pd.DataFrame(rows | {"prompt": prompt}), pd.DataFrame({"prompt": prompt} | rows)):
-        frame.to_csv(tmp_path / "log.csv", index=False)
-        assert cb.read_log(tmp_path / "log.csv").outcomes.tolist() == [[1, 2], [0, 2]]
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+            frame.to_csv(tmp_path / "log.csv", index=False, quoting=quoting)
+            assert cb.read_log(tmp_path / "log.csv").outcomes.tolist() == [[1, 2], [0, 2]]

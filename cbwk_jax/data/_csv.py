@@ -52,15 +52,15 @@ def _are_whole_rows(lines: list[str], separator: str, width: int) -> bool:
     first, *others = rows = [text.split(separator) for text in lines if text.strip()]
 
     def kind(cell: str) -> tuple[bool, bool]:
-        return cell.startswith(" "), bool(
-            re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", cell.strip(), re.I)
-        )
+        number = re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", cell.strip().strip('"'), re.I)
+        return cell.startswith(" "), bool(number)
+
+    def is_whole(cell: str) -> bool:
+        return bool(cell.strip()) and not cell.count('"') % 2
 
     def is_like_the_first(cells: list[str]) -> bool:
         pairs = zip(first, cells, strict=False)
-        return all(
-            kind(a) == kind(b) for a, b in pairs if a.strip() and b.strip() and '"' not in a + b
-        )
+        return all(kind(a) == kind(b) for a, b in pairs if is_whole(a) and is_whole(b))
 
     has_its_width = width > 2 and {*map(len, rows)} <= {width, width + 1}
     return has_its_width and any(map(is_like_the_first, others))
