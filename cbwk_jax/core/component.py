@@ -41,3 +41,9 @@ def component(cls: type[_T]) -> type[_T]:
     # then sometimes runs one policy's program for another.
     jax.tree_util.register_pytree_with_keys(made, flatten, unflatten)
     return made
+
+
+def parts_of(tree: Any, kind: type) -> list[Any]:
+    """The outermost parts of this kind, anywhere in a pytree."""
+    parts = jax.tree.leaves(tree, lambda part: isinstance(part, kind))
+    return [part for part in parts if isinstance(part, kind)]

@@ -116,8 +116,8 @@ class Constraints:
         return outcome[0] if self.minimized is None else -outcome[self.minimized]
 
     def slack(self, sums: Array, rounds: Any) -> Array:
-        """−Σg `[C]`, from the `sums` `[1 + K]` of so many rounds."""
-        return self.rates * rounds - self.uses(sums)
+        """−Σg `[C]`, from the `sums` `[1 + K]` of so many rounds; or of `[1 + K, runs]`."""
+        return (self.rates * rounds - self.uses(sums).T).T
 
     def violation(self, sums: Any, rounds: Any) -> Array:
         """[Σg]⁺ `[C]`. What the rounding of the sums alone could explain counts as 0."""

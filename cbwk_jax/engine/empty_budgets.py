@@ -5,36 +5,29 @@ from __future__ import annotations
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.component import parts_of
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.measuring import in_any_round
 from cbwk_jax.types import Environment, Oracle, Policy
-
-_PROBES = 1024
 
 
 @partial(jax.jit, static_argnums=2)
 def _has_free_gain(env: Environment, is_empty: Array, horizon: int) -> Array:
     """Whether a sample of rounds has an arm that earns, and uses none of these resources."""
 
-    def in_trial(trial: Array) -> Array:
-        draws = Draws.for_trial(0, trial)
-        instance = env.instance(draws)
-        means = env.means(
-            instance, env.context(instance, draws.at(draws.integers("probe", horizon)))
-        )
+    def has_one(means: Array, draws: Draws) -> Array:
         return ((means[0] > 0) & ((means[1:] <= 0) | ~is_empty[:, None]).all(axis=0)).any()
 
-    return lax.map(in_trial, jnp.arange(_PROBES, dtype=jnp.uint32)).any()
+    return in_any_round(has_one, env, horizon)
 
 
 def _learns_costs(policy: Policy) -> bool:
-    parts = jax.tree.leaves(policy, lambda part: isinstance(part, Oracle))
-    return not policy.sees_means and any(isinstance(part, Oracle) for part in parts)
+    return not policy.sees_means and bool(parts_of(policy, Oracle))
 
 
 def check_empty_budgets(job: Job, policies: list[Policy], stop: str) -> None:

@@ -1,7 +1,8 @@
-"""The `Scaling` of an environment that states none, from a sample of its contexts."""
+"""What a sample of an environment's rounds shows, such as the `Scaling` of one that states none."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from cbwk_jax.types import Environment, EnvironmentWrapper, Scaling, component
 
 _TRIALS, _ROUNDS = 32, 32
 _MOST_NUMBERS = 2**22
+_PROBES = 1024
 
 
 @component
@@ -43,6 +45,18 @@ def _sample(env: Environment, horizon: int) -> Array:
     rounds = np.linspace(0, horizon - 1, n * _TRIALS).astype(np.uint32).reshape(_TRIALS, n)
     trials = np.arange(_TRIALS, dtype=np.uint32)
     return lax.map(lambda each: in_trial(*each), (trials, rounds)).reshape(-1, *shape)
+
+
+def in_any_round(test: Callable[[Array, Draws], Array], env: Environment, horizon: int) -> Array:
+    """Whether it holds of the means `[1 + K, A]` and draws of a round, in one of many trials."""
+
+    def in_trial(trial: Array) -> Array:
+        draws = Draws.for_trial(0, trial)
+        instance = env.instance(draws)
+        draws = draws.at(draws.integers("probe", horizon))
+        return test(env.means(instance, env.context(instance, draws)), draws)
+
+    return lax.map(in_trial, np.arange(_PROBES, dtype=np.uint32)).any()
 
 
 def measured(env: Environment, horizon: int) -> Environment:

@@ -83,6 +83,8 @@ class DrawnRuns:
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each run, so many rounds that their sum is normal and their phase lasts, or else 0;
         and that sum."""
+        if left[runs].max() < _SHORTEST_JUMP:
+            return np.zeros(len(runs), int), np.zeros(0)
         centred, start = round.outcomes - round.mean, self.spent[runs, None]
         covariance, rounds = centred.T * round.probabilities @ centred, left[runs].copy()
         while (rounds := rounds * (rounds >= _SHORTEST_JUMP)).any():
@@ -90,10 +92,8 @@ class DrawnRuns:
             margin = _JUMP_MARGIN * np.sqrt(rounds[:, None] * covariance.diagonal()[1:])
             ends = np.stack([drift.clip(None, 0) - margin, drift.clip(0) + margin], axis=1)
             ends = np.clip(ends, *(rounds[:, None, None] * x for x in _extremes(round)))
-            if not (
-                may_end := self._has_ended(start, start + ends, allowance).any(axis=1)
-                & (rounds > 0)
-            ).any():
+            may_end = self._has_ended(start, start + ends, allowance).any(axis=1) & (rounds > 0)
+            if not may_end.any():
                 break
             rounds[may_end] //= 2
         if not rounds.any():

@@ -99,11 +99,8 @@ def _violations(question: Question, round_of: RoundOf, seed: int) -> tuple[np.nd
         runs = DrawnRuns.start(question, lambda mask: tilted(round_of(mask)), sum(lengths), seed)
         runs.draws_all, worst = True, np.zeros(())
         for rounds in runs.periods(lengths):
-            sums = np.column_stack([runs.earned, runs.spent]).T
-            excess = constraints.uses(sums).T - np.asarray(constraints.rates, float) * rounds
-            size = abs(sums[[row.outcome for row in constraints.rows]]).T
-            rounding = 2 * np.finfo(constraints.bounds.dtype).eps * size
-            worst = np.maximum(worst, excess * (excess > rounding))
+            sums = np.vstack([runs.earned, runs.spent.T])
+            worst = np.maximum(worst, constraints.violation(sums, np.float64(rounds)).T)
         violation = violation + count * worst.mean(axis=0)
         met *= np.mean(~worst.any(axis=1)) ** count
     return violation, met

@@ -27,6 +27,10 @@ class Squares:
     def guessed(*shape: int) -> Squares:
         return Squares(jnp.full(shape, FIRST_NOISE**2, float), jnp.ones(shape[-1:]))
 
+    @property
+    def mean(self) -> Array:
+        return self.total / jnp.maximum(self.weight, 1e-30)
+
     def plus(self, square: Array, weight: Array, step: Array) -> Squares:
         """`step` is 1/n."""
         kept = 1 - step
@@ -78,8 +82,7 @@ class Noise:
     @property
     def variance(self) -> Array:
         """s². A few equal tosses look like no noise, so coins borrow that of a fair one."""
-        pooled = self.pooled.total / jnp.maximum(self.pooled.weight, 1e-30)
-        usual = jnp.where(self.is_coin, _FAIR_COIN, jnp.maximum(pooled, LEAST_NOISE**2))
+        usual = jnp.where(self.is_coin, _FAIR_COIN, jnp.maximum(self.pooled.mean, LEAST_NOISE**2))
         borrowed = (BORROWED * usual)[:, None] * self.scale**2
         own = (borrowed + self.own.total) / (BORROWED + self.own.weight)
         return jnp.maximum(own, (LEAST_NOISE * self.scale) ** 2)
@@ -91,8 +94,8 @@ class Noise:
 
         A coin's noise is known from its first toss.
         """
-        pooled = self.pooled.total / jnp.maximum(self.pooled.weight, 1e-30)
-        factor = jnp.where(self.is_coin, 1.0, jnp.sqrt(jnp.maximum(pooled / FIRST_NOISE**2, 1.0)))
+        ratio = jnp.maximum(self.pooled.mean / FIRST_NOISE**2, 1.0)
+        factor = jnp.where(self.is_coin, 1.0, jnp.sqrt(ratio))
         return jnp.broadcast_to(factor[:, None], self.largest.shape)
 
     def having_seen(self, values: Array, is_below: Array, played: Array) -> Noise:

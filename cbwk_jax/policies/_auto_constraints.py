@@ -17,9 +17,7 @@ from cbwk_jax.types import Decision, Feedback, Observation, Problem, Spec, compo
 
 STEP, FIRST_STEP, FIRST_DEVIATION = 0.3, 0.1, 0.5
 RESERVE = 0.5
-SUFFICIENT = (
-    0.25  # of what meeting the constraints would cost, that the objective counts as at least
-)
+SUFFICIENT = 0.25  # of the `least_sufficient` cost: the least size of a minimized objective
 MOST_FEATURES = 4  # that damp exploration, since one overlooked arm can put a bound out of reach
 URGENCY, MOST_URGENT = 0.7, 3.0
 

@@ -121,13 +121,17 @@ def _within_constraints(problem: Problem, means: Array, one_arm: bool) -> Array:
     return (jnp.arange(len(means)) == first_largest(closest)).astype(float)
 
 
+def _best_arm(means: Array, rate: Array) -> Array:
+    """As shares."""
+    return (jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))).astype(float)
+
+
 def _best_shares(means: Array, rate: Array, null_arm: bool) -> Array:
-    best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))
     shares = allocations.best_mix(means, rate)
     if null_arm:
         shares = shares.at[-1].add(jnp.maximum(1 - shares.sum(), 0.0))
     # With no null arm, the rounds that go unplayed are the last ones.
-    return jnp.where(shares.sum() > 0, shares / shares.sum(), best)
+    return jnp.where(shares.sum() > 0, shares / shares.sum(), _best_arm(means, rate))
 
 
 def _best_until_the_stop(
@@ -204,8 +208,7 @@ class BestMix(Unchanging):
             shares, end = _best_until_the_stop(problem, totals, self.one_arm)
             return Mixture(shares, means, ranks, *(None, None) if self.one_arm else (totals, end))
         if self.one_arm:
-            best = jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))
-            return Mixture(best.astype(float), means, ranks)
+            return Mixture(_best_arm(means, rate), means, ranks)
         return Mixture(_best_shares(means, rate, problem.spec.null_arm), means, ranks)
 
     def _paced(self, problem: Problem, state: Mixture, observation: Observation) -> Array:

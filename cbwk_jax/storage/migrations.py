@@ -20,6 +20,7 @@ import numpy as np
 from cbwk_jax import oracles, policies
 from cbwk_jax.benchmarks.solving import has_path
 from cbwk_jax.core import checks
+from cbwk_jax.core.component import parts_of
 from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import action_labels, variant_name
@@ -27,7 +28,7 @@ from cbwk_jax.core.traces import as_numpy, digest
 from cbwk_jax.data.events import Event, spec_from_json
 from cbwk_jax.engine.in_place import PackedBuffer
 from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.measuring import Measured
+from cbwk_jax.engine.measuring import Measured, in_any_round
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.oracles._bayes import Bayes
 from cbwk_jax.oracles._least_squares import LeastSquares
@@ -200,7 +201,7 @@ def command_may_share_context(stored: Manifest) -> bool:
 
 # ---- Results that a later correction changes. They open, but are not extended.
 
-_FLUID_ACCURACY, _PROBES = 1e-4, 1024
+_FLUID_ACCURACY = 1e-4
 _LAGRANGE_STEP = "lagrange_cbwlc's step"
 _DEFAULTS = "scales, skips and the benchmark's path"
 _NEW_RULES = "the rules of auto, bayes and best_mix"
@@ -213,24 +214,16 @@ def _came_before(correction: str, batches: list[Batch]) -> bool:
     return any(correction not in each for each in made)
 
 
-def _has_part(policy: Any, kind: type) -> bool:
-    parts = jax.tree.leaves(policy, lambda part: isinstance(part, kind))
-    return any(isinstance(part, kind) for part in parts)
-
-
 @partial(jax.jit, static_argnums=1)
 def _has_noisy_costs(env: Environment, horizon: int) -> jax.Array:
     """Whether any arm's observed cost is not its mean, in many trials and rounds."""
 
-    def differs(trial: jax.Array) -> jax.Array:
-        draws = Draws.for_trial(0, trial)
-        instance = env.instance(draws)
-        draws = draws.at(draws.integers("probe", horizon))
-        means, arms = env.means(instance, env.context(instance, draws)), jnp.arange(env.spec.n_arms)
+    def differs(means: jax.Array, draws: Draws) -> jax.Array:
+        arms = jnp.arange(env.spec.n_arms)
         seen = jax.vmap(env.observe, (1, 0, None), 1)(means, arms, env.noise(draws))
         return (abs(seen - means) > 1e-6 * abs(means))[1:].any()
 
-    return jax.lax.map(differs, np.arange(_PROBES, dtype=np.uint32)).any()
+    return in_any_round(differs, env, horizon)
 
 
 def _wrong_by_default(
@@ -239,7 +232,7 @@ def _wrong_by_default(
     """In words, if the same settings now give other numbers."""
     if not _came_before(_DEFAULTS, batches):
         return ""
-    spec, has_bayes = job.env.spec, _has_part(list(named.values()), Bayes)
+    spec, has_bayes = job.env.spec, parts_of(list(named.values()), Bayes)
     has_far_features = getattr(spec.scaling, "has_outliers", None) is not None
     stop, ranges = described["stop"].strip("'"), described.get("env.spec.ranges", "")
     lengths = span(np.array(json.loads(ranges)) if ranges.startswith("[") else spec.ranges)
@@ -262,7 +255,7 @@ def _wrong_lagrange_step(batches: list[Batch], job: Job, named: Mapping[str, Pol
     if not _came_before(_LAGRANGE_STEP, batches) or np.allclose(shares, shares[:, :1], 1e-6, 0):
         return ""
     for name, policy in named.items():
-        if _has_part(policy, LagrangeHedge):
+        if parts_of(policy, LagrangeHedge):
             return (
                 f"played {name!r} before the correction of {_LAGRANGE_STEP}, which was "
                 "wrong where budgets are unequal shares of their costs' ranges. Run the sweep in "
@@ -275,7 +268,7 @@ def _earlier_rules(batches: list[Batch], named: Mapping[str, Policy]) -> str:
     """In words, if a policy would now be played by another rule."""
     for name, policy in named.items() if _came_before(_NEW_RULES, batches) else ():
         is_mix = isinstance(policy, BestMix) and not policy.one_arm
-        if is_mix or _has_part(policy, Auto) or _has_part(policy, Bayes):
+        if is_mix or parts_of(policy, Auto) or parts_of(policy, Bayes):
             return f"played {name!r} before {_NEW_RULES} changed. Run the sweep in another folder"
     return ""
 
@@ -288,9 +281,8 @@ def may_play_otherwise(batches: list[Batch]) -> bool:
 def _earlier_learners(batches: list[Batch], named: Mapping[str, Policy]) -> str:
     """In words, if a policy now learns by another rule."""
     for name, policy in named.items() if _came_before(_LEARNERS, batches) else ():
-        parts = jax.tree.leaves(policy, lambda part: isinstance(part, Ridge))
-        has_ridge = any(isinstance(part, Ridge) and part.learns_noise for part in parts)
-        if has_ridge or _has_part(policy, Bayes) or _has_part(policy, Auto):
+        has_ridge = any(part.learns_noise for part in parts_of(policy, Ridge))
+        if has_ridge or parts_of(policy, Bayes) or parts_of(policy, Auto):
             return f"played {name!r} before {_LEARNERS} changed. Run the sweep in another folder"
     return ""
 
