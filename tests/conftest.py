@@ -150,11 +150,22 @@ def server():
         yield running
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(scope="session")
+def pooler(server):
+    if postgres.pgbouncer() is None:
+        pytest.skip("this needs PgBouncer")
+    with postgres.pooling(server) as port:
+        yield port
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "pgbouncer"])
 def store(request, tmp_path):
     """The place of an agent's store, of each kind."""
-    is_file = request.param == "sqlite"
-    return str(tmp_path / "agent.db") if is_file else request.getfixturevalue("server").database()
+    if request.param == "sqlite":
+        return str(tmp_path / "agent.db")
+    url = request.getfixturevalue("server").database()
+    is_pooled = request.param == "pgbouncer"
+    return f"{url}&port={request.getfixturevalue('pooler')}" if is_pooled else url
 
 
 @pytest.fixture(scope="session")

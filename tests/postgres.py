@@ -1,4 +1,4 @@
-"""A PostgreSQL server of the tests' own, reached by a socket in its folder."""
+"""A PostgreSQL server and a PgBouncer of the tests' own, reached by sockets in their folder."""
 
 import contextlib
 import glob
@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 USER = "nobody" if os.name == "posix" and os.geteuid() == 0 else None  # it refuses to run as root
@@ -15,6 +16,10 @@ USER = "nobody" if os.name == "posix" and os.geteuid() == 0 else None  # it refu
 def programs():
     found = [*sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")), shutil.which("initdb")]
     return next((Path(path).resolve().parent for path in found if path), None)
+
+
+def pgbouncer():
+    return shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 
 
 class Server:
@@ -54,6 +59,25 @@ def running():
             server.crash()
 
 
+@contextlib.contextmanager
+def pooling(server):
+    """In transaction mode, with fewer sessions than the tests have workers. It gives its port."""
+    folder, port = server.folder, 6432
+    (folder / "pool.ini").write_text(
+        f"[databases]\n* = host={folder} user=postgres\n[pgbouncer]\nunix_socket_dir = {folder}\n"
+        f"listen_port = {port}\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+        "server_login_retry = 0.1\n"
+    )
+    with subprocess.Popen([pgbouncer(), "-q", folder / "pool.ini"], user=USER, cwd=folder) as pool:
+        try:
+            while not (folder / f".s.PGSQL.{port}").exists():
+                assert pool.poll() is None
+                time.sleep(0.01)
+            yield port
+        finally:
+            pool.kill()
+
+
 def sql(store, statement):
     """Through the drivers alone, so that what it finds does not depend on our reader."""
     import sqlite3
@@ -61,7 +85,11 @@ def sql(store, statement):
     import psycopg
 
     is_url = "://" in store
-    connection = psycopg.connect(store, autocommit=True) if is_url else sqlite3.connect(store)
+    connection = (
+        psycopg.connect(store, autocommit=True, prepare_threshold=None)
+        if is_url
+        else sqlite3.connect(store)
+    )
     with contextlib.closing(connection):
         cursor = connection.execute(statement)
         rows = cursor.fetchall() if cursor.description else None

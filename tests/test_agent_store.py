@@ -151,21 +151,23 @@ def test_forked_workers_share_a_store_and_are_refused_without_one(store):
 
 def test_a_fork_that_runs_no_hooks_opens_its_own_connection(server):
     agent, backend = agent_of(store=server.database()), "SELECT pg_backend_pid()"
-    parents = agent._journal._database._run(backend, {})
+    parents = agent._journal._database.connection.run(backend, ())
     if not (child := ctypes.PyDLL(None).fork()):
         is_own = False
         try:
             agent.act(FEATURES[0], id="child")
-            is_own = agent._journal._database._run(backend, {}) != parents
+            is_own = agent._journal._database.connection.run(backend, ()) != parents
         finally:
             os._exit(not is_own)
     assert os.waitpid(child, 0)[1] == 0 and agent.open_ids == ["child"]
-    assert agent._journal._database._run(backend, {}) == parents
+    assert agent._journal._database.connection.run(backend, ()) == parents
 
 
 def test_a_full_disk_is_named_and_a_retry_books_once(tmp_path):
     agent = agent_of(budgets=1e6, store=tmp_path / "a.db", greatest_cost=1)
-    agent._journal._database._run("PRAGMA max_page_count = 1")  # it cannot shrink, only not grow
+    agent._journal._database.connection.run(
+        "PRAGMA max_page_count = 1"
+    )  # it cannot shrink, only not grow
     with pytest.raises(OSError, match="could not use the store .*a.db: database or disk is full"):
         for n in range(999):
             agent.act(FEATURES[0], id=str(n))
@@ -178,9 +180,9 @@ def test_a_full_disk_is_named_and_a_retry_books_once(tmp_path):
 def test_a_commit_whose_answer_is_lost_is_booked_once(store, is_written, monkeypatch):
     agent, commit = agent_of(PLAYERS["fixed"], store=store, greatest_cost=1), Database.commit
 
-    def lost(database):
+    def lost(database, *events):
         monkeypatch.undo()
-        commit(database) if is_written else None
+        commit(database, *events) if is_written else None
         raise OSError("lost")
 
     for call in [lambda: agent.act(FEATURES[0], id="a"), lambda: agent.learn("a", 1, [0.5, 0.25])]:

@@ -86,7 +86,7 @@ import cbwk_jax as cb
 assert all(jax.config.values[key] == value for key, value in before.items())
 assert environment == dict(os.environ) and not bridge.backends_are_initialized()
 heavy = {"chex", "llvmlite", "matplotlib", "optax", "pandas", "pyarrow", "scipy.stats", "xarray"}
-heavy |= {"psycopg", "sqlalchemy"}
+heavy |= {"psycopg"}
 assert not heavy & set(sys.modules)
 assert cb.use_all_cores() == len(jax.devices("cpu")) == cb.use_all_cores()
 """

@@ -9,11 +9,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-from cbwk_jax.agent import arms, calls, inputs, log_file, saving, status
-from cbwk_jax.agent import store as shared
+from cbwk_jax.agent import calls, changes, inputs, joining, log_file, opening, saving, status
 from cbwk_jax.agent.choices import Choice
 from cbwk_jax.agent.config import (
     AgentConfig,
@@ -21,21 +19,21 @@ from cbwk_jax.agent.config import (
     checked_changes,
     checked_config,
     checked_greatest,
+    transposed,
 )
-from cbwk_jax.agent.journal import Journal, fresh_id
+from cbwk_jax.agent.journal import Journal
+from cbwk_jax.agent.own_order import OwnOrder
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.agent.starting import new_rounds
-from cbwk_jax.agent.warm_start import checked_past
+from cbwk_jax.agent.store import Store
 from cbwk_jax.core import checks
-from cbwk_jax.core.labels import NULL_ARM
 from cbwk_jax.data.database import Database
-from cbwk_jax.data.events import FORMAT, Event, spec_as_json
-from cbwk_jax.types import Constraint, Policy, Scaling, Spec
+from cbwk_jax.data.places import checked_path
+from cbwk_jax.types import Constraint, Policy, Spec
 
 Place = str | os.PathLike[str]
 _SILENCE = (
-    "choices are expiring without a reward, and teach nothing. If silence means failure, as with "
-    "clicks, set default_reward=0. If rewards are only late, raise expire_after"
+    "choices are expiring without a reward, and teach nothing yet. If silence means failure, as "
+    "with clicks, set default_reward=0. If only a sample is graded, nothing is wrong"
 )
 
 
@@ -52,8 +50,9 @@ class Agent:
         budgets: A total for each resource, in order or by name. A budget of 0 leaves the free arms,
             and `math.inf` is no limit.
         seed: From 0 to 2³² − 1.
-        store: A SQLite file or a PostgreSQL URL. The same call creates it or joins it, and all who
-            join share the budgets and the outcomes.
+        store: A SQLite file, or a PostgreSQL URL or connection string. The same call creates it or
+            joins it, and all who join share the budgets and the outcomes.
+        name: Keeps this agent apart from others in the same store.
         every: `"hour"`, `"day"`, `"week"` or `"month"`. The `budgets` are then one period's.
         timezone: In which those periods begin, such as `"Europe/Paris"`.
         periods: As in `run_trials`, by requests.
@@ -64,12 +63,16 @@ class Agent:
         expire_after: So many more requests, or a `timedelta`. A choice that is still open is then
             closed, and until its cost comes, what it held counts as spent.
         default_reward: What a choice teaches if it expires without a reward; by default nothing.
+        default_cost: What it has cost if it expires without a cost; by default what it held.
         explore: The share of choices to make at random, so that the log can judge other policies.
             Expensive arms get less of it where the budgets are tight.
         past: Outcomes to learn from first, unpaid: a `read_log`, or arrays of
             `(features, arms, rewards, costs)`.
         encoder: From `envs.encoder` or a log. `act` then takes a row, and the agent keeps it.
-        log: Without a store, a `.jsonl` file that gains a line for each choice and outcome.
+        log: Without a store, a `.jsonl` file that gains a line for each choice and outcome. The
+            same call again carries on from it.
+        full_sync: Whether each call waits until the store or the log is on the disk. False is
+            faster, but a power cut may then lose the latest spending.
         clock: In place of `time.time`, for tests.
 
     Examples:
@@ -93,6 +96,7 @@ class Agent:
         seed: int = 0,
         *,
         store: Place | None = None,
+        name: str | None = None,
         every: str | None = None,
         timezone: str = "UTC",
         periods: int | None = None,
@@ -102,45 +106,45 @@ class Agent:
         greatest_cost: Any = None,
         expire_after: int | timedelta = 10_000,
         default_reward: float | None = None,
+        default_cost: Any = None,
         explore: float = 0.0,
         past: Any = None,
         encoder: Any = None,
         log: Place | None = None,
+        full_sync: bool = True,
         clock: Callable[[], float] | None = None,
     ) -> None:
         given: Any = horizon, budgets, seed, periods, carry_over, expire_after, explore, encoder
         given += greatest_cost, default_reward, every, timezone, constraints, minimize
-        config, now = checked_config(AgentConfig(spec, *given)), clock or time.time
-        config.checked_policy(policy)
+        config = checked_config(replace(AgentConfig(spec, *given), default_cost=default_cost))
+        call = config.checked_policy(policy), config, past, clock or time.time
         if store is not None and log is not None:
             raise ValueError("a store is its own log, which read_log reads; leave log out")
-        path = None if log is None else log_file.checked_log(log)
-        samples = None if past is None else checked_past(past, spec)
-        if samples is not None:
-            scaling = spec.scaling or Scaling.of(samples.features[:, None])
-            config = replace(config, spec=replace(spec, scaling=scaling), n_past=len(samples.arm))
-        if store is None:
-            rounds = new_rounds(policy, config, samples, now())
-            self._use(_journal(rounds, now, path, saving.new_position(), []))
-            return
-        if (database := Database(store)).start() is None:
-            shared.create(database, new_rounds(policy, config, samples, now()), now(), samples)
-        self._use(joined := shared.Store(database, policy, config.explore, now))
-        joined.check_settings(config)
-        joined.close()  # a server may fork next
+        if store is not None:
+            journal = opening.with_store(*call, Database(store, name, full_sync))
+        elif log is not None:
+            journal = opening.with_log(*call, log_file.checked_log(log), full_sync)
+        else:
+            journal = opening.alone(*call)
+        self._use(journal, joining.own_order(config, journal.rounds.config))
 
-    def _use(self, journal: Journal) -> Agent:
-        self._journal, self._saving, self._has_warned = journal, threading.Lock(), False
+    def _use(self, journal: Journal, order: OwnOrder | None = None) -> Agent:
+        self._journal, self._order = journal, order
+        self._saving, self._has_warned = threading.Lock(), False
         return self
 
     @property
     def _rounds(self) -> Rounds:
         return self._journal.rounds
 
+    def _config(self, rounds: Rounds) -> AgentConfig:
+        """With the arms in this worker's order."""
+        return self._order.view(rounds.config) if self._order else rounds.config
+
     @property
     def spec(self) -> Spec:
         """Its `arm_names` name the choices."""
-        return self._rounds.config.spec
+        return self._config(self._rounds).spec
 
     @property
     def rounds(self) -> int:
@@ -187,6 +191,7 @@ class Agent:
         *,
         id: str | None = None,
         available: Any = None,
+        greatest_cost: Any = None,
         row: int | None = None,
     ) -> Choice:
         """Choose an arm for one request.
@@ -197,21 +202,31 @@ class Agent:
             id: Your own name for the request. The same call again returns the same choice.
             available: `[A]` booleans, or a dict in which an arm that is not named is available.
                 The null arm always is.
+            greatest_cost: The most that this request can cost, in place of the agent's own and in
+                the same forms. An arm is left out unless that fits in every budget, and 0 always
+                fits.
             row: The context's, which only `resolving` with a forecast needs.
         """
         id = None if id is None else inputs.checked_own_id(id)
         with self._journal as rounds:
-            config = rounds.config
-            features = inputs.checked_features(config, features)
-            mask = config.every_action
+            order, stated = self._order, None
+            config = order.view(rounds.config) if order else rounds.config
+            features, mask = inputs.checked_features(config, features), config.offered
             if available is not None:
                 mask = inputs.checked_mask(config, available)
             if row is not None or rounds.compiled.sees_row:
                 row = checks.count("row", row, at_least=0)
-            choice = calls.act(self._journal, features, mask, row or 0, id)
+            if greatest_cost is not None:
+                table: Any = checked_greatest(greatest_cost, config.spec, config.retired)
+                stated = transposed(order.rows(table).tolist() if order else table)
+            if order:
+                features, mask = order.features(features), order.mask(mask)
+            choice = calls.act(self._journal, features, mask, row or 0, id, stated)
+            if order:
+                choice = order.choice(choice)
         if rounds.counts.missing_rewards and not self._has_warned:
             self._has_warned = True
-            if config.default_reward is None:
+            if config.default_reward is None and not (config.spec.auction and config.default_cost):
                 warnings.warn(_SILENCE, stacklevel=2)
         return choice
 
@@ -219,13 +234,27 @@ class Agent:
         """Report a choice's reward, its `cost` in each resource, or both.
 
         The same values again are harmless, and other values raise ValueError. A cost is booked
-        even if its choice has expired or was cancelled.
+        even if its choice has expired or was cancelled, and an outcome teaches however late it is.
         """
         if type(id) is not int:
             id = inputs.checked_id(id)
         with self._journal as rounds:
             reward, cost = inputs.checked_outcome(rounds.config, reward, cost)
             warning = calls.learn(self._journal, id, reward, cost)
+        if warning:
+            warnings.warn(warning, stacklevel=2)
+
+    def correct(self, id: int | str, *, cost: Any) -> None:
+        """Replace a cost that was booked, in the period of its choice.
+
+        The accounts and the log take the new one. What the policy has learned from the old stays.
+        """
+        id = inputs.checked_id(id)
+        if cost is None:
+            raise ValueError("correct needs a cost")
+        with self._journal as rounds:
+            checked: Any = inputs.checked_outcome(rounds.config, None, cost)[1]
+            warning = calls.correct(self._journal, id, checked)
         if warning:
             warnings.warn(warning, stacklevel=2)
 
@@ -236,21 +265,19 @@ class Agent:
             calls.cancel(self._journal, id)
 
     def add_arm(self, name: str, *, greatest_cost: Any = None) -> int:
-        """Add an untried arm, unless it is there already, and return its index.
+        """Add an untried arm or offer a retired one again, and return its index.
 
-        It needs a `greatest_cost` if the others have one. The null arm stays the last.
+        It needs a `greatest_cost` if the others have one. An arm that is on offer is left as it
+        is, and the null arm stays the last.
         """
-        if not isinstance(name, str) or name in ("", NULL_ARM):
-            raise ValueError(f"an arm's name must be a str other than {NULL_ARM}, got {name!r}")
+        changes.add_arm(self._journal, name, greatest_cost)
         with self._journal as rounds:
-            data, copy = _new_arm(rounds.config, name, greatest_cost), replace(rounds)
-        if data:  # it compiles outside the lock, so that no request waits for that
-            arms.grown(copy, *data)
-        with self._journal as rounds:
-            if data := _new_arm(rounds.config, name, greatest_cost):
-                own = {"format": FORMAT, "spec": spec_as_json(data[0]), "greatest_cost": data[1]}
-                self._journal.record(Event("arm", self._journal.now(), None, own))
-            return rounds.config.actions[name]
+            return self._config(rounds).actions[name]
+
+    def retire_arm(self, name: str) -> None:
+        """Offer this arm no more. It keeps its index, and its choices can still be reported."""
+        with self._journal:
+            changes.retire_arm(self._journal, name)
 
     def revise(
         self,
@@ -260,21 +287,32 @@ class Agent:
         greatest_cost: Any = None,
         expire_after: int | timedelta | None = None,
         default_reward: float | None = None,
+        default_cost: Any = None,
+        constraints: Sequence[Constraint] | None = None,
     ) -> None:
         """Change the forecast or these settings, for all workers. What is not given stays.
 
         Args:
             horizon: The requests to expect in all, counted from the start or from the last refill.
             budgets: As for a new agent. They replace this period's too, and its spending stands.
-            greatest_cost: As for a new agent, like `expire_after` and `default_reward`.
+                A budget of 0 also gives up what was carried over.
+            greatest_cost: As for a new agent, like `expire_after` and the two defaults.
+            constraints: In place of all the present ones, and over the whole of this period.
         """
-        given = {"budgets": budgets, "greatest_cost": greatest_cost}
-        given |= {"expire_after": expire_after, "default_reward": default_reward}
+        given = {"budgets": budgets, "greatest_cost": greatest_cost, "expire_after": expire_after}
+        given |= {"default_reward": default_reward, "default_cost": default_cost}
+        given = {
+            name: x for name, x in (given | {"constraints": constraints}).items() if x is not None
+        }
+        if constraints is not None:
+            changes.compile_for_constraints(self._journal, constraints)
         with self._journal as rounds:
             if horizon is not None:
                 horizon = checks.count("horizon", horizon, at_least=rounds.config.periods)
-            changes = {name: value for name, value in given.items() if value is not None}
-            calls.revise(self._journal, horizon, checked_changes(rounds.config.spec, changes))
+            found = checked_changes(self._config(rounds), given)
+            if self._order and greatest_cost is not None:
+                found["greatest_cost"] = self._order.rows(found["greatest_cost"]).tolist()
+            changes.revise(self._journal, horizon, found)
 
     def refill(self, budgets: Any = None, *, horizon: int | None = None) -> None:
         """Begin a new period now, by default with the same budgets.
@@ -289,7 +327,7 @@ class Agent:
                 rule = f"every={config.every!r}" if config.every else f"periods={config.periods}"
                 raise ValueError(f"this agent refills by itself, since it has {rule}")
             given = config.budgets if budgets is None else budgets
-            calls.refill(self._journal, checked_budgets(given, config.spec), horizon)
+            changes.refill(self._journal, checked_budgets(given, config.spec), horizon)
 
     def close(self) -> None:
         """Close the connection to the store, if there is one. The next call opens it again."""
@@ -297,10 +335,11 @@ class Agent:
 
     def save(self, path: Place) -> None:
         """Write all that it knows, open choices included, whole or not at all."""
+        path = checked_path("path", path)
         with self._saving:
             with self._journal as rounds:
                 contents = saving.contents(rounds, self._journal.position())
-            saving.write(Path(path), contents)
+            saving.write(path, contents)
 
     @classmethod
     def open(
@@ -308,14 +347,16 @@ class Agent:
         store: Place,
         policy: Policy,
         *,
+        name: str | None = None,
         explore: float | None = None,
+        full_sync: bool = True,
         clock: Callable[[], float] | None = None,
     ) -> Agent:
         """Join a store with its own settings. A new policy first learns from all its events."""
         if explore is not None:
             explore = float(checks.number("explore", explore, at_least=0, at_most=1))
         checks.kind("policy", policy, Policy, "policies.auto()")
-        joined = shared.Store(Database(store), policy, explore, clock or time.time)
+        joined = Store(Database(store, name, full_sync), policy, explore, clock or time.time)
         return cls.__new__(cls)._use(joined)
 
     @classmethod
@@ -326,6 +367,8 @@ class Agent:
         *,
         log: Place | None = None,
         store: Place | None = None,
+        name: str | None = None,
+        full_sync: bool = True,
         clock: Callable[[], float] | None = None,
     ) -> Agent:
         """Carry on from `save`, and from what its log has recorded since.
@@ -337,42 +380,9 @@ class Agent:
             policy: The one that it was saved with.
             log: The file to go on logging to.
             store: A new store to move into. The same call again joins it.
-            clock: As for a new agent.
+            name: As for a new agent, like `full_sync` and `clock`.
         """
-        stored, now = saving.read(Path(path)), clock or time.time
-        file, position = None if log is None else log_file.checked_log(log), dict(stored.log)
-        database = None if store is None else Database(store)
-        if database is None or database.start() is None:
-            rounds = stored.rounds(policy)
-            for each in filter(None, dict.fromkeys([position["path"], file and str(file)])):
-                own = position["agent"], position["number"]
-                position["number"] = log_file.recover(rounds, Path(each), *own)
-            rounds.next_id = max(rounds.next_id, fresh_id())
-            if database is None:
-                earlier = [] if position["number"] else stored.earlier
-                return cls.__new__(cls)._use(_journal(rounds, now, file, position, earlier))
-            shared.create(database, rounds, now(), origin=stored.hash, earlier=stored.earlier)
-        if (start := database.start()) is None or start.data["origin"] != stored.hash:
-            raise ValueError(f"the store {database.name} holds another agent than {path}")
-        return cls.__new__(cls)._use(shared.Store(database, policy, None, now))
-
-
-def _journal(
-    rounds: Rounds, now: Callable[[], float], log: Path | None, position: Any, earlier: list[Event]
-) -> Journal:
-    if log is not None:
-        return log_file.LogFile(rounds, now, log, position["agent"], position["number"], earlier)
-    journal = Journal(now)
-    journal.rounds = rounds
-    return journal
-
-
-def _new_arm(config: AgentConfig, name: str, greatest: Any) -> tuple[Spec, Any] | None:
-    """The spec with this arm, and its greatest costs; None if it has the arm already."""
-    if name in config.actions:
-        return None
-    if (greatest is None) != (config.greatest_cost is None):
-        raise ValueError("a new arm needs a greatest_cost if the others have one, and only then")
-    alone = replace(config.spec, n_arms=1, arm_names=(name,))
-    stated = checked_greatest(greatest, alone)
-    return arms.spec_with_arm(config, name), stated and stated[0]
+        path, file = checked_path("path", path), None if log is None else log_file.checked_log(log)
+        database = None if store is None else Database(store, name, full_sync)
+        journal = opening.from_saved(path, policy, clock or time.time, file, database, full_sync)
+        return cls.__new__(cls)._use(journal)

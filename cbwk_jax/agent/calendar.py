@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
-LENGTHS = ("hour", "day", "week", "month")
+LENGTHS = {"hour": 3600, "day": 86_400, "week": 604_800, "month": 2_629_746}  # mean seconds
 _BINS = 48  # into which a period is cut
 _PRIOR_REQUESTS = 20  # the weight of the usual level against the arrivals
 _EVEN_SHARE = 0.1  # of the profile, so that no hour is thought to be empty
@@ -31,6 +31,11 @@ def period_around(now: float, every: str, timezone: str) -> tuple[float, float]:
     return begins, ends
 
 
+def periods_between(first: float, second: float, every: str) -> int:
+    """From one period's start to another's. Their lengths differ too little to round wrongly."""
+    return round((second - first) / LENGTHS[every])
+
+
 @dataclass(slots=True)
 class Arrivals:
     """The requests of the period from `start` to `end`, which has been watched `since` then.
@@ -41,6 +46,9 @@ class Arrivals:
         profile: The share of a period's requests that has fallen into each bin.
         n_periods: How many whole periods the profile is from.
         check_round: The forecast is checked in this round, or at `check_time`.
+        jumped_from: The end of the period that the latest jump over whole periods closed.
+        longest_jump: In periods. No more budgets than that can be owed to a wrong clock.
+        taken_back: The periods whose budgets were taken back when the time last went back.
     """
 
     start: float
@@ -52,6 +60,9 @@ class Arrivals:
     n_periods: int = 0
     check_round: int = 0
     check_time: float = 0.0
+    jumped_from: float = 0.0
+    longest_jump: int = 0
+    taken_back: int = 0
 
     def _place(self, now: float) -> float:
         return min(max(_BINS * (now - self.start) / (self.end - self.start), 0.0), _BINS - 1e-9)

@@ -1,17 +1,19 @@
-"""What an agent does when it is called, and the events that it records. The journal is entered."""
+"""What an agent does when it is called. Each function runs under the journal's lock, and records
+its events there."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import warnings
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from cbwk_jax.agent.calendar import period_around
+from cbwk_jax.agent.accounts import Stated
 from cbwk_jax.agent.choices import CANCELLED, REMEMBERED, Choice, KeptChoice
-from cbwk_jax.agent.config import LONGEST_WAIT
+from cbwk_jax.agent.config import LONGEST_WAIT, transposed
 from cbwk_jax.agent.journal import Journal
+from cbwk_jax.agent.periods import calendar_at
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.data.events import Event, Id
 
@@ -20,6 +22,10 @@ _TOO_EXPENSIVE = "a cost passed greatest_cost, so the budget may not hold"
 _FAR = (
     "an outcome of the arm {!r} was far outside the spec's range. It is booked in full, but may "
     "teach less than that; status() counts such outcomes"
+)
+_WRONG_CLOCK = (
+    "the clocks of this agent's workers disagree, or one has jumped. The budgets allow for that, "
+    "and status() counts it under clock_jumps"
 )
 
 
@@ -31,27 +37,45 @@ def _expire(journal: Journal, now: float, is_request: bool) -> None:
         is_due = config.expire_seconds is not None and now - choice.time >= config.expire_seconds
         if not (is_due or (is_request and rounds.clock.round - choice.round >= wait)):
             return
-        known = {"reward": choice.reported("reward"), "held": choice.held}
-        journal.record(Event("expiry", now, id, known | {"default_reward": config.default_reward}))
+        data = {"reward": choice.reported("reward"), "held": choice.held}
+        data["default_reward"] = config.default_reward
+        if config.default_cost and choice.cost is None and choice.arm < config.spec.n_arms:
+            data["default_cost"] = config.default_cost
+            if config.spec.auction and config.default_reward is None and not config.default_cost[0]:
+                data["default_reward"] = 0.0  # a bid that cost nothing was lost
+        journal.record(Event("expiry", now, id, data))
 
 
 def _follow_calendar(journal: Journal, now: float) -> None:
     rounds, config, arrivals = journal.rounds, journal.rounds.config, journal.rounds.arrivals
-    assert arrivals and config.every
-    clock, end, n = rounds.clock, arrivals.end, 0
-    while now >= end:
-        (start, end), n = period_around(end, config.every, config.timezone), n + 1
-    if n:
+    assert arrivals
+    clock = rounds.clock
+    if now >= arrivals.end:
+        n, period = calendar_at(rounds, now)
         budgets = [amount * (n if config.carry_over else 1) for amount in config.budgets]
         data = {"budgets": budgets, "horizon": clock.forecast(config.horizon)}
-        journal.record(Event("period", now, None, data | {"start": start, "end": end}))
+        journal.record(Event("period", now, None, data | period))
     if left := arrivals.revised(now, clock.round, clock.end - clock.round):
         journal.record(Event("forecast", now, None, {"horizon": clock.round - clock.start + left}))
+
+
+def _despite_a_wrong_clock(journal: Journal, reading: float, tolerance: float) -> float:
+    rounds = journal.rounds
+    if (verdict := rounds.time.verdict(reading, tolerance)) is None:
+        return rounds.time.latest
+    time, data = verdict
+    if rounds.arrivals and abs((found := calendar_at(rounds, time))[0]) > 1:
+        data |= found[1]
+    journal.record(Event("clock", time, None, data))
+    warnings.warn(_WRONG_CLOCK, stacklevel=2)
+    return time if data["verdict"] == "ignored" else reading
 
 
 def keep_time(journal: Journal, is_request: bool = False) -> float:
     """Do what has fallen due, and return the time."""
     now, rounds = journal.now(), journal.rounds
+    if (tolerance := rounds.config.tolerance) and not rounds.time.trusts(now, tolerance):
+        now = _despite_a_wrong_clock(journal, now, tolerance)
     if rounds.open:
         _expire(journal, now, is_request)
     if rounds.arrivals:
@@ -59,12 +83,15 @@ def keep_time(journal: Journal, is_request: bool = False) -> float:
     return now
 
 
-def _choice_event(rounds: Rounds, id: Id | None, row: int, now: float) -> Event:
+def _choice_event(rounds: Rounds, id: Id | None, row: int, now: float, stated: Stated) -> Event:
     config, masks, data = rounds.config, rounds.compiled.masks.tobytes(), dict[str, Any]()
     if id is not None:
         choice, (_, *estimates, _) = rounds.open[id], rounds.compiled.decision.read()
         data = {"arm": config.labels[choice.arm], "probability": choice.probability}
         data |= {"estimates": estimates, "held": choice.held, "period": choice.opening}
+        data["round"] = choice.round
+        if not config.spec.shared_context:
+            data["n_arms"] = config.spec.n_arms
         if choice.fingerprint is not None:
             data["fingerprint"] = choice.fingerprint
         if rounds.compiled.explored:
@@ -75,6 +102,8 @@ def _choice_event(rounds: Rounds, id: Id | None, row: int, now: float) -> Event:
         data["unaffordable"] = [name for name, is_there, fits in arms if is_there and not fits]
     if row:
         data["row"] = row
+    if stated:
+        data["greatest_cost"] = transposed(stated)
     kind = "refusal" if id is None else "choice"
     return Event(kind, now, id, data, rounds.compiled.features.tobytes())
 
@@ -88,15 +117,20 @@ def _made_before(id: str, choice: KeptChoice, fingerprint: int) -> Choice:
 
 
 def act(
-    journal: Journal, features: np.ndarray, available: bytes, row: int, id: Id | None
+    journal: Journal,
+    features: np.ndarray,
+    available: bytes,
+    row: int,
+    id: Id | None,
+    stated: Stated,
 ) -> Choice:
     rounds, fingerprint = journal.rounds, None
     if isinstance(id, str):
         fingerprint = xxhash.xxh32_intdigest(features.astype(np.float32).tobytes())
         if earlier := rounds.open.get(id) or journal.closed_choice(id):
             return _made_before(id, earlier, fingerprint)
-    now = keep_time(journal, True) if rounds.open or rounds.arrivals else journal.now()
-    choice = rounds.choose(available, rounds.begin(features, row, now), now)
+    now = keep_time(journal, True) if rounds.open or rounds.config.tolerance else journal.now()
+    choice = rounds.choose(available, rounds.begin(features, row, now, stated), now, stated)
     if choice is None:
         id = None
     else:
@@ -104,7 +138,7 @@ def act(
         rounds.open[id] = choice
     rounds.next_id += 1
     if journal.events is not None:
-        journal.events.append(_choice_event(rounds, id, row, now))
+        journal.events.append(_choice_event(rounds, id, row, now, stated))
     return (
         _NOTHING if choice is None else tuple.__new__(Choice, (id, choice.arm, choice.probability))
     )
@@ -122,15 +156,19 @@ def _if_new(id: Id, choice: KeptChoice, part: str, value: Any) -> Any:
     if value is None or (before := choice.reported(part)) is None:
         return value
     if before != value:
-        raise ValueError(f"choice {id!r} has the {part} {before} already, so it cannot be {value}")
+        advice = "; correct() replaces a cost" * (part == "cost")
+        raise ValueError(
+            f"choice {id!r} has the {part} {before} already, so it cannot be {value}{advice}"
+        )
     return None
 
 
-def _record_late(journal: Journal, id: Id, choice: KeptChoice, news: dict[str, Any]) -> None:
+def _record_news(
+    journal: Journal, kind: str, id: Id, choice: KeptChoice, news: dict[str, Any]
+) -> None:
     data = {"arm": journal.rounds.config.labels[choice.arm], "period": choice.opening}
-    if journal.rounds.tally and choice.fate != CANCELLED:
-        data["counted"] = choice.counted
-    journal.record(Event("late", journal.now(), id, data | {"booked": choice.booked} | news))
+    data |= {"round": choice.round, "booked": choice.booked}
+    journal.record(Event(kind, journal.now(), id, data | news))
 
 
 def _parts(reward: float | None, cost: list[float] | None) -> dict[str, Any]:
@@ -147,7 +185,7 @@ def learn(journal: Journal, id: Id, reward: float | None, cost: list[float] | No
             return None
     too_expensive, far = rounds.counts.above_greatest_cost, rounds.outliers.count
     if open is None:
-        _record_late(journal, id, choice, _parts(reward, cost))
+        _record_news(journal, "late", id, choice, _parts(reward, cost))
     else:
         rounds.hear(id, reward, cost)
         if journal.events is not None:
@@ -155,6 +193,15 @@ def learn(journal: Journal, id: Id, reward: float | None, cost: list[float] | No
     if rounds.counts.above_greatest_cost > too_expensive:
         return _TOO_EXPENSIVE
     return _FAR.format(rounds.config.labels[choice.arm]) if rounds.outliers.count > far else None
+
+
+def correct(journal: Journal, id: Id, cost: list[float]) -> str | None:
+    choice = journal.rounds.open.get(id) or _closed(journal, id)
+    if choice.cost is None:
+        return learn(journal, id, None, cost)
+    if choice.booked != cost:
+        _record_news(journal, "correction", id, choice, {"cost": cost})
+    return None
 
 
 def cancel(journal: Journal, id: Id) -> None:
@@ -166,21 +213,4 @@ def cancel(journal: Journal, id: Id) -> None:
     if open:
         journal.record(Event("cancellation", journal.now(), id, {}))
     else:
-        _record_late(journal, id, choice, {"is_cancelled": True})
-
-
-def refill(journal: Journal, budgets: list[float], horizon: int | None) -> None:
-    rounds = journal.rounds
-    horizon = horizon or rounds.clock.forecast(rounds.config.horizon)
-    journal.record(Event("period", journal.now(), None, {"budgets": budgets, "horizon": horizon}))
-
-
-def revise(journal: Journal, horizon: int | None, changes: dict[str, Any]) -> None:
-    now, rounds = keep_time(journal), journal.rounds
-    if changes:
-        settings = replace(rounds.config, **changes).settings()
-        data = {"settings": settings, "has_budgets": "budgets" in changes}
-        journal.record(Event("settings", now, None, data))
-    if horizon:
-        usual = {"usual": horizon} if rounds.arrivals else {}
-        journal.record(Event("forecast", now, None, {"horizon": horizon} | usual))
+        _record_news(journal, "late", id, choice, {"is_cancelled": True})

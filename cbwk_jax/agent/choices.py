@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from cbwk_jax.agent.accounts import UNITS, Reservations
+from cbwk_jax.agent.account import UNITS
 from cbwk_jax.data.events import Id
 
 REMEMBERED = 10_000  # closed choices of each kind
 EXPIRED, CANCELLED = "expired", "cancelled"
+# For each account: its number, and what one choice has held and estimated in it.
+Reservations = list[tuple[int, int, int]]
 
 
 class Choice(NamedTuple):
@@ -33,7 +35,11 @@ class KeptChoice:
             are the targets of the samples that must teach nothing.
         fingerprint: A hash of its features, if its id is the caller's.
         fate: `EXPIRED` or `CANCELLED`, if it closed without a whole outcome.
-        sample: The bytes of its `PendingSample`, once its round has ended and while it is open.
+        is_stated: Whether its request stated the greatest costs.
+        default_reward: What stands for a reward that is missing once it has expired, like the
+            `default_cost`.
+        sample: The bytes of its `PendingSample`, from the end of its round until nothing more can
+            be learned from it.
     """
 
     arm: int
@@ -48,6 +54,9 @@ class KeptChoice:
     outliers: dict[str, Any] | None = None
     fingerprint: int | None = None
     fate: str | None = None
+    is_stated: bool = False
+    default_reward: float | None = None
+    default_cost: list[float] | None = None
     sample: bytes = b""
 
     def reported(self, part: str) -> Any:
@@ -59,21 +68,22 @@ class KeptChoice:
 
     @property
     def booked(self) -> list[float]:
-        """What stands in the accounts for a closed choice whose cost has not come."""
-        return [0.0 if self.fate == CANCELLED else held for held in self.held]
+        """What stands in the accounts, once its cost has come or it has closed."""
+        if self.cost is not None:
+            return self.reported("cost")
+        return self.default_cost or [0.0 if self.fate == CANCELLED else x for x in self.held]
 
     @property
-    def counted(self) -> float:
-        """The reward that stands in the constraints' tally."""
-        return self.reward_estimate if self.reward is None else self.reported("reward")
+    def counted(self) -> float | None:
+        """The reward that stands in the counts, if one does."""
+        return self.default_reward if self.reward is None else self.reported("reward")
 
     def as_json(self) -> list[Any]:
         return [*_plain_fields(self), self.sample.hex()]
 
     @staticmethod
     def from_json(*stored: Any) -> KeptChoice:
-        given: list[Any] = [*stored[:-1], bytes.fromhex(stored[-1])]
-        return KeptChoice(*given)
+        return replace(KeptChoice(*stored[:-1]), sample=bytes.fromhex(stored[-1]))
 
 
 _plain_fields = operator.attrgetter(*(x.name for x in fields(KeptChoice)[:-1]))
@@ -88,7 +98,9 @@ class ClosedChoices:
     unpaid: Choices = field(default_factory=OrderedDict)
 
     def add(self, id: Id, choice: KeptChoice) -> None:
-        choice.sample, own = b"", self.unpaid
+        own = self.unpaid
+        if choice.fate != EXPIRED:
+            choice.sample = b""
         if choice.cost is not None:
             choice.reservations, own = [], self.paid
         own[id] = choice
@@ -103,3 +115,6 @@ class ClosedChoices:
 
     def get(self, id: Id) -> KeptChoice | None:
         return self.paid.get(id) or self.unpaid.get(id)
+
+    def values(self) -> list[KeptChoice]:
+        return [*self.paid.values(), *self.unpaid.values()]

@@ -41,7 +41,7 @@ class CompiledPolicy:
                 whole,
                 whole,
                 each,
-                np.zeros(2 + len(each)) if spec.constraints else None,
+                np.zeros(3 + len(each)) if spec.constraints else None,
             ),
             (Decision, whole, 0.0, each, 0.0),
             (EarlyFeedback, 0.0, each, flag, flag),
@@ -49,6 +49,7 @@ class CompiledPolicy:
         self.request, self.moment, self.decision, self.feedback = buffers = [
             PackedBuffer(kind(*fields)) for kind, *fields in kinds
         ]
+        problem = replace(problem, greatest_cost=np.full((len(each), spec.n_arms), np.inf))  # type: ignore[arg-type]
         self.usual_costs, self.explored, exploration = None, None, None
         if config.explore:
             self.usual_costs = PackedBuffer(np.zeros((spec.n_resources, spec.n_arms)))
@@ -65,6 +66,7 @@ class CompiledPolicy:
         self.sample, self.features = PackedBuffer(sample), np.asarray(agent.request.features)
         self.masks = self.request.memory[self.features.nbytes :]
         self.agent = agent = replace(agent, state=blank(state), sample=self.sample.arrays)
+        self.is_capped = True  # as it may be after a load
 
         self.targets, self.sees_row = sample_targets(live, problem), live.sees_row
         self.refits, self.replans = due_rounds(live, problem)
@@ -87,6 +89,11 @@ class CompiledPolicy:
         wanted = np.where(rate > 1e-30, rate * self.agent.problem.horizon, budgets)
         change[:], budgets[:] = change * (wanted / budgets), wanted
 
+    def cap(self, stated: list[list[float]] | None) -> None:
+        """Show the policy the greatest costs `[K, A]` of the request, or that it has none."""
+        np.asarray(self.agent.problem.greatest_cost)[...] = stated or np.inf
+        self.is_capped = stated is not None
+
     def start(self, rounds_left: int, remaining: list[float]) -> None:
         totals = self.agent.moment.totals
         self.moment.write(
@@ -95,16 +102,22 @@ class CompiledPolicy:
         bound(steps.start, self.agent)()
 
     def learn(
-        self, targets: Sequence[str], reward: float, cost: Sequence[float], observed: bool
+        self,
+        targets: Sequence[str],
+        reward: float,
+        cost: Sequence[float],
+        observed: bool,
+        is_first: bool = True,
     ) -> None:
         """From the outcome of the choice whose pending sample is in the buffer."""
-        self.feedback.write(reward, *cost, observed, True)
+        self.feedback.write(reward, *cost, observed, is_first)
         for each in targets:
             self._learn[each]()
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that changes. They are numbered, so that a saved agent names no private field."""
-        groups = {"budgets": self.agent.problem.budgets} | {
+        groups = {name: getattr(self.agent.problem, name) for name in ("budgets", "greatest_cost")}
+        groups |= {
             name: getattr(self.agent, name)
             for name in ("change", "request", "moment", "decision", "state", "sample")
         }

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import reprlib
 import zoneinfo
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -12,19 +14,23 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.agent import calendar, outliers
-from cbwk_jax.agent.accounts import UNITS
+from cbwk_jax.agent.account import UNITS
 from cbwk_jax.agent.steps import as_live
+from cbwk_jax.agent.timekeeping import LEAST_TOLERANCE
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import action_labels, arm_labels, by_name, by_resource, is_labelled
 from cbwk_jax.data._encoder import Encoder
-from cbwk_jax.data.events import cost_keys, features_shape
+from cbwk_jax.data.events import features_shape
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, one_budget, with_constraints
 from cbwk_jax.types import Constraint, Policy, Problem, Spec
 
 LONGEST_WAIT = 10**6  # requests, and so open choices
 LARGEST = 1e15  # a value past this would overflow the policy's sums
-_NOT_SETTINGS = ("spec", "encoder", "explore", "n_past")
+CHANGEABLE = (
+    "budgets", "greatest_cost", "default_reward", "default_cost", "expire_after", "constraints"
+)  # fmt: skip
+_NOT_SETTINGS = ("spec", "encoder", "explore", "n_past", "retired")
 
 
 @dataclass(frozen=True)
@@ -51,15 +57,12 @@ class AgentConfig:
     minimize: str | None = None
     expire_seconds: float | None = None
     n_past: int = 0
+    default_cost: list[float] | None = None
+    retired: Sequence[str] = ()
 
     def settings(self) -> dict[str, Any]:
         """Those that all workers share, as JSON holds them."""
         return {x: getattr(self, x) for x in self.__dataclass_fields__ if x not in _NOT_SETTINGS}
-
-    @staticmethod
-    def layout(spec: Spec) -> dict[str, Any]:
-        sizes = {"features": features_shape(spec), "resources": cost_keys(spec)}
-        return {"arms": action_labels(spec), **sizes}
 
     def problem(self) -> Problem:
         horizon = checks.count("horizon", self.horizon)
@@ -92,7 +95,7 @@ class AgentConfig:
         """For each resource, the list of the arms' greatest costs, or None."""
         if self.greatest_cost is None:
             return [None] * len(self.budgets)
-        return np.transpose(self.greatest_cost).tolist()
+        return transposed(self.greatest_cost)
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -106,6 +109,24 @@ class AgentConfig:
     def every_action(self) -> bytes:
         return bytes([1] * self.spec.n_actions)
 
+    def without(self, arms: Sequence[str]) -> bytes:
+        """For each action, whether it is none of these."""
+        return bytes(name not in arms for name in self.labels) if arms else self.every_action
+
+    @functools.cached_property
+    def offered(self) -> bytes:
+        return self.without(self.retired)
+
+    @functools.cached_property
+    def tolerance(self) -> float | None:
+        """The seconds by which a clock may be off. It is None if nothing goes by the time."""
+        spans = calendar.LENGTHS.get(self.every or ""), self.expire_seconds
+        return max(min(filter(None, spans)), LEAST_TOLERANCE) if any(spans) else None
+
+    @functools.cached_property
+    def reward_scale(self) -> float:
+        return float(self.spec.scales[0])
+
     @functools.cached_property
     def features_shape(self) -> tuple[int, ...]:
         return features_shape(self.spec)
@@ -115,14 +136,33 @@ class AgentConfig:
         return outliers.fences(self.spec)
 
 
-def checked_greatest(greatest: Any, spec: Spec) -> list[list[float]] | None:
+def by_arm(what: str, given: Any, spec: Spec, retired: Sequence[str], absent: Any = 0.0) -> Any:
+    """As `by_name`, but retired arms may be left out."""
+    if retired and is_labelled(given):
+        given = dict.fromkeys(retired, absent) | {str(name): x for name, x in given.items()}
+    return by_name(what, given, arm_labels(spec))
+
+
+def checked_greatest(
+    greatest: Any, spec: Spec, retired: Sequence[str] = ()
+) -> list[list[float]] | None:
     """`[A, K]`. Labels may be the arms' or the resources', or one inside the other."""
     a, k, arms, what = spec.n_arms, spec.n_resources, arm_labels(spec), "greatest_cost"
 
-    def of_one(value: Any, n: int) -> np.ndarray:
-        if (shape := checks.array(what, value, at_least=0).shape) not in ((), (n,)):
-            raise ValueError(f"each entry of {what} must be 1 or {n} numbers, got {list(shape)}")
-        return np.broadcast_to(np.asarray(value, float), n)
+    def numbers(value: Any) -> np.ndarray:
+        """A request may state them, so the usual ones pass in a few steps."""
+        with contextlib.suppress(TypeError, ValueError):
+            found = np.asarray(value)
+            if found.dtype.kind in "iuf" and all(0 <= x < LARGEST for x in found.ravel().tolist()):
+                return found.astype(float)
+        checks.array(what, value, at_least=0)
+        return np.asarray(value, float)
+
+    def of_one(value: Any, n: int) -> list[float]:
+        if (found := numbers(value)).shape not in ((), (n,)):
+            shape = list(found.shape)
+            raise ValueError(f"each entry of {what} must be 1 or {n} numbers, got {shape}")
+        return found.tolist() if found.ndim else [found.item()] * n
 
     if greatest is None:
         return None
@@ -130,28 +170,48 @@ def checked_greatest(greatest: Any, spec: Spec) -> list[list[float]] | None:
         keys = set(map(str, greatest.keys()))
         if keys & set(arms) or len(keys) != k:
             own = {name: value for name, value in greatest.items() if str(name) in arms}
-            rows = (by_resource(what, x, spec.resource_names, k) for x in by_name(what, own, arms))
-            return [of_one(row, k).tolist() for row in rows]
+            rows = by_arm(what, own, spec, retired)
+            return [of_one(by_resource(what, x, spec.resource_names, k), k) for x in rows]
         columns = by_resource(what, greatest, spec.resource_names, k)
-        return np.transpose([of_one(by_name(what, x, arms), a) for x in columns]).tolist()
-    shape = checks.array(what, greatest, at_least=0).shape
-    if shape not in ((), (k,), (a, k), *[(a,)] * (k == 1)):
+        return transposed([of_one(by_arm(what, x, spec, retired), a) for x in columns])
+    if (shape := (table := numbers(greatest)).shape) not in ((), (k,), (a, k), *[(a,)] * (k == 1)):
         raise ValueError(f"{what} must have shape [], [{k}] or [{a}, {k}], got {list(shape)}")
-    table = np.asarray(greatest, float).reshape(-1, k if shape else 1)
-    return np.broadcast_to(table, (a, k)).tolist()
+    return (np.zeros((a, k)) + table.reshape(-1, k if shape else 1)).tolist()
+
+
+def transposed(table: list[list[float]]) -> list[list[float]]:
+    return list(map(list, zip(*table, strict=True)))
+
+
+def _checked_default_cost(cost: Any, spec: Spec) -> list[float]:
+    k, limits = spec.n_resources, {"at_least": -LARGEST, "at_most": LARGEST}
+    cost = by_resource("default_cost", cost, spec.resource_names, k)
+    if (shape := checks.array("default_cost", cost, **limits).shape) not in ((), (k,)):  # type: ignore[arg-type]
+        raise ValueError(f"default_cost must be 1 or {k} numbers, got shape {list(shape)}")
+    return np.broadcast_to(np.asarray(cost, float), k).tolist()
+
+
+def _checked_constraints(stated: Any, spec: Spec, minimize: str | None) -> list[list[Any]] | None:
+    with_constraints(spec, stated, minimize)
+    each = [stated] if isinstance(stated, Constraint) else stated or ()
+    return [list(astuple(x)) for x in each] or None  # type: ignore[call-overload]
 
 
 def checked_budgets(budgets: Any, spec: Spec) -> list[float]:
     return spec.finite(np.array(one_budget(budgets, spec))).tolist()
 
 
-def checked_changes(spec: Spec, given: dict[str, Any]) -> dict[str, Any]:
+def checked_changes(config: AgentConfig, given: dict[str, Any]) -> dict[str, Any]:
     """The settings that a running agent can change, from any of them as the caller gave them."""
-    found = dict(given)
+    spec, found = config.spec, dict(given)
     if "budgets" in given:
         found["budgets"] = checked_budgets(given["budgets"], spec)
     if "greatest_cost" in given:
-        found["greatest_cost"] = checked_greatest(given["greatest_cost"], spec)
+        found["greatest_cost"] = checked_greatest(given["greatest_cost"], spec, config.retired)
+    if "constraints" in given:
+        found["constraints"] = _checked_constraints(given["constraints"], spec, config.minimize)
+    if (cost := given.get("default_cost")) is not None:
+        found["default_cost"] = _checked_default_cost(cost, spec)
     if (reward := given.get("default_reward")) is not None:
         checks.number("default_reward", reward, at_least=-LARGEST, at_most=LARGEST)
         found["default_reward"] = float(reward)
@@ -166,7 +226,7 @@ def checked_changes(spec: Spec, given: dict[str, Any]) -> dict[str, Any]:
 
 def _check_calendar(config: AgentConfig) -> None:
     if config.every is not None:
-        checks.choice("every", config.every, calendar.LENGTHS)
+        checks.choice("every", config.every, tuple(calendar.LENGTHS))
         if config.periods > 1:
             raise ValueError("periods go by requests and every by the calendar, so give only one")
     try:
@@ -177,17 +237,13 @@ def _check_calendar(config: AgentConfig) -> None:
 
 def checked_config(config: AgentConfig) -> AgentConfig:
     """From one that holds the caller's arguments as they were given."""
-    spec = checks.kind("spec", config.spec, Spec, "env.spec")
+    checks.kind("spec", config.spec, Spec, "env.spec")
     checks.number("explore", config.explore, at_least=0, at_most=1)
     if config.encoder is not None and not isinstance(config.encoder, Encoder):
         raise TypeError(
             f"encoder must be envs.encoder(env) or a log's, got {reprlib.repr(config.encoder)}"
         )
-    names = "budgets", "greatest_cost", "default_reward", "expire_after"
-    config = replace(config, **checked_changes(spec, {x: getattr(config, x) for x in names}))
-    with_constraints(spec, stated := config.constraints, config.minimize)
-    each = [stated] if isinstance(stated, Constraint) else stated or ()
-    config = replace(config, constraints=[list(astuple(x)) for x in each] or None)  # type: ignore[call-overload]
+    config = replace(config, **checked_changes(config, {x: getattr(config, x) for x in CHANGEABLE}))
     problem = config.problem()
     config = replace(
         config,

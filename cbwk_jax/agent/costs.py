@@ -22,6 +22,7 @@ class ArmCosts:
         n_open: This period's choices whose costs have yet to come.
         usual: The mean to plan with. For an arm that is not yet known, it leans towards `most`.
         most: The greatest cost to plan with.
+        spent: Since the start, in the accounts' units.
     """
 
     top: float
@@ -34,6 +35,7 @@ class ArmCosts:
     n_open: int = 0
     usual: float = 0.0
     most: float = 0.0
+    spent: int = 0
 
     @staticmethod
     def of(top: float, mean: float, deviation: float, greatest: float, count: float) -> ArmCosts:

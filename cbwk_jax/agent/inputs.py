@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.agent.config import LARGEST, AgentConfig
+from cbwk_jax.agent.config import LARGEST, AgentConfig, by_arm
 from cbwk_jax.core import checks
-from cbwk_jax.core.labels import arm_labels, by_name, by_resource, is_labelled
+from cbwk_jax.core.labels import by_name, by_resource, is_labelled
 from cbwk_jax.data.events import Id
 
 _NUMBERS = float, int, np.floating, Decimal
@@ -27,13 +27,14 @@ def _as_array(config: AgentConfig, features: Any) -> np.ndarray:
     spec, is_frame = config.spec, getattr(features, "ndim", 0) == 2 and hasattr(features, "iloc")
     if features is None and config.features_shape == (1,):
         return np.ones(1)
+    of_retired = spec, config.retired, np.zeros(spec.n_features)
     if is_frame:  # its rows are the arms
         if _names_arms(features.T, config):
-            features = by_name("the rows of features", features.T, arm_labels(spec))
+            features = by_arm("the rows of features", features.T, *of_retired)
     elif hasattr(features, "keys") and config.encoder:
         features = config.encoder(features)
     elif is_labelled(features) and not spec.shared_context and _names_arms(features, config):
-        features = by_name("features", features, arm_labels(spec))
+        features = by_arm("features", features, *of_retired)
     elif isinstance(features, dict):
         raise ValueError("features are a row, so the agent needs encoder=")
     return checks.array("features", features)
@@ -55,7 +56,8 @@ def checked_mask(config: AgentConfig, available: Any) -> bytes:
     mask = np.asarray(by_name("available", available, config.labels[:n], default=True))
     if mask.shape != (n,) or mask.dtype != bool:
         raise ValueError(f"available must be {n} booleans, got {reprlib.repr(available)}")
-    return mask.tobytes() + config.every_action[n:]
+    found = mask.tobytes() + config.every_action[n:]
+    return bytes(map(min, found, config.offered)) if config.retired else found
 
 
 def checked_own_id(id: Any) -> str:

@@ -1,16 +1,16 @@
-"""Who may change an agent, and where its events go. This is the one that keeps none."""
+"""The base journal: it locks the agent during each call, and stores no events."""
 
 from __future__ import annotations
 
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cbwk_jax.agent import replay
 from cbwk_jax.agent.choices import KeptChoice
-from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.recalling import recorded_choice
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.data import events
 from cbwk_jax.data.events import Event, Id
@@ -18,10 +18,11 @@ from cbwk_jax.data.events import Event, Id
 Now = Callable[[], float]
 
 
-def start_event(config: AgentConfig, now: float) -> Event:
-    spec = events.spec_as_json(config.spec)
+def start_event(rounds: Rounds, now: float) -> Event:
+    config, spec = rounds.config, events.spec_as_json(rounds.config.spec)
     data = {"format": events.FORMAT, "settings": config.settings(), "spec": spec}
-    return Event("start", now, None, data | {"explore": config.explore})
+    own = {"explore": config.explore, "round": rounds.clock.round, "retired": list(config.retired)}
+    return Event("start", now, None, data | own)
 
 
 def fresh_id() -> int:
@@ -58,12 +59,16 @@ class Journal:
 
     def record(self, event: Event) -> None:
         """Make it happen, and keep it."""
-        replay.apply(self.rounds, event)
+        replay.apply(self.rounds, event, self.history)
         if self.events is not None:
             self.events.append(event)
 
+    def history(self, id: Id) -> Sequence[Event]:
+        """The events of this choice so far, if they can be looked up."""
+        return ()
+
     def closed_choice(self, id: Id) -> KeptChoice | None:
-        return self.rounds.closed.get(id)
+        return self.rounds.closed.get(id) or recorded_choice(self.rounds.config, self.history(id))
 
     def position(self) -> dict[str, Any] | None:
         """For a saved agent: where its log goes on."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cbwk_jax.agent.accounts import UNITS
+from cbwk_jax.agent.account import UNITS
 from cbwk_jax.agent.choices import KeptChoice
 from cbwk_jax.types import Spec, span
 
@@ -40,7 +40,8 @@ class Outliers:
         excess, is_repeated = abs(value - end) / length, key in self.running
         if is_repeated:
             self.running.remove(key)
-        if excess <= _FAR:
+        is_success = target == 0 and value == 1 and low >= 0  # the range is that of its chance
+        if excess <= _FAR or is_success:
             return value
         self.count += 1
         self.running.append(key)

@@ -5,32 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from cbwk_jax.agent.accounts import UNITS
-from cbwk_jax.agent.arms import add_arm
+from cbwk_jax.agent import closing, periods, recompiling
 from cbwk_jax.agent.choices import CANCELLED, EXPIRED, KeptChoice
-from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.config import transposed
+from cbwk_jax.agent.recalling import recall_sample, recorded_choice
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.data.events import Event, features_of, spec_from_json
+from cbwk_jax.data.events import Event, Id, check_format, features_of, spec_from_json
 
-
-def _mask(config: AgentConfig, left_out: Sequence[str]) -> bytes:
-    return (
-        bytes(name not in left_out for name in config.actions) if left_out else config.every_action
-    )
+History = Callable[[Id], Sequence[Event]]  # a choice's events so far, where they are kept
 
 
 def _request(rounds: Rounds, event: Event) -> None:
     """The decision is the recorded one, so the accounts are the same under any policy."""
     config, data, compiled = rounds.config, event.data, rounds.compiled
     features, absent = features_of(event, config.spec), data.get("absent", [])
-    rounds.begin(features, data.get("row", 0), event.time)
-    compiled.masks[:] = _mask(config, absent) + _mask(config, absent + data.get("unaffordable", []))
+    stated = transposed(data["greatest_cost"]) if "greatest_cost" in data else None
+    rounds.begin(features, data.get("row", 0), event.time, stated)
+    barred = absent + data.get("unaffordable", [])
+    compiled.masks[:] = config.without(absent) + config.without(barred)
     if event.id is None:
         return rounds.skip()
     arm, (reward, *costs) = config.actions[data["arm"]], data["estimates"]
     compiled.decision.write(arm, reward, *costs, data["probability"])
-    choice = rounds.play(arm, data["probability"], reward, costs, data["held"], event.time)
-    rounds.open[event.id] = choice
+    is_stated = stated is not None and arm < config.spec.n_arms
+    decision = arm, data["probability"], reward, costs
+    rounds.open[event.id] = choice = rounds.play(*decision, data["held"], event.time, is_stated)
     if isinstance(event.id, str):
         choice.fingerprint = data["fingerprint"]
     else:
@@ -44,40 +43,43 @@ def _outcome(rounds: Rounds, event: Event) -> None:
         rounds.hear(event.id, reward, cost)
 
 
-def _close(rounds: Rounds, event: Event) -> None:
+def _expiry(rounds: Rounds, event: Event) -> None:
+    if rounds.config.tolerance:
+        rounds.time.note(event.time)
     if event.id is not None and event.id in rounds.open:
-        fate = EXPIRED if event.kind == "expiry" else CANCELLED
-        rounds.close(event.id, fate, event.data.get("default_reward"))
+        defaults = event.data["default_reward"], event.data.get("default_cost")
+        closing.expire(rounds, event.id, *defaults)
 
 
-def _late(rounds: Rounds, event: Event) -> None:
-    """News of a closed choice, which may be forgotten here. So the event says what stood for it."""
-    data, cost = event.data, event.data.get("cost")
-    choice = None if event.id is None else rounds.closed.get(event.id)
-    choice = choice or KeptChoice(rounds.config.actions[data["arm"]], 1.0, 0.0, 0, [], 0, 0.0)
-    rounds.end()
-    rounds.take_in(choice, data.get("reward"), cost)
-    if rounds.tally and "counted" in data:
-        if data.get("is_cancelled"):
-            rounds.tally.add(data["period"], -1, -data["counted"])
-        elif "reward" in data:
-            rounds.tally.add(data["period"], 0, data["reward"] - data["counted"])
+def _cancellation(rounds: Rounds, event: Event) -> None:
+    if event.id is not None and event.id in rounds.open:
+        closing.cancel(rounds, event.id)
+
+
+def _subject(rounds: Rounds, event: Event, history: History) -> KeptChoice:
+    """The choice that a later event is about. One from a saved file may be forgotten here, and
+    have no events, so the event says enough to book its money."""
+    assert event.id is not None
+    data, kept = event.data, rounds.open.get(event.id) or rounds.closed.get(event.id)
+    if choice := kept or recorded_choice(rounds.config, history(event.id)):
+        return choice
+    arm, round = rounds.config.actions[data["arm"]], data.get("round", 0)
+    return KeptChoice(arm, 1.0, 0.0, data["period"], [], round, 0.0, fate=CANCELLED)
+
+
+def _late(rounds: Rounds, event: Event, history: History) -> None:
+    data, choice = event.data, _subject(rounds, event, history)
     if data.get("is_cancelled"):
-        choice.fate, zeros = CANCELLED, [0.0] * len(data["booked"])
-        rounds.counts.cancellations += 1
-        rounds.accounts.rebook(data["period"], data["booked"], zeros, zeros)
-    elif cost and choice.cost:
-        rounds.accounts.rebook(data["period"], data["booked"], cost, choice.cost)
+        return closing.cancel_late(rounds, choice, data["booked"])
+    if choice.fate == EXPIRED and not choice.sample and event.id is not None:
+        for made in (x for x in history(event.id) if x.kind == "choice"):
+            recall_sample(rounds, choice, made)
+    closing.hear_late(rounds, choice, data["booked"], data.get("reward"), data.get("cost"))
 
 
-def _period(rounds: Rounds, event: Event) -> None:
-    data, clock = event.data, rounds.clock
-    rounds.end()
-    rounds.accounts.refill([int(x * UNITS) for x in data["budgets"]], rounds.config.carry_over)
-    clock.lengths = clock.recent_lengths(rounds.config.horizon)
-    if rounds.arrivals:
-        rounds.arrivals.begin(data["start"], data["end"], data["horizon"])
-    rounds.expect(clock.round, data["horizon"])
+def _correction(rounds: Rounds, event: Event, history: History) -> None:
+    choice = _subject(rounds, event, history)
+    closing.correct(rounds, choice, event.data["booked"], event.data["cost"])
 
 
 def _forecast(rounds: Rounds, event: Event) -> None:
@@ -87,74 +89,68 @@ def _forecast(rounds: Rounds, event: Event) -> None:
 
 
 def _restate_holds(rounds: Rounds) -> None:
-    accounts = rounds.accounts
-    for account, greatest in zip(accounts.each, rounds.config.stated, strict=True):
+    config = rounds.config
+    for account, greatest in zip(rounds.accounts.each, config.stated, strict=True):
         account.state(greatest)
-    for choice in (x for x in rounds.open.values() if x.arm < rounds.config.spec.n_arms):
-        if choice.cost is None and choice.opening == accounts.opening:
-            amounts = accounts.amounts(choice.arm, choice.held)
-            for k, held, estimated in choice.reservations:
-                accounts.each[k].held += int(amounts[k] * UNITS) - held
-                choice.reservations[k] = k, int(amounts[k] * UNITS), estimated
+    for choice in rounds.open.values():
+        is_usual = choice.arm < config.spec.n_arms and config.offered[choice.arm]
+        if is_usual and choice.cost is None and not choice.is_stated:
+            rounds.accounts.restate(choice)
 
 
 def _settings(rounds: Rounds, event: Event) -> None:
-    before, settings = rounds.config, event.data["settings"]
+    before, config = rounds.config, replace(rounds.config, **event.data["settings"])
+    if config.constraints != before.constraints:
+        recompiling.change_constraints(rounds, config)
     rounds.end()
-    rounds.config = config = replace(before, **settings)
+    rounds.config = config
+    if config.tolerance and not before.tolerance:
+        rounds.time.latest = event.time
     if config.greatest_cost != before.greatest_cost:
         _restate_holds(rounds)
     if event.data["has_budgets"]:
-        for account, old, new in zip(rounds.accounts.each, before.share, config.share, strict=True):
-            added = new - (old if config.carry_over else account.limit)
-            account.limit, account.left = account.limit + added, account.left + added
+        for k, (account, share) in enumerate(zip(rounds.accounts.each, config.share, strict=True)):
+            is_unlimited = config.is_unlimited(k, account.limit)
+            account.revise(share, config.carry_over, is_unlimited, rounds.clock.round)
         rounds.expect(rounds.clock.start, rounds.clock.horizon)
 
 
 def _arm(rounds: Rounds, event: Event) -> None:
-    add_arm(rounds, spec_from_json(event.data["spec"]), event.data["greatest_cost"])
+    recompiling.add_arm(rounds, spec_from_json(event.data["spec"]), event.data["greatest_cost"])
+
+
+def _retirement(rounds: Rounds, event: Event) -> None:
+    rounds.config = replace(rounds.config, retired=event.data["retired"])
+
+
+def _format(rounds: Rounds, event: Event) -> None:
+    check_format("an event", event.data)
 
 
 _EFFECTS: dict[str, Callable[[Rounds, Event], None]] = {
     "choice": _request,
     "refusal": _request,
     "outcome": _outcome,
-    "expiry": _close,
-    "cancellation": _close,
-    "late": _late,
-    "period": _period,
+    "expiry": _expiry,
+    "cancellation": _cancellation,
+    "period": periods.begin_period,
+    "clock": periods.judge_clock,
     "forecast": _forecast,
     "settings": _settings,
+    "constraints": _settings,
     "arm": _arm,
+    "retirement": _retirement,
+    "start": _format,
+    "upgrade": _format,
 }
+_OF_PAST_CHOICES = {"late": _late, "correction": _correction}
+SLOW = ("arm", "constraints")  # kinds that compile, which takes seconds
 
 
-def apply(rounds: Rounds, event: Event) -> None:
+def apply(rounds: Rounds, event: Event, history: History = lambda id: ()) -> None:
     if effect := _EFFECTS.get(event.kind):
         effect(rounds, event)
-    elif event.kind not in ("start", "earlier"):
+    elif event.kind in _OF_PAST_CHOICES:
+        _OF_PAST_CHOICES[event.kind](rounds, event, history)
+    elif event.kind != "earlier":
         raise ValueError(f"an event of kind {event.kind!r} is from a later release; upgrade")
-
-
-def recorded_choice(config: AgentConfig, events: Sequence[Event]) -> KeptChoice | None:
-    """A closed choice, from all the events with its id."""
-    if not events or events[0].kind != "choice":
-        return None
-    first, data = events[0], events[0].data
-    held = [(k, int(amount * UNITS), 0) for k, amount in enumerate(data["held"])]
-    arm, estimate = config.actions[data["arm"]], data["estimates"][0]
-    choice = KeptChoice(arm, data["probability"], estimate, data["period"], held, 0, first.time)
-    choice.fingerprint = data.get("fingerprint")
-    for kind, _, _, data, _ in events[1:]:
-        choice.reward, choice.cost = (
-            data.get("reward", choice.reward),
-            data.get("cost", choice.cost),
-        )
-        if kind == "expiry":
-            choice.fate = EXPIRED
-            choice.reservations = [(k, int(x * UNITS), 0) for k, x in enumerate(data["held"])]
-            if data.get("default_reward") is not None and arm < config.spec.n_arms:
-                choice.reward_estimate = data["default_reward"]
-        elif kind == "cancellation" or data.get("is_cancelled"):
-            choice.fate = CANCELLED
-    return choice

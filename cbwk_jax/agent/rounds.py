@@ -7,33 +7,24 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from cbwk_jax.agent.accounts import UNITS, Accounts
+from cbwk_jax.agent.account import UNITS
+from cbwk_jax.agent.accounts import Accounts, Stated
 from cbwk_jax.agent.calendar import Arrivals
-from cbwk_jax.agent.choices import CANCELLED, EXPIRED, Choices, ClosedChoices, KeptChoice
+from cbwk_jax.agent.choices import Choices, ClosedChoices, KeptChoice
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.outliers import Outliers
-from cbwk_jax.agent.tally import Tally
+from cbwk_jax.agent.tally import Counts, Tally
+from cbwk_jax.agent.timekeeping import SharedTime
 from cbwk_jax.data.events import Id
 
 _MOST_ROUNDS = 2**31 - 1  # that a policy can count
-
-
-@dataclass(slots=True)
-class Counts:
-    """Since the start. `plays` has an entry for each action."""
-
-    plays: list[int]
-    refusals: int = 0
-    expiries: int = 0
-    missing_rewards: int = 0
-    cancellations: int = 0
-    above_greatest_cost: int = 0
 
 
 @dataclass(slots=True)
@@ -48,6 +39,7 @@ class Rounds:
     accounts: Accounts
     clock: Clock
     counts: Counts
+    time: SharedTime
     arrivals: Arrivals | None = None
     outliers: Outliers = field(default_factory=Outliers)
     open: Choices = field(default_factory=OrderedDict)
@@ -55,21 +47,39 @@ class Rounds:
     latest: KeptChoice | None = None
     next_id: int = 0
     reward_correction: float = 0.0  # as in the engine's `DelayBuffer`
-    tally: Tally | None = None
+    tally: Tally = field(default_factory=Tally)
 
-    def begin(self, features: np.ndarray, row: int, time: float) -> bool:
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the rewards that came may stand for the others. Silence that has a meaning is no
+        fair sample, since good news may come sooner."""
+        return self.config.default_reward is None
+
+    def totals(self) -> list[float]:
+        """This period's requests, reward and costs, and the standard error of that reward."""
+        tally, reward, error = self.tally, self.tally.reward, 0.0
+        if tally.grades.asked > tally.grades.graded and self.is_sampled:
+            reward += tally.grades.unheard_error
+            error = tally.grades.standard_error(self.config.reward_scale)
+        return [tally.requests, reward, *tally.costs(self.accounts), error]
+
+    def begin(self, features: np.ndarray, row: int, time: float, stated: Stated) -> bool:
         """Begin a new round, and say whether some arm may be too expensive."""
-        clock, compiled = self.clock, self.compiled
+        clock, compiled, config = self.clock, self.compiled, self.config
         if self.latest:
             self.end()
         if clock.round >= clock.end:
             self._turn_periods()
-        if self.arrivals:
-            self.arrivals.count(time)
+        if config.tolerance:
+            self.time.note(time)
+            if self.arrivals:
+                self.arrivals.count(time)
         remaining, is_tight = self.accounts.outlook()
-        if self.tally:
-            remaining += self.tally.totals(self.accounts)
+        if config.constraints:
+            remaining += self.totals()
         compiled.moment.write(clock.round & _MOST_ROUNDS, clock.rounds_left(), row, *remaining)
+        if stated or compiled.is_capped:
+            compiled.cap(stated)
         if clock.round in compiled.pauses or clock.round >= clock.next_plan:
             self._between_rounds()
         if compiled.refit_gap and compiled.is_late_refit(clock.round):
@@ -77,12 +87,14 @@ class Rounds:
         compiled.features[...] = features
         return is_tight
 
-    def choose(self, available: bytes, is_tight: bool, time: float) -> KeptChoice | None:
+    def choose(
+        self, available: bytes, is_tight: bool, time: float, stated: Stated
+    ) -> KeptChoice | None:
         """The policy's choice among the arms that can be paid for."""
         compiled, accounts, allowed = self.compiled, self.accounts, available
         n = self.config.spec.n_arms
-        if is_tight:
-            allowed = bytes(map(min, available, accounts.payable())) + available[n:]
+        if is_tight or stated:
+            allowed = bytes(map(min, available, accounts.payable(stated))) + available[n:]
         if compiled.usual_costs:
             compiled.usual_costs.write(*[arm.usual for x in accounts.each for arm in x.arms])
         while True:
@@ -95,9 +107,12 @@ class Rounds:
                 raise RuntimeError(f"the policy met a NaN, or chose an arm that it cannot: {arm}")
             if not allowed[arm]:
                 break
+            if stated and arm < n:
+                held = [each[arm] for each in stated]
+                return self.play(arm, probability, reward, costs, held, time, True)
             amounts = accounts.amounts(arm, costs) if arm < n else []
             if not is_tight or arm == n or accounts.can_hold(arm, amounts):
-                return self.play(arm, probability, reward, costs, amounts, time)
+                return self.play(arm, probability, reward, costs, amounts, time, False)
             allowed = allowed[:arm] + b"\0" + allowed[arm + 1 :]
         self.skip()
         return None
@@ -110,14 +125,16 @@ class Rounds:
         costs: list[float],
         held: list[float],
         time: float,
+        is_stated: bool,
     ) -> KeptChoice:
         """Hold the money for a decision with these estimates. The caller gives it an id."""
-        accounts, clock = self.accounts, self.clock
-        money = accounts.hold(arm, held, costs)
-        choice = KeptChoice(arm, probability, reward, accounts.opening, money, clock.round, time)
-        self.latest = choice
-        if self.tally:
-            self.tally.add(accounts.opening, 1, reward)
+        accounts, clock, tally = self.accounts, self.clock, self.tally
+        choice = KeptChoice(arm, probability, reward, accounts.opening, [], clock.round, time)
+        self.latest, choice.is_stated = choice, is_stated
+        accounts.hold(choice, held, costs)
+        tally.requests += 1
+        tally.reward += reward
+        tally.grades.asked += arm < self.config.spec.n_arms
         self.counts.plays[arm] += 1
         clock.round += 1
         return choice
@@ -129,14 +146,13 @@ class Rounds:
         compiled.end_round()
         compiled.learn(compiled.targets, 0.0, zeros, False)
         self.counts.refusals += 1
-        if self.tally:
-            self.tally.add(self.accounts.opening, 1, 0.0)
+        self.tally.requests += 1
         self.clock.round += 1
 
     def take_in(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
         """Note an outcome on its choice, and learn what it says of the arm's costs."""
-        fences, arm, is_odd = self.config.fences, choice.arm, self.outliers.running != []
-        is_real = arm < self.config.spec.n_arms
+        spec, fences, arm = self.config.spec, self.config.fences, choice.arm
+        is_real, is_odd = arm < spec.n_arms, self.outliers.running != []
         if reward is not None:
             choice.reward = reward
             is_odd |= not fences[0][0] <= reward <= fences[0][1]
@@ -145,29 +161,42 @@ class Rounds:
             for k, account in enumerate(self.accounts.each if is_real else ()):
                 amount, (low, high) = cost[k], fences[k + 1]
                 account.arms[arm].hear(amount)
-                if account.stated:
+                if choice.is_stated:
+                    self.counts.above_greatest_cost += amount * UNITS > choice.reservations[k][1]
+                elif account.stated:
                     self.counts.above_greatest_cost += amount > account.stated[arm]
-                elif amount > account.greatest_need:
+                if amount > account.greatest_need and not account.stated:
                     account.state(None)
                 if not low <= amount <= high:
                     is_odd = True
         if is_odd and is_real:
+            plays = self.clock.round if spec.auction else self.counts.plays[arm]  # of one model
             for part, value in [("reward", reward), ("cost", cost)]:
                 if value is not None:
-                    self.outliers.temper(self.config.spec, choice, part, self.counts.plays[arm])
+                    self.outliers.temper(spec, choice, part, plays)
+
+    def count_reward(self, choice: KeptChoice, reward: float, sign: int = 1) -> None:
+        """Count it in place of its estimate, or with a `sign` of −1 undo that."""
+        counts, arm, error = self.counts, choice.arm, reward - choice.reward_estimate
+        counts.rewards[arm] += sign
+        counts.reward_sums[arm] += sign * reward
+        if choice.opening == self.accounts.opening:
+            self.tally.reward += sign * error
+            if arm < self.config.spec.n_arms:
+                self.tally.grades.add(error, sign)
 
     def hear(self, id: Id, reward: float | None, cost: list[float] | None) -> None:
         """Take in the parts of an open choice's outcome that are new."""
         choice = self.open[id]
         self.take_in(choice, reward, cost)
-        if self.tally and reward is not None:
-            self.tally.add(choice.opening, 0, reward - choice.reward_estimate)
+        if reward is not None:
+            self.count_reward(choice, reward)
         if cost is not None and choice.cost is not None:
-            self.accounts.settle(choice.opening, choice.arm, choice.reservations, cost, choice.cost)
+            self.accounts.settle(choice, cost, choice.cost)
         is_whole = choice.reward is not None and choice.cost is not None
         if choice is not self.latest:
             self.end()
-            self.deliver(choice, reward is not None, cost is not None, observed=True)
+            self.deliver(choice, reward is not None, cost is not None)
             if reward is not None and choice.reward is not None:
                 self.reward_correction += choice.reward - choice.reward_estimate
         elif is_whole:
@@ -183,65 +212,45 @@ class Rounds:
         known = choice.reward_estimate if reward is None else reward
         if self.reward_correction:
             known, self.reward_correction = known + self.reward_correction, 0.0
-        charged = self.accounts.charge(choice.reservations)
-        compiled.feedback.write(known, *charged, True, cost is not None)
+        if self.config.constraints and self.is_sampled:
+            known += self.tally.grades.tell()
+        compiled.feedback.write(known, *self.accounts.charge(choice), True, cost is not None)
         compiled.end_round()
         if reward is not None and cost is not None and not choice.outliers:
             compiled.learn(compiled.targets, reward, cost, True)
         else:
             choice.sample = compiled.sample.memory.tobytes()
-            self.deliver(choice, reward is not None, cost is not None, observed=True)
+            self.deliver(choice, reward is not None, cost is not None)
 
-    def deliver(self, choice: KeptChoice, reward: bool, cost: bool, observed: bool) -> None:
-        """Teach the parts that are new, or the whole once it is in, as the policy wants."""
-        compiled, targets = self.compiled, ("reward",) * reward + ("costs",) * cost
+    def deliver(
+        self, choice: KeptChoice, of_reward: bool, of_costs: bool, is_first: bool = True
+    ) -> None:
+        """Teach these parts, or the whole once it is in or the choice has closed, as the policy
+        wants. A part that is missing, and has no default, is given as not observed."""
+        compiled, costs = self.compiled, choice.cost or choice.default_cost
+        reward = choice.default_reward if choice.reward is None else choice.reward
+        parts = [("reward", reward is not None)] * of_reward + [("costs", bool(costs))] * of_costs
         if compiled.targets == ("all",):
-            targets = ("all",) * (not observed or None not in (choice.reward, choice.cost))
-        if targets and choice.sample:  # a choice from another policy's file has none
+            if costs is None and choice.default_reward is not None:
+                costs = [account.arms[choice.arm].usual for account in self.accounts.each]
+            is_whole = reward is not None and costs is not None
+            parts = [("all", is_whole)] * (is_whole or choice.fate is not None)
+        if parts and choice.sample:  # a choice from another policy's file has none
             compiled.sample.memory[:] = choice.sample
-            costs = choice.cost or [0.0] * len(choice.reservations)
+            outcome = reward or 0.0, costs or [0.0] * len(self.accounts.each)
             untaught = choice.outliers.get("untaught", ()) if choice.outliers else ()
-            for each in targets:
-                compiled.learn(
-                    [each], choice.reward or 0.0, costs, observed and each not in untaught
-                )
+            for each, is_known in parts:
+                compiled.learn([each], *outcome, is_known and each not in untaught, is_first)
 
-    def close(self, id: Id, fate: str, default_reward: float | None = None) -> None:
-        """End an open choice whose outcome is not whole."""
-        self.end()
-        choice, counts = self.open.pop(id), self.counts
-        choice.fate, reward, cost = fate, choice.reward, choice.cost
-        is_null = choice.arm == self.config.spec.n_arms
-        counts.cancellations += fate == CANCELLED
-        counts.expiries += fate == EXPIRED
-        counts.missing_rewards += fate == EXPIRED and reward is None and not is_null
-        if cost is None:
-            booked = choice.booked
-            self.accounts.settle(choice.opening, choice.arm, choice.reservations, booked, booked)
-        if default_reward is None or is_null:
-            self.deliver(choice, reward is None, cost is None, observed=False)
-        else:
-            self._teach_default(choice, default_reward)
-        choice.reward, choice.cost = reward, cost
-        if self.tally and fate == CANCELLED:
-            self.tally.add(choice.opening, -1, -choice.counted)
-        elif self.tally and reward is None and default_reward is not None and not is_null:
-            self.tally.add(choice.opening, 0, default_reward - choice.reward_estimate)
-            choice.reward_estimate = default_reward  # for a reward that comes after all
-        self.closed.add(id, choice)
-
-    def _teach_default(self, choice: KeptChoice, default_reward: float) -> None:
-        """A policy that only learns from whole outcomes gets the usual cost for a missing one."""
-        is_silent, is_unpaid = choice.reward is None, choice.cost is None
-        is_whole = self.compiled.targets == ("all",)
-        if is_silent:
-            choice.reward = default_reward
-            self.reward_correction += default_reward - choice.reward_estimate
-        if is_unpaid and is_whole:
-            choice.cost = [account.arms[choice.arm].usual for account in self.accounts.each]
-        self.deliver(choice, is_silent, False, observed=True)
-        if is_unpaid and not is_whole:
-            self.deliver(choice, False, True, observed=False)
+    def refill(self, amounts: Sequence[int]) -> None:
+        """Begin a period with these budgets. An infinite one leaves nothing to carry over."""
+        accounts, config = self.accounts, self.config
+        for k, (account, amount) in enumerate(zip(accounts.each, amounts, strict=True)):
+            if config.carry_over and config.is_unlimited(k, account.limit):
+                account.write_off(self.clock.round)
+            account.refill(amount, config.carry_over)
+        if not config.carry_over:
+            accounts.opening, self.tally = accounts.opening + 1, Tally()
 
     def expect(self, start: int, horizon: int) -> None:
         """Spread what is left over a new forecast."""
@@ -254,7 +263,7 @@ class Rounds:
 
     def _turn_periods(self) -> None:
         while self.clock.turns():
-            self.accounts.refill(self.config.share, self.config.carry_over)
+            self.refill(self.config.share)
 
     def _between_rounds(self) -> None:
         clock, compiled = self.clock, self.compiled

@@ -14,16 +14,18 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from cbwk_jax.agent.accounts import Account, Accounts
+from cbwk_jax.agent.account import Account
+from cbwk_jax.agent.accounts import Accounts
 from cbwk_jax.agent.calendar import Arrivals
 from cbwk_jax.agent.choices import ClosedChoices, KeptChoice
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.outliers import Outliers
-from cbwk_jax.agent.rounds import Counts, Rounds
+from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.starting import compiled_for
-from cbwk_jax.agent.tally import Tally
+from cbwk_jax.agent.tally import Counts, Tally
+from cbwk_jax.agent.timekeeping import SharedTime
 from cbwk_jax.agent.warm_start import learn_from_past
 from cbwk_jax.core.description import description
 from cbwk_jax.core.files import written_whole
@@ -33,11 +35,11 @@ from cbwk_jax.data.database import is_store
 from cbwk_jax.data.events import Event, spec_as_json, spec_from_json
 from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.engine.in_place import on_host
-from cbwk_jax.storage import identity, migrations
+from cbwk_jax.storage import former_accounts, identity, migrations
 from cbwk_jax.storage.former_learners import with_todays_beta, without_newer_parts
 from cbwk_jax.types import Policy, Sample
 
-FORMAT = 8
+FORMAT = 9
 _HEADER = "cbwk_agent"
 Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
@@ -50,7 +52,7 @@ def new_position() -> dict[str, Any]:
 def contents(rounds: Rounds, log: Any = None, past: Sample | None = None) -> Contents:
     """A copy, so that the agent can go on while it is written."""
     config, compiled = rounds.config, rounds.compiled
-    own = {"explore": config.explore, "n_past": config.n_past}
+    own = {"explore": config.explore, "n_past": config.n_past, "retired": config.retired}
     groups = {"open": rounds.open, "paid": rounds.closed.paid, "unpaid": rounds.closed.unpaid}
     header = {
         "format": FORMAT,
@@ -64,14 +66,13 @@ def contents(rounds: Rounds, log: Any = None, past: Sample | None = None) -> Con
         "log": log or new_position(),
         **{
             name: asdict(getattr(rounds, name))
-            for name in ("accounts", "clock", "counts", "outliers")
+            for name in ("accounts", "clock", "counts", "time", "outliers", "tally")
         },
         "arrivals": rounds.arrivals and asdict(rounds.arrivals),
         **{name: [[id, *x.as_json()] for id, x in own.items()] for name, own in groups.items()},
         "has_latest": rounds.latest is not None,
         "next_id": rounds.next_id,
         "reward_correction": rounds.reward_correction,
-        "tally": rounds.tally and asdict(rounds.tally),
     }
     examples = {f"past.{i}": x for i, x in enumerate(jax.tree.leaves(past))}
     return header, on_host(compiled.arrays() | examples)
@@ -132,6 +133,8 @@ class Stored:
             )
         if self._format < 4:
             header, self._arrays = migrations.upgraded_agent(header, self._arrays, self.hash)
+        if self._format < 9:
+            header = former_accounts.upgraded_header(header)
         self._header, self.log = header, header["log"]
         self.earlier: list[Event] = header.get("earlier", [])
 
@@ -151,12 +154,13 @@ class Stored:
             OrderedDict((id, KeptChoice.from_json(*own)) for id, *own in header[name])
             for name in ("open", "paid", "unpaid")
         )
-        return Rounds(
+        rounds = Rounds(
             config,
             compiled,
             Accounts([*map(Account.from_json, accounts["each"])], accounts["opening"]),
             Clock(**header["clock"]),
             Counts(**header["counts"]),
+            SharedTime(**header["time"]),
             header["arrivals"] and Arrivals(**header["arrivals"]),
             Outliers(**header["outliers"]),
             open,
@@ -164,19 +168,25 @@ class Stored:
             next(reversed(open.values())) if header["has_latest"] else None,
             header["next_id"],
             header["reward_correction"],
-            Tally(**header["tally"]) if header.get("tally") else None,
+            Tally.from_json(header["tally"]),
         )
+        if self._format < 9:
+            former_accounts.write_off_what_was_stopped(rounds)
+        return rounds
 
     def _upgraded(self, compiled: CompiledPolicy, config: AgentConfig) -> dict[str, np.ndarray]:
         compiled.start(config.horizon, config.budgets)
-        arrays, state = self._arrays, without_newer_parts(compiled.agent.state)
+        in_format_8 = former_accounts.without_newer_parts(compiled.agent.state)
+        arrays, state = self._arrays, without_newer_parts(in_format_8)
         if self._format < 3:
             arrays = migrations.agent_arrays(arrays, compiled.arrays(), state)
         if self._format < 5:
             arrays = migrations.agent_roots(arrays, state)
         if self._format < 6:
             arrays = migrations.agent_beliefs(arrays, state, config.spec)
-        return migrations.agent_learners(arrays, compiled.agent.state)
+        if self._format < 8:
+            arrays = migrations.agent_learners(arrays, in_format_8)
+        return migrations.agent_grades(arrays, compiled.arrays(), compiled.agent.state)
 
     def rounds(self, policy: Policy, explore: float | None = None) -> Rounds:
         """It carries on with the defaults of its day, and raises ValueError for another policy."""
@@ -217,7 +227,7 @@ class Stored:
         if past:
             learn_from_past(compiled, on_host(Sample(*past, is_past=True)))
         rounds.latest = None
-        for choice in rounds.open.values():
+        for choice in (*rounds.open.values(), *rounds.closed.values()):
             choice.sample = b""
         if rounds.clock.round:
             rounds.expect(rounds.clock.start, rounds.clock.horizon)

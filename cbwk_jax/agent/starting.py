@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax.agent.accounts import Account, Accounts
+from cbwk_jax.agent.account import Account
+from cbwk_jax.agent.accounts import Accounts
 from cbwk_jax.agent.calendar import Arrivals, period_around
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.costs import ArmCosts
-from cbwk_jax.agent.rounds import Counts, Rounds
-from cbwk_jax.agent.tally import Tally
+from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.agent.tally import Counts
+from cbwk_jax.agent.timekeeping import SharedTime
 from cbwk_jax.agent.warm_start import learn_from_past, with_warm_start
 from cbwk_jax.data._arm_costs import logged_costs
 from cbwk_jax.types import Oracle, OracleWrapper, Policy, Sample, Spec, State, Task, component, span
@@ -64,12 +66,12 @@ def new_rounds(policy: Policy, config: AgentConfig, past: Sample | None, now: fl
         seen = np.asarray(past.arm), np.asarray(past.values)[:, 1:]
         spec = replace(spec, arm_costs=logged_costs(*seen, spec.n_arms, spec.ranges))
     each = zip(config.share, arm_costs(spec), config.stated, strict=True)
-    accounts = Accounts([Account(limit, limit, arms, stated) for limit, arms, stated in each])
+    accounts = Accounts([Account(x, x, arms, stated, granted=x) for x, arms, stated in each])
     clock, arrivals = Clock.of(config.horizon, config.periods), None
     if config.every:
         arrivals = Arrivals(*period_around(now, config.every, config.timezone), now, config.horizon)
     compiled.start(clock.rounds_left(), accounts.outlook()[0])
     if past is not None:
         learn_from_past(compiled, past)
-    counts, tally = Counts([0] * spec.n_actions), Tally() if config.constraints else None
-    return Rounds(config, compiled, accounts, clock, counts, arrivals, tally=tally)
+    counts = Counts.of(spec.n_actions)
+    return Rounds(config, compiled, accounts, clock, counts, SharedTime(now), arrivals)

@@ -11,17 +11,19 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from cbwk_jax.agent.accounts import UNITS, Account
+from cbwk_jax.agent.account import UNITS, Account
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.core.labels import resource_labels
+from cbwk_jax.core.constraints import Row
+from cbwk_jax.core.labels import arm_labels, resource_labels
 from cbwk_jax.core.periods import period_start
+from cbwk_jax.engine.grades import NINETY_PERCENT
 
 AMOUNTS: dict[str, Callable[[Account], float]] = {
     "spent": lambda account: account.spent / UNITS,
     "budget": lambda account: account.limit / UNITS,
     "spent_of_budget": lambda account: (account.limit - account.left) / UNITS,
     "held": lambda account: account.bound / UNITS,
-    "remaining": lambda account: (account.left - account.bound) / UNITS,
+    "remaining": lambda account: account.remaining / UNITS,
 }
 _LIMITED = ("budget", "remaining")
 
@@ -35,22 +37,53 @@ def amounts(rounds: Rounds, name: str) -> list[float]:
     ]
 
 
+def _value(row: Row, requests: float, sums: list[float]) -> float | None:
+    base = requests if row.per is None else sums[row.per]
+    return sums[row.outcome] / base if base else None
+
+
+def _interval(rounds: Rounds, row: Row) -> list[float] | None:
+    """At 90%. It is None while nothing can be said of the rewards that are missing."""
+    (requests, reward, *costs, error), grades = rounds.totals(), rounds.tally.grades
+    ends = reward - NINETY_PERCENT * error, reward + NINETY_PERCENT * error
+    values: Any = [_value(row, requests, [end, *costs]) for end in ends]
+    is_unknown = grades.asked > grades.graded and not error
+    is_unbounded = None in values or (row.per == 0 and ends[0] * ends[1] < 0)
+    return None if is_unknown or is_unbounded else sorted(values)
+
+
 def _constraints(rounds: Rounds) -> dict[str, Any]:
     """This period's mean or ratio so far, and its violation if the period ended now."""
-    if not rounds.tally:
+    if not (constraints := rounds.compiled.agent.problem.spec.constraints):
         return {}
-    constraints, found = rounds.compiled.agent.problem.spec.constraints, {}
-    assert constraints
-    requests, *sums = rounds.tally.totals(rounds.accounts)
+    (requests, *sums, _), grades, found = rounds.totals(), rounds.tally.grades, dict[str, Any]()
     violations = constraints.violation(np.array(sums), requests).tolist()
     each = zip(rounds.config.stated_constraints, constraints.rows, violations, strict=True)
     for stated, row, violation in each:
-        base = requests if row.per is None else sums[row.per]
-        found[str(stated)] = {
-            "value": sums[row.outcome] / base if base else None,
-            "violation": violation,
-        }
+        own = found[str(stated)] = {"value": _value(row, requests, sums), "violation": violation}
+        if 0 in (row.outcome, row.per):
+            own["graded"] = grades.graded / grades.asked if grades.asked else None
+            own["interval"] = _interval(rounds, row)
     return {"constraints": found}
+
+
+def _by_arm(rounds: Rounds) -> dict[str, Any]:
+    config, counts, arms = rounds.config, rounds.counts, arm_labels(rounds.config.spec)
+    accounts = list(zip(resource_labels(config.spec), rounds.accounts.each, strict=True))
+    means = (
+        total / n if n else None
+        for total, n in zip(counts.reward_sums, counts.rewards, strict=True)
+    )
+    return {
+        "plays": dict(zip(config.labels, counts.plays, strict=True)),
+        "spent_by_arm": {
+            arm: {name: account.arms[i].spent / UNITS for name, account in accounts}
+            for i, arm in enumerate(arms)
+        },
+        "rewards_by_arm": dict(zip(arms, counts.rewards, strict=False)),
+        "mean_reward_by_arm": dict(zip(arms, means, strict=False)),
+        "retired": list(config.retired),
+    }
 
 
 def status(rounds: Rounds) -> dict[str, Any]:
@@ -82,7 +115,7 @@ def status(rounds: Rounds) -> dict[str, Any]:
         "expected_requests": so_far + to_come,
         "period_ends": ends,
         "open": len(rounds.open),
-        **asdict(rounds.counts),
-        "plays": dict(zip(config.labels, rounds.counts.plays, strict=True)),
+        **{name: n for name, n in asdict(rounds.counts).items() if isinstance(n, int)},
         "out_of_range": rounds.outliers.count,
+        **_by_arm(rounds),
     }

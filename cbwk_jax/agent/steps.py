@@ -16,6 +16,7 @@ from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.keys import words_as_keys
 from cbwk_jax.core.messages import PendingSample
+from cbwk_jax.engine.grades import sure_slack
 from cbwk_jax.engine.segments import with_settled_types
 from cbwk_jax.engine.steps import build_observation, decide, take_outcome
 from cbwk_jax.policies._selection import any_allowed
@@ -52,7 +53,8 @@ class Request:
 class Moment:
     """Where the agent stands as a request comes. Its `round` counts on past the horizon.
 
-    With constraints, `totals` are the period's requests, reward and costs.
+    With constraints, `totals` are the period's requests, reward and costs, and last the standard
+    error of that reward.
     """
 
     round: Array
@@ -70,7 +72,8 @@ class AgentState:
         exploration: None if it never explores.
         explored: Its latest `shares`, for the log.
         change: For the next `Budget`.
-        feedback: What is known as a round ends, or a late outcome.
+        feedback: What is known as a round ends, or a late outcome. For that, its flags say whether
+            there was an outcome, and whether this is the first sample of its targets.
         sample: The round of a choice, and its pending sample.
     """
 
@@ -100,9 +103,9 @@ class AgentState:
     @property
     def slack(self) -> Array | None:
         constraints, totals = self.problem.spec.constraints, self.moment.totals
-        return (
-            None if not constraints or totals is None else constraints.slack(totals[1:], totals[0])
-        )
+        if not constraints or totals is None:
+            return None
+        return sure_slack(constraints, totals[1:-1], totals[0], totals[-1])
 
     def observation(self, available: Array) -> Observation:
         shown = self.request.features, self.round, self.moment.remaining
@@ -128,14 +131,18 @@ def choose(agent: AgentState) -> AgentState:
         arms = agent.request.allowed[: spec.n_arms]
         arm, chance = any_allowed(arms, draws, "explored arm")
         left = agent.moment.remaining, agent.moment.rounds_left
-        shares = arms * exploration.shares(arms, *left, spec.null_arm)
+        shares = arms * exploration.shares(agent.problem, arms, *left)
         forced = replace(among(jnp.arange(spec.n_actions) == arm), arm=arm)
         decision = select(draws.uniform("explore") < take(shares, arm), forced, own)
         explored = chance * (shares * (jnp.arange(spec.n_arms) == decision.arm)).sum()
         followed = (1 - chance * shares.sum()) * (decision.arm == own.arm)
         decision = replace(decision, probability=jnp.minimum(explored + followed, 1.0))
         agent = replace(agent, explored=shares)
-    return replace(agent, decision=decision)
+    greatest = take(
+        jnp.asarray(agent.problem.greatest_cost).T, jnp.clip(decision.arm, 0, spec.n_arms - 1)
+    )
+    costs = jnp.minimum(decision.cost_estimate, greatest)  # a user's policy need not look at it
+    return replace(agent, decision=replace(decision, cost_estimate=costs))
 
 
 def end_round(agent: AgentState) -> AgentState:
@@ -148,6 +155,7 @@ def _learn(agent: AgentState, targets: str) -> AgentState:
     assert agent.sample
     round, pending = agent.sample
     sample = pending.completed(agent.feedback, round, agent.feedback.played, targets)
+    sample = replace(sample, is_repeat=jnp.logical_not(agent.feedback.is_cost_observed))
     return replace(agent, state=agent.policy.learn(agent.now, agent.state, sample))
 
 

@@ -9,25 +9,23 @@ import contextlib
 import functools
 import json
 import os
-import reprlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cbwk_jax.agent import replay, saving
-from cbwk_jax.agent.choices import KeptChoice
-from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.journal import Journal, Now, fresh_id, start_event
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.core.description import description
 from cbwk_jax.core.traces import digest
 from cbwk_jax.data.database import BATCH, Database, event_of
-from cbwk_jax.data.events import Event, Id, check_format, spec_from_json
+from cbwk_jax.data.events import FORMAT, Event, Id, check_format
 from cbwk_jax.types import Policy, Sample
 
 SNAPSHOT_GAP = 10_000  # events, at the least
 _BAD_CALLS = ValueError, TypeError, RuntimeError, Warning  # which leave the agent whole
+_TIMEKEEPING = "expiry", "period", "forecast"  # which even `status` may record
 _STORES: weakref.WeakSet[Store] = weakref.WeakSet()
 _FORKING: list[Store] = []
 
@@ -62,16 +60,9 @@ def create(
     earlier: Sequence[Event] = (),
 ) -> None:
     """The first event holds the agent as it began. `origin` is the hash of a file that moves in."""
-    start = start_event(rounds.config, now)
-    agent = saving.as_bytes(saving.contents(rounds, past=past))
-    database.create(
-        [
-            start._replace(
-                data=start.data | {"origin": origin, "round": rounds.clock.round}, payload=agent
-            ),
-            *earlier,
-        ]
-    )
+    start, agent = start_event(rounds, now), saving.as_bytes(saving.contents(rounds, past=past))
+    data = start.data | {"origin": origin, "name": database.agent_name}
+    database.create([start._replace(data=data, payload=agent), *earlier])
 
 
 class Store(Journal):
@@ -83,12 +74,13 @@ class Store(Journal):
     def __init__(self, database: Database, policy: Policy, explore: float | None, now: Now) -> None:
         super().__init__(now)
         self._database, self._policy, self.events = database, policy, []
-        self._key = digest(json.dumps(description({"policy": policy})).encode())
+        self._key = digest(json.dumps([saving.FORMAT, description({"policy": policy})]).encode())
         start = self._start().data
         self._explore, self._first_round = (
             start["explore"] if explore is None else explore,
             start["round"],
         )
+        database.connection.prepare()
         self._is_stale, self._last, self._snapshot, self._gap = True, (0, 0.0), 0, SNAPSHOT_GAP
         self._catch_up()
         if self._last[0] >= self._snapshot + self._gap:
@@ -97,14 +89,13 @@ class Store(Journal):
         _STORES.add(self)
 
     def _start(self) -> Event:
-        if (start := self._database.start()) is None:
-            raise ValueError(f"{self._database.name} holds no agent's store")
-        check_format(self._database.name, start.data)
+        check_format(self._database.name, (start := self._database.start()).data)
         return start
 
     def _restore(self) -> None:
         """From the policy's snapshot. That is a cache, so if it does not open, from the start."""
-        start, name = self._start().payload or b"", self._database.name
+        first, name = self._start(), self._database.name
+        start, self._may_be_older = first.payload or b"", first.data["format"] < FORMAT
         for number, agent in [*self._database.snapshots(self._key), (0, start)]:
             with contextlib.suppress(ValueError, IndexError):
                 return self._go_on(saving.Stored(agent, name).rounds, number, len(agent))
@@ -129,8 +120,9 @@ class Store(Journal):
     def _follow(self, rows: Sequence[Any]) -> None:
         self._is_stale = True  # unless all of them are applied
         for row in rows:
-            replay.apply(self.rounds, event_of(row))
-        self._last, self._is_stale = (rows[-1][0], rows[-1][2]), False
+            replay.apply(self.rounds, event_of(row), self.history)
+            self._last = row[0], row[2]
+        self._is_stale = False
 
     def _catch_up(self) -> None:
         """Without the lock, so that a worker who is far behind delays no other."""
@@ -154,8 +146,7 @@ class Store(Journal):
                 if not self._is_stale:
                     self._database.lock()
                     rows = self._new_rows()
-                    # Adding an arm compiles, which takes seconds.
-                    is_slow = len(rows) == BATCH - 1 or any(row[1] == "arm" for row in rows)
+                    is_slow = len(rows) == BATCH - 1 or any(row[1] in replay.SLOW for row in rows)
                     if not (self._is_stale or is_slow):
                         break
                     self._database.commit()
@@ -176,9 +167,10 @@ class Store(Journal):
         try:
             if kind is not None and not issubclass(kind, _BAD_CALLS):
                 return self._database.close()
-            for number, event in enumerate(events, self._last[0] + 1):
-                self._database.append(number, event)
-            self._database.commit()
+            if self._may_be_older and any(event.kind not in _TIMEKEEPING for event in events):
+                self._upgrade()
+            self._database.commit(events, number + 1)
+            number += len(events)
             self._last, self._is_stale = (number, events[-1].time) if events else self._last, False
             if number >= self._snapshot + self._gap:
                 self._keep_snapshot(unless_recent=True)
@@ -188,6 +180,14 @@ class Store(Journal):
         finally:
             events.clear()
             self._lock.release()
+
+    def _upgrade(self) -> None:
+        """Workers of an earlier release stop at this event, before any that they would misread."""
+        self._may_be_older = False
+        *_, latest = (event.data for event in self._database.changes() if "format" in event.data)
+        if latest["format"] < FORMAT:
+            data = {"format": FORMAT, "spec": latest["spec"]}  # readers look for the two together
+            self.events.insert(0, Event("upgrade", self.events[0].time, None, data))
 
     def _keep_snapshot(self, unless_recent: bool = False) -> None:
         """A failure costs only time, at the next opening."""
@@ -201,24 +201,8 @@ class Store(Journal):
             self._database.keep_snapshot(self._key, number, agent)
             self._note_snapshot(number, len(agent))
 
-    def closed_choice(self, id: Id) -> KeptChoice | None:
-        found = self.rounds.closed.get(id)
-        return found or replay.recorded_choice(self.rounds.config, self._database.events_of(id))
-
-    def check_settings(self, given: AgentConfig) -> None:
-        """A worker may join with the settings that the store began with, or with its latest."""
-        start, now = self._start().data, self.rounds.config
-        if given.encoder and not now.encoder:
-            raise ValueError(f"the store {self._database.name} was made without an encoder")
-        first = start["settings"] | AgentConfig.layout(spec_from_json(start["spec"]))
-        latest = now.settings() | AgentConfig.layout(now.spec)
-        for name, value in (given.settings() | AgentConfig.layout(given.spec)).items():
-            if value not in (first.get(name), latest[name]):
-                raise ValueError(
-                    f"the store {self._database.name} has {name}={reprlib.repr(latest[name])}, and "
-                    f"this call has {reprlib.repr(value)}. To change a running agent, use "
-                    "Agent.open and then revise or add_arm; for a new one, name another store"
-                )
+    def history(self, id: Id) -> list[Event]:
+        return self._database.events_of(id, self._last[0])
 
     def close(self) -> None:
         with self._lock:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _COLUMNS = (
     "arm", "probability", "reward", "features", "categories", "components",
     "available", "arms", "null_arm", "separator", "decimal", "encoding", "default_reward",
-    "drop_missing",
+    "drop_missing", "name",
 )  # fmt: skip
 _RUN = ("method", "stop", "periods", "carry_over", "seed", "minimize")
 _SHOWN_ARMS = 8
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "file", metavar="FILE", help="CSV, JSON Lines or Parquet, a row for each choice; or a store"
     )
+    add("--name", help="of the agent, in a store that has several")
     add("--out", type=Path, help="also write the table to this new CSV file")
 
     add = parser.add_argument_group("columns").add_argument

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 import reprlib
 from collections.abc import Sequence
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import jax
@@ -44,9 +46,11 @@ def array(
         return jnp.asarray(value, float).astype(jnp.result_type(float))
     try:
         given = np.asarray(value)
+        if given.dtype == object and all(isinstance(x, Real | Decimal) for x in given.flat):
+            given = given.astype(float)
         if given.dtype.kind not in "biuf":
             raise TypeError
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError(
             f"{name} must be a number or a rectangular array of numbers, got {reprlib.repr(value)}"
         ) from None

@@ -11,10 +11,23 @@ from cbwk_jax.core.draws import Draws
 
 @component
 class Delay:
-    """`longest` rounds, or one of the `choices`, each as likely as the others."""
+    """`longest` rounds, or one of the `choices`, each as likely as the others.
+
+    Only the share `observed` of the outcomes ever comes; None is all of them.
+    """
 
     longest: int = static()
     choices: Array | None = None
+    observed: Array | None = None
+
+    @property
+    def is_late(self) -> bool:
+        """Whether an outcome may be unknown as its round ends."""
+        return self.longest > 0 or self.observed is not None
+
+    def arrives(self, draws: Draws, stream: str) -> Array | None:
+        """None if every outcome does."""
+        return None if self.observed is None else draws.uniform(stream) < self.observed
 
     def drawn(self, draws: Draws, stream: str) -> Array | int:
         if self.choices is None:
@@ -36,5 +49,6 @@ class Delays:
     @property
     def differ(self) -> bool:
         """Whether a round's reward and its costs may arrive in different rounds."""
-        is_random = self.reward.choices is not None or self.cost.choices is not None
+        drawn = self.reward.choices, self.cost.choices, self.reward.observed
+        is_random = any(each is not None for each in drawn)
         return is_random or self.reward.longest != self.cost.longest

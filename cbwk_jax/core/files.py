@@ -13,8 +13,8 @@ from typing import BinaryIO
 PARTIAL = ".partial"
 
 
-def _sync_folder(folder: Path) -> None:
-    """A rename is on the disk only after this. Windows and some file systems cannot do it."""
+def sync_folder(folder: Path) -> None:
+    """A new name is on the disk only after this. Windows and some file systems cannot do it."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -36,7 +36,7 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
     except OSError as error:
         raise OSError(
             error.errno, f"could not write {path}: {error.strerror}; earlier files are intact"

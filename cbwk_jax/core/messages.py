@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -27,7 +28,8 @@ class Observation:
         available: `[n_actions]` booleans, or None in a world where all arms always are.
         row: The context's row of the table for a policy that sets `sees_row`, else None.
         slack: `[C]`, how far each constraint is ahead so far in this period, which is −Σg. Late
-            outcomes count as their estimates. It is None in a run without constraints.
+            outcomes count as their estimates. While rewards are missing, it is the unfavourable
+            end of a 90% interval from those that came. It is None in a run without constraints.
     """
 
     features: Array
@@ -64,6 +66,10 @@ class Estimate:
         """mean + scale · uncertainty · N(0, 1), drawn apart for each target and arm."""
         return self.mean + scale * self.uncertainty * draws.normal("posterior", self.mean.shape)
 
+    def at_most(self, greatest: Array) -> Estimate:
+        """For outcomes that cannot pass these values, none of which is negative."""
+        return jax.tree.map(lambda each: jnp.minimum(each, greatest), self)
+
     @staticmethod
     def around(mean: Array, width: Array | float, ranges: Array) -> Estimate:
         """mean ± width, clipped to the ranges."""
@@ -82,7 +88,7 @@ class Sample:
         arm: One integer, below `n_arms`.
         values: The observed reward and costs `[1 + K]`, or for an oracle its targets `[M]`.
         weight: 1, or 0 if there is nothing to learn: the null arm was played, the round was
-            skipped, or an agent's choice expired.
+            skipped, the reward was never observed, or an agent's choice expired.
         round: The round in which the arm was played. Past data has negative rounds.
         targets: Which of the `values` it holds: `"all"`, or for a policy that `learns_apart`,
             `"reward"` or `"costs"`. The others are 0.
@@ -90,6 +96,8 @@ class Sample:
         memo: What `Policy.advance` returned in that round.
         revealed: As in `Feedback`. It comes with the costs.
         is_past: True for an `Agent`'s past data, which has no `memo`.
+        is_repeat: In an `Agent`, whether the outcome came after its choice had expired, when a
+            sample of these targets was given already. Elsewhere it is None.
     """
 
     features: Array
@@ -102,6 +110,7 @@ class Sample:
     memo: Any = field(default=None, kw_only=True)
     revealed: Array | None = field(default=None, kw_only=True)
     is_past: bool = static(default=False, kw_only=True)
+    is_repeat: Array | None = field(default=None, kw_only=True)
 
     @property
     def has_reward(self) -> bool:

@@ -129,6 +129,8 @@ class Problem:
             observations stays at T − 1. It is None in a simulation.
         is_empty: `[K]` booleans, for the budgets that are really 0, or None. Of those, an
             observation shows that nothing remains.
+        greatest_cost: `[K, n_arms]`, what the present request of an `Agent` may cost at most, or ∞
+            if it did not say. It is None in a simulation.
         n_soft: For a `Pacing` rule, how many of the last resources stand for constraints.
     """
 
@@ -141,6 +143,7 @@ class Problem:
     period_end: Array | None = field(default=None, kw_only=True)
     overtime: Array | None = field(default=None, kw_only=True)
     is_empty: Array | None = field(default=None, kw_only=True)
+    greatest_cost: Array | None = field(default=None, kw_only=True)
     n_soft: int = static(default=0, kw_only=True)
 
     def given(self, budgets: Array) -> Problem:

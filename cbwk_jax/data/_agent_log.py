@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -33,12 +33,11 @@ def silence(missing: int, n: int) -> str:
     )
 
 
-def store_lines(place: Any) -> Iterator[Line]:
-    with contextlib.closing(Database(place)) as database:
-        if database.start() is None:
-            raise ValueError(f"{database.name} holds no agent's store")
+def store_lines(place: Any, name: str | None) -> Iterator[Line]:
+    with contextlib.closing(Database(place, name)) as database:
+        database.start()
         for event in database.events():
-            if event.kind in ("start", "arm"):
+            if "spec" in event.data:
                 check_format(database.name, event.data)
                 spec = spec_from_json(event.data["spec"])
             yield {KIND: event.kind, **as_line(event, spec)}
@@ -51,6 +50,7 @@ class AgentLog:
     rows: dict[int, Line] = field(default_factory=dict)
     spec: Spec | None = None
     default_reward: float | None = None
+    retired: Sequence[str] = ()
     n_choices: int = 0
     longest_wait: int = 0
     longest_seconds: float = 0.0
@@ -68,6 +68,9 @@ class AgentLog:
                 log.spec = spec_from_json(line["spec"])
             if "settings" in line:
                 log.default_reward = line["settings"]["default_reward"]
+            log.retired = line.get("retired", log.retired)
+            if kind == "choice" and "greatest_cost" in line:
+                line = _within_its_means(line)
             row = log.rows.get(places.get(key, -1))
             if kind == "choice" and row and all(row.get(x) == line.get(x) for x in _MARKS):
                 raise ValueError(repeated(places[key], number, "id"))
@@ -87,6 +90,7 @@ class AgentLog:
         elif kind == "expiry":
             row |= {"has_expired": True, "default_reward": line["default_reward"]}
             row["held"] = line["held"]
+            row["cost"] = line.get("default_cost", row["cost"])
         elif kind == "cancellation" or line.get("is_cancelled"):
             row["is_cancelled"] = True
 
@@ -134,11 +138,20 @@ class AgentLog:
             raise ValueError(silence(missing, len(rows)))
         if not rows:
             raise ValueError("the log has no choice with an outcome yet")
-        sampling = Sampling.of(settled, rows, drop_missing)
+        sampling = Sampling.of(settled, rows, drop_missing, self.retired)
         if self.spec:
             _with_later_arms(rows.values(), self.spec)
         columns = {name: [row.get(name) for row in rows.values()] for name in _COLUMNS}
-        return pd.DataFrame(columns, list(rows)), sampling
+        ids = pd.Series(columns["id"], list(rows), object)  # as text, half a surrogate pair fails
+        return pd.DataFrame(columns | {"id": ids}, list(rows)), sampling
+
+
+def _within_its_means(line: Line) -> Line:
+    """With its own greatest costs, what a request could afford depended on that request. So other
+    rows cannot stand for it, and the arms that it could not afford count as not on offer."""
+    barred = dict.fromkeys(line.get("unaffordable", ()), False)
+    shares = [float(share > 0) for share in line.get("explored", ())]
+    return line | {"available": line["available"] | barred, "explored": shares}
 
 
 def _has_reward(row: Line) -> bool:

@@ -78,14 +78,21 @@ class Sampling:
         exposures: `[n]`, the factor on each row's weight 1/p.
         first: The first row after the last arm was added. The rows before it get no weight.
         fault: Why the log is no fair sample, or nothing.
+        retired: The arms that the agent had retired by the end.
     """
 
     exposures: np.ndarray
     first: int
     fault: str
+    retired: Sequence[str] = ()
 
     @staticmethod
-    def of(choices: Mapping[int, Line], kept: Mapping[int, Line], trusts_gaps: bool) -> Sampling:
+    def of(
+        choices: Mapping[int, Line],
+        kept: Mapping[int, Line],
+        trusts_gaps: bool,
+        retired: Sequence[str],
+    ) -> Sampling:
         """The rows that are `kept` also stand for their arm's `choices` that were cancelled."""
         n_arms = [len(row["available"]) for row in kept.values()]
         start = list(kept)[first] if (first := n_arms.index(n_arms[-1])) else 0
@@ -100,7 +107,7 @@ class Sampling:
         found *= is_kept.mean() * whole / np.maximum(part, 1e-300)
         released = [row["id"] for row in choices.values() if KIND not in row]
         fault = "" if trusts_gaps else missing_choices(released)
-        return Sampling(np.pad(found[is_kept], (first, 0)), first, fault)
+        return Sampling(np.pad(found[is_kept], (first, 0)), first, fault, retired)
 
     @staticmethod
     def of_release(frame: pd.DataFrame, trusts_gaps: bool) -> Sampling:

@@ -5,55 +5,26 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import reprlib
 import sqlite3
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from cbwk_jax.core.traces import digest
+from cbwk_jax.data.connections import Connection, PostgreSQL, SQLite
 from cbwk_jax.data.events import Event, Id
+from cbwk_jax.data.places import checked_store, is_address
 
 BATCH = 1000  # events in one read
-_WAIT = 30  # seconds, for another worker's lock or a silent server
-_POLL = 0.0005  # seconds
-# A server that forks from C runs no hooks. Closing these would close them for the parent too.
-_INHERITED: list[Any] = []
-_COLUMNS = "SELECT number, kind, time, id, data, payload FROM cbwk_events"
-_STATEMENTS = {
-    "since": f"{_COLUMNS} WHERE number >= :number ORDER BY number LIMIT :limit",
-    "of id": f"{_COLUMNS} WHERE id = :id ORDER BY number",
-    "append": "INSERT INTO cbwk_events (number, kind, time, id, data, payload) "
-    "VALUES (:number, :kind, :time, :id, :data, :payload)",
-    "snapshot number": "SELECT number FROM cbwk_snapshots WHERE policy = :policy",
-    "snapshot": "SELECT number, agent FROM cbwk_snapshots WHERE policy = :policy",
-    "keep": "INSERT INTO cbwk_snapshots (policy, number, agent) VALUES (:policy, :number, :agent) "
-    "ON CONFLICT (policy) DO UPDATE SET number = excluded.number, agent = excluded.agent",
-}
-_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
-# Each takes the one lock under which events are added.
-_LOCKS = {
-    "sqlite": "BEGIN IMMEDIATE",
-    "postgresql": f"{_BEGIN}; SELECT 1 FROM cbwk_events WHERE number = 0 FOR UPDATE",
-}
-_LOCKS_TO_CREATE = _LOCKS | {"postgresql": f"{_BEGIN}; SELECT pg_advisory_xact_lock(1667397483)"}
-_HAS_TABLES = {
-    "sqlite": "SELECT 1 FROM sqlite_master WHERE name = 'cbwk_events'",
-    "postgresql": "SELECT 1 WHERE to_regclass('cbwk_events') IS NOT NULL",
-}
-_SESSIONS = {
-    "sqlite": ["PRAGMA synchronous = NORMAL"],
-    # A worker that freezes while it has the lock must not stop the others for good.
-    "postgresql": [
-        f"SET lock_timeout = '{_WAIT}s'",
-        f"SET idle_in_transaction_session_timeout = '{2 * _WAIT}s'",
-    ],
-}
+_EVENTS = "cbwk_events"
+_COLUMNS = "number, kind, time, id, data, payload"
 
 
 def is_store(place: Any) -> bool:
     """Only SQLite may look at the file, since closing another handle on it would drop its locks."""
-    if isinstance(place, str) and "://" in place:
+    if is_address(place):
         return True
     if not (isinstance(place, str | os.PathLike) and os.path.isfile(place)):
         return False
@@ -64,47 +35,14 @@ def is_store(place: Any) -> bool:
         return error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CANTOPEN")
 
 
-def _url(place: Any) -> Any:
-    import sqlalchemy as sql
-
-    advice = "store must be a file's path or a URL like postgresql://user@host/database"
-    if not isinstance(place, str | os.PathLike):
-        raise TypeError(f"{advice}, got {reprlib.repr(place)}")
-    if isinstance(place, str) and "://" in place:
-        try:
-            url = sql.make_url(place)
-        except (sql.exc.ArgumentError, ValueError):
-            raise ValueError(advice) from None
-        if url.get_backend_name() in ("postgresql", "postgres"):
-            return url.set(drivername="postgresql+psycopg")
-        if url.get_backend_name() != "sqlite" or not url.database:
-            raise ValueError(f"{advice}, got one for {url.get_backend_name()!r}")
-        place = url.database
-    return sql.URL.create("sqlite", database=str(Path(place).expanduser().absolute()))
-
-
-def _tables() -> Any:
-    import sqlalchemy as sql
-
-    tables, number = sql.MetaData(), sql.BigInteger().with_variant(sql.Integer(), "sqlite")
-    sql.Table(
-        "cbwk_events",
-        tables,
-        sql.Column("number", number, primary_key=True, autoincrement=False),
-        sql.Column("kind", sql.Text, nullable=False),
-        sql.Column("time", sql.Double, nullable=False),
-        sql.Column("id", sql.Text, index=True),
-        sql.Column("data", sql.Text, nullable=False),
-        sql.Column("payload", sql.LargeBinary),
-    )
-    sql.Table(
-        "cbwk_snapshots",
-        tables,
-        sql.Column("policy", sql.Text, primary_key=True),
-        sql.Column("number", number, nullable=False),
-        sql.Column("agent", sql.LargeBinary, nullable=False),
-    )
-    return tables
+def _suffix(name: Any) -> str:
+    """For an agent's tables. SQL ignores case and limits length, so a hash tells names apart."""
+    if name is None:
+        return ""
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"name must be a str that is not empty, got {reprlib.repr(name)}")
+    plain = re.sub("[^a-z0-9]", "_", name.lower())[:20]
+    return f"_{plain}_{digest(json.dumps(name).encode())[:12]}"
 
 
 def event_of(row: Sequence[Any]) -> Event:
@@ -113,87 +51,35 @@ def event_of(row: Sequence[Any]) -> Event:
 
 
 class Database:
-    """One connection, opened when it is needed. Any failure closes it, and raises OSError."""
+    """The events and snapshots of the agent that has this name, or of the one that has none."""
 
-    def __init__(self, place: Any) -> None:
-        import sqlalchemy as sql
-
-        url = _url(place)
-        self._kind = url.get_backend_name()
-        options: dict[str, Any] = {"poolclass": sql.NullPool, "isolation_level": "AUTOCOMMIT"}
-        if self._kind == "sqlite":
-            self.name, given = str(place), {"timeout": 0, "check_same_thread": False}
-            options["paramstyle"] = "named"
-        else:
-            self.name = str(url.set(drivername="postgresql", query={}))  # it hides the password
-            waits = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 1000 * _WAIT}
-            given = {name: value for name, value in waits.items() if name not in url.query}
-        try:
-            self._engine = sql.create_engine(url, connect_args=given, **options)
-        except ImportError:
-            raise ImportError('PostgreSQL needs pip install "cbwk-jax[postgresql]"') from None
-        self._sql = {k: str(sql.text(x).compile(self._engine)) for k, x in _STATEMENTS.items()}
-        self._connection: Any = None
-        self._cursor: Any = None
-        self._process = os.getpid()
-        self._errors = (sql.exc.SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error)
+    def __init__(self, place: Any, name: str | None = None, full_sync: bool = True) -> None:
+        place, suffix = checked_store(place), _suffix(name)
+        self.connection: Connection = (
+            SQLite(place, full_sync) if isinstance(place, Path) else PostgreSQL(place, full_sync)
+        )
+        self.agent_name, self._run = name, self.connection.run
+        self.name = self.connection.name + f" under the name {name!r}" * (name is not None)
+        self._events, self._snapshots = _EVENTS + suffix, f"cbwk_snapshots{suffix}"
+        self._select = f"SELECT {_COLUMNS} FROM {self._events} WHERE"
 
     def close(self) -> None:
-        """It also ends a transaction, unwritten."""
-        connection, self._connection, self._cursor = self._connection, None, None
-        if connection is not None and self._process == os.getpid():
-            connection.invalidate()
-        elif connection is not None:
-            _INHERITED.append(connection)
-
-    def _failure(self, error: Exception) -> OSError:
-        self.close()
-        cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
-        return OSError(f"could not use the store {self.name}: {cause}")
-
-    def _connect(self) -> None:
-        self.close()
-        self._connection, self._process = self._engine.connect(), os.getpid()
-        cursor = self._connection.connection.cursor()
-        for setting in _SESSIONS[self._kind]:
-            cursor.execute(setting)
-        self._cursor = cursor
-
-    def _run(self, statement: str, values: Any = None) -> Any:
-        """On the driver's own cursor, since SQLAlchemy's layer would double an agent's time.
-
-        SQLite's own wait for a lock sleeps so long that busy workers would starve the others.
-        """
-        deadline = None
-        while True:
-            try:
-                if self._cursor is None or self._process != os.getpid():
-                    self._connect()
-                if values is None:
-                    return self._cursor.execute(statement)
-                self._cursor.execute(statement, values)
-                return self._cursor.fetchall() if self._cursor.description else None
-            except self._errors as error:
-                deadline = deadline or time.monotonic() + _WAIT
-                is_busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-                if not is_busy or time.monotonic() > deadline:
-                    raise self._failure(error) from None
-                time.sleep(_POLL)
+        self.connection.close()
 
     def lock(self) -> None:
-        """Begin a transaction. A connection that was lost while it lay idle is opened again."""
-        if self._cursor is not None and self._kind == "postgresql":
-            with contextlib.suppress(OSError):
-                self._run(_LOCKS[self._kind])
-                return
-        self._run(_LOCKS[self._kind])
+        self.connection.lock(self._events)
 
-    def commit(self) -> None:
-        self._run("COMMIT")
+    def commit(self, events: Sequence[Event] = (), first: int = 0) -> None:
+        """Add these events, from this number on, and free the lock."""
+        insert = f"INSERT INTO {self._events} ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
+        for number, (kind, when, id, data, payload) in enumerate(events, first):
+            id = None if id is None else json.dumps(id)
+            self._run(insert, (number, kind, when, id, json.dumps(data), payload))
+        self.connection.commit(range(first, first + len(events)))
 
     def since(self, number: int, limit: int = BATCH) -> list[Any]:
         """Rows, from this event on."""
-        return self._run(self._sql["since"], {"number": number, "limit": limit})
+        return self._run(f"{self._select} number >= ? ORDER BY number LIMIT ?", (number, limit))
 
     def events(self) -> Iterator[Event]:
         number = 0
@@ -201,43 +87,59 @@ class Database:
             yield from map(event_of, rows)
             number = rows[-1][0] + 1
 
-    def events_of(self, id: Id) -> list[Event]:
-        return list(map(event_of, self._run(self._sql["of id"], {"id": json.dumps(id)})))
+    def events_of(self, id: Id, last: int) -> list[Event]:
+        """Up to the one with the number `last`."""
+        rows = self._run(f"{self._select} id = ? ORDER BY number", (json.dumps(id),))
+        return [event_of(row) for row in rows if row[0] <= last]
 
-    def append(self, number: int, event: Event) -> None:
-        kind, when, id, data, payload = event
-        row = {"number": number, "kind": kind, "time": when, "payload": payload}
-        row["id"], row["data"] = None if id is None else json.dumps(id), json.dumps(data)
-        self._run(self._sql["append"], row)
+    def changes(self) -> list[Event]:
+        """The first event, and the others that are of no one choice."""
+        query = f"{self._select} id IS NULL AND kind NOT IN ('refusal', 'forecast') ORDER BY number"
+        return list(map(event_of, self._run(query, ())))
 
     def snapshot_number(self, policy: str) -> int:
-        rows = self._run(self._sql["snapshot number"], {"policy": policy})
+        rows = self._run(f"SELECT number FROM {self._snapshots} WHERE policy = ?", (policy,))
         return rows[0][0] if rows else 0
 
     def snapshots(self, policy: str) -> list[tuple[int, bytes]]:
         """The policy's one snapshot, if it has any, with the number of its last event."""
-        return self._run(self._sql["snapshot"], {"policy": policy})
+        return self._run(f"SELECT number, agent FROM {self._snapshots} WHERE policy = ?", (policy,))
 
     def keep_snapshot(self, policy: str, number: int, agent: bytes) -> None:
-        self._run(self._sql["keep"], {"policy": policy, "number": number, "agent": agent})
+        self._run(
+            f"INSERT INTO {self._snapshots} (policy, number, agent) VALUES (?, ?, ?) ON CONFLICT "
+            "(policy) DO UPDATE SET number = excluded.number, agent = excluded.agent",
+            (policy, number, agent),
+        )
 
-    def start(self) -> Event | None:
-        """The first event, if an agent has been here. It creates nothing."""
-        if self._kind == "sqlite" and not os.path.exists(self._engine.url.database or ""):
-            return None
-        has_tables = self._run(_HAS_TABLES[self._kind], {})
+    def find_start(self) -> Event | None:
+        """The first event, if the agent has been here. It creates nothing."""
+        has_tables = self._events in self.connection.tables()
         return next(map(event_of, self.since(0, 1)), None) if has_tables else None
+
+    def start(self) -> Event:
+        if start := self.find_start():
+            return start
+        tables = (x for x in self.connection.tables() if re.fullmatch(rf"{_EVENTS}\w*", x))
+        starts = (self._run(f"SELECT data FROM {x} WHERE number = 0", ()) for x in tables)
+        names = [json.loads(data).get("name") for rows in starts for (data,) in rows]
+        others = f"; pass name= as one of {names}" if names else ""
+        raise ValueError(f"{self.name} holds no agent's store{others}")
 
     def create(self, events: Sequence[Event]) -> None:
         """Make the tables with these first events, unless another worker just has."""
-        if self._kind == "sqlite":
-            self._run("PRAGMA journal_mode = WAL", {})
-        self._run(_LOCKS_TO_CREATE[self._kind])
-        try:
-            _tables().create_all(self._connection)
-        except self._errors as error:
-            raise self._failure(error) from None
-        if not self.since(0, 1):
-            for number, event in enumerate(events):
-                self.append(number, event)
-        self.commit()
+        self.connection.prepare()
+        self.lock()
+        if self._events not in self.connection.tables():
+            number, blob = self.connection.types
+            self._run(
+                f"CREATE TABLE {self._events} (number {number} NOT NULL PRIMARY KEY, "
+                "kind TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, id TEXT, data TEXT NOT NULL, "
+                f"payload {blob})"
+            )
+            self._run(f"CREATE INDEX ix_{self._events}_id ON {self._events} (id)")
+            self._run(
+                f"CREATE TABLE {self._snapshots} (policy TEXT NOT NULL PRIMARY KEY, "
+                f"number {number} NOT NULL, agent {blob} NOT NULL)"
+            )
+        self.commit(() if self.since(0, 1) else events)

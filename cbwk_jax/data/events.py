@@ -17,11 +17,11 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.labels import arm_labels
 from cbwk_jax.types import Auction, Scaling, Spec
 
-FORMAT = 1
+FORMAT = 2
 KIND = "cbwk_event"  # the first key of each line
 CHOICES = ("choice", "refusal", "earlier")  # the kinds that have features
 Id = int | str
-_BY_RESOURCE = ("cost", "held")
+_BY_RESOURCE = ("cost", "held", "default_cost")
 _SHAPES = ("n_arms", "n_features", "null_arm", "arm_names", "resource_names", "shared_context")
 
 

@@ -68,14 +68,25 @@ class Log:
     others: pd.DataFrame
     sampling: Sampling | None
 
-    def since_last_arm(self) -> Log:
-        """Without the rows from before an agent's last `add_arm`, in which a policy lacked it."""
-        if not (self.sampling and (first := self.sampling.first)):
+    def as_on_offer(self) -> Log:
+        """For a policy among the arms that an agent has now.
+
+        The rows from before its last `add_arm` go. An arm that it retired is in no row, and so is
+        one that it offered only for a while, and never tried.
+        """
+        if not self.sampling:
             return self
-        names = "features", "arms", "probabilities", "outcomes", "available", "others"
-        rows: Any = {name: x[first:] for name in names if (x := getattr(self, name)) is not None}
-        sampling = replace(self.sampling, exposures=self.sampling.exposures[first:], first=0)
-        return replace(self, **rows, sampling=sampling)
+        first, names = self.sampling.first, arm_labels(self.spec)
+        parts = "features", "arms", "probabilities", "outcomes", "available", "others"
+        rows: Any = {name: x[first:] for name in parts if (x := getattr(self, name)) is not None}
+        offered = rows.get("available", np.ones((len(rows["arms"]), len(names)), bool))
+        is_untried = ~np.isin(range(len(names)), rows["arms"])
+        is_gone = np.isin(names, self.sampling.retired) | (is_untried & ~offered[-1])
+        exposures = self.sampling.exposures[first:] * ~np.append(is_gone, False)[rows["arms"]]
+        if is_gone.any():
+            rows |= {"available": offered & ~is_gone}
+            rows |= {"spec": replace(self.spec, restricts_arms=True)}
+        return replace(self, **rows, sampling=replace(self.sampling, exposures=exposures, first=0))
 
     def __repr__(self) -> str:
         return f"<log of {len(self.arms):,} choices among {list(self.spec.arm_names or ())}>"
@@ -131,7 +142,7 @@ def _available(layout: _layouts.Layout, name: Any, arm: pd.Series, arms: np.ndar
     return mask
 
 
-def _opened(log: Any, encoding: str | None) -> AgentLog | pd.DataFrame | None:
+def _opened(log: Any, encoding: str | None, name: str | None) -> AgentLog | pd.DataFrame | None:
     """What is read whole: an agent's events, or other records. A CSV file is read by column."""
     import pandas as pd
 
@@ -140,9 +151,9 @@ def _opened(log: Any, encoding: str | None) -> AgentLog | pd.DataFrame | None:
             raise ValueError("log is a frame of an agent's events; pass its path instead")
         return log
     if not isinstance(log, str | os.PathLike):
-        raise TypeError(f"log must be a data frame or a file's path, got {reprlib.repr(log)}")
+        raise TypeError(f"log must be a data frame or a file's path, got a {type(log).__name__}")
     if is_store(log):
-        return AgentLog.of(enumerate(store_lines(log)))
+        return AgentLog.of(enumerate(store_lines(log, name)))
     if not holds_records(Path(log)):
         return None
     lines = records(Path(log), encoding)
@@ -224,6 +235,7 @@ def read_log(
     available: str | None = None,
     arms: Sequence[str] | None = None,
     spec: Spec | None = None,
+    name: str | None = None,
     default_reward: float | None = None,
     drop_missing: bool = False,
     null_arm: bool = False,
@@ -247,6 +259,7 @@ def read_log(
         arms: All the arms in their order, if the log may lack some.
         spec: That of the `Agent` that wrote the log. It gives the columns, the arms and the ranges,
             and features are then taken as they are. A store, or a log with its start, holds it.
+        name: That of the agent, in a store that has several.
         default_reward: For choices that have no reward; in an agent's log, by default its own.
         drop_missing: Leave those out instead, which is right only if chance picked them.
         null_arm: Let policies pass, even if the log never did.
@@ -258,8 +271,10 @@ def read_log(
     components = None if components is None else checks.count("components", components)
     if default_reward is not None:
         checks.number("default_reward", default_reward)
+    if name is not None and not is_store(log):
+        raise ValueError("name picks one of a store's agents, and log is no store")
     sampling, optional = None, list(COST_IF_ANY) if costs is COST_IF_ANY else []
-    if isinstance(whole := _opened(log, encoding), AgentLog):
+    if isinstance(whole := _opened(log, encoding, name), AgentLog):
         spec = whole.spec if spec is None and not seen and arms is None else spec
         with as_written("the log"):
             whole, sampling = whole.table(default_reward, drop_missing)

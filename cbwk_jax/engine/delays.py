@@ -14,7 +14,9 @@ from cbwk_jax.core.arrays import take
 from cbwk_jax.core.delays import Delays
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.messages import PendingSample
+from cbwk_jax.engine.grades import Grades
 from cbwk_jax.engine.steps import PendingCosts, blank_round, sample_targets
+from cbwk_jax.engine.tally import rounds_counted
 from cbwk_jax.types import (
     Decision,
     EarlyFeedback,
@@ -76,18 +78,25 @@ class DelayBuffer:
 
     Attributes:
         rounds: A ring of each round's pending sample, outcome and reward estimate, whether it was
-            played, and what it revealed.
+            played, what it revealed, and with sampled rewards whether its own is to arrive.
         arrivals: For each kind of sample that the policy takes; None if its delay is fixed.
         cost_errors: `[n, 2, K]`, the errors of cost estimates by the round in which they come to
             light: all of them, and those from the same period. None if costs are not late.
         reward_correction: The errors of reward estimates that have come to light since the last
             paid round. None if rewards are not late.
+        grades: This period's, if rewards are sampled and there are constraints.
     """
 
     rounds: Any
     arrivals: dict[str, Arrivals | None]
     cost_errors: Array | None
     reward_correction: Array | None
+    grades: Grades | None
+
+    def reopened(self, problem: Problem, begins: Array) -> DelayBuffer:
+        if problem.carry_over:
+            return self
+        return replace(self, grades=jax.tree.map(lambda x: jnp.where(begins, 0.0, x), self.grades))
 
 
 def _delays(delays: Delays, draws: Draws, horizon: int) -> dict[str, Any]:
@@ -113,19 +122,22 @@ def empty_buffer(
         return None
     n, each = min(delays.longest, problem.horizon) + 1, _delays(delays, draws, problem.horizon)
     zero, k = jnp.zeros(()), problem.spec.n_resources
+    is_sampled = delays.reward.observed is not None
 
     def one_round() -> Any:
         pending = blank_round(policy, problem, state, draws, learns=False)[2]
-        estimate = zero if delays.reward.longest else None
+        estimate = zero if delays.reward.is_late else None
         revealed = jnp.zeros(problem.spec.n_revealed) if problem.spec.n_revealed else None
-        return pending, jnp.zeros(1 + k), estimate, jnp.bool_(True), revealed
+        arrives = jnp.bool_(True) if is_sampled else None
+        return pending, jnp.zeros(1 + k), estimate, jnp.bool_(True), revealed, arrives
 
     empty = Arrivals(jnp.full(2 * n, -n, jnp.int32))
     return DelayBuffer(
         jax.tree.map(lambda x: jnp.zeros((n, *x.shape), x.dtype), jax.eval_shape(one_round)),
         {x: None if isinstance(each[x], int) else empty for x in sample_targets(policy, problem)},
         jnp.zeros((n, 2, k)) if delays.cost.longest else None,
-        zero if delays.reward.longest else None,
+        zero if delays.reward.is_late else None,
+        Grades(*[zero] * 5) if is_sampled and problem.spec.constraints else None,
     )
 
 
@@ -159,11 +171,14 @@ class LateRound:
     ) -> tuple[EarlyFeedback, DelayBuffer, PendingCosts | None]:
         problem, t, delay = self.problem, self.observation.round, self.delays["costs"]
         reward, cost = self.seen[0], self.seen[1:]
+        is_real = self.played & (self.decision.arm < problem.spec.n_arms)
         if (correction := buffer.reward_correction) is not None:
             reward = self.decision.reward_estimate + correction
             buffer = replace(buffer, reward_correction=jnp.where(self.played, 0.0, correction))
+        if buffer.grades is not None:
+            grades = replace(buffer.grades, asked=buffer.grades.asked + is_real)
+            reward, buffer = reward + grades.tell(self.played), replace(buffer, grades=grades)
         if costs is not None and buffer.cost_errors is not None:
-            is_real = self.played & (self.decision.arm < problem.spec.n_arms)
             estimate = jnp.where(is_real, self.decision.cost_estimate, 0.0)
             counts = not problem.periods or problem.carry_over or delay < problem.rounds_left(t)
             errors = jnp.stack([cost - estimate, jnp.where(counts, cost - estimate, 0.0)])
@@ -181,19 +196,30 @@ class LateRound:
         """Put this round in the buffer, and let the policy learn from all that is due."""
         problem, t, correction = self.problem, self.observation.round, buffer.reward_correction
         estimate = None if correction is None else self.decision.reward_estimate
-        own = pending, self.seen, estimate, self.played, self.revealed
+        assert problem.spec.delays
+        arrives = problem.spec.delays.reward.arrives(self.draws, "reward observed")
+        own = pending, self.seen, estimate, self.played, self.revealed, arrives
         rounds, lists = _put(buffer.rounds, t, own), dict(buffer.arrivals)
         earliest = t - (len(rounds[1]) - 1)
 
         def learn(carry: Any, stored: Any, round: Array, targets: str) -> Any:
-            (state, correction), (pending, seen, estimate, played, revealed) = carry, stored
+            state, correction, grades = carry
+            pending, seen, estimate, observed, revealed, arrives = stored
+            if arrives is not None and targets != "costs":
+                observed &= arrives
+                seen, revealed = jax.tree.map(lambda x: x * observed, (seen, revealed))
             outcome = Feedback(seen[0], seen[1:], revealed=revealed)
-            sample = pending.completed(outcome, round, played, targets)
+            sample = pending.completed(outcome, round, observed, targets)
             if correction is not None and sample.has_reward:
-                correction += jnp.where(played, seen[0] - estimate, 0.0)
-            return policy.learn(problem, state, sample), correction
+                correction += jnp.where(observed, seen[0] - estimate, 0.0)
+            if grades is not None and sample.has_reward:
+                grades = replace(grades)
+                grades.add(
+                    seen[0] - estimate, sample.weight * (round >= t - rounds_counted(problem, t))
+                )
+            return policy.learn(problem, state, sample), correction, grades
 
-        carry = state, correction
+        carry = state, correction, buffer.grades
         for targets, arrivals in buffer.arrivals.items():
             delay = self.delays[targets]
             if arrivals is None:
@@ -209,4 +235,4 @@ class LateRound:
 
             start = arrivals.first(t), carry
             carry = lax.while_loop(lambda loop: loop[0] >= earliest, learn_next, start)[1]
-        return carry[0], DelayBuffer(rounds, lists, buffer.cost_errors, carry[1])
+        return carry[0], DelayBuffer(rounds, lists, buffer.cost_errors, *carry[1:])

@@ -116,7 +116,8 @@ def in_its_period(problem: Problem, trial: TrialState, t: Array, stop: str) -> T
     costs = costs and replace(costs, spent=cleared(costs.spent, problem, begins))
     period = reopened(trial.period, problem, t, begins, stop)
     tally = trial.tally and trial.tally.reopened(problem, begins)
-    return replace(trial, period=period, pending_costs=costs, tally=tally)
+    delayed = trial.delayed and trial.delayed.reopened(problem, begins)
+    return replace(trial, period=period, pending_costs=costs, delayed=delayed, tally=tally)
 
 
 def _known_costs(problem: Problem, trial: TrialState) -> Array:
@@ -132,7 +133,10 @@ def remaining(problem: Problem, trial: TrialState, t: Array) -> Array:
 
 def slack(problem: Problem, trial: TrialState, t: Array) -> Array | None:
     """Likewise."""
-    return trial.tally.slack(problem, t, _known_costs(problem, trial)) if trial.tally else None
+    if trial.tally is None:
+        return None
+    grades = trial.delayed.grades if trial.delayed else None
+    return trial.tally.slack(problem, t, _known_costs(problem, trial), grades)
 
 
 def observe(

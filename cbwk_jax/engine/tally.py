@@ -9,11 +9,12 @@ from jax import Array
 
 from cbwk_jax.core.arrays import Sum
 from cbwk_jax.core.periods import period_of
+from cbwk_jax.engine.grades import Grades, sure_slack
 from cbwk_jax.engine.ledger import cleared
 from cbwk_jax.types import Problem, component
 
 
-def _rounds_counted(problem: Problem, t: Array) -> Array:
+def rounds_counted(problem: Problem, t: Array) -> Array:
     """Before round t. They count from the period's start, unless what is left carries over."""
     if problem.periods is None or problem.carry_over:
         return t
@@ -43,15 +44,19 @@ class Tally:
         earlier = jnp.where(begins, self.violation, self.earlier)
         return replace(self, rewards=cleared(self.rewards, problem, begins), earlier=earlier)
 
-    def slack(self, problem: Problem, t: Array, known_costs: Array) -> Array:
-        assert problem.spec.constraints
+    def slack(self, problem: Problem, t: Array, known_costs: Array, grades: Grades | None) -> Array:
+        constraints, rounds = problem.spec.constraints, rounds_counted(problem, t)
+        assert constraints
         known = jnp.append(self.rewards.value[1], known_costs)
-        return problem.spec.constraints.slack(known, _rounds_counted(problem, t))
+        if grades is None:
+            return constraints.slack(known, rounds)
+        known = known.at[0].add(grades.unheard_error - grades.told)
+        return sure_slack(constraints, known, rounds, grades.standard_error(problem.spec.scales[0]))
 
     def after(self, problem: Problem, t: Array, rewards: Array, costs: Array) -> Tally:
         """Once round t has brought these `rewards`, and the period's `costs` have come to these."""
         assert problem.spec.constraints
-        sums, rounds = self.rewards + rewards, _rounds_counted(problem, t) + 1
+        sums, rounds = self.rewards + rewards, rounds_counted(problem, t) + 1
         own = problem.spec.constraints.violation(jnp.append(sums.value[0], costs), rounds)
         whole = jnp.maximum(self.earlier, own) if problem.carry_over else self.earlier + own
         return Tally(sums, self.earlier, whole)

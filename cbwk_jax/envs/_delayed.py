@@ -40,7 +40,9 @@ def _delay(name: str, given: Any) -> Delay:
 
 
 @factory
-def delayed(env: Environment, *, reward: Any = 0, cost: Any = 0) -> Environment:
+def delayed(
+    env: Environment, *, reward: Any = 0, cost: Any = 0, observed: float = 1.0
+) -> Environment:
     """The same world, but a policy hears of each reward and cost so many rounds later.
 
     The ledger counts both at once. Until a cost arrives, the `remaining` that the policy sees holds
@@ -51,8 +53,13 @@ def delayed(env: Environment, *, reward: Any = 0, cost: Any = 0) -> Environment:
         reward: A number of rounds, up to a million. Or a list to draw one from in each round, such
             as `range(50, 151)` or delays that you have measured.
         cost: Likewise, drawn apart from the reward's. All resources' costs arrive together.
+        observed: The share of the rewards that ever arrives, as where a sample of answers is
+            graded. Chance picks them, and all costs arrive.
     """
     if checks.kind("env", env, Environment, "envs.linear()").spec.delays:
-        raise ValueError("env already has delays; give both reward= and cost= in one call")
-    delays = Delays(_delay("reward", reward), _delay("cost", cost))
-    return Delayed(replace(env.spec, delays=delays), env) if delays.longest else env
+        raise ValueError("env already has delays; give reward=, cost= and observed= in one call")
+    share: Any = checks.number("observed", observed, at_least=0, at_most=1)
+    share = share if checks.traced(share) or share < 1 else None
+    delays = Delays(replace(_delay("reward", reward), observed=share), _delay("cost", cost))
+    is_late = delays.reward.is_late or delays.cost.is_late
+    return Delayed(replace(env.spec, delays=delays), env) if is_late else env

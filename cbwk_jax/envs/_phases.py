@@ -110,7 +110,7 @@ def _traits(env: Environment) -> dict[str, Any]:
     spec, draws = env.spec, Draws.for_trial(0, 0)
     context = jax.eval_shape(lambda env: env.context(env.instance(draws), draws), env)
     delays = spec.delays and [
-        (delay.longest, np.asarray(delay.choices).tolist()) for delay in vars(spec.delays).values()
+        [np.asarray(x).tolist() for x in vars(each).values()] for each in vars(spec.delays).values()
     ]
     return {
         "arms": spec.n_arms,

@@ -229,7 +229,7 @@ def evaluate(
     if budgets is not None and not whole.has_costs:
         raise ValueError("budgets need costs, and the log has none; name their columns with costs=")
 
-    log = whole.since_last_arm()
+    log = whole.as_on_offer()
     spec = with_constraints(log.spec, constraints, minimize)
     stated_on = spec.constraints and [x for row in spec.constraints.rows for x in row[:2]]
     if not log.has_costs and (minimize or any(stated_on or ())):

@@ -19,18 +19,23 @@ from cbwk_jax.oracles._win_rates import WinRates
 from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
 
 _NINETY_PERCENT = 1.645
+_TRUSTED_VALUES = 200  # greatest values, which is a few clicks where those are rare
 _FADE = 0.9  # of an auction for each new one, so that early shares, which were guesses, give way
 
 
 @component
 class PriceCounts:
     """For each level, the auctions known to have `reached` it, those `ended` there, and their
-    `prices`' sum. Under first price, `unpriced` counts the auctions that showed no price."""
+    `prices`' sum. Under first price, `unpriced` counts the auctions that showed no price.
+
+    `won` `[2]` sums the rewards of the wins, and their values.
+    """
 
     reached: Array
     ended: Array
     prices: Array
-    unpriced: WinRates | None = None
+    unpriced: WinRates | None
+    won: Array
 
 
 def hazards(counts: PriceCounts) -> tuple[Array, Array]:
@@ -51,6 +56,12 @@ def chances_to_lose(hazard: Array) -> Array:
 def greenwood_deviation(loses: Array, hazard: Array, reached: Array) -> Array:
     """S √Σ h/((1 − h)(n + 1)), the standard deviation of S."""
     return loses * jnp.sqrt(jnp.cumsum(hazard / (jnp.maximum(1 - hazard, 1e-9) * (reached + 1))))
+
+
+def reward_per_value(won: Array, scale: Array) -> Array:
+    """Σr/Σv. It is 1 unless values only predict the rewards, as chances of a click do."""
+    prior = _TRUSTED_VALUES * scale
+    return jnp.maximum(won[0] + prior, 0.0) / (won[1] + prior)
 
 
 def _chances_of_levels(loses: Array, hazard: Array) -> Array:
@@ -77,7 +88,7 @@ class KaplanMeier(Oracle):
     def init(self, task: Task, draws: Draws) -> PriceCounts:
         unpriced = WinRates.unknown(task.n_arms) if _auction(task).is_first_price else None
         zeros = jnp.zeros(task.n_arms)
-        return PriceCounts(zeros, zeros, zeros, unpriced)
+        return PriceCounts(zeros, zeros, zeros, unpriced, jnp.zeros(2))
 
     def predict(self, task: Task, state: PriceCounts, observation: Observation) -> Estimate:
         bids, (hazard, reached) = _auction(task).bids, hazards(state)
@@ -86,7 +97,8 @@ class KaplanMeier(Oracle):
         if not _auction(task).is_first_price:
             prior = 1 / (task.n_arms + 1)
             paid = jnp.cumsum(levels * (state.prices + prior * bids) / (state.ended + prior)) / wins
-        on_a_win = jnp.stack([jnp.full_like(bids, observation.features[0, 0]), paid])
+        value = observation.features[0, 0] * reward_per_value(state.won, task.scales[0])
+        on_a_win = jnp.stack([jnp.full_like(bids, value), paid])
         deviation = greenwood_deviation(loses, hazard, reached)
         lower, upper = wins - _NINETY_PERCENT * deviation, wins + _NINETY_PERCENT * deviation
         if (rates := state.unpriced) is not None:
@@ -115,7 +127,8 @@ class KaplanMeier(Oracle):
             ended = shares / shares.sum()
             reached = jnp.maximum(1 - jnp.cumsum(ended) + ended, ended) * is_covered
             kept = 1 - sample.weight * _FADE / (state.reached[0] + 2)
-            state = self.forget(task, replace(state, unpriced=None), kept, sample.round)
+            faded = self.forget(task, replace(state, unpriced=None), kept, sample.round)
+            state = replace(faded, won=state.won)
         else:
             price = jnp.minimum(price, take(bids, sample.arm))
             reached = jnp.append(True, bids[:-1] < price)
@@ -126,12 +139,14 @@ class KaplanMeier(Oracle):
             state.ended + weight * ended,
             state.prices + weight * ended * price,
             unpriced,
+            state.won + weight * jnp.stack([sample.values[0], sample.features[0]]),
         )
 
     def forget(self, task: Task, state: PriceCounts, kept: Array, round: Array) -> PriceCounts:
         rates = state.unpriced
         rates = rates and replace(rates, bids=kept * rates.bids, wins=kept * rates.wins)
-        return PriceCounts(kept * state.reached, kept * state.ended, kept * state.prices, rates)
+        counts = kept * state.reached, kept * state.ended, kept * state.prices
+        return PriceCounts(*counts, rates, kept * state.won)
 
 
 @factory
@@ -139,7 +154,8 @@ def kaplan_meier(*, memory: float | None = None) -> Oracle:
     """For `envs.auctions`: one distribution of the market price, which every bid learns from.
 
     It takes the price to be independent of the impression's value. Its bounds are 90% intervals of
-    the chance of winning.
+    the chance of winning. If the rewards of wins differ from their values, as clicks do from their
+    predicted chances, it learns the ratio.
 
     Args:
         memory: In rounds: an auction so old counts 1/e as much as a new one.

@@ -331,6 +331,8 @@ class Auto(Learning):
         if state.awaited is None:
             return state
         weight, guesses = sample.memo
+        if sample.is_repeat is not None:
+            weight *= ~sample.is_repeat  # it was awaited no longer
         # A choice that expired leaves its arm as untried as it was.
         lost = sample.has_costs * (weight - sample.weight) * is_own
         awaited = state.awaited.having_heard(sample, weight * is_own, guesses)

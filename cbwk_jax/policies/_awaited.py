@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -20,11 +22,12 @@ class Awaited:
     counts: Array
     guesses: Array
     settled: Array
+    rewards: Array
 
     @staticmethod
     def nothing(spec: Spec) -> Awaited:
         counts = jnp.zeros((1 + spec.n_resources, spec.n_actions))
-        return Awaited(counts, jnp.zeros(()), jnp.zeros(()))
+        return Awaited(counts, jnp.zeros(()), jnp.zeros(()), counts[0])
 
     def once_heard(self, deviation: Array, noise: Array) -> Array:
         """√(v s²/(s² + n v)): the doubt that n outcomes on their way will leave to explore."""
@@ -37,9 +40,12 @@ class Awaited:
     def asking(self, plays: Array, asked: Array, is_cost_observed: Array | bool) -> Awaited:
         """`asked` `[A]` is 1 for the real arm that was played, if any."""
         is_guess = jnp.logical_not(is_cost_observed) * (asked * (self.counts[1] == plays)).sum()
-        return Awaited(self.counts + asked, self.guesses + is_guess, self.settled)
+        return replace(self, counts=self.counts + asked, guesses=self.guesses + is_guess)
 
     def having_heard(self, sample: Sample, asked: Array, guesses_then: Array) -> Awaited:
         is_heard = jnp.array([sample.has_reward] + [sample.has_costs] * (len(self.counts) - 1))
         settled = jnp.maximum(self.settled, sample.has_costs * asked.sum() * guesses_then)
-        return Awaited(self.counts - is_heard[:, None] * asked, self.guesses, settled)
+        rewards = self.rewards + sample.has_reward * sample.weight * (
+            jnp.arange(len(asked)) == sample.arm
+        )
+        return Awaited(self.counts - is_heard[:, None] * asked, self.guesses, settled, rewards)

@@ -106,8 +106,11 @@ class Learner:
             parts = [replace(part, noise=None) for part in parts]
         if len({part.deviation is None for part in parts}) > 1:
             parts = [replace(part, deviation=part.uncertainty) for part in parts]
+        estimate = jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
+        if (greatest := problem.greatest_cost) is not None:
+            estimate = estimate.at_most(jnp.vstack([jnp.full_like(greatest[0], jnp.inf), greatest]))
         padding = ((0, 0), (0, int(problem.spec.null_arm)))
-        return jax.tree.map(lambda *rows: jnp.pad(jnp.concatenate(rows), padding), *parts)
+        return jax.tree.map(lambda rows: jnp.pad(rows, padding), estimate)
 
     def learn(self, problem: Problem, states: list[State], sample: Sample) -> list[State]:
         def taught(oracle: Oracle, rows: slice, task: Task, state: State) -> State:

@@ -71,7 +71,8 @@ def _problem(problem: Problem) -> Problem:
     )
     own = Spec(ranges, spec.n_arms, spec.n_features, spec.null_arm, delays=spec.delays)
     budgets = jnp.append(problem.budgets, (constraints.rates + lift) * problem.horizon)
-    return replace(problem, spec=own, budgets=budgets, is_empty=None, n_soft=constraints.count)
+    problem = replace(problem, is_empty=None, greatest_cost=None)
+    return replace(problem, spec=own, budgets=budgets, n_soft=constraints.count)
 
 
 def _with_slack(problem: Problem, known: Observation | Budget) -> Array:

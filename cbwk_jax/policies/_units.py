@@ -33,7 +33,8 @@ _F = TypeVar("_F", bound=Feedback)
 def scaled_problem(problem: Problem) -> Problem:
     unit = problem.spec.scales
     spec = replace(problem.spec, ranges=problem.spec.ranges / unit[:, None], auction=None)
-    return replace(problem, spec=spec, budgets=problem.budgets / unit[1:])
+    greatest = None if problem.greatest_cost is None else problem.greatest_cost / unit[1:, None]
+    return replace(problem, spec=spec, budgets=problem.budgets / unit[1:], greatest_cost=greatest)
 
 
 def scaled_budget(budget: Budget, problem: Problem) -> Budget:

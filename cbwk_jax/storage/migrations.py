@@ -37,6 +37,7 @@ from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto import Auto
 from cbwk_jax.policies._fixed import BestMix
 from cbwk_jax.policies._hedge import LagrangeHedge
+from cbwk_jax.storage import former_accounts
 from cbwk_jax.storage.former_auto import former_state, upgraded_state
 from cbwk_jax.storage.former_learners import with_newer_parts, without_newer_parts
 from cbwk_jax.storage.identity import are_equal, differences
@@ -459,6 +460,19 @@ def agent_learners(arrays: Batch, first: Any) -> Batch:
     return _with_state(arrays, jax.tree.map(np.array, state))
 
 
+def agent_grades(arrays: Batch, own: Batch, first: Any) -> Batch:
+    """As format 9, likewise. `own` are the arrays of the agent that is being loaded."""
+    stored = _state(arrays)
+    leaves, tree = jax.tree.flatten(former_accounts.without_newer_parts(first))
+    if [x.shape for x in leaves] != [x.shape for x in stored]:
+        return arrays
+    state = former_accounts.with_newer_parts(jax.tree.unflatten(tree, stored), first)
+    added = {"greatest_cost.0": own["greatest_cost.0"]}
+    if (totals := arrays.get("moment.4")) is not None:
+        added["moment.4"] = np.pad(totals, (0, 1))
+    return _with_state(arrays, jax.tree.map(np.array, state)) | added
+
+
 def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:
     """The arrays by number. `own` and `state` are those of the agent that is being loaded."""
     if len(_under("state", arrays)) > len(_former_parts(state)):  # `resolving` kept what remained
@@ -494,7 +508,7 @@ def _move_waiting_rule(rounds: Any, choice: Any, old: Batch) -> None:
     compiled.feedback.write(reward, *(choice.cost or estimates), True, bool(choice.cost))
     compiled.end_round()
     choice.sample = compiled.sample.memory.tobytes()
-    rounds.deliver(choice, choice.reward is not None, choice.cost is not None, observed=True)
+    rounds.deliver(choice, choice.reward is not None, choice.cost is not None)
     for buffer, contents in zip(buffers, kept, strict=True):
         buffer.memory[:] = contents
 

@@ -1,7 +1,8 @@
-"""Adding an arm to a running agent. What the policy knows of the others stays."""
+"""Giving a running agent another arm or other constraints. What its policy has learned stays."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -55,40 +56,66 @@ def _copy_into(new: Any, old: Any, before: Spec, after: Spec) -> None:
         target[np.ix_(*(_places(*pair, before, after) for pair in sizes))] = source
 
 
+def started(rounds: Rounds, config: AgentConfig) -> CompiledPolicy:
+    """It changes nothing, and raises ValueError if the policy cannot play under this config."""
+    new = compiled_for(rounds.compiled.policy, config, rounds.compiled.has_first_defaults)
+    new.start(rounds.clock.rounds_left(), rounds.accounts.outlook()[0])
+    return new
+
+
+def _switch(
+    rounds: Rounds, config: AgentConfig, new: CompiledPolicy, copy: Callable[[Any, Any], None]
+) -> None:
+    def kept(compiled: CompiledPolicy) -> Any:
+        return compiled.agent.state, compiled.agent.problem.budgets, compiled.agent.change
+
+    old = rounds.compiled
+    copy(kept(new), kept(old))
+    if len(new.sample.memory) != len(old.sample.memory):
+        for choice in (x for x in (*rounds.open.values(), *rounds.closed.values()) if x.sample):
+            old.sample.memory[:] = choice.sample
+            copy(new.sample.arrays, old.sample.arrays)
+            choice.sample = new.sample.memory.tobytes()
+    rounds.config, rounds.compiled = config, new
+
+
+def _copy_what_fits(new: Any, old: Any) -> None:
+    """The other arrays, such as a queue for each constraint, stay as they begin."""
+    sources = dict(jax.tree.leaves_with_path(old))
+    for path, target in jax.tree.leaves_with_path(new):
+        if path in sources and sources[path].shape == target.shape:
+            target[...] = sources[path]
+
+
+def change_constraints(rounds: Rounds, config: AgentConfig) -> None:
+    new = started(rounds, config)
+    rounds.end()
+    _switch(rounds, config, new, _copy_what_fits)
+
+
 def grown(rounds: Rounds, spec: Spec, greatest: Any) -> tuple[AgentConfig, CompiledPolicy]:
     """It changes nothing, and raises ValueError if the policy cannot take the arm."""
     before, old = rounds.config, rounds.compiled
     encoder = before.encoder and replace(before.encoder, arms=arm_labels(spec))
     stated = before.greatest_cost and [*before.greatest_cost, greatest]
     config = replace(before, spec=spec, encoder=encoder, greatest_cost=stated)
-    new = compiled_for(old.policy, config, old.has_first_defaults)
-    new.start(rounds.clock.rounds_left(), rounds.accounts.outlook()[0])
+    new = started(rounds, config)
     for name in ("state", "sample"):
         _copy_into(getattr(new.agent, name), getattr(old.agent, name), before.spec, spec)
     return config, new
 
 
 def add_arm(rounds: Rounds, spec: Spec, greatest: Any) -> None:
-    (config, new), old, before = grown(rounds, spec, greatest), rounds.compiled, rounds.config.spec
+    (config, new), before = grown(rounds, spec, greatest), rounds.config.spec
     rounds.end()
     # The null arm's index moves, and a pending sample may hold it. Its outcome is known anyway.
     for id, choice in [x for x in rounds.open.items() if x[1].arm == before.n_arms]:
         zeros = None if choice.cost else [0.0] * before.n_resources
         rounds.hear(id, 0.0 if choice.reward is None else None, zeros)
-    for choice in (*rounds.closed.paid.values(), *rounds.closed.unpaid.values()):
-        choice.arm += choice.arm == before.n_arms
-
-    def kept(compiled: CompiledPolicy) -> Any:
-        return compiled.agent.state, compiled.agent.problem.budgets, compiled.agent.change
-
-    _copy_into(kept(new), kept(old), before, spec)
-    if len(new.sample.memory) != len(old.sample.memory):
-        for choice in (choice for choice in rounds.open.values() if choice.sample):
-            old.sample.memory[:] = choice.sample
-            _copy_into(new.sample.arrays, old.sample.arrays, before, spec)
-            choice.sample = new.sample.memory.tobytes()
-    rounds.config, rounds.compiled = config, new
-    rounds.counts.plays.insert(before.n_arms, 0)
+    for choice in (x for x in rounds.closed.values() if x.arm == before.n_arms):
+        choice.arm, choice.sample = choice.arm + 1, b""
+    _switch(rounds, config, new, lambda new, old: _copy_into(new, old, before, spec))
+    rounds.counts.add_arm(before.n_arms)
     for account, costs, stated in zip(
         rounds.accounts.each, arm_costs(spec), config.stated, strict=True
     ):

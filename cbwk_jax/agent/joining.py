@@ -1,0 +1,82 @@
+"""Whether a call's settings are those of the running agent that it finds in a store or a log."""
+
+from __future__ import annotations
+
+import reprlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.own_order import OwnOrder
+from cbwk_jax.core.labels import arm_labels
+from cbwk_jax.data.events import Event, cost_keys, spec_from_json
+
+
+def _described(config: AgentConfig, arms: Sequence[str]) -> dict[str, Any]:
+    """All that must agree, for these of its arms and in any order of them."""
+    spec, greatest = config.spec, config.greatest_cost
+    blocks = spec.n_arms if spec.scaling and spec.scaling.in_blocks else 1
+    return config.settings() | {
+        "arms": sorted(arms),
+        "null_arm": spec.null_arm,
+        "greatest_cost": greatest and {name: greatest[config.actions[name]] for name in arms},
+        "features": spec.n_features // blocks,
+        "shared_context": spec.shared_context,
+        "resources": cost_keys(spec),
+    }
+
+
+def _spellings(config: AgentConfig) -> list[dict[str, Any]]:
+    """A call may list the retired arms, or leave them out."""
+    arms = arm_labels(config.spec)
+    return [_described(config, x) for x in (arms, [x for x in arms if x not in config.retired])]
+
+
+def _configs(config: AgentConfig, changes: Sequence[Event]) -> Iterator[AgentConfig]:
+    """Each that the agent has had."""
+    config = replace(config, retired=(), default_cost=None)
+    for kind, _, _, data, _ in changes:
+        if kind == "arm" and config.greatest_cost:
+            config = replace(config, greatest_cost=[*config.greatest_cost, data["greatest_cost"]])
+        if "spec" in data:
+            config = replace(config, spec=spec_from_json(data["spec"]))
+        if "retired" in data:
+            config = replace(config, retired=data["retired"])
+        if data.keys() & {"spec", "retired", "settings"}:
+            yield (config := replace(config, **data.get("settings", {})))
+
+
+def check_settings(
+    what: str, given: AgentConfig, now: AgentConfig, changes: Sequence[Event]
+) -> None:
+    """A call may have any settings that the agent ever had, so that an old worker can restart."""
+    if given.encoder and not now.encoder:
+        raise ValueError(f"{what} was made without an encoder")
+    latest, own = _spellings(now), _described(given, arm_labels(given.spec))
+    other = {
+        name: f"{name}={reprlib.repr(latest[0][name])}, and this call has {reprlib.repr(value)}"
+        for name, value in own.items()
+        if all(value != each[name] for each in latest)
+    }
+    if not other:
+        return
+    earlier = [each for config in _configs(now, changes) for each in _spellings(config)]
+    for name in (name for name in other if all(own[name] != each[name] for each in earlier)):
+        raise ValueError(
+            f"{what} has {other[name]}. To change a running agent, use revise or add_arm, after "
+            "Agent.open or the call that made it. A new agent needs another store, name or log"
+        )
+    said = "; ".join(other.values())
+    warnings.warn(f"this worker runs on the latest settings of {what}: {said}", stacklevel=4)
+
+
+def own_order(given: AgentConfig, now: AgentConfig) -> OwnOrder | None:
+    """None if this call's arms are the agent's first ones, in their order."""
+    own = arm_labels(given.spec)
+    if own == arm_labels(now.spec)[: len(own)]:
+        return None
+    if now.spec.auction or (now.encoder and now.encoder.form == "indicators"):
+        raise ValueError(f"the arms must be in the agent's own order, {arm_labels(now.spec)}")
+    return OwnOrder(own)

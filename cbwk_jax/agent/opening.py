@@ -1,0 +1,107 @@
+"""An agent's journal, for each way to begin: anew, from a store or a log, or from a saved file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cbwk_jax.agent import joining, log_file, replay, saving, store
+from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.journal import Journal, Now, fresh_id
+from cbwk_jax.agent.log_file import LogFile
+from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.agent.starting import new_rounds
+from cbwk_jax.agent.warm_start import checked_past
+from cbwk_jax.core.labels import arm_labels
+from cbwk_jax.data.database import Database
+from cbwk_jax.data.events import as_written, check_format, spec_from_json
+from cbwk_jax.types import Policy, Sample, Scaling
+
+
+def _with_past(config: AgentConfig, past: Any) -> tuple[AgentConfig, Sample | None]:
+    if past is None or (samples := checked_past(past, config.spec)) is None:
+        return config, None
+    scaling = config.spec.scaling or Scaling.of(samples.features[:, None])
+    spec = replace(config.spec, scaling=scaling)
+    return replace(config, spec=spec, n_past=len(samples.arm)), samples
+
+
+def _in_memory(rounds: Rounds, now: Now) -> Journal:
+    journal = Journal(now)
+    journal.rounds = rounds
+    return journal
+
+
+def alone(policy: Policy, config: AgentConfig, past: Any, now: Now) -> Journal:
+    return _in_memory(new_rounds(policy, *_with_past(config, past), now()), now)
+
+
+def with_store(
+    policy: Policy, config: AgentConfig, past: Any, now: Now, database: Database
+) -> Journal:
+    config, samples = _with_past(config, past)
+    if database.find_start() is None:
+        store.create(database, new_rounds(policy, config, samples, now()), now(), samples)
+    joined = store.Store(database, policy, config.explore, now)
+    try:
+        what = f"the store {database.name}"
+        joining.check_settings(what, config, joined.rounds.config, database.changes())
+    finally:
+        joined.close()  # a server may fork next
+    return joined
+
+
+def with_log(
+    policy: Policy, config: AgentConfig, past: Any, now: Now, path: Path, full_sync: bool
+) -> Journal:
+    """It carries on from the log's latest agent, since a restart must not bring a new budget."""
+    size, position = path.stat().st_size, saving.new_position()
+    if (agent := log_file.latest_agent(path)) is None:
+        rounds = new_rounds(policy, *_with_past(config, past), now())
+        return LogFile(rounds, now, path, position, size, full_sync)
+    events = log_file.events_from_the_start(path, agent)
+    changes = [start := next(events)]
+    with as_written(path):
+        check_format(path, start.data)
+        spec = spec_from_json(start.data["spec"])
+        encoder = config.encoder and replace(config.encoder, arms=arm_labels(spec))
+        settings = {"default_cost": None} | start.data["settings"]
+        first = replace(config, spec=spec, encoder=encoder, **settings)
+    rounds = new_rounds(policy, *_with_past(first, past), start.time)
+    position |= {"agent": agent, "number": 1}
+    with as_written(path):
+        for position["number"], event in enumerate(events, 2):
+            replay.apply(rounds, event)
+            if event.id is None and event.kind not in ("refusal", "start"):
+                changes.append(event)
+    joining.check_settings(f"the log {path}", config, rounds.config, changes)
+    rounds.next_id = max(rounds.next_id, fresh_id())
+    return LogFile(rounds, now, path, position, size, full_sync)
+
+
+def from_saved(
+    path: Path,
+    policy: Policy,
+    now: Now,
+    log: Path | None,
+    database: Database | None,
+    full_sync: bool,
+) -> Journal:
+    stored, size = saving.read(path), log.stat().st_size if log else 0
+    if database is None or database.find_start() is None:
+        rounds, position = stored.rounds(policy), dict(stored.log)
+        for each in filter(None, dict.fromkeys([position["path"], log and str(log)])):
+            own = position["agent"], position["number"]
+            position["number"] = log_file.recover(rounds, Path(each), *own)
+        rounds.next_id = max(rounds.next_id, fresh_id())
+        if database is not None:
+            store.create(database, rounds, now(), origin=stored.hash, earlier=stored.earlier)
+        elif log is not None:
+            earlier = [] if position["number"] else stored.earlier
+            return LogFile(rounds, now, log, position, size, full_sync, earlier)
+        else:
+            return _in_memory(rounds, now)
+    if database.start().data["origin"] != stored.hash:
+        raise ValueError(f"the store {database.name} holds another agent than {path}")
+    return store.Store(database, policy, None, now)

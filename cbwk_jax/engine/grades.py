@@ -1,0 +1,71 @@
+"""What the rewards that have come say of those that have not, if chance picks which ones come."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.types import Constraints
+
+NINETY_PERCENT = 1.645  # standard errors on either side; so one side holds 95% of the time
+
+
+@jax.tree_util.register_dataclass
+@dataclass(slots=True)
+class Grades:
+    """Of the n rewards that a period has `asked` for, g are `graded`.
+
+    Like `PendingCosts`, it holds arrays or plain numbers, and its methods change it in place.
+
+    Attributes:
+        errors: Σe, for the errors e of the graded rewards' estimates. `squares` is Σe².
+        told: How much of the `unheard_error` the policy has been told.
+    """
+
+    asked: Any = 0
+    graded: Any = 0
+    errors: Any = 0.0
+    squares: Any = 0.0
+    told: Any = 0.0
+
+    def add(self, error: Any, weight: Any = 1) -> None:
+        self.graded += weight
+        self.errors += weight * error
+        self.squares += weight * error * error
+
+    @property
+    def _unheard_for_each(self) -> Any:
+        """(n − g)/g, or 0 before the first grade."""
+        is_known = (self.graded > 0) & (self.asked > self.graded)
+        return is_known * (self.asked - self.graded) / (self.graded + (self.graded == 0))
+
+    @property
+    def unheard_error(self) -> Any:
+        """(n − g) ē: what the other rewards are expected to add to their estimates."""
+        return self._unheard_for_each * self.errors
+
+    def standard_error(self, scale: Any) -> Any:
+        """s √(n (n − g)/g), of the period's total reward.
+
+        A few equal grades look like no noise, so s² also counts one error of half the `scale`.
+        """
+        graded = self.graded + (self.graded == 0)
+        variance = (abs(self.squares - self.errors**2 / graded) + scale**2 / 4) / graded
+        return (variance * self.asked * self._unheard_for_each) ** 0.5
+
+    def tell(self, is_played: Any = True) -> Any:
+        """The share g/n of what is still untold. All at once, a first grade would count n times."""
+        share = self.graded / (self.asked + (self.asked == 0))
+        part = is_played * share * (self.unheard_error - self.told)
+        self.told += part
+        return part
+
+
+def sure_slack(constraints: Constraints, sums: Array, rounds: Any, standard_error: Array) -> Array:
+    """The slack at the unfavourable end of the 90% interval of the reward, which is `sums[0]`."""
+    weights = abs(constraints.uses(jnp.zeros(len(sums)).at[0].set(1.0)))
+    return constraints.slack(sums, rounds) - NINETY_PERCENT * standard_error * weights
