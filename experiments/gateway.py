@@ -27,7 +27,10 @@ class Prompts:
         self.env = cb.envs.from_frame(frame, features=features, shared_context=True, **columns)
         table, models = frame.set_index(["prompt", "model"]), list(self.env.spec.arm_names or ())
         self.quality, *each = (table[x].unstack()[models].values for x in ("quality", *costs))
-        self.costs, self.rows = np.dstack(each), frame.drop_duplicates("prompt").sort_values("prompt")
+        self.costs, self.rows = (
+            np.dstack(each),
+            frame.drop_duplicates("prompt").sort_values("prompt"),
+        )
         self.features = list(map(cb.envs.encoder(self.env), self.rows.to_dict("records")))
 
 
@@ -56,8 +59,11 @@ def beside_the_simulator(prompts: Prompts, found: Any, delay: int, seed: int, **
     env, n = cb.envs.delayed(prompts.env, reward=delay, observed=GRADED), found.shape[1]
     print(f"  the agent: quality {shown(found[..., 0].mean(1))}, ${shown(found[..., 1].sum(1))}")
     enough = np.where(prompts.quality.mean(0) >= FLOOR, prompts.costs.mean(0)[:, 0], np.inf)
-    for name, policy in {"simulated": AUTO, "one model": cb.policies.fixed(enough.argmin())}.items():
-        trials = cb.run_trials(env, policy, n, [n / 1000], 400, seed, stop="skip", **GOAL, **run)
+    for name, policy in {
+        "simulated": AUTO,
+        "one model": cb.policies.fixed(enough.argmin()),
+    }.items():
+        trials = cb.run_trials(env, policy, n, [n / 1000], 200, seed, stop="skip", **GOAL, **run)
         quality, spent = np.ravel(trials.reward) / n, np.ravel(trials.spent)
         met = np.mean(np.ravel(trials.violation) == 0)
         print(f"  {name}: quality {shown(quality)}, ${shown(spent)}, floor met in {met:.1%}")
@@ -71,7 +77,9 @@ def days(folder: Path, first_seed: int) -> None:
         agent = cb.Agent(AUTO, prompts.env.spec, 2000, [2], seed, **daily, **GOAL)
         found.append(serve(agent, prompts, seed, 4000, 83, now))
     each = np.reshape(found, (48, 2000, 2))[..., 0].mean(axis=1)
-    print(f"  of 48 days, {sum(each < 0.84)} are below 0.84 and {sum(each < FLOOR)} below the floor")
+    print(
+        f"  of 48 days, {sum(each < 0.84)} are below 0.84 and {sum(each < FLOOR)} below the floor"
+    )
     print(f"  the worst is {each.min():.3f}")
     beside_the_simulator(prompts, np.array(found), 83, first_seed, periods=2)
 
@@ -105,7 +113,8 @@ def _serve_teams(
 
 
 def teams(folder: Path, first_seed: int) -> None:
-    """A request states twice its real costs as the greatest. Alone, a team has its own agent."""
+    """A request states twice its real costs as the greatest. Alone, a team has its own agent,
+    which is told its number of requests."""
     frame, alone = pd.read_csv(folder / "llm-routing.csv"), routing(folder)
     frame["team"] = np.array(list(TEAMS))[frame.prompt % 3]
     frame = frame.assign(**{team: frame.cost_usd * (frame.team == team) for team in TEAMS})
@@ -117,7 +126,8 @@ def teams(folder: Path, first_seed: int) -> None:
         together = _serve_teams(agent, shared, rows, 2 * shared.costs)
         for k, (team, budget) in enumerate(TEAMS.items(), 1):
             is_own = shared.rows.team.values[rows] == team
-            own = cb.Agent(AUTO, alone.env.spec, is_own.sum(), [budget], seed)
+            own = cb.Agent(AUTO, alone.env.spec, 1000, [budget], seed)
+            own.revise(int(is_own.sum()))
             apart = _serve_teams(own, alone, rows[is_own], 2 * alone.costs)
             cheapest = alone.quality[rows[is_own], alone.costs.mean(0).argmin()]
             each = together[is_own], apart, cheapest
@@ -137,7 +147,10 @@ def auctions(folder: Path, first_seed: int) -> None:
         (len(frame), 1_229_342, 4000, "click", {}),
     ]:
         rows, earned, paid = frame[:n], 0.0, 0.0
-        spec, stated = cb.envs.auctions(rows.pctr, rows.price).spec, cb.at_most("cost", cap, per="reward")
+        spec, stated = (
+            cb.envs.auctions(rows.pctr, rows.price).spec,
+            cb.at_most("cost", cap, per="reward"),
+        )
         agent = cb.Agent(AUTO, spec, n, [budget], first_seed, constraints=[stated], **options)
         for value, price, gain in rows[["pctr", "price", reward]].values:
             choice = agent.act(np.array([value]))

@@ -2,8 +2,8 @@
 
 import errno
 import json
+import os
 import shutil
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,6 @@ def test_load_recovers_all_that_was_logged_since_the_save(files):
     agent, unbroken = agent_of(log=log, **options), agent_of(**options)
     play(agent, 10, lag=2)
     agent.save(saved)
-    play(agent_of(log=log), 5)  # another agent's lines
     for until in (25, 40, 55):
         for each in (agent, unbroken):
             play(each, until, lag=2)
@@ -111,48 +110,39 @@ def test_the_releases_log_goes_on_with_its_open_choices(files):
     np.testing.assert_allclose(found.outcomes[:, 1:], wanted)
 
 
-@pytest.mark.filterwarnings("ignore:an outcome of the arm|a cost passed")
-@pytest.mark.parametrize("seed", range(4))
-def test_any_order_of_calls_gives_the_same_accounts_in_a_store_and_from_a_log(seed, files):
-    random, (saved, log), now = np.random.default_rng(seed), files, [0.0]
-    options = {"expire_after": 6, "clock": lambda: now[0], "carry_over": seed > 1}
-    logged = agent_of(budgets=8, log=log, **options)
-    logged.save(saved)
-    workers = [agent_of(budgets=8, store=log.with_suffix(".db"), **options) for _ in range(2)]
-    costs, given = {}, []
+def test_the_same_call_carries_on_from_the_log(files):
+    options = {"log": files[1], "every": "day", "greatest_cost": 1, "clock": lambda: 5.0}
+    for restart, bought in enumerate([10, 0, 0]):
+        agent = agent_of(BLIND["fixed"], 10, **options)
+        assert sum(agent.act(FEATURES[0]).arm is not None for _ in range(20)) == bought
+        assert agent.rounds == 20 * (restart + 1)
+    agent.revise(budgets=12)
+    with pytest.warns(match=r"runs on the latest settings of the log .*budgets=\[12"):
+        assert agent_of(BLIND["fixed"], 10, **options).remaining == [2, 2]
+    with pytest.raises(ValueError, match=r"has budgets=\[12.0, 12.0\], and this call has \[99"):
+        agent_of(BLIND["fixed"], 99, **options)
+    files[1].unlink()  # as when it is rotated
+    agent.act(FEATURES[0])
+    with pytest.raises(ValueError, match="Carry on with Agent.load"):
+        agent_of(BLIND["fixed"], 10, **options)
 
-    def on_both(name, *arguments, **named):
-        found = []
-        for agent in (logged, workers[random.integers(2)]):
-            try:
-                found.append(getattr(agent, name)(*arguments, **named))
-            except ValueError as error:
-                found.append(str(error))
-        assert found[0] == found[1]
-        return found[0]
 
-    for t in range(400):
-        now[0], kind = t, random.random()
-        id = given[-min(random.geometric(0.2), len(given))] if given else "none"
-        if kind < 0.4:
-            if (choice := on_both("act", FEATURES[t % 30], id=str(t))).arm is not None:
-                given.append(choice.id)
-                costs[choice.id] = (random.random(2) * random.choice([0.5, 0.5, 9])).tolist()
-        elif kind < 0.9:
-            on_both("learn", id, **random.choice([{"reward": 0.5}, {"cost": costs.get(id, 0)}]))
-        elif kind < 0.94:
-            on_both("cancel", id)
-        elif kind < 0.98:
-            on_both("refill")
-        else:
-            changes = [{"greatest_cost": random.random()}, {"budgets": 9}, {"default_reward": 0}]
-            on_both("revise", **random.choice([*changes, {"expire_after": timedelta(seconds=9)}]))
-    for id, cost in costs.items():
-        on_both("learn", id, cost=cost)
-    assert logged.spent == pytest.approx(np.sum(list(costs.values()), axis=0), rel=1e-12)
-    assert logged.held == [0, 0] and len(given) > 30
-    for agent in [*workers, cb.Agent.load(saved, AUPD, clock=options["clock"])]:
-        assert agent.status() == logged.status()
+def test_only_the_first_of_two_writers_goes_on(files):
+    first = agent_of(log=files[1], greatest_cost=1)
+    second = agent_of(log=files[1], greatest_cost=1)
+    assert second.status() == first.status()
+    first.act(FEATURES[0])
+    with pytest.raises(RuntimeError, match="another agent writes to .*give workers a store="):
+        second.act(FEATURES[0])
+    assert first.act(FEATURES[0]).arm is not None and first.held == [2, 2]
+
+
+@pytest.mark.parametrize("full_sync", [True, False])
+def test_each_call_waits_for_the_disk(files, full_sync, monkeypatch):
+    agent, sizes = agent_of(log=files[1], **{} if full_sync else {"full_sync": False}), []
+    monkeypatch.setattr(os, "fsync", lambda file: sizes.append(os.fstat(file).st_size))
+    agent.act(FEATURES[0])
+    assert sizes == [files[1].stat().st_size] * full_sync
 
 
 @pytest.mark.parametrize("suffix", [".db", ".jsonl"])

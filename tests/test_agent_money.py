@@ -275,6 +275,10 @@ def test_the_status_by_hand():
     counts = {"requests": 5, "period_requests": 5, "expected_requests": 10, "period_ends": None}
     counts |= {"open": 1, "refusals": 1, "expiries": 1, "missing_rewards": 1, "cancellations": 1}
     counts |= {"above_greatest_cost": 0, "out_of_range": 0, "plays": {"0": 4, "1": 0, "2": 0}}
+    counts |= {"late_rewards": 0, "corrections": 0, "clock_jumps": 0, "retired": []}
+    counts["spent_by_arm"] = {"0": {"usd": 1.03125}, "1": {"usd": 0}, "2": {"usd": 0}}
+    counts["rewards_by_arm"] = {"0": 1, "1": 0, "2": 0}
+    counts["mean_reward_by_arm"] = {"0": 0.3, "1": None, "2": None}
     assert agent.status() == {name: {"usd": x} for name, x in money.items()} | counts
 
 

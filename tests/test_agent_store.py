@@ -1,6 +1,7 @@
 """One ledger for all workers, in SQLite and in PostgreSQL."""
 
 import collections
+import contextlib
 import ctypes
 import itertools
 import json
@@ -23,7 +24,9 @@ from tests.cases import PLAYERS
 from tests.postgres import sql
 from tests.test_agent import AUPD, BLIND, ENV, FEATURES, OUTCOMES, agent_of, outcome, play
 
-pytestmark = pytest.mark.filterwarnings("ignore:choices are expiring|os.fork|.*use of fork")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:choices are expiring|os.fork|.*use of fork|this worker runs on|the log cannot answer"
+)
 FORK = multiprocessing.get_context("fork")
 
 
@@ -46,16 +49,17 @@ def test_workers_that_take_turns_are_one_agent(store):
         np.testing.assert_equal(arrays(worker), arrays(alone))
 
 
+def patiently(call, *arguments, **named):
+    for _ in range(3000):
+        with contextlib.suppress(OSError):
+            return call(*arguments, **named)
+        time.sleep(0.02)
+    return call(*arguments, **named)
+
+
 def work_until_killed(store, path, seed):
     """It notes each call that has returned. Half of its ids are its own."""
     draws, waiting = random.Random(seed), []
-
-    def patiently(call, *arguments, **named):
-        while True:
-            try:
-                return call(*arguments, **named)
-            except OSError:
-                time.sleep(0.02)
 
     agent = patiently(
         agent_of, BLIND["uniform"], 200, store=store, greatest_cost=1, expire_after=3000
@@ -109,8 +113,8 @@ def test_killed_workers_lose_nothing_and_never_overspend(store, n_kills, tmp_pat
             request.getfixturevalue("server").crash()
             request.getfixturevalue("server").start()
         workers[i] = forked(work_until_killed, store, notes, next(seeds))
-        agent = cb.Agent.open(store, BLIND["uniform"])
-        agent.revise(budgets=200 + 100 * (kill + 1))
+        agent = patiently(cb.Agent.open, store, BLIND["uniform"])
+        patiently(agent.revise, budgets=200 + 100 * (kill + 1))
     while agent.remaining[0] >= 1 and time.monotonic() < deadline:
         time.sleep(0.05)
     assert all(worker.is_alive() for worker in workers)
@@ -255,14 +259,36 @@ def test_ids_are_remembered_for_ever_and_never_repeat_after_a_backup_is_put_back
     assert agent.act(FEATURES[0]).id > max(ids) and agent.rounds == 2
 
 
-def test_a_worker_joins_only_with_the_first_or_the_latest_settings(store):
+def test_a_worker_joins_with_any_settings_that_the_store_has_had(store, recwarn):
     agent = agent_of(store=store)
     agent.revise(budgets=[40, 50], greatest_cost=2)
-    assert agent_of(store=store).remaining == [40, 50]
     assert agent_of(budgets=[40, 50], greatest_cost=2, store=store).act(FEATURES[0]).arm < 4
-    assert agent.held == [2, 2]
-    with pytest.raises(ValueError, match=r"has budgets=\[40.0, 50.0\], and this call has \[1"):
+    assert agent.held == [2, 2] and not [x for x in recwarn if "settings" in str(x.message)]
+    agent.revise(budgets=5)
+    for given in ({}, {"budgets": [40, 50], "greatest_cost": 2}):
+        with pytest.warns(match=r"runs on the latest settings of .*budgets=\[5.0, 5.0\], and"):
+            assert agent_of(store=store, **given).remaining == [3, 3]
+    with pytest.raises(ValueError, match=r"has budgets=\[5.0, 5.0\], and this call has \[1"):
         agent_of(budgets=100, store=store)
+
+
+def test_names_keep_agents_apart(store):
+    names = ["search", "Search", "a'; DROP TABLE x; --", "é" * 99]
+    for n, name in enumerate(names, 1):
+        play(agent_of(store=store, name=name), n)
+    with pytest.raises(ValueError, match="no agent's store; pass name= as one of .*'search'"):
+        cb.Agent.open(store, AUPD)
+    assert agent_of(store=store).rounds == 0
+    for n, name in enumerate(names, 1):
+        assert cb.Agent.open(store, AUPD, name=name).rounds == n
+        assert agent_of(store=store, name=name).rounds == len(cb.read_log(store, name=name).arms)
+
+
+def test_an_id_of_half_a_surrogate_pair_is_read_back(store):
+    agent = agent_of(store=store)
+    agent.learn(agent.act(FEATURES[0], id="cut \ud83d").id, 0, [0, 0])
+    assert cb.read_log(store).others.id.tolist() == ["cut \ud83d"]
+    assert len(cb.evaluate(store, {"rule": lambda row: "0"}, method="direct")) == 1
 
 
 def test_a_store_is_a_log(store):

@@ -124,8 +124,8 @@ class AgentConfig:
         return max(min(filter(None, spans)), LEAST_TOLERANCE) if any(spans) else None
 
     @functools.cached_property
-    def reward_scale(self) -> float:
-        return float(self.spec.scales[0])
+    def scales(self) -> list[float]:
+        return np.asarray(self.spec.scales, float).tolist()
 
     @functools.cached_property
     def features_shape(self) -> tuple[int, ...]:

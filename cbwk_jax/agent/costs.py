@@ -23,6 +23,8 @@ class ArmCosts:
         usual: The mean to plan with. For an arm that is not yet known, it leans towards `most`.
         most: The greatest cost to plan with.
         spent: Since the start, in the accounts' units.
+        drawn: The sum of the costs whose requests stated that they may draw on this resource.
+        drawn_sizes: That of those outcomes' sizes over all resources.
     """
 
     top: float
@@ -36,6 +38,8 @@ class ArmCosts:
     usual: float = 0.0
     most: float = 0.0
     spent: int = 0
+    drawn: float = 0.0
+    drawn_sizes: float = 0.0
 
     @staticmethod
     def of(top: float, mean: float, deviation: float, greatest: float, count: float) -> ArmCosts:

@@ -26,8 +26,10 @@ def _jump(rounds: Rounds, n: int) -> None:
     if config.carry_over:
         rounds.refill([(n - 1) * share for share in config.share])
     for k, (account, share) in enumerate(zip(rounds.accounts.each, config.share, strict=True)):
-        lost = 0 if config.carry_over else min(max(account.remaining, 0), share)
-        account.jump_gain = 0 if config.is_unlimited(k, share) else share - lost
+        if config.carry_over:
+            account.jump_gain = 0 if config.is_unlimited(k, share) else share
+        else:
+            account.jump_gain = account.granted - account.remaining  # what had been used
 
 
 def begin_period(rounds: Rounds, event: Event) -> None:

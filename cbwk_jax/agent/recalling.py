@@ -24,6 +24,7 @@ def recorded_choice(config: AgentConfig, events: Sequence[Event]) -> KeptChoice 
     made = data["period"], held, data.get("round", 0), first.time
     choice = KeptChoice(arm, data["probability"], estimate, *made)
     choice.fingerprint, choice.is_stated = data.get("fingerprint"), "greatest_cost" in data
+    choice.is_stated &= arm < config.spec.n_arms
     for kind, _, _, data, _ in events[1:]:
         choice.reward = data.get("reward", choice.reward)
         choice.cost = data.get("cost", choice.cost)

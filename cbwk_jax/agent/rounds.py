@@ -19,6 +19,7 @@ from cbwk_jax.agent.choices import Choices, ClosedChoices, KeptChoice
 from cbwk_jax.agent.clock import Clock
 from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.imputing import imputed_costs, note_costs
 from cbwk_jax.agent.outliers import Outliers
 from cbwk_jax.agent.tally import Counts, Tally
 from cbwk_jax.agent.timekeeping import SharedTime
@@ -60,7 +61,7 @@ class Rounds:
         tally, reward, error = self.tally, self.tally.reward, 0.0
         if tally.grades.asked > tally.grades.graded and self.is_sampled:
             reward += tally.grades.unheard_error
-            error = tally.grades.standard_error(self.config.reward_scale)
+            error = tally.grades.standard_error(self.config.scales[0])
         return [tally.requests, reward, *tally.costs(self.accounts), error]
 
     def begin(self, features: np.ndarray, row: int, time: float, stated: Stated) -> bool:
@@ -174,6 +175,8 @@ class Rounds:
             for part, value in [("reward", reward), ("cost", cost)]:
                 if value is not None:
                     self.outliers.temper(spec, choice, part, plays)
+        if choice.is_stated and cost is not None:
+            note_costs(self.accounts, choice, self.config.scales[1:])
 
     def count_reward(self, choice: KeptChoice, reward: float, sign: int = 1) -> None:
         """Count it in place of its estimate, or with a `sign` of −1 undo that."""
@@ -216,7 +219,7 @@ class Rounds:
             known += self.tally.grades.tell()
         compiled.feedback.write(known, *self.accounts.charge(choice), True, cost is not None)
         compiled.end_round()
-        if reward is not None and cost is not None and not choice.outliers:
+        if reward is not None and cost is not None and not (choice.outliers or choice.is_stated):
             compiled.learn(compiled.targets, reward, cost, True)
         else:
             choice.sample = compiled.sample.memory.tobytes()
@@ -236,6 +239,8 @@ class Rounds:
             is_whole = reward is not None and costs is not None
             parts = [("all", is_whole)] * (is_whole or choice.fate is not None)
         if parts and choice.sample:  # a choice from another policy's file has none
+            if costs and choice.is_stated and compiled.policy.moves_at_once:
+                costs = imputed_costs(self.accounts, choice, costs, self.config.scales[1:])
             compiled.sample.memory[:] = choice.sample
             outcome = reward or 0.0, costs or [0.0] * len(self.accounts.each)
             untaught = choice.outliers.get("untaught", ()) if choice.outliers else ()

@@ -13,7 +13,7 @@ _KEYWORDS = "host|hostaddr|port|dbname|database|user|password|service|server|dat
 _PAIRS = re.compile(rf"""([^/\\]*[\s;'"])?({_KEYWORDS})\s*=""", re.IGNORECASE)
 _OTHER_ADDRESS = re.compile(
     r"""
-    .*\w\w:/                  # a URL, in which a Path has made one slash of two
+    .*\w\w:(/|$)              # a URL, in which a Path has made one slash of two
     | (file:|:memory:)        # SQLite's special names
     | [^/\\]*:(?![/\\]).*@    # user:password@host
     | [\w.-]{2,}:\d+(/|$)     # host:port/database

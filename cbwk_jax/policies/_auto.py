@@ -41,7 +41,12 @@ from cbwk_jax.policies._paced import (
     unit_rate,
 )
 from cbwk_jax.policies._rechecks import Rechecks
-from cbwk_jax.policies._reserve import cheapest, fallback_round, reserve_penalty
+from cbwk_jax.policies._reserve import (
+    cheapest,
+    fallback_round,
+    margin_for_requests,
+    reserve_penalty,
+)
 from cbwk_jax.policies._selection import affordable, among, ties_to_null_arm
 from cbwk_jax.types import (
     Budget,
@@ -70,6 +75,16 @@ def bid_scores(spec: Spec, means: Array, worth: Array, observation: Observation)
     bids = jnp.pad(spec.auction.bids, (0, int(spec.null_arm)), constant_values=-jnp.inf)
     scores = lagrangian(worth[0] * means[0], means[1:], -worth[1:])
     return affordable(scores, bids[None], observation.remaining, observation.available)
+
+
+def draws_on(problem: Problem) -> Array | bool:
+    """`[K]`, the budgets that an agent's request may spend from, such as its own team's."""
+    return True if problem.greatest_cost is None else (problem.greatest_cost > 0).any(axis=1)
+
+
+def are_joint(problem: Problem) -> Array | bool:
+    """Whether the request draws on all budgets. If not, one that runs out ends no other's run."""
+    return True if problem.greatest_cost is None else jnp.all(draws_on(problem))
 
 
 @component
@@ -124,10 +139,11 @@ class AutoState:
 
     def charged(self, problem: Problem) -> Array:
         """λ, capped where a usual round would stop paying."""
-        prices = self.uncapped(problem.spec)
+        prices = self.uncapped(problem.spec) * draws_on(problem)
         if self.usual is None:
             return prices
-        return prices / jnp.maximum(bill_over_reward(prices, self.valued(problem, self.usual)), 1.0)
+        bill = bill_over_reward(prices, self.valued(problem, self.usual))
+        return prices / jnp.maximum(bill * are_joint(problem), 1.0)
 
 
 def is_never_spent(problem: Problem) -> Array:
@@ -190,9 +206,8 @@ class Auto(Learning):
         noise = deviation if estimate.noise is None else estimate.noise * (1 / unit)
         ranges = problem.spec.usual_ranges / unit
         top = problem.spec.ranges[0, 1] / unit[0, 0]
-        return Beliefs(
-            mean, deviation, noise, correlation(state.products), ranges, top, state.plays
-        )
+        counted = state.plays, state.awaited.rewards if state.awaited else state.plays
+        return Beliefs(mean, deviation, noise, correlation(state.products), ranges, top, *counted)
 
     def _outlook(
         self, problem: Problem, state: AutoState, observation: Observation, beliefs: Beliefs
@@ -200,7 +215,7 @@ class Auto(Learning):
         """Each arm's score, and the costs c̃ that went into it."""
         spec, scaling = problem.spec, problem.spec.scaling
         if state.awaited is not None:
-            deviation = state.awaited.once_heard(beliefs.deviation, beliefs.noise)
+            deviation = state.awaited.once_heard(beliefs.deviation, beliefs.noise, state.plays)
             beliefs = replace(beliefs, deviation=deviation)
         is_apart = spec.shared_context or (scaling is not None and scaling.in_blocks)
         costs = untried_as_free(beliefs) if is_apart else beliefs.mean[1:]
@@ -228,7 +243,13 @@ class Auto(Learning):
             spare = remaining - rounds * fallback[1:]
             if state.constraints is not None:
                 fallback = fallback.at[0].set(total(state.constraints.worth(spec) * fallback))
-            scores -= reserve_penalty(beliefs, needs, arm, state.charged(problem), fallback, spare)
+            costs = jnp.where(beliefs.plays > 0, beliefs.mean[1:], needs)
+            if (greatest := problem.greatest_cost) is not None:
+                greatest = greatest / spec.scales[1:, None]
+                costs = jnp.where(jnp.isfinite(greatest), greatest, costs)  # so much may be taken
+                least = take(greatest.T, arm)
+                spare -= margin_for_requests(least, observation.round, rounds, unit_rate(problem))
+            scores -= reserve_penalty(costs, arm, state.charged(problem), fallback, spare)
         if problem.stop in ("strict", "paper") and problem.periods is None:
             # One try may end the run, so an arm of unknown cost needs room for the greatest.
             is_unknown = (state.plays == 0) & (beliefs.deviation[1:] > 0)
@@ -276,9 +297,9 @@ class Auto(Learning):
             best = jnp.maximum(best_by_rank(among(observation.available, scores), state.ranks), 0)
             moved["usual"] = usual = running_mean(state.usual, take(beliefs.mean.T, best), t)
             usual, prices = state.valued(problem, usual), state.uncapped(problem.spec)
-            target = spending_target(prices, usual, remaining, even)
+            target = spending_target(prices * are_joint(problem), usual, remaining, even)
         if state.constraints is not None:
-            is_guess = is_reward_guessed(state.awaited, state.plays, decision.arm)
+            is_guess = is_reward_guessed(state.awaited, decision.arm)
             round, means = (observation, decision, feedback), beliefs.mean * unit[:, None]
             lasting = jnp.where(target > jnp.maximum(even, 0.0), even / target, 1.0).min()
             moved["constraints"] = state.constraints.moved(
@@ -286,7 +307,8 @@ class Auto(Learning):
             )
         excess = decision.cost_estimate / unit[1:] - target
         squares = recent_squares(state.squares, excess, t)
-        prices = adagrad_step(state.prices, price_step(state.prices, rate), excess, squares)
+        step = price_step(state.prices, rate, are_joint(problem))
+        prices = adagrad_step(state.prices, step, excess, squares)
         return moved | {"prices": prices, "squares": squares, "pressure": pressure(even, rate)}
 
     def advance(
@@ -309,6 +331,9 @@ class Auto(Learning):
             asked = (chosen & (actions < problem.spec.n_arms)).astype(float)
             awaited = awaited.asking(state.plays, asked, feedback.is_cost_observed)
             memo = asked.sum(), awaited.guesses
+            if problem.greatest_cost is not None:
+                # One team's refusal is a round in which the others spend nothing.
+                played |= ~jnp.all(draws_on(problem))
             # While guesses are held against the budget, what remains says nothing of prices.
             played &= awaited.settled == awaited.guesses
         moved = self._moved(problem, state, observation, decision, feedback, beliefs)
@@ -326,17 +351,16 @@ class Auto(Learning):
             state = replace(state, learned=learned, rechecks=rechecks)
         state = super().learn(problem, state, sample)
         is_own = jnp.arange(len(state.plays)) == sample.arm
-        if sample.is_past:
-            return replace(state, plays=state.plays + sample.weight * is_own)
         if state.awaited is None:
-            return state
-        weight, guesses = sample.memo
+            return replace(state, plays=state.plays + sample.is_past * sample.weight * is_own)
+        asked, guesses = (0.0, 0.0) if sample.is_past else sample.memo
         if sample.is_repeat is not None:
-            weight *= ~sample.is_repeat  # it was awaited no longer
-        # A choice that expired leaves its arm as untried as it was.
-        lost = sample.has_costs * (weight - sample.weight) * is_own
-        awaited = state.awaited.having_heard(sample, weight * is_own, guesses)
-        return replace(state, plays=state.plays - lost, awaited=awaited)
+            asked *= ~sample.is_repeat
+        # A choice that expired leaves its arm as untried as it was, until its cost comes after all.
+        plays = state.plays + sample.has_costs * (sample.weight - asked) * is_own
+        return replace(
+            state, plays=plays, awaited=state.awaited.having_heard(sample, asked, guesses)
+        )
 
     def replan(self, problem: Problem, state: AutoState, budget: Budget) -> AutoState:
         return replace(state, squares=loosened(state.squares, budget.change))

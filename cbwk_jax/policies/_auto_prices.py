@@ -16,9 +16,10 @@ def first_prices(rate: Array) -> Array:
     return jnp.minimum(STEP / (len(rate) * rate), HIGHEST_PRICE)
 
 
-def price_step(prices: Array, rate: Array) -> Array:
-    """η: each price moves with its own size, and with what all the budgets are worth."""
-    return STEP * (prices + STEP * (total(prices * rate) + STEP**2) / rate)
+def price_step(prices: Array, rate: Array, are_joint: Array | bool) -> Array:
+    """η: each price moves with its own size, and with what all the joint budgets are worth."""
+    worth = jnp.where(are_joint, total(prices * rate), prices * rate)
+    return STEP * (prices + STEP * (worth + STEP**2) / rate)
 
 
 def running_mean(mean: Array, value: Array, round: Array) -> Array:

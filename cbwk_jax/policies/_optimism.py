@@ -20,7 +20,7 @@ class Beliefs:
 
     `correlation` `[1 + K, 1 + K]` is that of the targets' errors, and `ranges` are `[1 + K, 2]`.
     Those are the usual ones, which may end at the best mean, so hopes go up to the reward's `top`.
-    `plays` `[A]` counts how often each arm was chosen.
+    `plays` `[A]` counts how often each arm was chosen, and `rewards` how many of those have come.
     """
 
     mean: Array
@@ -30,6 +30,7 @@ class Beliefs:
     ranges: Array
     top: Array
     plays: Array
+    rewards: Array
 
 
 def error_products(
@@ -88,7 +89,7 @@ def radius(beliefs: Beliefs, variance: Array, noise: Array, n: Array, n_features
     m damps exploration among many features: varied contexts explore by themselves, and what is
     learned in one context helps in few others.
     """
-    looks = LOOKS * jnp.minimum(n_features, 1 + beliefs.plays) ** 2
+    looks = LOOKS * jnp.minimum(n_features, 1 + beliefs.rewards) ** 2
     return (1 + beliefs.noise[0]) * jnp.sqrt(jnp.log1p(n * variance / (looks * (noise + variance))))
 
 
@@ -105,7 +106,7 @@ def optimistic_point(
     n = plays_left(jnp.maximum(costs - 2 * beliefs.deviation[1:], least), *left)
     z, reward = radius(beliefs, variance, noise, n, n_features), beliefs.mean[0]
     move = covariance * (z / jnp.sqrt(variance))
-    hoped = reward + jnp.where(beliefs.plays > 0, move[0], z * beliefs.deviation[0])
+    hoped = reward + jnp.where(beliefs.rewards > 0, move[0], z * beliefs.deviation[0])
     low, high = beliefs.ranges[0, 0], beliefs.top
     hoped = jnp.clip(hoped, jnp.minimum(low, reward), jnp.maximum(high, reward))
     return hoped, jnp.maximum(costs + move[1:], least)
@@ -118,4 +119,4 @@ def has_much_to_lose(beliefs: Beliefs, remaining: Array, rounds_left: Array) -> 
     """
     reward, least = beliefs.mean[0], jnp.maximum(beliefs.ranges[0, 1], 1e-20) / 4
     runs_out = any_of(reward * remaining[:, None] < least * rounds_left * beliefs.mean[1:])
-    return ((beliefs.plays > 0) & (reward >= least) & ~runs_out).any()
+    return ((beliefs.rewards > 0) & (reward >= least) & ~runs_out).any()

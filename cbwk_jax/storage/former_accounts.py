@@ -10,6 +10,7 @@ import numpy as np
 
 from cbwk_jax.oracles._kaplan_meier import PriceCounts
 from cbwk_jax.policies._auto import AutoState
+from cbwk_jax.policies._awaited import Awaited
 
 _UNITS = 2.0**150
 _ARM, _OPENING, _TIME, _REWARD = 1, 4, 7, 8  # places in a stored choice, which begins with its id
@@ -67,7 +68,8 @@ def without_newer_parts(state: Any) -> Any:
 
     def former(part: Any) -> Any:
         if isinstance(part, AutoState):
-            awaited = part.awaited and replace(part.awaited, rewards=None)  # type: ignore[arg-type]
+            counts = np.zeros((1 + len(part.prices), len(part.plays)), part.plays.dtype)
+            awaited: Any = part.awaited and (counts, part.awaited.guesses, part.awaited.settled)
             return replace(part, learned=without_newer_parts(part.learned), awaited=awaited)
         return replace(part, won=None) if isinstance(part, PriceCounts) else part  # type: ignore[arg-type]
 
@@ -79,8 +81,10 @@ def with_newer_parts(old: Any, first: Any) -> Any:
 
     def upgraded(new: Any, old: Any) -> Any:
         if isinstance(old, AutoState):
-            if (awaited := old.awaited) is not None:
-                awaited = replace(awaited, rewards=np.maximum(old.plays - awaited.counts[0], 0))  # type: ignore[arg-type]
+            awaited: Any = old.awaited
+            if awaited is not None:
+                (rewards, costs, *_), guesses, settled = awaited
+                awaited = Awaited(costs, guesses, settled, (old.plays - rewards).clip(0))
             return replace(old, learned=with_newer_parts(old.learned, new.learned), awaited=awaited)
         return replace(old, won=new.won) if isinstance(old, PriceCounts) else old
 
