@@ -99,15 +99,15 @@ def mabwiser(features: np.ndarray, means: np.ndarray) -> Job:
 
 
 def together(name: str, job: Job, n_requests: int) -> None:
-    """Four forked workers, each of which plays the job five times."""
+    """Four forked workers, each of which plays the job twice."""
     fork = multiprocessing.get_context("fork")
-    workers = [fork.Process(target=lambda: [job() for _ in range(5)]) for _ in range(4)]
+    workers = [fork.Process(target=lambda: [job() for _ in range(2)]) for _ in range(4)]
     seconds = timed(lambda: [[x.start() for x in workers], [x.join() for x in workers]])[0]
     assert not any(worker.exitcode for worker in workers)
-    print(f"  {name}, four workers: {20 * n_requests / seconds:.0f} requests a second")
+    print(f"  {name}, four workers: {8 * n_requests / seconds:.0f} requests a second")
 
 
-def speed(repeats: int, folder: Path, postgresql: str | None) -> None:
+def speed(repeats: int, folder: Path, servers: dict[str, str]) -> None:
     tables = {
         "the reference table": reference_table(),
         "4 arms that share 10 features": shared_table(4, 10),
@@ -117,24 +117,31 @@ def speed(repeats: int, folder: Path, postgresql: str | None) -> None:
         jobs = {
             "aupd": ours(cb.policies.aupd(cb.oracles.ridge()), *table),
             "auto": ours(cb.policies.auto(), *table),
-            "auto on SQLite": ours(cb.policies.auto(), *table, store=folder / f"{i}.db"),
-            "auto with a log": ours(cb.policies.auto(), *table, log=folder / f"{i}.jsonl"),
             "Vowpal Wabbit": vowpal_wabbit(*table),
             "MABWiser": mabwiser(*table),
         }
-        if postgresql and not i:
-            jobs["auto on PostgreSQL"] = ours(cb.policies.auto(), *table, store=postgresql)
+        for full_sync, own in [(True, "synced"), (False, "unsynced")]:
+            places: dict[str, Any] = {
+                "with a log": {"log": folder / f"{i}-{own}.jsonl"},
+                "on SQLite": {"store": folder / f"{i}-{own}.db"},
+                **{f"on {x}": {"store": url, "name": own} for x, url in servers.items() if not i},
+            }
+            for where, place in places.items():
+                jobs[f"{where}, {own}"] = ours(
+                    cb.policies.auto(), *table, full_sync=full_sync, **place
+                )
         found = side_by_side(jobs, repeats)
         each = {peer: 1e6 * x["seconds"] / len(table[0]) for peer, x in found.items()}
-        print(name, *(f"{peer} {x:.1f} µs" for peer, x in each.items()), sep="; ")
-        for peer in (peer for peer in jobs if " on " in peer and not i):
+        print(name, *(f"{peer} {x:.1f} µs" for peer, x in each.items()), sep="\n  ")
+        for peer in (peer for peer in jobs if peer.startswith("on ") and not i):
             together(peer, jobs[peer], len(table[0]))
 
 
 def memory(store: Any) -> None:
     """A tenth of the outcomes never come."""
     features, means = shared_table(4, 10)
-    agent, times = new_agent(cb.policies.auto(), features, means, store=store), np.zeros(10**5)
+    agent = new_agent(cb.policies.auto(), features, means, store=store, full_sync=False)
+    times = np.zeros(10**5)
     for t in range(1, 10**6 + 1):
         start, choice = time.perf_counter(), agent.act(features[t % 1000])
         if t % 10 and choice.arm is not None:
@@ -157,13 +164,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--memory", action="store_true", help="play a million requests instead")
-    parser.add_argument("--postgresql", metavar="URL", help="of an empty database, to time it too")
+    parser.add_argument(
+        "--postgresql",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("LABEL", "URL"),
+        help="an empty database, to time it too",
+    )
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "choices are expiring|os.fork")
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         if not options.memory:
-            return speed(options.repeats, Path(folder), options.postgresql)
+            return speed(options.repeats, Path(folder), dict(options.postgresql))
         for name, store in {"without a store": None, "on SQLite": Path(folder, "a.db")}.items():
             print(name)
             memory(store)

@@ -102,7 +102,7 @@ def test_nothing_stays_in_a_pooled_session(server, pooler):
 
 
 def test_a_hosted_server_with_its_own_settings_and_few_privileges(server, monkeypatch):
-    """Its times come back rounded as text, it does not wait for the disk, and it has no encoding."""
+    """It rounds times in text, does not wait for the disk, and has no encoding."""
     for statement in [
         "CREATE DATABASE hosted ENCODING 'SQL_ASCII' TEMPLATE template0 LOCALE 'C'",
         "ALTER DATABASE hosted SET extra_float_digits = 0",

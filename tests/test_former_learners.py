@@ -57,7 +57,7 @@ def believed(agent, name):
     return np.array(jax.tree.leaves(found)[:3])
 
 
-@pytest.mark.parametrize("version", [7, 8])
+@pytest.mark.parametrize("version", [7, 8, 9])
 @pytest.mark.parametrize("name", WORLDS)
 def test_an_agent_opens_with_its_beliefs_and_goes_on(name, version, tmp_path):
     agent = cb.Agent.load(SAMPLES / f"agent-format-{version}-{name}", WORLDS[name][1])
@@ -84,7 +84,8 @@ def test_todays_sweep_is_extended_and_tells_a_given_beta_from_the_default(tmp_pa
 
 
 if __name__ == "__main__":
-    sweep(SAMPLES / f"format-{sys.argv[1]}-learners")
+    if not (folder := SAMPLES / f"format-{sys.argv[1]}-learners").exists():
+        sweep(folder)
     beliefs = {}
     for name, (env, policy, _) in WORLDS.items():
         play(agent := cb.Agent(policy, env.spec, 100, [200]), name, 40)

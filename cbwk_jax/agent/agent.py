@@ -226,7 +226,7 @@ class Agent:
                 choice = order.choice(choice)
         if rounds.counts.missing_rewards and not self._has_warned:
             self._has_warned = True
-            if config.default_reward is None and not (config.spec.auction and config.default_cost):
+            if config.default_reward is None:
                 warnings.warn(_SILENCE, stacklevel=2)
         return choice
 

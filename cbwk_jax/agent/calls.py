@@ -41,8 +41,6 @@ def _expire(journal: Journal, now: float, is_request: bool) -> None:
         data["default_reward"] = config.default_reward
         if config.default_cost and choice.cost is None and choice.arm < config.spec.n_arms:
             data["default_cost"] = config.default_cost
-            if config.spec.auction and config.default_reward is None and not config.default_cost[0]:
-                data["default_reward"] = 0.0  # a bid that cost nothing was lost
         journal.record(Event("expiry", now, id, data))
 
 

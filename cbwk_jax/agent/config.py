@@ -212,6 +212,9 @@ def checked_changes(config: AgentConfig, given: dict[str, Any]) -> dict[str, Any
         found["constraints"] = _checked_constraints(given["constraints"], spec, config.minimize)
     if (cost := given.get("default_cost")) is not None:
         found["default_cost"] = _checked_default_cost(cost, spec)
+        is_unset = config.default_reward is None and given.get("default_reward") is None
+        if spec.auction and is_unset and not any(found["default_cost"]):
+            found["default_reward"] = 0.0  # a bid that cost nothing was lost
     if (reward := given.get("default_reward")) is not None:
         checks.number("default_reward", reward, at_least=-LARGEST, at_most=LARGEST)
         found["default_reward"] = float(reward)

@@ -14,14 +14,16 @@ from cbwk_jax.core.labels import arm_labels
 from cbwk_jax.data.events import Event, cost_keys, spec_from_json
 
 
-def _described(config: AgentConfig, arms: Sequence[str]) -> dict[str, Any]:
-    """All that must agree, for these of its arms and in any order of them."""
-    spec, greatest = config.spec, config.greatest_cost
+def _described(config: AgentConfig) -> dict[str, Any]:
+    """All that must agree, whatever the order of the arms."""
+    spec, arms = config.spec, arm_labels(config.spec)
     blocks = spec.n_arms if spec.scaling and spec.scaling.in_blocks else 1
-    return config.settings() | {
+    greatest: Any = config.greatest_cost or [None] * len(arms)
+    return {
         "arms": sorted(arms),
+        **{name: x for name, x in config.settings().items() if name != "greatest_cost"},
+        **{f"greatest_cost[{arm!r}]": costs for arm, costs in zip(arms, greatest, strict=True)},
         "null_arm": spec.null_arm,
-        "greatest_cost": greatest and {name: greatest[config.actions[name]] for name in arms},
         "features": spec.n_features // blocks,
         "shared_context": spec.shared_context,
         "resources": cost_keys(spec),
@@ -30,8 +32,8 @@ def _described(config: AgentConfig, arms: Sequence[str]) -> dict[str, Any]:
 
 def _spellings(config: AgentConfig) -> list[dict[str, Any]]:
     """A call may list the retired arms, or leave them out."""
-    arms = arm_labels(config.spec)
-    return [_described(config, x) for x in (arms, [x for x in arms if x not in config.retired])]
+    whole = _described(config)
+    return [whole, whole | {"arms": [x for x in whole["arms"] if x not in config.retired]}]
 
 
 def _configs(config: AgentConfig, changes: Sequence[Event]) -> Iterator[AgentConfig]:
@@ -54,16 +56,16 @@ def check_settings(
     """A call may have any settings that the agent ever had, so that an old worker can restart."""
     if given.encoder and not now.encoder:
         raise ValueError(f"{what} was made without an encoder")
-    latest, own = _spellings(now), _described(given, arm_labels(given.spec))
+    latest, own = _spellings(now), _described(given)
     other = {
-        name: f"{name}={reprlib.repr(latest[0][name])}, and this call has {reprlib.repr(value)}"
+        name: f"{name}={reprlib.repr(latest[0].get(name))}, and this call has {reprlib.repr(value)}"
         for name, value in own.items()
-        if all(value != each[name] for each in latest)
+        if all(value != each.get(name) for each in latest)
     }
     if not other:
         return
     earlier = [each for config in _configs(now, changes) for each in _spellings(config)]
-    for name in (name for name in other if all(own[name] != each[name] for each in earlier)):
+    for name in (name for name in other if all(own[name] != each.get(name) for each in earlier)):
         raise ValueError(
             f"{what} has {other[name]}. To change a running agent, use revise or add_arm, after "
             "Agent.open or the call that made it. A new agent needs another store, name or log"

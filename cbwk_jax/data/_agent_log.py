@@ -14,7 +14,7 @@ from cbwk_jax.core.labels import NULL_ARM, arm_labels
 from cbwk_jax.data._log_ids import repeated
 from cbwk_jax.data._sampling import Sampling
 from cbwk_jax.data.database import Database
-from cbwk_jax.data.events import KIND, as_line, check_format, spec_from_json
+from cbwk_jax.data.events import KIND, as_line, check_format, named_costs, spec_from_json
 from cbwk_jax.types import Spec
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class AgentLog:
     rows: dict[int, Line] = field(default_factory=dict)
     spec: Spec | None = None
     default_reward: float | None = None
+    default_cost: Any = None
     retired: Sequence[str] = ()
     n_choices: int = 0
     longest_wait: int = 0
@@ -68,6 +69,8 @@ class AgentLog:
                 log.spec = spec_from_json(line["spec"])
             if "settings" in line:
                 log.default_reward = line["settings"]["default_reward"]
+                if (cost := line["settings"].get("default_cost")) and log.spec:
+                    log.default_cost = named_costs(cost, log.spec)
             log.retired = line.get("retired", log.retired)
             if kind == "choice" and "greatest_cost" in line:
                 line = _within_its_means(line)
@@ -122,7 +125,7 @@ class AgentLog:
             )
 
     def table(self, default: float | None, drop_missing: bool) -> tuple[pd.DataFrame, Sampling]:
-        """A cost that never came is what its choice held, as in the agent's own accounts."""
+        """A cost that never came is the default or the hold, as in the agent's own accounts."""
         import pandas as pd
 
         settled = self._settled()
@@ -133,7 +136,8 @@ class AgentLog:
         for row in rows.values():
             rewards = row["reward"], default, row.get("default_reward"), self.default_reward
             row["reward"] = next((reward for reward in rewards if reward is not None), None)
-            row["cost"] = row["held"] if row["cost"] is None else row["cost"]
+            costs = row["cost"], None if "has_expired" in row else self.default_cost, row["held"]
+            row["cost"] = next(cost for cost in costs if cost is not None)
         if missing := sum(row["reward"] is None for row in rows.values()):
             raise ValueError(silence(missing, len(rows)))
         if not rows:

@@ -66,12 +66,16 @@ def cost_keys(spec: Spec) -> list[str]:
     return list(spec.resource_names or map(str, range(spec.n_resources)))
 
 
+def named_costs(costs: list[float], spec: Spec) -> float | dict[str, float]:
+    return costs[0] if len(costs) == 1 else dict(zip(cost_keys(spec), costs, strict=True))
+
+
 def as_line(event: Event, spec: Spec) -> dict[str, Any]:
     """Its fields, with arms and resources by name. Features stay arrays."""
     line = {"time": event.time, "id": event.id, **event.data}
     for key in _BY_RESOURCE:
         if each := line.get(key):
-            line[key] = each[0] if len(each) == 1 else dict(zip(cost_keys(spec), each, strict=True))
+            line[key] = named_costs(each, spec)
     if event.kind in CHOICES:
         arms, features, absent = arm_labels(spec), features_of(event, spec), line.pop("absent", ())
         by_arm = None if spec.shared_context else dict(zip(arms, features, strict=True))

@@ -19,7 +19,8 @@ from cbwk_jax.oracles._win_rates import WinRates
 from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
 
 _NINETY_PERCENT = 1.645
-_TRUSTED_VALUES = 200  # greatest values, which is a few clicks where those are rare
+# The values' own weight against the rewards: in clicks if they could be chances, else in wins.
+_TRUSTED_CLICKS, _TRUSTED_VALUES = 4.0, 200.0
 _FADE = 0.9  # of an auction for each new one, so that early shares, which were guesses, give way
 
 
@@ -60,7 +61,7 @@ def greenwood_deviation(loses: Array, hazard: Array, reached: Array) -> Array:
 
 def reward_per_value(won: Array, scale: Array) -> Array:
     """Σr/Σv. It is 1 unless values only predict the rewards, as chances of a click do."""
-    prior = _TRUSTED_VALUES * scale
+    prior = jnp.where(scale <= 1, _TRUSTED_CLICKS, _TRUSTED_VALUES * scale)
     return jnp.maximum(won[0] + prior, 0.0) / (won[1] + prior)
 
 
