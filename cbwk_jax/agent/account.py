@@ -24,7 +24,7 @@ class Account:
         greatest_need: No arm needs more than this to be played.
         n_open: This period's choices whose costs have yet to come.
         held: The sum of what each of those holds.
-        spent: Since the start.
+        spent_otherwise: What has been spent since the start, beyond the arms' own sums.
         pending: Spending as the policy knows it.
         firm: The part of `held` that requests stated for themselves.
         granted: The part of the `limit` that is this period's own.
@@ -39,7 +39,7 @@ class Account:
     greatest_need: float = 0.0
     n_open: int = 0
     held: int = 0
-    spent: int = 0
+    spent_otherwise: int = 0
     pending: PendingCosts = field(default_factory=PendingCosts)
     firm: int = 0
     granted: int = 0
@@ -57,6 +57,10 @@ class Account:
     def state(self, greatest: list[float] | None) -> None:
         self.stated = greatest
         self.greatest_need = max(greatest or [max(arm.most, arm.top) for arm in self.arms])
+
+    @property
+    def spent(self) -> int:
+        return self.spent_otherwise + sum(arm.spent for arm in self.arms)
 
     @property
     def _open_costs(self) -> OpenCosts:
@@ -95,9 +99,18 @@ class Account:
         open = self._open_costs
         return [self._admits(open, arm, arm.usual) for arm in self.arms]
 
-    def can_hold(self, arm: int, amount: float) -> bool:
-        """For an arm that is `payable`, where the policy expects more than its usual cost."""
+    def amount(self, arm: int, estimate: float) -> float:
+        """What a choice holds, unless its request says. An estimate may be a lower bound."""
+        if self.stated:
+            return self.stated[arm]
         own = self.arms[arm]
+        if estimate <= own.usual:
+            return own.usual
+        return estimate if estimate < own.most else max(own.most, 0.0)
+
+    def can_hold(self, arm: int, estimate: float) -> bool:
+        """For an arm that is `payable`, where the policy expects more than its usual cost."""
+        own, amount = self.arms[arm], self.amount(arm, estimate)
         if self.stated or amount <= own.usual:
             return True
         return self._admits(self._open_costs, own, amount)
@@ -105,7 +118,7 @@ class Account:
     def drop_rounding(self) -> None:
         """Costs that pass the limit only by rounding add up to the limit."""
         if -self.rounding <= self.left < 0:
-            self.spent += self.left
+            self.spent_otherwise += self.left
             self.pending.spent += self.left
             self.left = 0
 

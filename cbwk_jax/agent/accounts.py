@@ -29,67 +29,57 @@ class Accounts:
         """What the policy is shown as remaining, and whether some arm may be too expensive."""
         shown, is_tight = [], False
         for account in self.each:
-            left = account.left
+            left, need = account.left, account.greatest_need
             shown.append((account.limit - account.pending.spent) / UNITS if left >= 0 else 0.0)
-            if account.stated:
-                is_tight |= (left - account.held) / UNITS <= account.greatest_need
-            else:
-                need = (account.n_open + 1) * account.greatest_need
-                is_tight |= account.firm > 0 or left / UNITS <= need
+            if account.held:
+                left -= account.held if account.stated else account.firm
+            if account.n_open and not account.stated:
+                need *= account.n_open + 1
+            if left / UNITS <= need:
+                is_tight = True
         return shown, is_tight
 
-    def amounts(self, arm: int, estimates: Sequence[float]) -> list[float]:
-        """What a choice of a real arm holds. An estimate may be a lower bound on that."""
-        amounts: list[float] = []
-        for account in self.each:
-            own, estimate = account.arms[arm], estimates[len(amounts)]
-            if account.stated:
-                amounts.append(account.stated[arm])
-            elif estimate <= own.usual:
-                amounts.append(own.usual)
-            else:
-                amounts.append(estimate if estimate < own.most else max(own.most, 0.0))
-        return amounts
+    def can_hold(self, arm: int, estimates: Sequence[float]) -> bool:
+        return all(x.can_hold(arm, cost) for x, cost in zip(self.each, estimates, strict=True))
 
-    def can_hold(self, arm: int, amounts: Sequence[float]) -> bool:
-        return all(x.can_hold(arm, held) for x, held in zip(self.each, amounts, strict=True))
-
-    def hold(self, choice: KeptChoice, amounts: Sequence[float], costs: Sequence[float]) -> None:
-        """Make the reservations of a new choice, whose costs are estimated as these."""
+    def hold(
+        self, choice: KeptChoice, estimates: Sequence[float], amounts: Sequence[float] | None
+    ) -> None:
+        """Make the reservations of a new choice of a real arm; by default, of the usual amounts."""
         arm, reservations = choice.arm, choice.reservations
-        if arm == len(self.each[0].arms):  # the null arm
-            return reservations.extend((k, 0, 0) for k in range(len(self.each)))
         for k, account in enumerate(self.each):
-            held, estimated = trunc(amounts[k] * UNITS), trunc(costs[k] * UNITS)
+            estimate = estimates[k]
+            held = trunc((amounts[k] if amounts else account.amount(arm, estimate)) * UNITS)
             account.held += held
             if choice.is_stated:
                 account.firm += held
             else:
                 account.n_open += 1
                 account.arms[arm].n_open += 1
-            account.pending.add(estimated)
+            account.pending.add(estimated := trunc(estimate * UNITS))
             reservations.append((k, held, estimated))
 
     def restate(self, choice: KeptChoice) -> None:
         """Let an open choice of a real arm hold the greatest costs that its arm has now."""
-        amounts = self.amounts(choice.arm, choice.held)
-        for k, held, estimated in choice.reservations:
-            if choice.opening == self.opening and choice.round >= self.each[k].first_round:
-                self.each[k].held += int(amounts[k] * UNITS) - held
-                choice.reservations[k] = k, int(amounts[k] * UNITS), estimated
+        for (k, held, estimated), account in zip(choice.reservations, self.each, strict=True):
+            if choice.opening == self.opening and choice.round >= account.first_round:
+                amount = int(account.amount(choice.arm, held / UNITS) * UNITS)
+                account.held += amount - held
+                choice.reservations[k] = k, amount, estimated
 
     def settle(self, choice: KeptChoice, costs: Sequence[float], believed: Sequence[float]) -> None:
         """Book the `costs` in place of the holds. The policy is charged the `believed` ones."""
-        is_current, arm = choice.opening == self.opening, choice.arm
+        arm, is_current = choice.arm, choice.opening == self.opening
+        is_real = arm < len(self.each[0].arms)
         for k, held, estimated in choice.reservations:
             account, cost = self.each[k], trunc(costs[k] * UNITS)
             error = cost - estimated
             told = error if believed is costs else int(believed[k] * UNITS) - estimated
             account.pending.correct(told, error if is_current else 0)
-            account.spent += cost
-            own = account.arms[arm] if arm < len(account.arms) else None
-            if own:
-                own.spent += cost
+            if is_real:
+                account.arms[arm].spent += cost
+            else:
+                account.spent_otherwise += cost
             if not is_current:
                 continue
             if choice.round < account.first_round:
@@ -99,9 +89,9 @@ class Accounts:
             account.held -= held
             if choice.is_stated:
                 account.firm -= held
-            elif own:
+            elif is_real:
                 account.n_open -= 1
-                own.n_open -= 1
+                account.arms[arm].n_open -= 1
             if account.left < 0:
                 account.drop_rounding()
 
@@ -117,9 +107,10 @@ class Accounts:
             error = int(cost * UNITS) - int(before * UNITS)
             in_period = error * (choice.opening == self.opening)
             account.pending.correct(int(told * UNITS) - int(before * UNITS), in_period)
-            account.spent += error
             if choice.arm < len(account.arms):
                 account.arms[choice.arm].spent += error
+            else:
+                account.spent_otherwise += error
             if choice.round < account.first_round:
                 account.limit += in_period
             else:

@@ -75,7 +75,7 @@ class CompiledPolicy:
         self.pauses = self.refits | self.replans
         # All are compiled now, so that no request waits for it.
         self.choose, self.end_round = bound(steps.choose, agent), bound(steps.end_round, agent)
-        self._learn = {targets: bound(steps.LEARN[targets], agent) for targets in self.targets}
+        self.lessons = {targets: bound(steps.LEARN[targets], agent) for targets in self.targets}
         self.replan = bound(steps.replan, agent)
         if self.refits:
             self.refit = bound(steps.refit, agent)
@@ -112,7 +112,7 @@ class CompiledPolicy:
         """From the outcome of the choice whose pending sample is in the buffer."""
         self.feedback.write(reward, *cost, observed, is_first)
         for each in targets:
-            self._learn[each]()
+            self.lessons[each]()
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that changes. They are numbered, so that a saved agent names no private field."""

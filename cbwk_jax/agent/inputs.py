@@ -46,7 +46,7 @@ def checked_features(config: AgentConfig, features: Any) -> np.ndarray:
     if features.shape != config.features_shape:
         wanted, found = list(config.features_shape), list(features.shape)
         raise ValueError(f"features must have shape {wanted}, got {found}")
-    if not (flat := features.ravel()).dot(flat) < _LARGEST_SQUARE:
+    if not float((flat := features.ravel()).dot(flat)) < _LARGEST_SQUARE:
         checks.array("features", features, at_least=-LARGEST, at_most=LARGEST)
     return features
 
@@ -104,5 +104,7 @@ def checked_outcome(
             raise ValueError(f"cost must be {k} number(s), got {reprlib.repr(cost)}")
         given, cost = cost, []
         for value in given:
-            cost.append(_amount("cost", value))
-    return None if reward is None else _amount("reward", reward), cost
+            is_plain = type(value) is float and -LARGEST < value < LARGEST
+            cost.append(value if is_plain else _amount("cost", value))
+    is_plain = reward is None or (type(reward) is float and -LARGEST < reward < LARGEST)
+    return reward if is_plain else _amount("reward", reward), cost

@@ -6,6 +6,7 @@ Arguments are already checked, and the caller holds the lock.
 from __future__ import annotations
 
 import math
+import operator
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -109,11 +110,10 @@ class Rounds:
             if not allowed[arm]:
                 break
             if stated and arm < n:
-                held = [each[arm] for each in stated]
+                held = list(map(operator.itemgetter(arm), stated))
                 return self.play(arm, probability, reward, costs, held, time, True)
-            amounts = accounts.amounts(arm, costs) if arm < n else []
-            if not is_tight or arm == n or accounts.can_hold(arm, amounts):
-                return self.play(arm, probability, reward, costs, amounts, time, False)
+            if not is_tight or arm == n or accounts.can_hold(arm, costs):
+                return self.play(arm, probability, reward, costs, None, time, False)
             allowed = allowed[:arm] + b"\0" + allowed[arm + 1 :]
         self.skip()
         return None
@@ -124,7 +124,7 @@ class Rounds:
         probability: float,
         reward: float,
         costs: list[float],
-        held: list[float],
+        held: list[float] | None,
         time: float,
         is_stated: bool,
     ) -> KeptChoice:
@@ -132,10 +132,13 @@ class Rounds:
         accounts, clock, tally = self.accounts, self.clock, self.tally
         choice = KeptChoice(arm, probability, reward, accounts.opening, [], clock.round, time)
         self.latest, choice.is_stated = choice, is_stated
-        accounts.hold(choice, held, costs)
+        if arm < len(accounts.each[0].arms):
+            accounts.hold(choice, costs, held)
+            tally.grades.asked += 1
+        else:
+            choice.reservations = [(k, 0, 0) for k in range(len(costs))]
         tally.requests += 1
         tally.reward += reward
-        tally.grades.asked += arm < self.config.spec.n_arms
         self.counts.plays[arm] += 1
         clock.round += 1
         return choice
@@ -153,10 +156,11 @@ class Rounds:
     def take_in(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
         """Note an outcome on its choice, and learn what it says of the arm's costs."""
         spec, fences, arm = self.config.spec, self.config.fences, choice.arm
-        is_real, is_odd = arm < spec.n_arms, self.outliers.running != []
+        is_real, is_odd = arm < spec.n_arms, bool(self.outliers.running)
         if reward is not None:
             choice.reward = reward
-            is_odd |= not fences[0][0] <= reward <= fences[0][1]
+            if not fences[0][0] <= reward <= fences[0][1]:
+                is_odd = True
         if cost is not None:
             choice.cost = cost
             for k, account in enumerate(self.accounts.each if is_real else ()):
@@ -217,10 +221,12 @@ class Rounds:
             known, self.reward_correction = known + self.reward_correction, 0.0
         if self.config.constraints and self.is_sampled:
             known += self.tally.grades.tell()
-        compiled.feedback.write(known, *self.accounts.charge(choice), True, cost is not None)
+        charged = self.accounts.charge(choice)
+        compiled.feedback.write(known, *charged, True, cost is not None)
         compiled.end_round()
-        if reward is not None and cost is not None and not (choice.outliers or choice.is_stated):
-            compiled.learn(compiled.targets, reward, cost, True)
+        if known == reward and charged == cost and not (choice.outliers or choice.is_stated):
+            for learn in compiled.lessons.values():  # the feedback is the outcome already
+                learn()
         else:
             choice.sample = compiled.sample.memory.tobytes()
             self.deliver(choice, reward is not None, cost is not None)

@@ -136,8 +136,9 @@ class AgentLog:
         for row in rows.values():
             rewards = row["reward"], default, row.get("default_reward"), self.default_reward
             row["reward"] = next((reward for reward in rewards if reward is not None), None)
-            costs = row["cost"], None if "has_expired" in row else self.default_cost, row["held"]
-            row["cost"] = next(cost for cost in costs if cost is not None)
+            if row["cost"] is None:
+                is_held = "has_expired" in row or self.default_cost is None
+                row["cost"] = row["held"] if is_held else self.default_cost
         if missing := sum(row["reward"] is None for row in rows.values()):
             raise ValueError(silence(missing, len(rows)))
         if not rows:

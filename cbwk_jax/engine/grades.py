@@ -34,8 +34,8 @@ class Grades:
 
     def add(self, error: Any, weight: Any = 1) -> None:
         self.graded += weight
-        self.errors += weight * error
-        self.squares += weight * error * error
+        self.errors += (weighted := weight * error)
+        self.squares += weighted * error
 
     @property
     def _unheard_for_each(self) -> Any:

@@ -116,6 +116,17 @@ def load(code: bytes) -> Callable[[int, int, int], None]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    function = _SIGNATURE(engine.get_function_address("entry"))
-    function.owners = engine, code  # type: ignore[attr-defined]
+    function = _SIGNATURE(address := engine.get_function_address("entry"))
+    function.address, function.owners = address, (engine, code)  # type: ignore[attr-defined]
     return function
+
+
+def with_arguments(function: Any, addresses: int, n: int, scratch: int) -> Callable[[], None]:
+    """They are converted once, since that takes ctypes longer than an agent's step runs.
+
+    The caller must keep the `function`.
+    """
+    pointer = ctypes.c_void_p.from_param
+    untyped = ctypes.CFUNCTYPE(None)(function.address)
+    given = pointer(addresses), ctypes.c_int64.from_param(n), pointer(scratch)
+    return functools.partial(untyped, *given)

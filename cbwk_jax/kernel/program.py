@@ -108,7 +108,7 @@ class Call:
         rows = np.array([picked[lanes] for picked in self._rows]).take(self._which, axis=0)
         addresses = self._bases + self._steps * rows
         scratch += -scratch % _ALIGNMENT
-        run = functools.partial(self._function, addresses.ctypes.data, n, scratch)
+        run = native.with_arguments(self._function, addresses.ctypes.data, n, scratch)
         run.keep_alive = self._keep_alive, addresses  # type: ignore[attr-defined]
         return run
 

@@ -38,6 +38,8 @@ def upgraded_header(header: dict[str, Any]) -> dict[str, Any]:
         account | {"granted": share if config["carry_over"] else account["limit"]}
         for account, share in zip(accounts["each"], shares, strict=True)
     ]
+    for account in each:
+        account["spent_otherwise"] = account.pop("spent")
     times = [x[_TIME] for name in ("open", "paid", "unpaid") for x in header[name]]
     zeros = {name: [0] * len(counts["plays"]) for name in ("rewards", "reward_sums")}
     start = header["arrivals"]["start"] if header["arrivals"] else 0.0
