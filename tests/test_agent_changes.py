@@ -188,6 +188,9 @@ def test_a_request_holds_what_it_states_beside_those_that_state_nothing():
         agent.learn(agent.act(greatest_cost=0.001).id, 0.3, 0.002)
     agent.learn(first.id, 0.3, 0.03)
     assert agent.status()["above_greatest_cost"] == 1
+    with pytest.raises(ValueError, match=r"must name each of \['x', 'y'\]"):
+        spec = replace(agent_of().spec, resource_names=("x", "y"))
+        cb.Agent(BLIND["aupd"], spec, 70, 9).act(FEATURES[0], greatest_cost={"x": 1})
     for wrong, message in [(-1, "at least 0"), ([1, 2], "must have shape"), (np.nan, "finite")]:
         with pytest.raises(ValueError, match=message):
             agent.act(greatest_cost=wrong)

@@ -29,6 +29,7 @@ def drawn_features(seed):
         "stop": ["strict", "paper", "skip", "never"],
         "goal": ["reward", "reward", "floor", "minimize"],
         "float64": [False, False, False, True],
+        "observed": [1, 1, 0.3],
     }
     return {name: each[random.integers(len(each))] for name, each in options.items()}
 
@@ -62,7 +63,8 @@ def drawn_world(random, own):
         )
 
     env = phase() if own["phases"] == 1 else cb.envs.phases([phase(), phase()], [0, T // 2])
-    return cb.envs.delayed(env, reward=own["reward_delay"], cost=own["cost_delay"])
+    delays = {"reward": own["reward_delay"], "cost": own["cost_delay"]}
+    return cb.envs.delayed(env, observed=own["observed"], **delays)
 
 
 def assert_not_behind(gains, what):

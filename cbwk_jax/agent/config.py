@@ -168,7 +168,7 @@ def checked_greatest(
         return None
     if is_labelled(greatest):
         keys = set(map(str, greatest.keys()))
-        if keys & set(arms) or len(keys) != k:
+        if keys & set(arms) or not (len(keys) == k or keys & set(spec.resource_names or ())):
             own = {name: value for name, value in greatest.items() if str(name) in arms}
             rows = by_arm(what, own, spec, retired)
             return [of_one(by_resource(what, x, spec.resource_names, k), k) for x in rows]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,7 +51,7 @@ def _configs(config: AgentConfig, changes: Sequence[Event]) -> Iterator[AgentCon
 
 
 def check_settings(
-    what: str, given: AgentConfig, now: AgentConfig, changes: Sequence[Event]
+    what: str, given: AgentConfig, now: AgentConfig, changes: Callable[[], Sequence[Event]]
 ) -> None:
     """A call may have any settings that the agent ever had, so that an old worker can restart."""
     if given.encoder and not now.encoder:
@@ -64,7 +64,7 @@ def check_settings(
     }
     if not other:
         return
-    earlier = [each for config in _configs(now, changes) for each in _spellings(config)]
+    earlier = [each for config in _configs(now, changes()) for each in _spellings(config)]
     for name in (name for name in other if all(own[name] != each.get(name) for each in earlier)):
         raise ValueError(
             f"{what} has {other[name]}. To change a running agent, use revise or add_arm, after "

@@ -46,7 +46,7 @@ def with_store(
     joined = store.Store(database, policy, config.explore, now)
     try:
         what = f"the store {database.name}"
-        joining.check_settings(what, config, joined.rounds.config, database.changes())
+        joining.check_settings(what, config, joined.rounds.config, database.changes)
     finally:
         joined.close()  # a server may fork next
     return joined
@@ -66,16 +66,18 @@ def with_log(
         check_format(path, start.data)
         spec = spec_from_json(start.data["spec"])
         encoder = config.encoder and replace(config.encoder, arms=arm_labels(spec))
-        settings = {"default_cost": None} | start.data["settings"]
+        settings = {"default_cost": None, "retired": start.data.get("retired", ())}
+        settings |= start.data["settings"]
         first = replace(config, spec=spec, encoder=encoder, **settings)
     rounds = new_rounds(policy, *_with_past(first, past), start.time)
     position |= {"agent": agent, "number": 1}
     with as_written(path):
-        for position["number"], event in enumerate(events, 2):
+        for event in events:
             replay.apply(rounds, event)
+            position["number"] += 1
             if event.id is None and event.kind not in ("refusal", "start"):
                 changes.append(event)
-    joining.check_settings(f"the log {path}", config, rounds.config, changes)
+    joining.check_settings(f"the log {path}", config, rounds.config, lambda: changes)
     rounds.next_id = max(rounds.next_id, fresh_id())
     return LogFile(rounds, now, path, position, size, full_sync)
 

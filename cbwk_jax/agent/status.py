@@ -62,7 +62,7 @@ def _constraints(rounds: Rounds) -> dict[str, Any]:
     for stated, row, violation in each:
         own = found[str(stated)] = {"value": _value(row, requests, sums), "violation": violation}
         if 0 in (row.outcome, row.per):
-            own["graded"] = grades.graded / grades.asked if grades.asked else None
+            own["graded"] = min(grades.graded / grades.asked, 1.0) if grades.asked else None
             own["interval"] = _interval(rounds, row)
     return {"constraints": found}
 

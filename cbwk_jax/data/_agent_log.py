@@ -155,8 +155,7 @@ def _within_its_means(line: Line) -> Line:
     """With its own greatest costs, what a request could afford depended on that request. So other
     rows cannot stand for it, and the arms that it could not afford count as not on offer."""
     barred = dict.fromkeys(line.get("unaffordable", ()), False)
-    shares = [float(share > 0) for share in line.get("explored", ())]
-    return line | {"available": line["available"] | barred, "explored": shares}
+    return line | {"available": line["available"] | barred}
 
 
 def _has_reward(row: Line) -> bool:

@@ -101,7 +101,10 @@ class Sampling:
         }
         lines, is_kept = list(rows.values()), np.array([number in kept for number in rows])
         names, masks, arms = _masks([x["available"] for x in lines], [x["arm"] for x in lines])
-        found = exposures(_reach(lines, names, masks), masks, arms)
+        found, is_usual = np.ones(len(lines)), np.array(["greatest_cost" not in x for x in lines])
+        if is_usual.any():  # a request with its own greatest costs stands only for itself
+            usual = _reach(lines, names, masks), masks, arms
+            found[is_usual] = exposures(*(x[is_usual] for x in usual))
         weights = found / np.array([row["probability"] for row in lines], float).clip(1e-300)
         whole, part = (np.bincount(arms, weights * x)[arms] for x in (1, is_kept))
         found *= is_kept.mean() * whole / np.maximum(part, 1e-300)
