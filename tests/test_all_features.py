@@ -99,7 +99,7 @@ def check(seed):
         return assert_not_behind(gains[0], own["goal"])
 
 
-@pytest.mark.parametrize("seed", [8, 57, 94, 496])
+@pytest.mark.parametrize("seed", [8, 57, 94, 192, 496])
 def test_auto_keeps_the_invariants_beats_uniform_and_meets_an_easy_floor(seed):
     check(seed)
 

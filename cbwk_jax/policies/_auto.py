@@ -299,7 +299,7 @@ class Auto(Learning):
             usual, prices = state.valued(problem, usual), state.uncapped(problem.spec)
             target = spending_target(prices * are_joint(problem), usual, remaining, even)
         if state.constraints is not None:
-            is_guess = is_reward_guessed(state.awaited, decision.arm)
+            is_guess = is_reward_guessed(problem.spec, state.awaited, decision.arm)
             round, means = (observation, decision, feedback), beliefs.mean * unit[:, None]
             lasting = jnp.where(target > jnp.maximum(even, 0.0), even / target, 1.0).min()
             moved["constraints"] = state.constraints.moved(

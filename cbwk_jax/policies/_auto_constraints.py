@@ -56,9 +56,11 @@ def least_sufficient(spec: Spec, means: Array, available: Array | None) -> Array
     return jnp.where(shortfall <= shortfall.min(), abs(constraints.gain(means)), jnp.inf).min()
 
 
-def is_reward_guessed(awaited: Awaited | None, arm: Array) -> Array | bool:
-    """Whether no reward of this arm has arrived yet."""
-    return False if awaited is None else take(awaited.rewards == 0, jnp.maximum(arm, 0))
+def is_reward_guessed(spec: Spec, awaited: Awaited | None, arm: Array) -> Array | bool:
+    """Whether no reward of this arm has arrived yet. The null arm's is known."""
+    if awaited is None:
+        return False
+    return (arm < spec.n_arms) & take(awaited.rewards == 0, jnp.maximum(arm, 0))
 
 
 @component
