@@ -183,7 +183,7 @@ def workers(folder: Path, seeds: range) -> None:
             )
             alone = cb.Agent(*given)
             with tempfile.TemporaryDirectory() as place:
-                shared = cb.Agent(*given, store=Path(place, "router.db"))
+                shared = cb.Agent(*given, store=Path(place, "router.db"), full_sync=False)
                 scores = [[play(alone, x, table)[0], together(shared, x)] for x in parts]
                 found.append([*scores[1], shared.spent[0] / (rate * horizon)])
                 shared.close()

@@ -108,7 +108,7 @@ def agents_log(world: World, play: Callable[..., None], seed: int, **settings: A
     spec = world.log(1 / len(world.arms), 1000, 0).spec
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log.jsonl")
-        play(cb.Agent(AUTO, spec, seed=seed, log=path, **settings), Random(seed))
+        play(cb.Agent(AUTO, spec, seed=seed, log=path, full_sync=False, **settings), Random(seed))
         return cb.read_log(path)
 
 
