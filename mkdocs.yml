@@ -11,6 +11,7 @@ nav:
   - Your own data: data.md
   - From a log to an agent: live.md
   - The agent: agent.md
+  - Behind a gateway: gateway.md
   - The agent's store and speed: ledger.md
   - Your own parts: extending.md
   - The paper: paper.md

@@ -187,7 +187,7 @@ def _checked_default_cost(cost: Any, spec: Spec) -> list[float]:
     k, limits = spec.n_resources, {"at_least": -LARGEST, "at_most": LARGEST}
     cost = by_resource("default_cost", cost, spec.resource_names, k)
     if (shape := checks.array("default_cost", cost, **limits).shape) not in ((), (k,)):  # type: ignore[arg-type]
-        raise ValueError(f"default_cost must be 1 or {k} numbers, got shape {list(shape)}")
+        raise ValueError(f"default_cost must have shape [] or [{k}], got {list(shape)}")
     return np.broadcast_to(np.asarray(cost, float), k).tolist()
 
 

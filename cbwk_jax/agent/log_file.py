@@ -32,12 +32,11 @@ def checked_log(log: Any) -> Path:
 
 
 def latest_agent(path: Path) -> str | None:
-    """The token on the last whole line that has one. It is None for a log without a whole line."""
+    """The token on the last whole line that has one. It is None for an empty file."""
     if not path.stat().st_size:
         return None
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        if (end := text.rfind(b"\n")) < 0:
-            return None
+        end = text.rfind(b"\n") + 1 or len(text)
         place = text.rfind(_AGENT, 0, end)
         return "" if place < 0 else text[place + len(_AGENT) : end].partition(b'"')[0].decode()
 

@@ -144,7 +144,7 @@ class SQLite(Connection):
         """Under the lock, and so on a second connection.
 
         Before SQLite 3.51.3, a checkpoint that races another connection's commit can lose commits
-        (sqlite.org/wal.html#walresetbug). Its automatic ones run after the lock has been freed.
+        (the "WAL-reset bug"). Its automatic ones run after the lock has been freed.
         """
         self.run("BEGIN IMMEDIATE")
         try:

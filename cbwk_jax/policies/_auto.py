@@ -16,6 +16,8 @@ from cbwk_jax.oracles import bayes, forgetting, kaplan_meier
 from cbwk_jax.oracles._prior import without_default_prior
 from cbwk_jax.policies._auto_constraints import MOST_FEATURES, ConstraintPrices, is_reward_guessed
 from cbwk_jax.policies._auto_prices import (
+    are_joint,
+    draws_on,
     first_prices,
     pressure,
     price_step,
@@ -75,16 +77,6 @@ def bid_scores(spec: Spec, means: Array, worth: Array, observation: Observation)
     bids = jnp.pad(spec.auction.bids, (0, int(spec.null_arm)), constant_values=-jnp.inf)
     scores = lagrangian(worth[0] * means[0], means[1:], -worth[1:])
     return affordable(scores, bids[None], observation.remaining, observation.available)
-
-
-def draws_on(problem: Problem) -> Array | bool:
-    """`[K]`, the budgets that an agent's request may spend from, such as its own team's."""
-    return True if problem.greatest_cost is None else (problem.greatest_cost > 0).any(axis=1)
-
-
-def are_joint(problem: Problem) -> Array | bool:
-    """Whether the request draws on all budgets. If not, one that runs out ends no other's run."""
-    return True if problem.greatest_cost is None else jnp.all(draws_on(problem))
 
 
 @component
@@ -333,7 +325,7 @@ class Auto(Learning):
             memo = asked.sum(), awaited.guesses
             if problem.greatest_cost is not None:
                 # One team's refusal is a round in which the others spend nothing.
-                played |= ~jnp.all(draws_on(problem))
+                played |= jnp.logical_not(are_joint(problem))
             # While guesses are held against the budget, what remains says nothing of prices.
             played &= awaited.settled == awaited.guesses
         moved = self._moved(problem, state, observation, decision, feedback, beliefs)

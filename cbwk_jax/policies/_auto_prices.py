@@ -7,18 +7,29 @@ from jax import Array
 
 from cbwk_jax.core.arrays import total
 from cbwk_jax.policies._paced import HIGHEST_PRICE, bill_over_reward
+from cbwk_jax.types import Problem
 
 STEP = 0.2  # also the reward a round that all the budgets are first thought to be worth
 WINDOW = 4.0  # running means cover about the last quarter of the rounds
+
+
+def draws_on(problem: Problem) -> Array | bool:
+    """`[K]`, the budgets that an agent's request may spend from, such as its own team's."""
+    return True if problem.greatest_cost is None else (problem.greatest_cost > 0).any(axis=1)
+
+
+def are_joint(problem: Problem) -> Array | bool:
+    """Whether the request draws on all budgets. If not, one that runs out ends no other's run."""
+    return True if problem.greatest_cost is None else jnp.all(draws_on(problem))
 
 
 def first_prices(rate: Array) -> Array:
     return jnp.minimum(STEP / (len(rate) * rate), HIGHEST_PRICE)
 
 
-def price_step(prices: Array, rate: Array, are_joint: Array | bool) -> Array:
+def price_step(prices: Array, rate: Array, is_joint: Array | bool) -> Array:
     """η: each price moves with its own size, and with what all the joint budgets are worth."""
-    worth = jnp.where(are_joint, total(prices * rate), prices * rate)
+    worth = jnp.where(is_joint, total(prices * rate), prices * rate)
     return STEP * (prices + STEP * (worth + STEP**2) / rate)
 
 
