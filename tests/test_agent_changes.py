@@ -218,6 +218,16 @@ def test_a_team_that_is_dry_takes_nothing_from_the_others():
     assert (earned[:2].mean(axis=1) > 0.635).all() and np.less_equal(agent.spent, budgets).all()
 
 
+def test_another_teams_request_teaches_what_it_would_have_cost_this_one():
+    spec = cb.envs.table(None, [[1]], [[[1, 1, 1]]]).spec
+    agent = cb.Agent(policies.greedy(oracles.arm_mean(width=0)), spec, T, 99)
+    for draws_on, cost in [([1, 1, 0], 0.25), ([1, 0, 1], 0.75)]:
+        agent.learn(agent.act(greatest_cost=draws_on).id, 1, cost * np.array(draws_on))
+    agent.act(greatest_cost=[1, 1, 0])
+    assert agent._rounds.compiled.decision.read()[2:5] == pytest.approx([0.5, 0.5, 0])
+    assert agent.spent == [1, 0.25, 0.75]
+
+
 def test_what_a_request_could_not_afford_is_read_as_not_on_offer(path):
     agent = three_arms(5, NAMED, explore=1, **path)
     for t in range(40):
