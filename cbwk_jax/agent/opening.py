@@ -66,7 +66,7 @@ def with_log(
         check_format(path, start.data)
         spec = spec_from_json(start.data["spec"])
         encoder = config.encoder and replace(config.encoder, arms=arm_labels(spec))
-        settings = {"default_cost": None, "retired": start.data.get("retired", ())}
+        settings: Any = {"default_cost": None, "retired": start.data.get("retired", ())}
         settings |= start.data["settings"]
         first = replace(config, spec=spec, encoder=encoder, **settings)
     rounds = new_rounds(policy, *_with_past(first, past), start.time)
