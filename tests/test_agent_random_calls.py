@@ -234,7 +234,8 @@ def play(seed, folder):
     return len(run.sums.requests)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.thorough(seed=range(4, 16))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_calls_agree_with_plain_sums(seed, tmp_path):
     assert play(seed, tmp_path) > 20
 

@@ -27,6 +27,7 @@ from tests.test_agent import AUPD, BLIND, ENV, FEATURES, OUTCOMES, agent_of, out
 pytestmark = pytest.mark.filterwarnings(
     "ignore:choices are expiring|os.fork|.*use of fork|this worker runs on|the log cannot answer"
 )
+NOT_POOLED = pytest.mark.thorough(store=["pgbouncer"])
 FORK = multiprocessing.get_context("fork")
 
 
@@ -70,9 +71,10 @@ def work_until_killed(store, path, seed):
             kind = "refusal" if choice.arm is None else "choice"
             print(json.dumps([kind, choice.id, str(choice.arm)]), file=notes)
             if choice.arm is not None:
-                waiting.append(choice.id)
+                waiting.append(choice)
             if len(waiting) > 50 or (waiting and choice.arm is None):
-                id, cost = waiting.pop(draws.randrange(len(waiting))), draws.choice([0.25, 1.0])
+                id, arm, _ = waiting.pop(draws.randrange(len(waiting)))
+                cost = draws.choice([0.25, 1.0]) * (arm < 4)  # the null arm is free
                 patiently(agent.learn, id, 0.5, [cost, 0.0])
                 print(json.dumps(["outcome", id, cost]), file=notes)
 
@@ -136,6 +138,7 @@ def test_killed_workers_lose_nothing_and_never_overspend(store, n_kills, tmp_pat
     print(f"{len(noted['choice'])} choices and {len(noted['outcome'])} outcomes acknowledged")
 
 
+@NOT_POOLED
 def test_forked_workers_share_a_store_and_are_refused_without_one(store):
     results = FORK.SimpleQueue()
 
@@ -217,6 +220,7 @@ def test_a_lost_server_is_named_without_its_password_and_the_agent_goes_on(serve
     assert agent.spent == [0.5, 0.25]
 
 
+@NOT_POOLED
 def test_a_snapshot_is_only_a_cache(store, monkeypatch):
     monkeypatch.setattr(stores, "SNAPSHOT_GAP", 40)
     past = FEATURES, np.arange(30) % 4, OUTCOMES[:, 0, 0], OUTCOMES[:, 0, 1:]
@@ -239,6 +243,7 @@ def test_a_snapshot_is_only_a_cache(store, monkeypatch):
     np.testing.assert_equal(*(jax.tree.leaves(x) for x in learned))
 
 
+@NOT_POOLED
 def test_ids_are_remembered_for_ever_and_never_repeat_after_a_backup_is_put_back(
     store, monkeypatch
 ):
@@ -259,6 +264,7 @@ def test_ids_are_remembered_for_ever_and_never_repeat_after_a_backup_is_put_back
     assert agent.act(FEATURES[0]).id > max(ids) and agent.rounds == 2
 
 
+@NOT_POOLED
 def test_a_worker_joins_with_any_settings_that_the_store_has_had(store, recwarn):
     agent = agent_of(store=store)
     agent.revise(budgets=[40, 50], greatest_cost=2)
@@ -284,6 +290,7 @@ def test_names_keep_agents_apart(store):
         assert agent_of(store=store, name=name).rounds == len(cb.read_log(store, name=name).arms)
 
 
+@NOT_POOLED
 def test_an_id_of_half_a_surrogate_pair_is_read_back(store):
     agent = agent_of(store=store)
     agent.learn(agent.act(FEATURES[0], id="cut \ud83d").id, 0, [0, 0])
@@ -291,6 +298,7 @@ def test_an_id_of_half_a_surrogate_pair_is_read_back(store):
     assert len(cb.evaluate(store, {"rule": lambda row: "0"}, method="direct")) == 1
 
 
+@NOT_POOLED
 def test_a_store_is_a_log(store):
     agent = agent_of(PLAYERS["uniform"], 999, store=store)
     masks = np.random.default_rng(0).random((40, 4)) < 0.6

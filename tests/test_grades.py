@@ -116,6 +116,7 @@ def test_silence_with_a_default_is_not_taken_for_a_sample():
     assert (found["graded"], found["interval"]) == (0.1, None)
 
 
+@pytest.mark.thorough(name=["aupd"])
 @pytest.mark.parametrize("name", ["auto", "aupd", "own"])
 @pytest.mark.parametrize("is_forgotten", [False, True], ids=["remembered", "from the store"])
 def test_an_outcome_teaches_as_much_after_its_choice_has_expired(

@@ -61,6 +61,7 @@ def test_ridge_shrinks_towards_its_prior():
         np.testing.assert_allclose(found, expected.clip(-1, 2), atol=2e-5)
 
 
+@pytest.mark.thorough(mixing=[0.0, 0.99])
 @pytest.mark.parametrize("mixing", [0.0, 0.99, 0.9999])
 def test_ridge_holds_over_a_million_updates(mixing):
     x, y, probe = linear_examples(10**6, d=16, mixing=mixing)

@@ -69,7 +69,7 @@ def test_killed_and_resumed_equals_unbroken_bit_for_bit(start, unbroken, tmp_pat
     xr.testing.assert_identical(cb.load(tmp_path), unbroken)
 
 
-@pytest.mark.thorough(start=["scan"])
+@pytest.mark.thorough
 def test_two_processes_equal_one_bit_for_bit(start, unbroken, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
