@@ -256,6 +256,7 @@ def test_series_are_paired_by_their_labels():
         cb.envs.auctions(values, prices.rename({"b": "c"}), bids=[2])
 
 
+@pytest.mark.thorough
 def test_without_prices_the_intervals_of_bids_that_were_seldom_made_still_hold():
     bids, oracle, random = jnp.arange(31.0), oracles.kaplan_meier(), np.random.default_rng(0)
     task = Task(jnp.array([[0, 1], [0, 30.0]]), 31, 1, 9, auction=Auction(bids, True))

@@ -188,6 +188,7 @@ def test_help_and_names_print_on_a_cp1252_console(monkeypatch):
     assert console.buffer.getvalue().endswith(b"\\u6a21\\u578b\n")
 
 
+@pytest.mark.thorough
 def test_run_takes_a_world_that_changes(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(cli.output, "write_panels", lambda *args: None)
     for name, reward in {"before": 1, "after": 2}.items():

@@ -169,6 +169,7 @@ def test_arms_are_sorted_and_a_policy_with_another_order_is_refused():
         cb.evaluate(log, {"mix": policies.best_mix(env)}, T, [9])
 
 
+@pytest.mark.thorough
 def test_from_a_log_to_an_agent_whose_own_log_can_be_judged(tmp_path):
     log, path, random = (
         cb.read_log(drawn_log(), features="kind"),

@@ -88,6 +88,7 @@ def test_opposed_resources_do_not_break_the_basis():
     np.testing.assert_allclose(cb.fluid_value(cb.envs.rideshare(), 10_000, budgets), 4687.5, 1e-4)
 
 
+@pytest.mark.thorough
 def test_under_vmap_and_differentiation_in_float32():
     def value(reward):
         env = cb.envs.table([[[1.0]]], reward[None, None], [[[2.0]]])

@@ -46,6 +46,7 @@ def test_every_cbwk_command_in_the_manual_parses():
 
 
 @pytest.mark.filterwarnings("ignore:tune chose the edge")
+@pytest.mark.thorough(path=sorted(ROOT.glob("notebooks/[34679]_*.ipynb")))  # like the manual's
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
 def test_notebooks_run_without_real_data(path, run_script, monkeypatch, capsys):
     monkeypatch.setenv("CBWK_QUICK", "1")
