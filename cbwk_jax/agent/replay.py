@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -68,6 +69,7 @@ def _subject(rounds: Rounds, event: Event, history: History) -> KeptChoice:
 
 
 def _late(rounds: Rounds, event: Event, history: History) -> None:
+    history = functools.cache(history)  # one query serves the choice and its sample
     data, choice = event.data, _subject(rounds, event, history)
     if data.get("is_cancelled"):
         return closing.cancel_late(rounds, choice, data["booked"])

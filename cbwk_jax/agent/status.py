@@ -15,8 +15,9 @@ from cbwk_jax.agent.account import UNITS, Account
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.core.constraints import Row
 from cbwk_jax.core.labels import arm_labels, resource_labels
+from cbwk_jax.core.messages import NINETY_PERCENT
 from cbwk_jax.core.periods import period_start
-from cbwk_jax.engine.grades import NINETY_PERCENT
+from cbwk_jax.engine.grades import Grades
 
 AMOUNTS: dict[str, Callable[[Account], float]] = {
     "spent": lambda account: account.spent / UNITS,
@@ -42,9 +43,9 @@ def _value(row: Row, requests: float, sums: list[float]) -> float | None:
     return sums[row.outcome] / base if base else None
 
 
-def _interval(rounds: Rounds, row: Row) -> list[float] | None:
+def _interval(row: Row, totals: list[float], grades: Grades) -> list[float] | None:
     """At 90%. It is None while nothing can be said of the rewards that are missing."""
-    (requests, reward, *costs, error), grades = rounds.totals(), rounds.tally.grades
+    requests, reward, *costs, error = totals
     ends = reward - NINETY_PERCENT * error, reward + NINETY_PERCENT * error
     values: Any = [_value(row, requests, [end, *costs]) for end in ends]
     is_unknown = grades.asked > grades.graded and not error
@@ -56,14 +57,15 @@ def _constraints(rounds: Rounds) -> dict[str, Any]:
     """This period's mean or ratio so far, and its violation if the period ended now."""
     if not (constraints := rounds.compiled.agent.problem.spec.constraints):
         return {}
-    (requests, *sums, _), grades, found = rounds.totals(), rounds.tally.grades, dict[str, Any]()
+    totals, grades, found = rounds.totals(), rounds.tally.grades, dict[str, Any]()
+    requests, *sums, _ = totals
     violations = constraints.violation(np.array(sums), requests).tolist()
     each = zip(rounds.config.stated_constraints, constraints.rows, violations, strict=True)
     for stated, row, violation in each:
         own = found[str(stated)] = {"value": _value(row, requests, sums), "violation": violation}
         if 0 in (row.outcome, row.per):
             own["graded"] = min(grades.graded / grades.asked, 1.0) if grades.asked else None
-            own["interval"] = _interval(rounds, row)
+            own["interval"] = _interval(row, totals, grades)
     return {"constraints": found}
 
 

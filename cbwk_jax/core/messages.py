@@ -14,6 +14,8 @@ from cbwk_jax.core.component import component, static
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.specs import Spec
 
+NINETY_PERCENT = 1.645  # deviations on either side of a 90% interval
+
 
 @component
 class Observation:
@@ -28,8 +30,8 @@ class Observation:
         available: `[n_actions]` booleans, or None in a world where all arms always are.
         row: The context's row of the table for a policy that sets `sees_row`, else None.
         slack: `[C]`, how far each constraint is ahead so far in this period, which is −Σg. Late
-            outcomes count as their estimates. While rewards are missing, it is the unfavourable
-            end of a 90% interval from those that came. It is None in a run without constraints.
+            outcomes count as their estimates. Where rewards may be sampled, as in an `Agent`, it is
+            the unfavourable end of a 90% interval. It is None in a run without constraints.
     """
 
     features: Array

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from cbwk_jax.core.messages import NINETY_PERCENT
 from cbwk_jax.types import Constraints
-
-NINETY_PERCENT = 1.645  # standard errors on either side; so one side holds 95% of the time
 
 
 @jax.tree_util.register_dataclass

@@ -13,6 +13,7 @@ from cbwk_jax.core.arrays import take, total
 from cbwk_jax.core.component import derived
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.messages import NINETY_PERCENT
 from cbwk_jax.oracles._forgetting import forgetting, restored
 from cbwk_jax.oracles._kalman import Kalman
 from cbwk_jax.oracles._linear_models import Forecast, Levels, models_for
@@ -20,8 +21,6 @@ from cbwk_jax.oracles._noise import Noise, Squares, Steps
 from cbwk_jax.oracles._prior import is_reward, with_prior
 from cbwk_jax.oracles._units import influence, narrowing
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
-
-_NINETY_PERCENT = 1.645
 
 
 def model_weights(odds: list[float], errors: Squares) -> Array:
@@ -93,7 +92,7 @@ class Bayes(Oracle):
         mean, variance = averaged(model_weights(models.odds, state.errors)[..., None], forecasts)
         mean = task.usual_ranges[:, :1] + unit * mean
         deviation = unit * jnp.sqrt(variance) * narrowing(task, observation.features)
-        bounds = Estimate.around(mean, _NINETY_PERCENT * deviation, task.ranges)
+        bounds = Estimate.around(mean, NINETY_PERCENT * deviation, task.ranges)
         return replace(bounds, deviation=deviation, noise=unit * jnp.sqrt(levels.noise))
 
     def update(self, task: Task, state: Belief, sample: Sample) -> Belief:

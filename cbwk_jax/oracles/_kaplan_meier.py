@@ -14,11 +14,11 @@ from jax import Array
 from cbwk_jax.core.arrays import select, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.messages import NINETY_PERCENT
 from cbwk_jax.oracles._forgetting import forgetting
 from cbwk_jax.oracles._win_rates import WinRates
 from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
 
-_NINETY_PERCENT = 1.645
 # The values' own weight against the rewards: in clicks if they could be chances, else in wins.
 _TRUSTED_CLICKS, _TRUSTED_VALUES = 4.0, 200.0
 _FADE = 0.9  # of an auction for each new one, so that early shares, which were guesses, give way
@@ -101,11 +101,11 @@ class KaplanMeier(Oracle):
         value = observation.features[0, 0] * reward_per_value(state.won, task.scales[0])
         on_a_win = jnp.stack([jnp.full_like(bids, value), paid])
         deviation = greenwood_deviation(loses, hazard, reached)
-        lower, upper = wins - _NINETY_PERCENT * deviation, wins + _NINETY_PERCENT * deviation
+        lower, upper = wins - NINETY_PERCENT * deviation, wins + NINETY_PERCENT * deviation
         if (rates := state.unpriced) is not None:
             # Greenwood's formula would take the shares of a win for prices that were seen.
             inside = jnp.clip(wins, rates.lower, rates.upper)
-            width = (rates.upper - rates.lower) / (2 * _NINETY_PERCENT)
+            width = (rates.upper - rates.lower) / (2 * NINETY_PERCENT)
             own = inside, 1 - inside, rates.lower, rates.upper, width
             usual = wins, loses, lower, upper, deviation
             wins, loses, lower, upper, deviation = select(rates.bids.sum() > 0, own, usual)
