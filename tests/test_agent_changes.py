@@ -86,6 +86,13 @@ def test_evaluate_answers_over_the_arms_on_offer(how, path):
     assert 67 < found.reward.item() < 70  # it soon keeps to d, and with c would earn nearly 90
 
 
+def test_an_untried_arm_that_only_the_last_request_lacks_is_still_on_offer(path):
+    agent = cb.Agent(policies.fixed(0), NAMED, T, 50, **path)
+    for t in range(40):
+        agent.learn(agent.act(available={"c": t < 39}).id, 0.3, 0.001)
+    assert cb.read_log(path["store"]).as_on_offer().available[:, 2].sum() == 39
+
+
 def test_a_correction_replaces_a_cost_in_its_own_period(path):
     agent, other = (three_arms(5, NAMED, **path) for _ in range(2))
     earlier, wrong = (agent.act(available=[False, False, True]) for _ in range(2))

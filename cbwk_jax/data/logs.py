@@ -72,7 +72,7 @@ class Log:
         """For a policy among the arms that an agent has now.
 
         The rows from before its last `add_arm` go. An arm that it retired is in no row, and so is
-        one that it offered only for a while, and never tried.
+        one that it never tried, and did not offer in the last tenth of the rows.
         """
         if not self.sampling:
             return self
@@ -81,7 +81,8 @@ class Log:
         rows: Any = {name: x[first:] for name in parts if (x := getattr(self, name)) is not None}
         offered = rows.get("available", np.ones((len(rows["arms"]), len(names)), bool))
         is_untried = ~np.isin(range(len(names)), rows["arms"])
-        is_gone = np.isin(names, self.sampling.retired) | (is_untried & ~offered[-1])
+        is_withdrawn = ~offered[len(offered) * 9 // 10 :].any(axis=0)
+        is_gone = np.isin(names, self.sampling.retired) | (is_untried & is_withdrawn)
         exposures = self.sampling.exposures[first:] * ~np.append(is_gone, False)[rows["arms"]]
         if is_gone.any():
             rows |= {"available": offered & ~is_gone}
