@@ -7,15 +7,15 @@ from cbwk_jax.analysis.components import check_component
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.benchmarks.fluid import fluid_prices, fluid_value, hindsight_value, slater_margin
-from cbwk_jax.core.constraints import at_least, at_most
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.protocols.constraints import at_least, at_most
 from cbwk_jax.core.version import VERSION as __version__
-from cbwk_jax.data.logs import Log, read_log
-from cbwk_jax.engine.devices import use_all_cores
+from cbwk_jax.data.logs.log import Log, read_log
 from cbwk_jax.engine.results import Curve, Trace, Trials
-from cbwk_jax.engine.run import run_trials
 from cbwk_jax.engine.stepping import Simulator, SimulatorState, simulator
 from cbwk_jax.offline.evaluation import evaluate
+from cbwk_jax.runners.devices import use_all_cores
+from cbwk_jax.runners.run_trials import run_trials
 from cbwk_jax.sweeps.grids import grid
 from cbwk_jax.sweeps.study import study
 from cbwk_jax.sweeps.sweep import load, sweep

@@ -5,12 +5,12 @@ and costs together have a *target* axis of length 1 + K: reward first, then each
 `n_arms` leaves out the null arm, and `n_actions` counts it, as the last.
 """
 
-from cbwk_jax.core.auction import Auction
 from cbwk_jax.core.component import State, component, static
-from cbwk_jax.core.constraints import Constraint, Constraints
-from cbwk_jax.core.delays import Delay, Delays
-from cbwk_jax.core.environment import Demand, Environment, EnvironmentWrapper
-from cbwk_jax.core.messages import (
+from cbwk_jax.core.protocols.auction import Auction
+from cbwk_jax.core.protocols.constraints import Constraint, Constraints
+from cbwk_jax.core.protocols.delays import Delay, Delays
+from cbwk_jax.core.protocols.environment import Demand, Environment, EnvironmentWrapper
+from cbwk_jax.core.protocols.messages import (
     Budget,
     Decision,
     EarlyFeedback,
@@ -21,10 +21,10 @@ from cbwk_jax.core.messages import (
     Refusal,
     Sample,
 )
-from cbwk_jax.core.oracle import Oracle, OracleWrapper
-from cbwk_jax.core.policy import Policy, PolicyWrapper
-from cbwk_jax.core.scaling import Scaling
-from cbwk_jax.core.specs import Problem, Spec, Task, span
+from cbwk_jax.core.protocols.oracle import Oracle, OracleWrapper
+from cbwk_jax.core.protocols.policy import Policy, PolicyWrapper
+from cbwk_jax.core.protocols.scaling import Scaling
+from cbwk_jax.core.protocols.specs import Problem, Spec, Task, span
 
 __all__ = [
     "Auction",

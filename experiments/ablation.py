@@ -18,9 +18,9 @@ from leaderboard_report import FLOOR
 from scipy.stats import gmean
 
 import cbwk_jax as cb
-from cbwk_jax.policies._compose import Composed, ComposedState, lagrangian
 from cbwk_jax.policies._paced import Paced, price_scale, unit_rate
 from cbwk_jax.policies._selection import Argmax
+from cbwk_jax.policies._shared.composed import Composed, ComposedState, lagrangian
 from cbwk_jax.types import Observation, span
 
 KEPT_CONTEXTS = 512

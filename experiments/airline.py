@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import cbwk_jax as cb
-from cbwk_jax.core.summaries import half_width
+from cbwk_jax.core.intervals import half_width
 
 # The linear program's bound, and the revenues of its bid prices, of the randomized program's and
 # of the Lagrangian relaxation's. Each revenue is a mean of 100 runs.

@@ -18,11 +18,11 @@ import numpy as np
 import cbwk_jax as cb
 from cbwk_jax import cli
 from cbwk_jax.core.arrays import abstract
-from cbwk_jax.engine.fused import Run
-from cbwk_jax.engine.gpu_kernel import Segment
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.kernel import GpuKernel, GpuProgram
 from cbwk_jax.kernel.gpu.layouts import MANY_RUNS
+from cbwk_jax.runners.cpu.fused import Run
+from cbwk_jax.runners.gpu.kernel_blocks import Segment
 from experiments.gpu_jobs import JOBS
 from tests.cases import NAMES, case, feature_cases
 

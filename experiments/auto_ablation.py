@@ -18,7 +18,7 @@ from scipy.stats import gmean
 
 import cbwk_jax as cb
 from cbwk_jax.oracles import _linear_models, _noise
-from cbwk_jax.policies import _auto, _optimism
+from cbwk_jax.policies._auto import optimism, rule
 
 GENERATED = ("Gaussian, none", "Bernoulli, linear", "Gaussian, non-linear")
 
@@ -33,13 +33,13 @@ def removals() -> dict[str, Any]:
         "the levels alone": patch.object(_linear_models, "odds_of_no_slopes", lambda _: 0.0),
         "a coin's noise": patch.object(_noise.Noise, "is_coin", property(never)),
         "each arm's scale": patch.object(_linear_models.OwnSlopes, "has_scales", False),
-        "optimism": patch.object(_optimism, "LOOKS", 1e20),
-        "the correlation": patch.object(_auto, "correlation", lambda x: jnp.eye(len(x))),
-        "the least cost": patch.multiple(_optimism, THRIFT=0.0, LEAST_COST=0.0),
-        "untried arms as free": patch.object(_auto, "untried_as_free", lambda x: x.mean[1:]),
-        "the reserve": patch.object(_auto, "reserve_penalty", lambda *_: 0.0),
-        "the factor b/target": patch.object(_auto, "pressure", lambda even, _: jnp.ones_like(even)),
-        "the early target": patch.object(_auto, "spending_target", lambda *given: given[-1]),
+        "optimism": patch.object(optimism, "LOOKS", 1e20),
+        "the correlation": patch.object(rule, "correlation", lambda x: jnp.eye(len(x))),
+        "the least cost": patch.multiple(optimism, THRIFT=0.0, LEAST_COST=0.0),
+        "untried arms as free": patch.object(rule, "untried_as_free", lambda x: x.mean[1:]),
+        "the reserve": patch.object(rule, "reserve_penalty", lambda *_: 0.0),
+        "the factor b/target": patch.object(rule, "pressure", lambda even, _: jnp.ones_like(even)),
+        "the early target": patch.object(rule, "spending_target", lambda *given: given[-1]),
     }
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from leaderboard_cells import routing
 
 import cbwk_jax as cb
-from cbwk_jax.core.summaries import half_width
+from cbwk_jax.core.intervals import half_width
 
 DOLLARS = (0.2, 0.5, 1, 2, 5, 20)
 

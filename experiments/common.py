@@ -66,7 +66,7 @@ def peak_memory_mb() -> float:
 def machine() -> str:
     import jax
 
-    from cbwk_jax.kernel.native import host
+    from cbwk_jax.kernel.cpu.native import host
 
     processor = f"{psutil.cpu_count()} cores of {host().processor}"
     return f"{jax.devices()[0].device_kind}, {processor}, jax {importlib.metadata.version('jax')}"

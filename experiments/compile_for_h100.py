@@ -22,11 +22,11 @@ from jax.experimental import topologies
 import cbwk_jax as cb
 from cbwk_jax import cli
 from cbwk_jax.benchmarks.programs import Solution
-from cbwk_jax.cli.doctor import reference
-from cbwk_jax.engine import scan
-from cbwk_jax.engine.choice import choose_runner
-from cbwk_jax.engine.compiling import compiler_options
+from cbwk_jax.cli.doctor import probes
 from cbwk_jax.engine.job import Job, Rules, checked_job
+from cbwk_jax.runners.choice import choose_runner
+from cbwk_jax.runners.compiler_options import compiler_options
+from cbwk_jax.runners.scan import blocks
 from cbwk_jax.sweeps.reducing import on_one_device
 
 MEMORY, MOST_MEMORY = 84_978_434_048, 16e9
@@ -46,15 +46,15 @@ def compiled(job: Job, policy: Any, stop: str, engine: str, card: Any) -> Any:
     """The program of one batch of a sweep with regret."""
     pool = (int(0.75 * MEMORY),) * 2  # what JAX takes by default
     with (
-        mock.patch("cbwk_jax.engine.devices.device_memory", return_value=pool),
+        mock.patch("cbwk_jax.runners.devices.device_memory", return_value=pool),
         mock.patch("cbwk_jax.core.checks.device_memory", return_value=pool),
-        mock.patch("cbwk_jax.engine.choice.verify_on_card"),
+        mock.patch("cbwk_jax.runners.choice.verify_on_card"),
     ):
         runner = choose_runner(engine, job, policy, Rules(job.horizon, stop), (card,))
 
     def batch(job: Job, policy: Any, fluid: Solution) -> Any:
         how = runner.rules, runner.config, runner.devices, on_one_device
-        return scan.simulate(job, policy, job.n_trials, *how, (fluid, job.env.spec.constraints))
+        return blocks.simulate(job, policy, job.n_trials, *how, (fluid, job.env.spec.constraints))
 
     values = np.zeros((len(job.budgets), job.n_trials), np.float32)
     there = jax.sharding.SingleDeviceSharding(card)
@@ -85,8 +85,8 @@ def host_waits(text: str) -> float:
 
 
 def jobs() -> Iterator[tuple[str, Job, Any, str]]:
-    env, policy = reference.reference_job()
-    for horizon in (reference.HORIZON, 100 * reference.HORIZON):
+    env, policy = probes.reference_job()
+    for horizon in (probes.HORIZON, 100 * probes.HORIZON):
         job = checked_job(env, horizon, [0.6 * horizon], 2**15, 0, 0)
         yield "reference", job, policy, "strict"
 

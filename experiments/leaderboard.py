@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import cbwk_jax as cb
 from cbwk_jax.cli import output
-from cbwk_jax.core.summaries import as_frame, interval
+from cbwk_jax.core.intervals import as_frame, interval
 
 
 def score(instance: Instance, options: argparse.Namespace) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from scipy import stats
 
 import cbwk_jax as cb
 from cbwk_jax.cli import output
-from cbwk_jax.core.summaries import half_width
+from cbwk_jax.core.intervals import half_width
 
 K = 2
 REGIMES = ("B = T^1/2", "B = T^3/4", "B = 0.3 T")

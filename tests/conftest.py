@@ -10,9 +10,11 @@ import pytest
 from hypothesis import settings
 
 import cbwk_jax as cb
-from cbwk_jax.engine import choice, devices, verification
-from cbwk_jax.kernel import native, program
+from cbwk_jax.kernel import program
+from cbwk_jax.kernel.cpu import native
 from cbwk_jax.kernel.gpu import layouts
+from cbwk_jax.runners import choice, devices
+from cbwk_jax.runners.cpu import verification
 from tests import gpu, lanes, postgres
 
 # Three devices, so that most numbers of trials need padding.

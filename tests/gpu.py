@@ -12,11 +12,12 @@ import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 
-from cbwk_jax.engine import devices
-from cbwk_jax.kernel import GpuKernel, native
+from cbwk_jax.kernel import GpuKernel
 from cbwk_jax.kernel.cache import cached
+from cbwk_jax.kernel.cpu import native
 from cbwk_jax.kernel.gpu import launch as launching
 from cbwk_jax.kernel.gpu.warps import WARP
+from cbwk_jax.runners import devices
 
 POISON, MARGIN = 0xFF, 256  # those bytes make NaNs; the margins show a write out of bounds
 _STACK = 2**21  # bytes

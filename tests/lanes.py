@@ -5,7 +5,8 @@ import functools
 import jax
 import numpy as np
 
-from cbwk_jax.kernel import Call, GpuKernel, Program, native
+from cbwk_jax.kernel import GpuKernel, KernelCall, Program
+from cbwk_jax.kernel.cpu import native
 from tests import gpu
 
 LANES = 35  # never a whole number of vectors, or of warps
@@ -59,11 +60,11 @@ def run_program(program, arrays, shared, target):
     if isinstance(target, int):
         return in_warps(program, shared, arrays, target)
     if target == ALONE:
-        call = Call(program.kernel(shared, lanes=1), arrays, rows)
+        call = KernelCall(program.kernel(shared, lanes=1), arrays, rows)
         for lane in range(LANES):
             call(np.array([lane]))
     else:
-        Call(program.kernel(shared, target), arrays, rows)(np.arange(LANES))
+        KernelCall(program.kernel(shared, target), arrays, rows)(np.arange(LANES))
     return arrays[: len(program.graph.main.ends)]
 
 

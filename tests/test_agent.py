@@ -16,11 +16,11 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
-from cbwk_jax.core.traces import digest
+from cbwk_jax.core.program_hashes import digest
+from cbwk_jax.migrations.formats import _former_parts, with_first_defaults
+from cbwk_jax.migrations.former_accounts import without_newer_parts as in_format_8
+from cbwk_jax.migrations.former_learners import without_newer_parts
 from cbwk_jax.oracles._root import Root
-from cbwk_jax.storage.former_accounts import without_newer_parts as in_format_8
-from cbwk_jax.storage.former_learners import without_newer_parts
-from cbwk_jax.storage.migrations import _former_parts, with_first_defaults
 from cbwk_jax.types import Decision, Policy, Scaling
 from tests.cases import PLAYERS
 from tests.helpers import linear_arrays, linear_table, one_run

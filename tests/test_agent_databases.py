@@ -11,8 +11,8 @@ import psycopg
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax.agent.store import Store
-from cbwk_jax.data import connections
+from cbwk_jax.agent.store.shared import Store
+from cbwk_jax.storage import connections
 from tests.postgres import sql
 from tests.test_agent import AUPD, FEATURES, agent_of, play
 

@@ -13,8 +13,8 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.agent.calendar import period_around
-from cbwk_jax.agent.costs import ArmCosts, OpenCosts
+from cbwk_jax.agent.accounts.open_costs import ArmCosts, OpenCosts
+from cbwk_jax.agent.timing.calendar import period_around
 from tests.helpers import arms
 from tests.test_agent import BLIND, FEATURES, agent_of, play
 

@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax.agent import replay
-from cbwk_jax.agent import store as stores
-from cbwk_jax.data.database import Database
+from cbwk_jax.agent.store import effects
+from cbwk_jax.agent.store import shared as stores
+from cbwk_jax.storage.database import Database
 from tests.cases import PLAYERS
 from tests.postgres import sql
 from tests.test_agent import AUPD, BLIND, ENV, FEATURES, OUTCOMES, agent_of, outcome, play
@@ -224,9 +224,9 @@ def test_a_lost_server_is_named_without_its_password_and_the_agent_goes_on(serve
 def test_a_snapshot_is_only_a_cache(store, monkeypatch):
     monkeypatch.setattr(stores, "SNAPSHOT_GAP", 40)
     past = FEATURES, np.arange(30) % 4, OUTCOMES[:, 0, 0], OUTCOMES[:, 0, 1:]
-    agent, applied, apply = agent_of(budgets=999, store=store, past=past), [], replay.apply
+    agent, applied, apply = agent_of(budgets=999, store=store, past=past), [], effects.apply
     play(agent, 100, lag=2)
-    monkeypatch.setattr(replay, "apply", lambda *x: (applied.append(x), apply(*x)))
+    monkeypatch.setattr(effects, "apply", lambda *x: (applied.append(x), apply(*x)))
     for damage, fewest, most in [
         ("SELECT 1", 0, 60),
         ("UPDATE cbwk_snapshots SET agent = ''", 250, 300),

@@ -12,7 +12,7 @@ from scipy import stats
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.envs._shuffles import quickly_shuffled_row
+from cbwk_jax.envs._timetable import quickly_shuffled_row
 from cbwk_jax.types import Auction, Estimate, Observation, Sample, Task
 
 RANDOM = np.random.default_rng(0)

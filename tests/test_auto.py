@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax.policies._rechecks import Rechecks
+from cbwk_jax.policies._auto.rechecks import Rechecks
 from tests import former_agents
 
 AUTO, SAMPLES = cb.policies.auto(), Path(__file__).parent / "samples"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax.core.scaling import Scaling
+from cbwk_jax.core.protocols.scaling import Scaling
 from cbwk_jax.oracles import _bayes, _noise
 from cbwk_jax.types import Observation, Sample, Task
 from tests.helpers import teach

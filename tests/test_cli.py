@@ -11,7 +11,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax.cli import dispatch, paper, parser, processes
+from cbwk_jax.cli import dispatch, output, paper, parser
 from tests.helpers import one_context
 
 SMALL = [
@@ -227,9 +227,9 @@ def test_processes_share_the_figures_and_a_helpers_error_is_raised(tmp_path, mon
     def task(name):
         return lambda: (tmp_path / name).write_text(str(os.getpid()))
 
-    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
-    processes.in_processes([*map(task, "abc")], [1, 2, 1])
+    monkeypatch.setattr(output, "usable_cores", lambda: 2)
+    output.in_processes([*map(task, "abc")], [1, 2, 1])
     a, b, c = (int((tmp_path / name).read_text()) for name in "abc")
     assert a == c != b == os.getpid()
     with pytest.raises(FileNotFoundError, match="absent"):
-        processes.in_processes([task("absent/a"), task("b")], [1, 2])
+        output.in_processes([task("absent/a"), task("b")], [1, 2])

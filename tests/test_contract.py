@@ -9,7 +9,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.cli.doctor import replay
+from cbwk_jax.cli.doctor import in_float64
 from tests.cases import NAMES, PLAYERS, case, run
 from tests.helpers import linear_table, one_run
 from tests.test_release import assert_pinned_totals, released_case
@@ -60,7 +60,7 @@ def assert_paths_part_only_at_near_ties(ours, theirs):
 
 
 def assert_replays_in_float64(env, policy, trials):
-    errors = replay.errors(env, policy, trials, budget=1, trial=2)
+    errors = in_float64.errors(env, policy, trials, budget=1, trial=2)
     assert trials.rounds[1, 2] > 20 and all(error <= 1 for error in errors.values()), errors
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax.cli import dispatch
-from cbwk_jax.cli.doctor import replay, runner, steps
+from cbwk_jax.cli.doctor import in_float64, isolation, probes
 from experiments import common
 from tests.cases import case, run
 
@@ -28,8 +28,8 @@ def test_the_replay_sees_an_error_of_one_percent(field, found):
     env, policy = case("aupd")
     trials = run(env, policy)
     wrong = replace(trials.trace, **{field: 1.01 * getattr(trials.trace, field)})
-    assert max(replay.errors(env, policy, trials, 0, 2).values()) < 1
-    assert replay.errors(env, policy, replace(trials, trace=wrong), 0, 2)[found] > 1
+    assert max(in_float64.errors(env, policy, trials, 0, 2).values()) < 1
+    assert in_float64.errors(env, policy, replace(trials, trace=wrong), 0, 2)[found] > 1
 
 
 def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeypatch, capsys):
@@ -39,10 +39,10 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
         "error": "raise ValueError('no card')",
         "sound": "print('noise'); print('{\"rate\": 7}')",
     }
-    listed = [runner.Step(name, ["-c", script]) for name, script in scripts.items()]
-    monkeypatch.setattr(runner, "_own", lambda *_: listed[0])
-    monkeypatch.setattr(runner, "steps", lambda *_: listed[1:])
-    monkeypatch.setattr(runner, "_LONGEST_STEP", 0.002)
+    listed = [isolation.Step(name, ["-c", script]) for name, script in scripts.items()]
+    monkeypatch.setattr(isolation, "_own", lambda *_: listed[0])
+    monkeypatch.setattr(isolation, "steps", lambda *_: listed[1:])
+    monkeypatch.setattr(isolation, "_LONGEST_STEP", 0.002)
     monkeypatch.chdir(tmp_path)
     assert dispatch(["doctor", "--full", "--minutes", "20"]) == 2
     assert "3 of 4 steps failed: crash; hang; error" in capsys.readouterr().err
@@ -51,17 +51,17 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
     assert "stopped after 2 s" in hang["error"] and "no card" in error["error"]
     assert sound["passed"] and sound["findings"] == {"rate": 7}
     assert dispatch(["doctor", "--full"]) == 2 and "--overwrite" in capsys.readouterr().err
-    assert runner.attempt(listed[3], seconds=0)["error"] == "no time was left"
+    assert isolation.attempt(listed[3], seconds=0)["error"] == "no time was left"
 
 
 def test_a_resume_that_gives_other_bits_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "_refitting_job", lambda: case("aupd"))
-    steps.store("auto", tmp_path)
-    assert steps.resume("auto", tmp_path) == {"bit_for_bit": True}
+    monkeypatch.setattr(probes, "_refitting_job", lambda: case("aupd"))
+    probes.store("auto", tmp_path)
+    assert probes.resume("auto", tmp_path) == {"bit_for_bit": True}
     stored = cb.load(tmp_path)
-    monkeypatch.setattr(steps, "load", lambda _: stored.assign(reward=stored.reward * (1 + 2e-7)))
+    monkeypatch.setattr(probes, "load", lambda _: stored.assign(reward=stored.reward * (1 + 2e-7)))
     with pytest.raises(RuntimeError, match="other bits in reward$"):
-        steps.resume("auto", tmp_path)
+        probes.resume("auto", tmp_path)
 
 
 def test_it_runs_from_a_checkout_that_is_not_installed(tmp_path):
@@ -73,8 +73,8 @@ def test_it_runs_from_a_checkout_that_is_not_installed(tmp_path):
     )
     script = """
 from cbwk_jax import cli
-from cbwk_jax.cli.doctor import runner
-runner.steps = lambda *_: []
+from cbwk_jax.cli.doctor import isolation
+isolation.steps = lambda *_: []
 raise SystemExit(cli.main())
 """
     done = subprocess.run(
@@ -96,20 +96,20 @@ def test_the_steps_for_a_card_name_and_time_each_layout(as_gpu, monkeypatch):
         return {"reward": np.float32(runner.config.kernel.group == faulty)}
 
     timed, faulty = [], None
-    monkeypatch.setattr(steps, "play_reduced", play)
-    monkeypatch.setattr(steps, "run_trials", lambda *args, engine: timed.append(args[4]))
-    monkeypatch.setattr(steps, "sweep", lambda *args, **options: timed.append(args[4]))
-    found = steps.setup()
+    monkeypatch.setattr(probes, "play_reduced", play)
+    monkeypatch.setattr(probes, "run_trials", lambda *args, engine: timed.append(args[4]))
+    monkeypatch.setattr(probes, "sweep", lambda *args, **options: timed.append(args[4]))
+    found = probes.setup()
     assert found["engine"] == "kernel" and found["engines"] == ["scan", "kernel"]
     assert [*found["layout"].values()] == ["32 threads for each run", "a thread for each run"]
-    assert len(steps.blocks("kernel")) == 9
+    assert len(probes.blocks("kernel")) == 9
     assert [config.block for config in timed[:16:4]] == [4096, 32768, 65280, 32768]
     assert [config.kernel.group for config in timed[::4]] == [1, 1, 1, 1, 4, 8, 16, 32]
-    assert len(steps.speed("kernel")) == 2 and timed[-1] == 2**16 * jax.device_count()
+    assert len(probes.speed("kernel")) == 2 and timed[-1] == 2**16 * jax.device_count()
     faulty = 8
     with pytest.raises(RuntimeError, match="other bits in blocks of 32768 runs, 8 threads"):
-        steps.blocks("kernel")
+        probes.blocks("kernel")
 
 
 def test_its_reference_job_is_the_benchmarks():
-    chex.assert_trees_all_close(steps.reference_job(), common.reference_job(), rtol=1e-6)
+    chex.assert_trees_all_close(probes.reference_job(), common.reference_job(), rtol=1e-6)

@@ -16,15 +16,16 @@ from hypothesis import strategies as st
 from jax.extend.core import jaxprs_in_params
 
 import cbwk_jax as cb
-from cbwk_jax.engine import choice, devices, gpu_verification
-from cbwk_jax.engine.choice import choose_runner
-from cbwk_jax.engine.compiling import compiler_options
-from cbwk_jax.engine.gpu_scan import with_few_lengths
 from cbwk_jax.engine.job import checked_job
-from cbwk_jax.engine.refits import refit_together
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.kernel import GpuKernel, GpuProgram
 from cbwk_jax.kernel.gpu import launch, layouts
+from cbwk_jax.runners import choice, devices
+from cbwk_jax.runners.choice import choose_runner
+from cbwk_jax.runners.compiler_options import compiler_options
+from cbwk_jax.runners.gpu import card_check
+from cbwk_jax.runners.gpu.scan_blocks import with_few_lengths
+from cbwk_jax.runners.scan.refits import refit_together
 from tests import gpu
 from tests.cases import NAMES, PLAYERS, case, feature_cases, run
 from tests.helpers import linear_table, one_context
@@ -191,7 +192,7 @@ def new_process(tmp_path, monkeypatch, compared_with_jax):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     gpu.pretend(monkeypatch)
-    segments, verify = [], gpu_verification.verify_on_card
+    segments, verify = [], card_check.verify_on_card
     monkeypatch.setattr(
         choice, "verify_on_card", lambda *args: segments.append(args[0]) or verify(*args)
     )
@@ -210,8 +211,8 @@ def test_a_kernel_is_checked_once_for_each_card_and_driver(on_cpu, new_process, 
         assert runner_of(linear_table(), AUPD, n_trials).engine == "kernel"
         return len(checks)
 
-    checks, check = [], gpu_verification._fault
-    monkeypatch.setattr(gpu_verification, "_fault", lambda *x: checks.append(1) or check(*x))
+    checks, check = [], card_check._fault
+    monkeypatch.setattr(card_check, "_fault", lambda *x: checks.append(1) or check(*x))
     n_checks()  # this process may still hold an earlier test's verdict
     assert [n_checks(), n_checks(), n_checks(9), n_checks(layouts.MANY_RUNS)] == [1, 1, 1, 2]
     monkeypatch.setattr(launch, "card_and_driver", lambda device: "another")

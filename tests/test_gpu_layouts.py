@@ -14,7 +14,7 @@ from cbwk_jax.kernel import GpuKernel
 from cbwk_jax.kernel.gpu import layouts, warps
 from cbwk_jax.kernel.gpu.groups import InGroups
 from cbwk_jax.kernel.gpu.picks import with_picks_recomputed
-from cbwk_jax.kernel.plan import Plan
+from cbwk_jax.kernel.planning.plan import Plan
 from experiments.assemble_kernels import CARDS, assembled, n_instructions
 from experiments.assemble_kernels import program_of as of_job
 from experiments.gpu_jobs import JOBS

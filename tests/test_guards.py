@@ -10,8 +10,9 @@ from jax import lax
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
-from cbwk_jax.engine import verification
-from cbwk_jax.kernel import native, rules
+from cbwk_jax.kernel.cpu import native
+from cbwk_jax.kernel.lowering import primitives
+from cbwk_jax.runners.cpu import verification
 from cbwk_jax.types import Environment, Estimate, Oracle, Spec
 from tests.helpers import arms
 
@@ -75,7 +76,7 @@ def test_a_loop_in_an_oracle_that_the_engine_maps_over_the_arms():
 def test_a_miscompiled_round_is_caught_once_and_the_verdict_kept(monkeypatch, compared_with_jax):
     checks, check = [], verification._disputed_share
     monkeypatch.setattr(verification, "_disputed_share", lambda *x: checks.append(1) or check(*x))
-    monkeypatch.setitem(rules.RULES, "sin", rules.RULES["cos"])
+    monkeypatch.setitem(primitives.RULES, "sin", primitives.RULES["cos"])
     with pytest.warns(UserWarning, match="differs from JAX in 100%"):
         assert first_prices(pacing(jnp.sin)) == ("scan", [0, 0, 0])
     with pytest.raises(ValueError, match="differs from JAX"):
@@ -89,7 +90,7 @@ def test_a_compiler_that_fails_sends_auto_to_the_scan(step, monkeypatch):
         raise IndexError("planted")
 
     if step == "lowering":
-        monkeypatch.setitem(rules.RULES, "cos", fail)
+        monkeypatch.setitem(primitives.RULES, "cos", fail)
     else:
         monkeypatch.setattr(native, "load", fail)
     policy = pacing(jnp.cos)

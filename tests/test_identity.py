@@ -16,9 +16,10 @@ import xarray as xr
 import cbwk_jax as cb
 from cbwk_jax.core.description import Default, call_of, description, made_by
 from cbwk_jax.engine.job import checked_job
-from cbwk_jax.policies import _queues
+from cbwk_jax.policies import _aupd
+from cbwk_jax.policies._shared import queues
 from cbwk_jax.storage import identity
-from cbwk_jax.sweeps.replay import difference
+from cbwk_jax.sweeps.spot_check import difference
 from tests.cases import NAMES, case
 from tests.helpers import TEXTBOOK, linear_table
 from tests.test_sweep import contents, sample, sample_sweep
@@ -178,8 +179,8 @@ def release(advance):
     """Stands for a later release, whose AUPD is another class."""
 
     @cb.component
-    class VirtualQueue(_queues.VirtualQueue):
-        __module__ = _queues.__name__
+    class VirtualQueue(_aupd.VirtualQueue):
+        __module__ = _aupd.__name__
 
         def update(self, problem, state, observation, decision, feedback):
             return advance(state, decision.cost_estimate, problem.rate)
@@ -203,9 +204,9 @@ def test_a_release_is_judged_by_what_it_plays(tmp_path):
 
 
 def test_a_built_in_patched_in_this_process_is_played_anew(tmp_path, monkeypatch):
-    policy = release(lambda q, c, b: _queues.advance_queue(q, c, b))
+    policy = release(lambda q, c, b: queues.advance_queue(q, c, b))
     sweep(tmp_path, policy)
-    monkeypatch.setattr(_queues, "advance_queue", lambda q, c, b: q + 2 * c)
+    monkeypatch.setattr(queues, "advance_queue", lambda q, c, b: q + 2 * c)
     with pytest.raises(ValueError, match="now plays otherwise"):
         sweep(tmp_path, policy, 6)
 

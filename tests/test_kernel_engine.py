@@ -17,10 +17,11 @@ from jax import lax
 
 import cbwk_jax as cb
 from cbwk_jax.core.arrays import abstract
-from cbwk_jax.engine import chunks, stages
-from cbwk_jax.engine.fused import Run, Stages
 from cbwk_jax.engine.job import Rules
-from cbwk_jax.kernel import Program, Unsupported, cache, native, program
+from cbwk_jax.kernel import Program, Unsupported, cache, program
+from cbwk_jax.kernel.cpu import native
+from cbwk_jax.runners.cpu import chunks, stages
+from cbwk_jax.runners.cpu.fused import Run, Stages
 from cbwk_jax.types import Decision, Estimate
 from tests.helpers import linear_table, one_context
 from tests.lanes import LANES, in_lanes

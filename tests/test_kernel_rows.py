@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cbwk_jax.kernel import native
-from cbwk_jax.kernel.plan import Plan
+from cbwk_jax.kernel.cpu import native
+from cbwk_jax.kernel.planning.plan import Plan
 from tests.lanes import ALONE, IN_GROUPS, LANES, THREADS, assert_like_jax, in_lanes, program_of
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

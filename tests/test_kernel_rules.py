@@ -11,7 +11,9 @@ from jax import lax
 from scipy import special
 
 from cbwk_jax.core.float64 import in_float64
-from cbwk_jax.kernel import Unsupported, native, rules
+from cbwk_jax.kernel import Unsupported
+from cbwk_jax.kernel.cpu import native
+from cbwk_jax.kernel.lowering import primitives
 from tests import random_programs
 from tests.lanes import (
     ALONE,
@@ -301,17 +303,17 @@ def test_random_bits_follow_jaxs_settings(is_wide):
 def test_every_rule_is_met(monkeypatch):
     met = set()
 
-    def noting(equation, args, apply=rules._apply_rule):
+    def noting(equation, args, apply=primitives._apply_rule):
         met.add(equation.primitive.name)
         return apply(equation, args)
 
-    monkeypatch.setattr(rules, "_apply_rule", noting)
+    monkeypatch.setattr(primitives, "_apply_rule", noting)
     for name, (function, _) in GROUPS.items():
         with jax.enable_x64("64" in name):
             program_of(function, arguments(name))
     newer = {"empty", "log2", "one_minus_square"}
     newer = newer if jax.__version_info__ < (0, 11) else set()
-    assert set(rules.RULES) - met <= newer | {
+    assert set(primitives.RULES) - met <= newer | {
         "call_hi_primitive",
         "empty2",
     }  # of some versions only

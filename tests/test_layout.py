@@ -16,12 +16,14 @@ LAYERS = [
     "core",
     "types",
     "lp",
+    "storage",
     "data",
     "envs oracles policies",
     "kernel",
     "engine",
+    "runners",
     "benchmarks",
-    "storage",
+    "migrations",
     "sweeps",
     "agent",
     "offline",
@@ -30,11 +32,10 @@ LAYERS = [
     "cli",
     "__main__",
 ]
+PARTS = "envs", "oracles", "policies"
 LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
-ALLOWED = {
-    ("policies._auto", "oracles"),
-    ("policies._auto", "oracles._prior"),
-}  # its default oracle
+# `auto` brings its own oracle.
+ALLOWED = {("policies._auto.rule", "oracles"), ("policies._auto.rule", "oracles._prior")}
 
 
 def imports():
@@ -58,13 +59,13 @@ def imports():
 
 def test_imports_point_one_way():
     graph = imports()
-    assert "engine.round" in graph["engine.scan"]
+    assert "engine.round" in graph["runners.scan.blocks"]
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
     for source, target in {(s, t) for s in graph for t in graph[s]} - ALLOWED:
         home, away = (name.partition(".")[0] for name in (source, target))
         if home != away:
             assert LEVEL[away] < LEVEL[home] and home != "kernel", (source, target)
-            assert home != "engine" or away not in ("envs", "oracles", "policies"), source
+            assert home not in ("engine", "runners") or away not in PARTS, source
 
 
 def test_every_path_in_the_api_reference_imports():

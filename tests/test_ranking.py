@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_svmlight_file
 
-from cbwk_jax.data import _sources, read_ranking
+from cbwk_jax.data import read_ranking
+from cbwk_jax.data.ranking import sources
 
 CLEAN = "2 qid:9 1:0.5 2:3\n0 qid:9 1:-1 2:0\n1 qid:4 1:7 2:1e9\n4 qid:4 1:0 2:2\n"
 FEATURES = [[[0.5, 3], [-1, 0]], [[7, 1e9], [0, 2]]]
@@ -89,7 +90,7 @@ def test_files_in_random_forms_read_back(tmp_path_factory, seed, forms, box, pie
         path.with_name("rows.query.query").write_bytes(encode(["4"] * 5))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_sources, "PIECE_LENGTH", piece)
+        patch.setattr(sources, "PIECE_LENGTH", piece)
         data = read_ranking(path, 3)
     np.testing.assert_array_equal(data.features, features[:, :3])
     np.testing.assert_array_equal(data.labels, labels[:, :3])
@@ -156,7 +157,7 @@ def test_the_first_index_and_width_can_be_given(tmp_path):
 )
 @pytest.mark.parametrize("piece", [30, 2**21])
 def test_a_malformed_row_names_file_and_line(tmp_path, row, piece, monkeypatch):
-    monkeypatch.setattr(_sources, "PIECE_LENGTH", piece)
+    monkeypatch.setattr(sources, "PIECE_LENGTH", piece)
     with pytest.raises(ValueError, match="rows.txt, line 7: "):
         read(tmp_path, f"# head\n\n{CLEAN}{row}\n{CLEAN}")
 
@@ -183,7 +184,7 @@ def test_the_cache_serves_only_the_same_bytes_and_options(tmp_path, monkeypatch)
     read(tmp_path, CLEAN, cache=cache)
     stamp = path.stat()
     with monkeypatch.context() as patch:
-        patch.setattr(_sources, "pieces", None)
+        patch.setattr(sources, "pieces", None)
         assert read_ranking(path, 2, cache=cache).features.tolist() == FEATURES
     next(cache.iterdir()).write_bytes(b"PK damaged")
     assert read_ranking(path, 2, cache=cache).features.tolist() == FEATURES

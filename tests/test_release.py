@@ -16,12 +16,12 @@ import pytest
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.cli.options import ORACLES, POLICIES, WITHOUT_UNITS
 from cbwk_jax.core.description import description
-from cbwk_jax.storage.former_learners import ranges_with_headroom
-from cbwk_jax.storage.migrations import (
+from cbwk_jax.migrations.formats import (
     described_by_class,
     differences_by_class,
     with_first_defaults,
 )
+from cbwk_jax.migrations.former_learners import ranges_with_headroom
 from tests.cases import NAMES, case, run
 
 FILES = Path(__file__).parent.glob("samples/release-*.json")

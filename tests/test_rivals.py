@@ -8,7 +8,7 @@ from scipy import stats
 
 import cbwk_jax as cb
 from cbwk_jax import policies
-from cbwk_jax.storage import migrations
+from cbwk_jax.migrations import formats
 from tests.helpers import highs, linear_arrays, linear_table, one_context, one_run
 from tests.test_policies import COSTS, EXACT, REWARDS, T, traced
 
@@ -121,7 +121,7 @@ def test_a_sweep_from_before_best_mix_kept_its_pace_opens_but_is_not_extended(
     env = one_context([0.8, 0.9], [0.001, 1.0])
     play = partial(cb.sweep, env, {"mix": policies.best_mix(env)}, 50, [5], out=tmp_path / "a")
     with monkeypatch.context() as earlier:
-        earlier.setattr(migrations, "CORRECTIONS", migrations.CORRECTIONS[:2])
+        earlier.setattr(formats, "CORRECTIONS", formats.CORRECTIONS[:2])
         play(n_trials=2, regret=False)
     with pytest.raises(ValueError, match="played 'mix' before the rules"):
         play(n_trials=4, regret=False)

@@ -124,7 +124,7 @@ def test_extending_does_work_in_proportion_to_the_batches(tmp_path, monkeypatch)
         steps = []
 
         def count(frame, event, arg):
-            if frame.f_code.co_filename.endswith(("sweep.py", "store.py")):
+            if frame.f_code.co_filename.endswith(("sweep.py", "sweep_folder.py")):
                 steps.append(event)
                 return count
 

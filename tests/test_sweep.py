@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import cbwk_jax as cb
-from cbwk_jax.storage import migrations
+from cbwk_jax.migrations import formats
 from tests.helpers import TEXTBOOK, arms, linear_arrays, linear_table, one_context
 from tests.test_engine import Faulty
 from tests.test_kernel_engine import Printing
@@ -263,7 +263,7 @@ def test_batches_from_before_a_default_was_corrected_are_not_extended(
 ):
     job = {"env": env, "policies": {"p": cb.policies.fixed(0)}, "budgets": [5]} | options
     with monkeypatch.context() as patch:
-        patch.setattr(migrations, "CORRECTIONS", migrations.CORRECTIONS[:1])
+        patch.setattr(formats, "CORRECTIONS", formats.CORRECTIONS[:1])
         sweep(tmp_path, **job, n_trials=2)
     with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
         sweep(tmp_path, **job, n_trials=3)

@@ -9,7 +9,7 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax import cli
-from cbwk_jax.benchmarks.specs import BenchmarkSpec
+from cbwk_jax.benchmarks.kinds import BenchmarkSpec
 
 CLEAN = """\
 context,arm,reward,cost,kind,size

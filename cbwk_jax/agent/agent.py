@@ -11,7 +11,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from cbwk_jax.agent import calls, changes, inputs, joining, log_file, opening, saving, status
+from cbwk_jax.agent import calls, changes, inputs, joining, opening, status
 from cbwk_jax.agent.choices import Choice
 from cbwk_jax.agent.config import (
     AgentConfig,
@@ -21,13 +21,14 @@ from cbwk_jax.agent.config import (
     checked_greatest,
     transposed,
 )
-from cbwk_jax.agent.journal import Journal
-from cbwk_jax.agent.own_order import OwnOrder
+from cbwk_jax.agent.joining import OwnOrder
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.agent.store import Store
+from cbwk_jax.agent.store import log_file, saving
+from cbwk_jax.agent.store.journal import Journal
+from cbwk_jax.agent.store.shared import Store
 from cbwk_jax.core import checks
-from cbwk_jax.data.database import Database
-from cbwk_jax.data.places import checked_path
+from cbwk_jax.storage.database import Database
+from cbwk_jax.storage.places import checked_path
 from cbwk_jax.types import Constraint, Policy, Spec
 
 Place = str | os.PathLike[str]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from cbwk_jax.agent.accounts import Stated
+from cbwk_jax.agent.accounts.resources import Stated
 from cbwk_jax.agent.choices import CANCELLED, REMEMBERED, Choice, KeptChoice
 from cbwk_jax.agent.config import LONGEST_WAIT, transposed
-from cbwk_jax.agent.journal import Journal
-from cbwk_jax.agent.periods import calendar_at
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.data.events import Event, Id
+from cbwk_jax.agent.store.journal import Journal
+from cbwk_jax.agent.timing.refills import calendar_at
+from cbwk_jax.storage.events import Event, Id
 
 _NOTHING = Choice(None, None, 1.0)
 _TOO_EXPENSIVE = "a cost passed greatest_cost, so the budget may not hold"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from cbwk_jax.agent import recompiling
 from cbwk_jax.agent.calls import keep_time
 from cbwk_jax.agent.config import AgentConfig, checked_changes, checked_greatest
-from cbwk_jax.agent.journal import Journal
+from cbwk_jax.agent.learning import recompiling
+from cbwk_jax.agent.store.journal import Journal
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import NULL_ARM, arm_labels
-from cbwk_jax.data.events import FORMAT, Event, spec_as_json
+from cbwk_jax.storage.events import FORMAT, Event, spec_as_json
 
 
 def refill(journal: Journal, budgets: list[float], horizon: int | None) -> None:

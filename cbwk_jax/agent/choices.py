@@ -7,8 +7,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from cbwk_jax.agent.account import UNITS
-from cbwk_jax.data.events import Id
+from cbwk_jax.agent.accounts.account import UNITS
+from cbwk_jax.storage.events import Id
 
 REMEMBERED = 10_000  # closed choices of each kind
 EXPIRED, CANCELLED = "expired", "cancelled"

@@ -13,16 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.agent import calendar, outliers
-from cbwk_jax.agent.account import UNITS
-from cbwk_jax.agent.steps import as_live
-from cbwk_jax.agent.timekeeping import LEAST_TOLERANCE
+from cbwk_jax.agent.accounts.account import UNITS
+from cbwk_jax.agent.learning import out_of_range
+from cbwk_jax.agent.learning.transitions import as_live
+from cbwk_jax.agent.timing import calendar
+from cbwk_jax.agent.timing.shared_time import LEAST_TOLERANCE
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import action_labels, arm_labels, by_name, by_resource, is_labelled
-from cbwk_jax.data._encoder import Encoder
-from cbwk_jax.data.events import features_shape
+from cbwk_jax.data.tables.encoder import Encoder
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, one_budget, with_constraints
+from cbwk_jax.storage.events import features_shape
 from cbwk_jax.types import Constraint, Policy, Problem, Spec
 
 LONGEST_WAIT = 10**6  # requests, and so open choices
@@ -133,7 +134,7 @@ class AgentConfig:
 
     @functools.cached_property
     def fences(self) -> list[tuple[float, float]]:
-        return outliers.fences(self.spec)
+        return out_of_range.fences(self.spec)
 
 
 def by_arm(what: str, given: Any, spec: Spec, retired: Sequence[str], absent: Any = 0.0) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from cbwk_jax.agent.config import LARGEST, AgentConfig, by_arm
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import by_name, by_resource, is_labelled
-from cbwk_jax.data.events import Id
+from cbwk_jax.storage.events import Id
 
 _NUMBERS = float, int, np.floating, Decimal
 _LONGEST_ID = 200  # characters

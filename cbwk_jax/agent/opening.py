@@ -6,16 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cbwk_jax.agent import joining, log_file, replay, saving, store
+from cbwk_jax.agent import joining
 from cbwk_jax.agent.config import AgentConfig
-from cbwk_jax.agent.journal import Journal, Now, fresh_id
-from cbwk_jax.agent.log_file import LogFile
+from cbwk_jax.agent.learning.warm_start import checked_past
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.starting import new_rounds
-from cbwk_jax.agent.warm_start import checked_past
+from cbwk_jax.agent.store import effects, log_file, saving, shared
+from cbwk_jax.agent.store.journal import Journal, Now, fresh_id
+from cbwk_jax.agent.store.log_file import LogFile
 from cbwk_jax.core.labels import arm_labels
-from cbwk_jax.data.database import Database
-from cbwk_jax.data.events import as_written, check_format, spec_from_json
+from cbwk_jax.storage.database import Database
+from cbwk_jax.storage.events import as_written, check_format, spec_from_json
 from cbwk_jax.types import Policy, Sample, Scaling
 
 
@@ -42,8 +43,8 @@ def with_store(
 ) -> Journal:
     config, samples = _with_past(config, past)
     if database.find_start() is None:
-        store.create(database, new_rounds(policy, config, samples, now()), now(), samples)
-    joined = store.Store(database, policy, config.explore, now)
+        shared.create(database, new_rounds(policy, config, samples, now()), now(), samples)
+    joined = shared.Store(database, policy, config.explore, now)
     try:
         what = f"the store {database.name}"
         joining.check_settings(what, config, joined.rounds.config, database.changes)
@@ -73,7 +74,7 @@ def with_log(
     position |= {"agent": agent, "number": 1}
     with as_written(path):
         for event in events:
-            replay.apply(rounds, event)
+            effects.apply(rounds, event)
             position["number"] += 1
             if event.id is None and event.kind not in ("refusal", "start"):
                 changes.append(event)
@@ -98,7 +99,7 @@ def from_saved(
             position["number"] = log_file.recover(rounds, Path(each), *own)
         rounds.next_id = max(rounds.next_id, fresh_id())
         if database is not None:
-            store.create(database, rounds, now(), origin=stored.hash, earlier=stored.earlier)
+            shared.create(database, rounds, now(), origin=stored.hash, earlier=stored.earlier)
         elif log is not None:
             earlier = [] if position["number"] else stored.earlier
             return LogFile(rounds, now, log, position, size, full_sync, earlier)
@@ -106,4 +107,4 @@ def from_saved(
             return _in_memory(rounds, now)
     if database.start().data["origin"] != stored.hash:
         raise ValueError(f"the store {database.name} holds another agent than {path}")
-    return store.Store(database, policy, None, now)
+    return shared.Store(database, policy, None, now)

@@ -13,18 +13,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cbwk_jax.agent.account import UNITS
-from cbwk_jax.agent.accounts import Accounts, Stated
-from cbwk_jax.agent.calendar import Arrivals
+from cbwk_jax.agent.accounts.account import UNITS
+from cbwk_jax.agent.accounts.counts import Counts, PeriodTotals
+from cbwk_jax.agent.accounts.imputing import imputed_costs, note_costs
+from cbwk_jax.agent.accounts.resources import Accounts, Stated
 from cbwk_jax.agent.choices import Choices, ClosedChoices, KeptChoice
-from cbwk_jax.agent.clock import Clock
-from cbwk_jax.agent.compiled import CompiledPolicy
 from cbwk_jax.agent.config import AgentConfig
-from cbwk_jax.agent.imputing import imputed_costs, note_costs
-from cbwk_jax.agent.outliers import Outliers
-from cbwk_jax.agent.tally import Counts, Tally
-from cbwk_jax.agent.timekeeping import SharedTime
-from cbwk_jax.data.events import Id
+from cbwk_jax.agent.learning.compiled import CompiledPolicy
+from cbwk_jax.agent.learning.out_of_range import Outliers
+from cbwk_jax.agent.timing.calendar import Traffic
+from cbwk_jax.agent.timing.forecast import Clock
+from cbwk_jax.agent.timing.shared_time import SharedTime
+from cbwk_jax.storage.events import Id
 
 _MOST_ROUNDS = 2**31 - 1  # that a policy can count
 
@@ -42,14 +42,14 @@ class Rounds:
     clock: Clock
     counts: Counts
     time: SharedTime
-    arrivals: Arrivals | None = None
+    arrivals: Traffic | None = None
     outliers: Outliers = field(default_factory=Outliers)
     open: Choices = field(default_factory=OrderedDict)
     closed: ClosedChoices = field(default_factory=ClosedChoices)
     latest: KeptChoice | None = None
     next_id: int = 0
     reward_correction: float = 0.0  # as in the engine's `DelayBuffer`
-    tally: Tally = field(default_factory=Tally)
+    tally: PeriodTotals = field(default_factory=PeriodTotals)
 
     @property
     def is_sampled(self) -> bool:
@@ -261,7 +261,7 @@ class Rounds:
                 account.write_off(self.clock.round)
             account.refill(amount, config.carry_over)
         if not config.carry_over:
-            accounts.opening, self.tally = accounts.opening + 1, Tally()
+            accounts.opening, self.tally = accounts.opening + 1, PeriodTotals()
 
     def expect(self, start: int, horizon: int) -> None:
         """Spread what is left over a new forecast."""

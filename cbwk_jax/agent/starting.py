@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbwk_jax.agent.account import Account
-from cbwk_jax.agent.accounts import Accounts
-from cbwk_jax.agent.calendar import Arrivals, period_around
-from cbwk_jax.agent.clock import Clock
-from cbwk_jax.agent.compiled import CompiledPolicy
+from cbwk_jax.agent.accounts.account import Account
+from cbwk_jax.agent.accounts.counts import Counts
+from cbwk_jax.agent.accounts.open_costs import ArmCosts
+from cbwk_jax.agent.accounts.resources import Accounts
 from cbwk_jax.agent.config import AgentConfig
-from cbwk_jax.agent.costs import ArmCosts
+from cbwk_jax.agent.learning.compiled import CompiledPolicy
+from cbwk_jax.agent.learning.warm_start import learn_from_past, with_warm_start
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.agent.tally import Counts
-from cbwk_jax.agent.timekeeping import SharedTime
-from cbwk_jax.agent.warm_start import learn_from_past, with_warm_start
-from cbwk_jax.data._arm_costs import logged_costs
+from cbwk_jax.agent.timing.calendar import Traffic, period_around
+from cbwk_jax.agent.timing.forecast import Clock
+from cbwk_jax.agent.timing.shared_time import SharedTime
+from cbwk_jax.data.tables.ranges import logged_costs
 from cbwk_jax.types import Oracle, OracleWrapper, Policy, Sample, Spec, State, Task, component, span
 
 
@@ -69,7 +69,7 @@ def new_rounds(policy: Policy, config: AgentConfig, past: Sample | None, now: fl
     accounts = Accounts([Account(x, x, arms, stated, granted=x) for x, arms, stated in each])
     clock, arrivals = Clock.of(config.horizon, config.periods), None
     if config.every:
-        arrivals = Arrivals(*period_around(now, config.every, config.timezone), now, config.horizon)
+        arrivals = Traffic(*period_around(now, config.every, config.timezone), now, config.horizon)
     compiled.start(clock.rounds_left(), accounts.outlook()[0])
     if past is not None:
         learn_from_past(compiled, past)

@@ -11,12 +11,12 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from cbwk_jax.agent.account import UNITS, Account
+from cbwk_jax.agent.accounts.account import UNITS, Account
 from cbwk_jax.agent.rounds import Rounds
-from cbwk_jax.core.constraints import Row
 from cbwk_jax.core.labels import arm_labels, resource_labels
-from cbwk_jax.core.messages import NINETY_PERCENT
 from cbwk_jax.core.periods import period_start
+from cbwk_jax.core.protocols.constraints import Row
+from cbwk_jax.core.protocols.messages import NINETY_PERCENT
 from cbwk_jax.engine.grades import Grades
 
 AMOUNTS: dict[str, Callable[[Account], float]] = {

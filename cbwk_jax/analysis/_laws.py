@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.environment import is_steady
 from cbwk_jax.core.labels import resource_labels
+from cbwk_jax.core.protocols.environment import is_steady
 from cbwk_jax.types import Environment, EnvironmentWrapper
 
 _INSTANCES, _DRAWS, _MOST_NUMBERS = 4, 20_000, 2**22

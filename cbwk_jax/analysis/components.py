@@ -15,11 +15,11 @@ from cbwk_jax.analysis._contracts import ContractError, contracts, watched
 from cbwk_jax.analysis._laws import check_laws, has_support
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.engine.choice import choose_runner
-from cbwk_jax.engine.devices import choose_devices
 from cbwk_jax.engine.job import Rules, checked_job
 from cbwk_jax.engine.round import TrialInputs, begin, play_round, promised_law
-from cbwk_jax.policies._unpaced import Unpaced
+from cbwk_jax.policies._greedy import Unpaced
+from cbwk_jax.runners.choice import choose_runner
+from cbwk_jax.runners.devices import choose_devices
 from cbwk_jax.types import Budget, Environment, Oracle, Policy, span
 
 _RULES = Rules(horizon=100, stop="never")

@@ -9,7 +9,7 @@ import numpy as np
 
 from cbwk_jax.analysis.printing import as_latex
 from cbwk_jax.core.checks import choice
-from cbwk_jax.core.summaries import (
+from cbwk_jax.core.intervals import (
     as_frame,
     greatest_violation,
     interval,

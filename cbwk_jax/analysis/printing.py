@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax.core.constraints import USUALLY
+from cbwk_jax.core.protocols.constraints import USUALLY
 
 if TYPE_CHECKING:
     import pandas as pd

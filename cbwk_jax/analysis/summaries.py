@@ -9,7 +9,7 @@ import numpy as np
 
 from cbwk_jax.analysis.printing import as_latex
 from cbwk_jax.core.checks import array, choice
-from cbwk_jax.core.summaries import (
+from cbwk_jax.core.intervals import (
     as_frame,
     flagged,
     greatest_violation,

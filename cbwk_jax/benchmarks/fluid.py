@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from cbwk_jax.benchmarks.kinds import BenchmarkSpec
 from cbwk_jax.benchmarks.solving import solve
-from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.types import Constraint, Environment
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.lp import solver
-from cbwk_jax.lp.general import Program, optimum
+from cbwk_jax.lp.general import LinearProgram, optimum
 from cbwk_jax.types import Spec
 
 # From each period's worth of the targets `[P, 1 + K]`, its best plan's steps `[P, 1 + K, S]`.
@@ -56,18 +56,18 @@ def _within_budgets(plan_at: PlanAt, caps: Array) -> tuple[Array, Array]:
     return bounds.value, _mixed(steps_at, mix.weights * rules[:, 0], rules[:, 1:])
 
 
-def _over_periods(each: Program) -> Program:
+def _over_periods(each: LinearProgram) -> LinearProgram:
     """From the programs of the first 1, ..., P periods, one on every period's own totals."""
     p, m, n = each.rows.shape
     rows = (jnp.tri(p)[:, None, :, None] * each.rows[:, :, None, :]).reshape(p * m, p * n)
     objective, unit = each.objective.ravel(), each.objective_unit[-1]
-    return Program(objective, unit, rows, each.limits.ravel(), each.units.ravel())
+    return LinearProgram(objective, unit, rows, each.limits.ravel(), each.units.ravel())
 
 
 def _within_constraints(
     plan_at: PlanAt, caps: Array, spec: Spec, rounds: Array
 ) -> tuple[Array, Array]:
-    program = _over_periods(jax.vmap(partial(Program.of, spec))(caps, rounds))
+    program = _over_periods(jax.vmap(partial(LinearProgram.of, spec))(caps, rounds))
 
     def steps_at(worth: Array) -> Array:
         return plan_at(worth.reshape(len(caps), -1))

@@ -18,8 +18,8 @@ from jax import Array, lax
 
 from cbwk_jax.benchmarks.mixes import best_mix, period_plan
 from cbwk_jax.core.arrays import total
-from cbwk_jax.core.environment import is_steady
 from cbwk_jax.core.float64 import in_float64
+from cbwk_jax.core.protocols.environment import is_steady
 from cbwk_jax.lp import solver
 from cbwk_jax.lp.general import for_programs
 from cbwk_jax.lp.solver import with_stand_ins

@@ -10,8 +10,8 @@ import numpy as np
 
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output
-from cbwk_jax.core.constraints import USUALLY
-from cbwk_jax.data.logs import COST_IF_ANY, read_log
+from cbwk_jax.core.protocols.constraints import USUALLY
+from cbwk_jax.data.logs.log import COST_IF_ANY, read_log
 from cbwk_jax.offline.evaluation import STOPS, evaluate
 from cbwk_jax.offline.methods import METHODS
 

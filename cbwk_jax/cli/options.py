@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cbwk_jax import oracles, policies
-from cbwk_jax.core.constraints import at_least, at_most
+from cbwk_jax.core.protocols.constraints import at_least, at_most
 from cbwk_jax.types import Constraint, Oracle, Policy
 
 POLICIES = (

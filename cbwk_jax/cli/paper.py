@@ -12,8 +12,8 @@ from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
 from cbwk_jax.cli.options import add_units
 from cbwk_jax.core import checks
-from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.runners.choice import ENGINES
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Policy
 

@@ -13,11 +13,11 @@ from cbwk_jax import plots
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
-from cbwk_jax.core.constraints import USUALLY
-from cbwk_jax.core.summaries import share_met
+from cbwk_jax.core.intervals import share_met
+from cbwk_jax.core.protocols.constraints import USUALLY
 from cbwk_jax.plots._across import growth_panels
+from cbwk_jax.plots._by_round import with_queues
 from cbwk_jax.plots._picking import picked
-from cbwk_jax.plots._rounds import with_queues
 from cbwk_jax.sweeps.sweep import load
 
 if TYPE_CHECKING:

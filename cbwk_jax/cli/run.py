@@ -11,18 +11,19 @@ from typing import Any
 import jax
 
 from cbwk_jax import envs, policies
+from cbwk_jax.benchmarks.kinds import REGRETS, NoBenchmarkError
 from cbwk_jax.benchmarks.solving import check_benchmark
-from cbwk_jax.benchmarks.specs import REGRETS, NoBenchmarkError
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output, report
 from cbwk_jax.cli.options import POLICIES
-from cbwk_jax.data._layouts import BLANKS, spelled_out, usual_outcomes
-from cbwk_jax.data.tables import read_columns
-from cbwk_jax.engine.choice import ENGINES
+from cbwk_jax.data.tables.long_and_wide import BLANKS, spelled_out, usual_outcomes
+from cbwk_jax.data.tables.reading import read_columns
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.envs._timetable import ORDERS, Timetable
-from cbwk_jax.storage import manifest, migrations
+from cbwk_jax.migrations import formats
+from cbwk_jax.runners.choice import ENGINES
+from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.sweep import sweep
 from cbwk_jax.types import Environment, Policy
 
@@ -189,14 +190,14 @@ def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[st
         own = argparse.Namespace(**vars(options) | changes)
         return shared.named_policies(own, names, len(_costs(options)))
 
-    return named() if options.units == "raw" else migrations.command_policies(stored, named)
+    return named() if options.units == "raw" else formats.command_policies(stored, named)
 
 
 def main(options: argparse.Namespace) -> None:
     folder = options.out.expanduser()
     stored = manifest.earlier(folder)
     chosen, budgets = _policies(options, stored), shared.budgets(options, len(_costs(options)))
-    env = environment(options, migrations.command_may_share_context(stored))
+    env = environment(options, formats.command_may_share_context(stored))
     job: dict[str, Any] = {
         "horizon": _horizon(options, env),
         "budgets": budgets,

@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from cbwk_jax.core.checks import traced
-from cbwk_jax.core.traces import as_numpy
+from cbwk_jax.core.program_hashes import as_numpy
 
 LARGEST_SPELLED_OUT = 16
 _P = ParamSpec("_P")

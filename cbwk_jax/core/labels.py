@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from cbwk_jax.core.specs import Spec
+from cbwk_jax.core.protocols.specs import Spec
 
 NULL_ARM = "(null)"
 

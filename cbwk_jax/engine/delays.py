@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core.arrays import take
-from cbwk_jax.core.delays import Delays
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.messages import PendingSample
+from cbwk_jax.core.protocols.delays import Delays
+from cbwk_jax.core.protocols.messages import PendingSample
 from cbwk_jax.engine.grades import Grades
 from cbwk_jax.engine.steps import PendingCosts, blank_round, sample_targets
 from cbwk_jax.engine.tally import rounds_counted

@@ -21,7 +21,7 @@ from jax.extend.core import subjaxprs
 from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.checks import traced
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.traces import program_hash
+from cbwk_jax.core.program_hashes import program_hash
 from cbwk_jax.engine.derivatives import without_derivative
 from cbwk_jax.engine.steps import blank_round
 from cbwk_jax.types import Budget, Environment, Policy, Problem

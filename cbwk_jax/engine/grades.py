@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.messages import NINETY_PERCENT
+from cbwk_jax.core.protocols.messages import NINETY_PERCENT
 from cbwk_jax.types import Constraints
 
 

@@ -12,10 +12,10 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import n_bytes
-from cbwk_jax.core.constraints import checked_constraints
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import by_resource, is_labelled, resource_labels
 from cbwk_jax.core.periods import MOST_PERIODS
+from cbwk_jax.core.protocols.constraints import checked_constraints
 from cbwk_jax.engine.delays import empty_buffer
 from cbwk_jax.engine.edits import has_users_code, notice_env_edits
 from cbwk_jax.engine.measuring import Measured, measured

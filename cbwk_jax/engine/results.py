@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.core.checks import traced
-from cbwk_jax.core.summaries import budget_labels, totals_table, with_violations
+from cbwk_jax.core.intervals import budget_labels, totals_table, with_violations
 from cbwk_jax.types import Constraints, QueueLaw, component, static
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.messages import PendingSample
+from cbwk_jax.core.protocols.messages import PendingSample
 from cbwk_jax.types import Decision, EarlyFeedback, Observation, Policy, Problem, Spec, State
 
 

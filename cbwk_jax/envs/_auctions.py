@@ -11,14 +11,13 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
-from cbwk_jax.core.auction import rounding_of
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.environment import as_drawn
 from cbwk_jax.core.labels import by_row
-from cbwk_jax.data._arm_costs import packed_costs
-from cbwk_jax.envs._shuffles import quickly_shuffled_row
-from cbwk_jax.envs._timetable import ORDERS, check_rows_last
+from cbwk_jax.core.protocols.auction import rounding_of
+from cbwk_jax.core.protocols.environment import as_drawn
+from cbwk_jax.data.tables.ranges import packed_costs
+from cbwk_jax.envs._timetable import ORDERS, check_rows_last, quickly_shuffled_row
 from cbwk_jax.types import Auction, Demand, Environment, Scaling, Spec, State, component, static
 
 RULES = ("second_price", "first_price")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.delays import Delay, Delays
 from cbwk_jax.core.description import factory
+from cbwk_jax.core.protocols.delays import Delay, Delays
 from cbwk_jax.types import Environment, EnvironmentWrapper, component
 
 LONGEST_DELAY = 1_000_000

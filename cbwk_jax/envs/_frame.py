@@ -9,10 +9,10 @@ import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import argument, call_of, made_by
-from cbwk_jax.data import _columns, _layouts
-from cbwk_jax.data._encoder import Encoder
-from cbwk_jax.data._encoding import encode
-from cbwk_jax.data._layouts import Layout, Prices, listed
+from cbwk_jax.data.tables import conversion, long_and_wide
+from cbwk_jax.data.tables.encoder import Encoder
+from cbwk_jax.data.tables.encoding import encode
+from cbwk_jax.data.tables.long_and_wide import Layout, Prices, listed
 from cbwk_jax.envs._pool import in_blocks
 from cbwk_jax.envs._table import table
 from cbwk_jax.types import Environment
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 def _weights(layout: Layout, name: str) -> np.ndarray:
     column, cells = layout.cells(name)
-    values = _columns.finite(column)[cells]
+    values = conversion.finite(column)[cells]
     differs = np.isin(np.arange(len(column)), cells[values != values[:, :1]])
-    _columns.refuse(column, differs, "{} differs from the weight in its context's other rows")
+    conversion.refuse(column, differs, "{} differs from the weight in its context's other rows")
     return values[:, 0]
 
 
@@ -83,33 +83,33 @@ def from_frame(
     names, contexts, kinds = list(map(str, listed(arms))), listed(context), listed(categories)
     if arms is not None and not 0 < len(set(names)) == len(names):
         raise ValueError(f"arms must be a list of different names, got {arms!r}")
-    usual = _layouts.usual_outcomes(bool(names))
+    usual = long_and_wide.usual_outcomes(bool(names))
     targets = [
         usual[0] if reward is None else reward,
         *listed(usual[1] if costs is None else costs),
     ]
     seen = list(dict.fromkeys(listed(features) + kinds))
-    if names and _layouts.ARM not in str(targets[0]):
+    if names and long_and_wide.ARM not in str(targets[0]):
         raise ValueError(f"with arms, reward must be a name like '{{arm}}|score', got {reward!r}")
     if names and contexts == ["context"] and "context" not in frame.columns:
         contexts = []
 
-    allows_blanks = checks.choice("blanks", blanks, _layouts.BLANKS) == "unavailable"
+    allows_blanks = checks.choice("blanks", blanks, long_and_wide.BLANKS) == "unavailable"
     weighing = [options["weights"]] if isinstance(options.get("weights"), str) else []
     keys = [*contexts, *([] if names else [arm])]
-    wanted = _layouts.spelled_out([*keys, *targets, *seen, *weighing], names)
-    frame = _columns.holding("frame", frame, wanted)
+    wanted = long_and_wide.spelled_out([*keys, *targets, *seen, *weighing], names)
+    frame = conversion.holding("frame", frame, wanted)
     if frame.empty or len(targets) < 2:
         raise ValueError(f"frame needs rows and costs, got {len(frame)} rows and costs={costs}")
 
     if names:
-        layout = _layouts.wide(frame, contexts, names)
+        layout = long_and_wide.wide(frame, contexts, names)
     else:
-        layout = _layouts.long(frame, contexts, arm, allows_blanks)
+        layout = long_and_wide.long(frame, contexts, arm, allows_blanks)
     outcomes = np.dstack([layout.outcomes(target, allows_blanks) for target in targets])
     if names:
         in_frame = outcomes[..., [not isinstance(target, Mapping) for target in targets]]
-        _layouts.refuse_summary_row(layout, in_frame.reshape(len(outcomes), -1))
+        long_and_wide.refuse_summary_row(layout, in_frame.reshape(len(outcomes), -1))
     available = ~(np.isnan(outcomes).any(axis=2) | layout.is_absent)
     if not available.all():
         given = options.get("available")
@@ -117,7 +117,7 @@ def from_frame(
     if weighing:
         options["weights"] = _weights(layout, weighing[0])
     encoded, fitted = encode(layout, seen, kinds, components, available, per_arm, shared_context)
-    resources = _layouts.resource_names(targets[1:])
+    resources = long_and_wide.resource_names(targets[1:])
     labels: dict[str, Any] = {"arm_names": layout.arms, "resource_names": resources}
     env = table(encoded, outcomes[..., 0], outcomes[..., 1:], **(labels | options))
     if fitted.form == "blocks" and (call := call_of(env)):

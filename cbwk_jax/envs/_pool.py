@@ -12,9 +12,9 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.scaling import Scaling
-from cbwk_jax.data._blocks import block_scaling, into_blocks
-from cbwk_jax.data._ranges import read_noise
+from cbwk_jax.core.protocols.scaling import Scaling
+from cbwk_jax.data.tables.encoder import block_scaling, into_blocks
+from cbwk_jax.data.tables.ranges import read_noise
 from cbwk_jax.types import Environment, Spec, State, component, static
 
 

@@ -12,7 +12,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.data._ranges import check_probabilities
+from cbwk_jax.data.tables.ranges import check_probabilities
 from cbwk_jax.envs._pool import Pool, pool_fields
 from cbwk_jax.types import Environment, component
 

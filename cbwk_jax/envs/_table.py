@@ -12,11 +12,11 @@ import numpy as np
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.labels import by_name, by_resource, by_row, is_labelled
-from cbwk_jax.data._arm_costs import table_costs
-from cbwk_jax.data._ranges import (
+from cbwk_jax.data.tables.ranges import (
     STOPPING_PAYS,
     checked_ranges,
     table_bulk,
+    table_costs,
     with_headroom,
 )
 from cbwk_jax.envs._pool import Table, pool_fields

@@ -2,6 +2,14 @@
 
 from cbwk_jax.kernel.gpu.launch import GpuKernel, GpuProgram
 from cbwk_jax.kernel.graph import KernelFault, Refused, Unsupported
-from cbwk_jax.kernel.program import Call, Program
+from cbwk_jax.kernel.program import KernelCall, Program
 
-__all__ = ["Call", "GpuKernel", "GpuProgram", "KernelFault", "Program", "Refused", "Unsupported"]
+__all__ = [
+    "KernelCall",
+    "GpuKernel",
+    "GpuProgram",
+    "KernelFault",
+    "Program",
+    "Refused",
+    "Unsupported",
+]

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cbwk_jax.kernel import native
-from cbwk_jax.kernel.alone import Alone
 from cbwk_jax.kernel.cache import cached, graph_hash
+from cbwk_jax.kernel.cpu import native
+from cbwk_jax.kernel.cpu.alone import Alone
+from cbwk_jax.kernel.cpu.lanes import InLanes
 from cbwk_jax.kernel.graph import Node
-from cbwk_jax.kernel.lanes import InLanes
-from cbwk_jax.kernel.plan import Plan
-from cbwk_jax.kernel.rules import lower
+from cbwk_jax.kernel.lowering.primitives import lower
+from cbwk_jax.kernel.planning.plan import Plan
 
 _ALIGNMENT = 64
 
@@ -75,7 +75,7 @@ def _checked(x: Node, shared: Sequence[bool], arrays: Any, rows: Any) -> tuple[n
     return array, picked
 
 
-class Call:
+class KernelCall:
     """A kernel with its arguments, for one thread. It writes its results in place.
 
     Lane j takes row `rows[i][j]` of `arrays[i]`, or all of it where `rows[i]` is None.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core.float64 import in_float64
-from cbwk_jax.lp.general import Program, for_programs, optimum
+from cbwk_jax.lp.general import LinearProgram, for_programs, optimum
 from cbwk_jax.lp.solver import best_arms, best_means, best_plan, exactly, maximise, search
 from cbwk_jax.types import Spec
 
@@ -35,7 +35,7 @@ def constrained_mix(spec: Spec, means: Array, rate: Array) -> Array:
     """`best_mix` under the spec's constraints. Every round is played."""
 
     def solve(means: Array, rate: Array, spec: Spec) -> Array:
-        program, means = Program.of(spec, rate, 1.0), means.astype(jnp.float64)
+        program, means = LinearProgram.of(spec, rate, 1.0), means.astype(jnp.float64)
         found = optimum(program, lambda worth: means[(means @ worth).argmax()], _MIX_GAP)
         arms = lax.map(lambda prices: (means @ program.worth(prices)).argmax(), found.prices)
         return found.shares @ (arms[:, None] == jnp.arange(len(means)))
@@ -74,7 +74,7 @@ def constrained_plans(spec: Spec, means: Array, weights: Array, rate: Array, sla
 
     def solve(means: Array, weights: Array, rate: Array, slack: Array, spec: Spec) -> Array:
         weights, rate = exactly(weights, rate)
-        program = Program.of(spec, rate, 1.0, slack)
+        program = LinearProgram.of(spec, rate, 1.0, slack)
         found = optimum(program, lambda worth: best_means(means, worth) @ weights, _PLANNING_GAP)
         prices = jnp.vstack([found.prices, found.duals])
         return jnp.column_stack([jnp.append(found.shares, 0.0), prices])

@@ -22,11 +22,11 @@ _WORST_GAP, _NEAR_ZERO = 1e-4, 1e-9
 
 
 def for_programs(spec: Spec) -> Spec:
-    """With only the arrays that a `Program` reads."""
+    """With only the arrays that a `LinearProgram` reads."""
     return Spec(spec.usual_ranges, spec.n_arms, spec.n_features, constraints=spec.constraints)
 
 
-class Program(NamedTuple):
+class LinearProgram(NamedTuple):
     """max objective·y over mixes of plans y, with rows·y ≤ limits. `units` are the rows' sizes."""
 
     objective: Array
@@ -36,13 +36,15 @@ class Program(NamedTuple):
     units: Array
 
     @staticmethod
-    def of(spec: Spec, budgets: Array, rounds: Array | float, slack: Array | float = 0) -> Program:
+    def of(
+        spec: Spec, budgets: Array, rounds: Array | float, slack: Array | float = 0
+    ) -> LinearProgram:
         """For the totals `[1 + K]` of so many rounds. The budgets' rows come first."""
         spec, budgets = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), (spec, budgets))
         assert (constraints := spec.constraints)
         each = jnp.eye(1 + spec.n_resources)
         sizes = jnp.where(budgets > 0, budgets, rounds * spec.scales[1:])
-        return Program(
+        return LinearProgram(
             constraints.gain(each),
             rounds * spec.objective_scale,
             jnp.vstack([each[1:], constraints.uses(each)]),
@@ -69,7 +71,7 @@ class Optimum(NamedTuple):
     duals: Array
 
 
-def optimum(program: Program, best_plan: Callable[[Array], Array], gap: float) -> Optimum:
+def optimum(program: LinearProgram, best_plan: Callable[[Array], Array], gap: float) -> Optimum:
     """`best_plan` gives the y with the most worth·y."""
     m, to_prices = len(program.limits), program.objective_unit / program.units
 

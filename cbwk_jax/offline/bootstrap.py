@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from cbwk_jax.core.summaries import half_width
+from cbwk_jax.core.intervals import half_width
 from cbwk_jax.offline.estimates import Answer, UnanswerableError, unseen_share
-from cbwk_jax.offline.runs import Runner
+from cbwk_jax.offline.runs import Replayer
 from cbwk_jax.offline.weights import Weights
 
 _SPLITS = 16
@@ -46,7 +46,7 @@ def _halves(weights: Weights, random: np.random.RandomState) -> list[np.ndarray]
 
 
 class _Sampler:
-    def __init__(self, runner: Runner, weights: Weights, seed: int) -> None:
+    def __init__(self, runner: Replayer, weights: Weights, seed: int) -> None:
         self._runner, self._masses = runner, _masses(weights)
         self._room, self._number = room(weights, runner.horizon), 0
         self.random = np.random.RandomState(seed)
@@ -77,7 +77,7 @@ def halving_variance(first: np.ndarray, second: np.ndarray) -> float:
     return float(((first - second) ** 2).mean() / 4)
 
 
-def bootstrap(runner: Runner, weights: Weights, reach: float, seed: int) -> Answer:
+def bootstrap(runner: Replayer, weights: Weights, reach: float, seed: int) -> Answer:
     sampler, n_arms = _Sampler(runner, weights, seed), len(weights.rows)
     # With so many runs on a half, their own noise is about that of its rows.
     most = np.clip(_CHEAP_ROWS / (runner.horizon * n_arms), _USUAL_RUNS, _MOST_RUNS)

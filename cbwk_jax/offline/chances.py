@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbwk_jax.core.traces import digest
+from cbwk_jax.core.program_hashes import digest
 
 
 class Chances(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.core.arrays import take
-from cbwk_jax.data.logs import Log
+from cbwk_jax.data.logs.log import Log
 from cbwk_jax.engine.steps import build_observation
 from cbwk_jax.types import Observation, Policy, Problem, Spec, component, span
 

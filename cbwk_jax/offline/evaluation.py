@@ -16,11 +16,11 @@ import numpy as np
 from cbwk_jax.agent.config import checked_greatest
 from cbwk_jax.agent.starting import arm_costs
 from cbwk_jax.core import checks
+from cbwk_jax.core.intervals import budget_labels
 from cbwk_jax.core.labels import resource_labels
-from cbwk_jax.core.summaries import budget_labels
-from cbwk_jax.data import _columns
-from cbwk_jax.data._layouts import listed
-from cbwk_jax.data.logs import COST_IF_ANY, Log, read_log
+from cbwk_jax.data.logs.log import COST_IF_ANY, Log, read_log
+from cbwk_jax.data.tables import conversion
+from cbwk_jax.data.tables.long_and_wide import listed
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, with_constraints
 from cbwk_jax.offline import given
@@ -61,7 +61,7 @@ def _check(policy: Policy, problem: Problem) -> None:
 
 def _candidates(policies: Mapping[str, Any], log: Log, problem: Problem) -> dict[str, Candidate]:
     """A function or a table becomes probabilities, so that its faults show before long work."""
-    rows, found = functools.cache(lambda: _columns.typed(log.others)), dict[str, Candidate]()
+    rows, found = functools.cache(lambda: conversion.typed(log.others)), dict[str, Candidate]()
     for name, policy in policies.items():
         try:
             if isinstance(policy, Policy):

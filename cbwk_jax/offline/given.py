@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, is_labelled
-from cbwk_jax.data import _columns
-from cbwk_jax.data._header import key
-from cbwk_jax.data.logs import Log
-from cbwk_jax.data.tables import read_columns
+from cbwk_jax.data.logs.log import Log
+from cbwk_jax.data.tables import conversion
+from cbwk_jax.data.tables.headers import key
+from cbwk_jax.data.tables.reading import read_columns
 from cbwk_jax.offline.chances import Chances
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _ROUNDING = 0.025  # by which a row's probabilities may miss 1
 
 
-class Row(dict[Any, Any]):
+class LogRow(dict[Any, Any]):
     """A row of the log, whose cells are also its attributes. Their names may differ in case."""
 
     def __missing__(self, name: Any) -> Any:
@@ -49,14 +49,14 @@ class Actions:
 
     def __init__(self, log: Log) -> None:
         self.names = arm_labels(log.spec)
-        self._places = {_columns.spelling(x): i for i, x in enumerate([*self.names, NULL_ARM])}
+        self._places = {conversion.spelling(x): i for i, x in enumerate([*self.names, NULL_ARM])}
         self._takes_indices = not any(
-            _columns.spelling(x).lstrip("-").isdecimal() for x in self.names
+            conversion.spelling(x).lstrip("-").isdecimal() for x in self.names
         )
         self._known: dict[Any, int] = {}
 
     def __contains__(self, label: Any) -> bool:
-        return _columns.spelling(label) in self._places
+        return conversion.spelling(label) in self._places
 
     def place(self, label: Any) -> int:
         """None is the null arm. A whole number is an index, unless some arm's label is one."""
@@ -68,7 +68,7 @@ class Actions:
         if isinstance(label, bool | np.bool_) and label not in self:
             label = int(label)
         if label in self:
-            return self._places[_columns.spelling(label)]
+            return self._places[conversion.spelling(label)]
         is_index = self._takes_indices and isinstance(label, int | np.integer)
         if is_index and 0 <= label < len(self.names):
             return int(label)
@@ -106,12 +106,14 @@ def _normalised(table: np.ndarray, labels: Any) -> np.ndarray:
     return table / sums[:, None]
 
 
-def _of_function(function: Callable[[Row], Any], rows: pd.DataFrame, actions: Actions) -> Chances:
+def _of_function(
+    function: Callable[[LogRow], Any], rows: pd.DataFrame, actions: Actions
+) -> Chances:
     names, places, index = list(rows.columns), dict[bytes, int](), np.zeros(len(rows), int)
     for i, (label, *cells) in enumerate(rows.itertuples(name=None)):
         try:
             own = np.zeros(len(actions.names) + 1)
-            actions.fill(own, function(Row(zip(names, cells, strict=True))))
+            actions.fill(own, function(LogRow(zip(names, cells, strict=True))))
         except Exception as error:
             error.add_note(f"It was given row {label} of the log.")
             raise
@@ -125,7 +127,7 @@ def _keys(frame: pd.DataFrame) -> pd.MultiIndex:
 
     def spelled(column: pd.Series) -> np.ndarray:
         codes, values = column.factorize(use_na_sentinel=False)
-        return np.array(list(map(_columns.spelling, values)), object)[codes]
+        return np.array(list(map(conversion.spelling, values)), object)[codes]
 
     return pd.MultiIndex.from_arrays([spelled(column) for _, column in frame.items()])
 
@@ -181,10 +183,10 @@ def _of_frame(frame: pd.DataFrame, rows: pd.DataFrame, actions: Actions) -> Chan
             )
         table = np.zeros((len(frame), len(actions.names) + 1))
         for name in arms:
-            table[:, actions.place(name)] += _columns.finite(frame[name])
+            table[:, actions.place(name)] += conversion.finite(frame[name])
     table = _normalised(table, frame.index)
     if keys:
-        own = _columns.typed(frame[keys])
+        own = conversion.typed(frame[keys])
         return Chances(table, _joined(own, rows[[known[key(x)] for x in keys]]))
     return Chances(table, _aligned(frame.index, rows.index))
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.data.logs import Log
-from cbwk_jax.engine.in_place import on_host
+from cbwk_jax.data.logs.log import Log
 from cbwk_jax.offline import bootstrap, replay, rules, scores
 from cbwk_jax.offline.chances import Chances
 from cbwk_jax.offline.drawn_runs import Mask
@@ -22,9 +21,10 @@ from cbwk_jax.offline.estimates import (
     padded,
     reward_spread,
 )
-from cbwk_jax.offline.runs import Runner
+from cbwk_jax.offline.runs import Replayer
 from cbwk_jax.offline.totals import totals
 from cbwk_jax.offline.weights import Weights
+from cbwk_jax.runners.cpu.in_place import on_host
 from cbwk_jax.types import Policy
 
 METHODS = (*scores.METHODS, "replay", "bootstrap")
@@ -119,6 +119,6 @@ class Estimator:
         is_replay = method == "replay"
         rooms = [len(log.arms)] if is_replay else [bootstrap.room(weights, problem.horizon)] * 2
         own = question._replace(problem=problem)
-        runner = Runner(policy, own, log, weights, self._contexts, rooms, self._seed)
+        runner = Replayer(policy, own, log, weights, self._contexts, rooms, self._seed)
         estimate = replay.replay if is_replay else bootstrap.bootstrap
         return estimate(runner, weights, self._reach, self._seed)

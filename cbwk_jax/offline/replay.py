@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.core.summaries import half_width
+from cbwk_jax.core.intervals import half_width
 from cbwk_jax.offline.estimates import Answer, UnanswerableError
-from cbwk_jax.offline.runs import Runner
+from cbwk_jax.offline.runs import Replayer
 from cbwk_jax.offline.weights import Weights
 
 _ENOUGH_RUNS = 100  # over all shuffles, for a steady mean and spread
@@ -31,7 +31,7 @@ def accepted_rows(weights: Weights) -> int:
     return int(len(weights.values) * floors[floors > 0].min(initial=1))
 
 
-def _runs(runner: Runner, weights: Weights, rate: float, seed: int) -> tuple[Any, int]:
+def _runs(runner: Replayer, weights: Weights, rate: float, seed: int) -> tuple[Any, int]:
     """Each run's totals, and the shuffles; or None if the policy asks for a rarer arm."""
     n, is_rarer = len(weights.values), least_probabilities(weights) < rate
     random, totals, share = np.random.RandomState(seed), list[Any](), runner.horizon / (n * rate)
@@ -50,7 +50,7 @@ def _runs(runner: Runner, weights: Weights, rate: float, seed: int) -> tuple[Any
     raise UnanswerableError(f"the log's rows do not last for horizon={runner.horizon}")
 
 
-def replay(runner: Runner, weights: Weights, reach: float, seed: int) -> Answer:
+def replay(runner: Replayer, weights: Weights, reach: float, seed: int) -> Answer:
     """c is the least probability of any arm that the policy asks for."""
     floors = least_probabilities(weights)
     rate, totals = floors.max() or 1.0, None

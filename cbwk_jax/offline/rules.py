@@ -13,14 +13,14 @@ from jax import Array, lax
 from cbwk_jax.core.arrays import abstract, take
 from cbwk_jax.core.dependence import sources
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.data.logs import Log
-from cbwk_jax.engine.in_place import bound, on_host
-from cbwk_jax.engine.stages import cached_like_jit
+from cbwk_jax.data.logs.log import Log
 from cbwk_jax.engine.steps import decide
 from cbwk_jax.offline.chances import Chances
 from cbwk_jax.offline.estimates import INVALID, Contexts, UnanswerableError
 from cbwk_jax.policies._fixed import Unchanging
 from cbwk_jax.policies._selection import sample
+from cbwk_jax.runners.cpu.in_place import bound, on_host
+from cbwk_jax.runners.cpu.stages import cached_like_jit
 from cbwk_jax.types import (
     Budget,
     Decision,

@@ -13,8 +13,7 @@ from jax import Array, lax
 
 from cbwk_jax.core.arrays import abstract, take
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.data.logs import Log
-from cbwk_jax.engine.in_place import blank, bound, on_host
+from cbwk_jax.data.logs.log import Log
 from cbwk_jax.engine.ledger import allowance
 from cbwk_jax.engine.round import TrialState, absorb, begin, in_its_period, remaining, slack
 from cbwk_jax.engine.segments import between_rounds, flag_nan_state, schedule, with_settled_types
@@ -30,6 +29,7 @@ from cbwk_jax.offline.estimates import (
     spendable,
 )
 from cbwk_jax.offline.weights import Weights
+from cbwk_jax.runners.cpu.in_place import blank, bound, on_host
 from cbwk_jax.types import (
     Decision,
     EarlyFeedback,
@@ -45,7 +45,7 @@ from cbwk_jax.types import (
 
 
 @component
-class Rows:
+class ShownRows:
     """The first `end` of the `order` are shown in turn. Each is accepted for its one of `arms`.
 
     A round in which no arm is played has a known outcome in any row, and takes those that
@@ -60,7 +60,7 @@ class Rows:
 
 @component
 class Position:
-    """A run's `cursors` in its `Rows`. It has `asked` for some arms, accepted or not."""
+    """A run's `cursors` in its `ShownRows`. It has `asked` for some arms, accepted or not."""
 
     cursors: list[Array]
     round: Array
@@ -69,7 +69,7 @@ class Position:
 
 
 @component
-class Run:
+class ReplayedRun:
     """With each arm's `greatest` cost, it keeps to those that fit, and needs no `stop`.
 
     It earns and pays on the first of its `rows`, and learns from the last.
@@ -80,7 +80,7 @@ class Run:
     greatest: Array | None
     contexts: Contexts
     outcomes: Array
-    rows: list[Rows]
+    rows: list[ShownRows]
     seed: Array
     trial: Array
     until: Array
@@ -113,7 +113,7 @@ class LearnsFrom(PolicyWrapper):
         return self.inner.learn(problem, state, own)
 
 
-def _start(run: Run) -> Run:
+def _start(run: ReplayedRun) -> ReplayedRun:
     draws = Draws.for_trial(run.seed, run.trial)
     trial = begin(run.policy, run.problem, draws, run.stop, jnp.bool_(True))
     return replace(run, position=replace(run.position, current=trial, round=jnp.int32(0)))
@@ -128,7 +128,9 @@ def _is_refused(offered: Observation, allowed: Observation, arm: Array, n_arms: 
     return is_empty | (lacking & (jnp.arange(len(lacking)) == arm)).any()
 
 
-def _accepted(run: Run, trial: TrialState, t: Array, rows: Rows, cursor: Array) -> Accepted:
+def _accepted(
+    run: ReplayedRun, trial: TrialState, t: Array, rows: ShownRows, cursor: Array
+) -> Accepted:
     policy, problem, spec = run.policy, run.problem, run.problem.spec
     n_arms, left = spec.n_arms, remaining(problem, trial, t)
     draws = Draws.for_trial(run.seed, run.trial).at(t)
@@ -163,14 +165,14 @@ def _accepted(run: Run, trial: TrialState, t: Array, rows: Rows, cursor: Array) 
     return Accepted(cursor + ~found, asked, seen, decision, values, is_refused)
 
 
-def _sample(run: Run, state: State, round: Accepted) -> Sample:
+def _sample(run: ReplayedRun, state: State, round: Accepted) -> Sample:
     outcome = EarlyFeedback(round.values[0], round.values[1:], ~round.is_refused, True)
     own = run.policy, run.problem, state, round.observation, round.decision, outcome
     pending = take_outcome(*own, is_observed=False)[1]
     return pending.completed(outcome, round.observation.round, outcome.played)
 
 
-def _round(run: Run, position: Position) -> Position:
+def _round(run: ReplayedRun, position: Position) -> Position:
     assert position.current
     t, draws = position.round, Draws.for_trial(run.seed, run.trial).at(position.round)
     trial = in_its_period(run.problem, position.current, t, run.stop)
@@ -184,7 +186,7 @@ def _round(run: Run, position: Position) -> Position:
     return Position([x.cursor for x in found], t + 1, asked, after)
 
 
-def _play(run: Run) -> Run:
+def _play(run: ReplayedRun) -> ReplayedRun:
     def goes_on(position: Any) -> Array:
         has_rows = (position.cursors[0] < run.rows[0].end) & (
             position.cursors[-1] < run.rows[-1].end
@@ -195,7 +197,7 @@ def _play(run: Run) -> Run:
     return replace(run, position=replace(position, current=flag_nan_state(position.current)))
 
 
-def _refit(run: Run) -> Run:
+def _refit(run: ReplayedRun) -> ReplayedRun:
     position: Any = run.position
     state = between_rounds(
         run.policy, run.problem, position.current.state, position.current, position.round, run.stop
@@ -204,13 +206,13 @@ def _refit(run: Run) -> Run:
 
 
 @jax.jit
-def _later_position(run: Run) -> Any:
+def _later_position(run: ReplayedRun) -> Any:
     """It is jitted for its cache of shapes, and never run."""
     first: Any = _start(run).position
     return with_settled_types(first, _round(run, first))  # type: ignore[arg-type]
 
 
-class Runner:
+class Replayer:
     """One policy's compiled runs, with room for so many rows in each of one or two lists."""
 
     def __init__(
@@ -227,12 +229,12 @@ class Runner:
         self._log, self._weights, self.horizon = log, weights, problem.horizon
         word, zero = np.uint32(seed), np.int32(0)
         places: Any = [padded(np.zeros(room, np.int32)) for room in rooms]
-        rows = [Rows(x, x, x != 0, zero) for x in places]  # type: ignore[arg-type]
+        rows = [ShownRows(x, x, x != 0, zero) for x in places]  # type: ignore[arg-type]
         position = Position([zero] * len(rows), zero, np.zeros(problem.spec.n_arms, bool))  # type: ignore[arg-type, list-item]
         limit, stop = (greatest, "never") if stop == "fallback" else (None, stop)
         fields: Any = policy, problem, limit, None, padded(log.outcomes), rows, word, word, zero
         fields += position, stop
-        run = replace(on_host(Run(*fields)), contexts=contexts)
+        run = replace(on_host(ReplayedRun(*fields)), contexts=contexts)
         self._run: Any = replace(run, position=blank(_later_position.eval_shape(abstract(run))))
         self._pauses = schedule(policy, problem).pauses
         self._start, self._play = bound(_start, self._run), bound(_play, self._run)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cbwk_jax.core.intervals import half_width
 from cbwk_jax.core.periods import period_starts
-from cbwk_jax.core.summaries import half_width
 from cbwk_jax.offline.drawn_runs import DrawnRuns, RoundOf
 from cbwk_jax.offline.estimates import (
     Answer,
@@ -27,7 +27,7 @@ _MOST_UNKNOWN = 0.05  # of the rounds; up to this, they only widen the interval
 _SHORTEST_PHASE = 0.02  # of the rounds, for its costs to get slopes
 
 
-class Estimate(NamedTuple):
+class RowTotals(NamedTuple):
     """`each` is a score for every row's totals and rounds. `error` is what their spread misses."""
 
     each: np.ndarray
@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
     phases: list[tuple[OneRound, float]]
 
 
-def _corrected(runs: DrawnRuns) -> Estimate:
+def _corrected(runs: DrawnRuns) -> RowTotals:
     phases, n = list(runs.phases.values()), len(runs.totals)
     rounds = [phase.paid.mean() for phase in phases]
     totals = np.column_stack([runs.totals, sum(x.paid * x.round.answered for x in phases)])
@@ -52,7 +52,7 @@ def _corrected(runs: DrawnRuns) -> Estimate:
     each = fit[0] + direct + np.hstack(shifts) @ fit[1:]
     uses = sum(paid / max(x.round.rows, 1) for x, paid in zip(phases, rounds, strict=True))
     error = np.sqrt((totals - design @ fit)[:, 0].var() * (uses + 1 / n))
-    return Estimate(each, error, [(x.round, paid) for x, paid in zip(phases, rounds, strict=True)])
+    return RowTotals(each, error, [(x.round, paid) for x, paid in zip(phases, rounds, strict=True)])
 
 
 def _near_the_edge(first: OneRound, rate: np.ndarray, length: int) -> float:
@@ -74,7 +74,7 @@ def _stretches(problem: Problem) -> list[tuple[int, list[int]]]:
     return [(n, [x]) for x, n in zip(*np.unique(lengths, return_counts=True), strict=True)]
 
 
-def _estimate(question: Question, round_of: RoundOf, lengths: list[int], seed: int) -> Estimate:
+def _estimate(question: Question, round_of: RoundOf, lengths: list[int], seed: int) -> RowTotals:
     runs = DrawnRuns.start(question, round_of, sum(lengths), seed)
     for _ in runs.periods(lengths):
         pass

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from cbwk_jax.core.labels import arm_labels
-from cbwk_jax.data.logs import Log
+from cbwk_jax.data.logs.log import Log
 
 _MOST_ERRORS = 4.0  # standard errors, by which weights may miss their mean
 _ROUNDING_ERRORS = 3.0  # past which rounding is undone

@@ -13,13 +13,12 @@ from cbwk_jax.core.arrays import take, total
 from cbwk_jax.core.component import derived
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.messages import NINETY_PERCENT
+from cbwk_jax.core.protocols.messages import NINETY_PERCENT
 from cbwk_jax.oracles._forgetting import forgetting, restored
-from cbwk_jax.oracles._kalman import Kalman
-from cbwk_jax.oracles._linear_models import Forecast, Levels, models_for
+from cbwk_jax.oracles._linear_models import Forecast, Kalman, Levels, models_for
 from cbwk_jax.oracles._noise import Noise, Squares, Steps
 from cbwk_jax.oracles._prior import is_reward, with_prior
-from cbwk_jax.oracles._units import influence, narrowing
+from cbwk_jax.oracles._rescaled import influence, narrowing
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 

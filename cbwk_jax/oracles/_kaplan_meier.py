@@ -6,22 +6,61 @@ none of the levels up to its own.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from cbwk_jax.core.arrays import select, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.messages import NINETY_PERCENT
+from cbwk_jax.core.protocols.messages import NINETY_PERCENT
 from cbwk_jax.oracles._forgetting import forgetting
-from cbwk_jax.oracles._win_rates import WinRates
 from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
 
 # The values' own weight against the rewards: in clicks if they could be chances, else in wins.
 _TRUSTED_CLICKS, _TRUSTED_VALUES = 4.0, 200.0
 _FADE = 0.9  # of an auction for each new one, so that early shares, which were guesses, give way
+
+
+def wilson_lower(successes: Array, trials: Array, z: float) -> Array:
+    """The lower end of Wilson's score interval of z deviations. It is 0 without trials."""
+    variance = jnp.maximum(successes * (trials - successes), 0.0) / jnp.maximum(trials, 1e-9)
+    margin = z * jnp.sqrt(variance + z**2 / 4)
+    return jnp.maximum(successes + z**2 / 2 - margin, 0.0) / (trials + z**2)
+
+
+def rising_lower_bound(successes: Array, trials: Array) -> Array:
+    """For a chance that never falls, from windows of 1, 2, 4 and more levels that end at each."""
+    z = 1.5 + 0.22 * math.log(len(trials))  # so that the best of many bounds still holds in 95%
+    best, width = wilson_lower(successes, trials, z), 1
+    while width < len(trials):
+        successes, trials = (x + jnp.pad(x, (width, 0))[:-width] for x in (successes, trials))
+        best, width = jnp.maximum(best, wilson_lower(successes, trials, z)), 2 * width
+    return lax.cummax(best)
+
+
+@component
+class WinRates:
+    """For each level, its `bids` and their `wins`, and the bounds that follow."""
+
+    bids: Array
+    wins: Array
+    lower: Array
+    upper: Array
+
+    @staticmethod
+    def unknown(n_levels: int) -> WinRates:
+        zeros = jnp.zeros(n_levels)
+        return WinRates(zeros, zeros, zeros, zeros + 1)
+
+    def after(self, arm: Array, has_won: Array, weight: Array) -> WinRates:
+        added = weight * (jnp.arange(len(self.bids)) == arm)
+        bids, wins = self.bids + added, self.wins + added * has_won
+        lower = rising_lower_bound(wins, bids)
+        upper = 1 - rising_lower_bound((bids - wins)[::-1], bids[::-1])[::-1]
+        return WinRates(bids, wins, jnp.minimum(lower, upper), jnp.maximum(lower, upper))
 
 
 @component

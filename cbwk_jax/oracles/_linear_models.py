@@ -10,17 +10,65 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from cbwk_jax.core.arrays import select, take
-from cbwk_jax.oracles._kalman import Kalman
+from cbwk_jax.core.arrays import select, take, total
+from cbwk_jax.oracles._root import Root
 from cbwk_jax.types import Task, component
 
+_MOST_BLOCKS, _LEAST_WIDTH = 4, 4
 # Prior standard deviations. Slopes are for features whose variances sum to 1.
 LEVEL, SLOPE = 0.3, 0.17
 ODDS = 0.1  # of the richest model against the linear one, before any data
 MANY_FEATURES = 20.0  # with so many, the odds are even that they explain nothing
 MOST_FOR_PRODUCTS = 8  # features; their products number half the square
+
+
+def _block_ends(start: int, end: int, most: int) -> list[int]:
+    n = np.clip((end - start) // _LEAST_WIDTH, 1, most)
+    return np.linspace(start, end, n + 1).astype(int)[1:].tolist()
+
+
+@component
+class Kalman:
+    """The last of the `means` is θ `[d]`, with covariance scale² · SSᵀ for the caller's scale.
+
+    One before it is the θ of a model with only the first block of features. The first block of a
+    triangular S is that smaller model's own root, so it needs no other.
+    """
+
+    means: list[Array]
+    root: Root
+
+    @staticmethod
+    def prior(deviations: list[float], leading: int | None = None) -> Kalman:
+        """It also fits the `leading` features alone, if that is given."""
+        d, root = len(deviations), jnp.diag(jnp.array(deviations, float))
+        if leading is None:
+            return Kalman([jnp.zeros(d)], Root.of(root, _block_ends(0, d, _MOST_BLOCKS)))
+        ends = [leading, *_block_ends(leading, d, _MOST_BLOCKS - 1)]
+        return Kalman([jnp.zeros(leading), jnp.zeros(d)], Root.of(root, ends))
+
+    def fitted(self, x: Array) -> list[Array]:
+        """Each model's θ·x, for `x` `[..., d]`."""
+        return [x[..., : len(mean)] @ mean for mean in self.means]
+
+    def variances(self, x: Array) -> list[Array]:
+        """Theirs, at a scale of 1."""
+        parts = [(w * w).sum(axis=-1) for w in self.root.whitened(x)]
+        return [parts[0], total(parts)][-len(self.means) :]
+
+    def absorb(self, x: Array, value: Array, variance: Array, scale: Array | float) -> Kalman:
+        """θ·x was seen as `value`, with this `variance`. A zero `scale` changes nothing."""
+        whitened = [scale * part for part in self.root.whitened(x)]
+        steps = [self.root.absorb(whitened, variance)]
+        if len(self.means) > 1:
+            steps.insert(0, Root(self.root.blocks[:1]).absorb(whitened[:1], variance))
+        each = zip(self.means, self.fitted(x), steps, strict=True)
+        means = [mean + gain * (scale * (value - fit) / v) for mean, fit, (_, gain, v) in each]
+        return Kalman(means, steps[-1][0])
+
 
 Forecast = tuple[Array, Array]  # a model's mean, and the variance of that belief
 

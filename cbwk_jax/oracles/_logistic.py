@@ -15,7 +15,7 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
 from cbwk_jax.oracles._least_squares import LeastSquares, need_features
 from cbwk_jax.oracles._prior import with_prior
-from cbwk_jax.oracles._units import rescaled
+from cbwk_jax.oracles._rescaled import rescaled
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
 
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.specs import HEADROOM
+from cbwk_jax.core.protocols.specs import HEADROOM
 from cbwk_jax.types import (
     Estimate,
     Observation,

@@ -25,7 +25,7 @@ from cbwk_jax.oracles._prior import (
     of_targets,
     starting_point,
 )
-from cbwk_jax.oracles._units import feature_sizes, influence, starting_coefficients
+from cbwk_jax.oracles._rescaled import feature_sizes, influence, starting_coefficients
 from cbwk_jax.types import (
     Estimate,
     Observation,

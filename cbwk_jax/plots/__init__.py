@@ -6,8 +6,7 @@ intervals of the mean.
 """
 
 from cbwk_jax.plots._across import frontier, growth, heat_map
-from cbwk_jax.plots._figures import save
-from cbwk_jax.plots._rounds import (
+from cbwk_jax.plots._by_round import (
     arm_shares,
     prices,
     queues,
@@ -17,6 +16,7 @@ from cbwk_jax.plots._rounds import (
     stopping,
     violation,
 )
+from cbwk_jax.plots._figures import save
 
 __all__ = [
     "arm_shares",

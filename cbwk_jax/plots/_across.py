@@ -10,7 +10,7 @@ import numpy as np
 
 from cbwk_jax.analysis.growth import growing
 from cbwk_jax.core.checks import choice
-from cbwk_jax.core.summaries import interval, objective, parameter_names, totals_of
+from cbwk_jax.core.intervals import interval, objective, parameter_names, totals_of
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, panels, style, wrapped
 from cbwk_jax.plots._picking import misses, picked, policy_names, title
 

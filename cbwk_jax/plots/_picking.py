@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cbwk_jax.core.constraints import USUALLY
-from cbwk_jax.core.summaries import share_met
+from cbwk_jax.core.intervals import share_met
+from cbwk_jax.core.protocols.constraints import USUALLY
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.auction import rounding_of
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.policies._compose import one_period
+from cbwk_jax.core.protocols.auction import rounding_of
 from cbwk_jax.policies._fixed import Unchanging
+from cbwk_jax.policies._shared.composed import one_period
 from cbwk_jax.types import (
     Decision,
     EarlyFeedback,

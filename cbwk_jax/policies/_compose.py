@@ -1,29 +1,33 @@
-"""A policy as oracles, a pacing rule that sets prices, and a selection rule that picks an arm."""
+"""`compose`, and showing a user's pacing and selection rules values divided by their scales."""
 
 from __future__ import annotations
 
-from dataclasses import field, replace
+from dataclasses import replace
 
-import jax.numpy as jnp
+import jax
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import if_played, select, take, total
-from cbwk_jax.core.component import derived
+from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.policies._learner import Learning, checked_learner
+from cbwk_jax.policies._in_unit_ranges import (
+    decision_times,
+    scaled_budget,
+    scaled_feedback,
+    scaled_observation,
+    scaled_problem,
+)
 from cbwk_jax.policies._pacing import Pacing
-from cbwk_jax.policies._refusals import Refusals
-from cbwk_jax.policies._selection import Argmax, Selection, Uniform, among, ties_to_null_arm
-from cbwk_jax.policies._soft import WithConstraints, gain_and_uses
+from cbwk_jax.policies._selection import ArmAndProbability, Selection
+from cbwk_jax.policies._shared.composed import composed
 from cbwk_jax.types import (
     Budget,
     Decision,
-    EarlyFeedback,
     Estimate,
     Feedback,
     Observation,
     Oracle,
+    Policy,
     Problem,
     QueueLaw,
     State,
@@ -31,151 +35,93 @@ from cbwk_jax.types import (
 )
 
 
-def posterior_draw(problem: Problem, estimate: Estimate, draws: Draws, scale: Array) -> Estimate:
-    """One draw, as the mean and both bounds. No cost is drawn below its range."""
-    drawn = estimate.sample(draws, scale)
-    least = jnp.minimum(problem.spec.ranges[1:, :1], estimate.mean[1:])
-    drawn = jnp.concatenate([drawn[:1], jnp.maximum(drawn[1:], least)])
-    return Estimate(drawn, drawn, drawn)
-
-
-def lagrangian(reward: Array, cost: Array, prices: Array) -> Array:
-    """r̂ − Σ λ č for each arm. With λ = Q/V this is AUPD's eq. 6, divided by V."""
-    return reward - total(price * row for price, row in zip(prices, cost, strict=True))
-
-
-def one_period(problem: Problem) -> Problem:
-    """⌈T/P⌉ rounds at the same rate."""
-    if problem.periods is None:
-        return problem
-    length = -(-problem.horizon // problem.periods)
-    budgets = problem.budgets * (length / problem.horizon)
-    return Problem(problem.spec, budgets, length, stop=problem.stop)
-
-
-def in_period(problem: Problem, round: Array) -> tuple[Problem, Array]:
-    """The problem and the round that a pacing rule sees. A shorter period starts at round 1."""
-    if problem.periods is None and problem.period_end is None:
-        return problem, round
-    period, left = one_period(problem), problem.rounds_left(round)
-    round = jnp.maximum(period.horizon - left, 0)
-    return replace(period, period_end=round + left), round
+def _scaled_estimate(estimate: Estimate, unit: Array) -> Estimate:
+    return jax.tree.map(lambda values: values / unit[:, None], estimate)
 
 
 @component
-class ComposedState:
-    learned: list[State]
-    pace: State
-    refusals: Refusals | None = field(default=None, kw_only=True)
-
-
-@component
-class Composed(Learning):
-    """In the first `warmup` rounds, if any, arms are uniform and the prices stand still.
-
-    A rule that `is_textbook` ignores refusals, and gives every tie to the first arm.
-    """
-
-    pacing: Pacing
-    selection: Selection
-    warmup: Array | None = None
-    sample: Array | None = None
-    is_textbook: bool = derived(False, is_static=True)
+class ScaledPacing(Pacing):
+    rule: Pacing
 
     @property
-    def takes_constraints(self) -> bool:
-        return self.pacing.takes_constraints
-
-    def _rule(self, problem: Problem) -> Pacing:
-        return WithConstraints(self.pacing) if problem.spec.constraints else self.pacing
+    def takes_constraints(self) -> bool:  # type: ignore[override]
+        return self.rule.takes_constraints
 
     def check(self, problem: Problem) -> None:
-        self.learner.check(problem)
-        self._rule(problem).check(one_period(problem))
+        self.rule.check(problem)
 
-    def init(self, problem: Problem, draws: Draws) -> ComposedState:
-        learned = self.learner.init(problem, draws)
-        pace = self._rule(problem).init(one_period(problem))
-        refusals = None if self.is_textbook else Refusals.start(problem)
-        return ComposedState(learned, pace, refusals=refusals)
+    def init(self, problem: Problem) -> State:
+        return self.rule.init(scaled_problem(problem))
 
-    def decide(
-        self, problem: Problem, state: ComposedState, observation: Observation, draws: Draws
-    ) -> Decision:
-        estimate = self.learner.predict(problem, state.learned, observation)
-        hidden, believed = hide_means(observation), estimate
-        if self.sample is not None:
-            believed = posterior_draw(problem, estimate, draws, self.sample)
-        period, round = in_period(problem, observation.round)
-        reward, cost = self._rule(problem).outlook(
-            period, state.pace, replace(hidden, round=round), believed
-        )
-        prices = self._rule(problem).prices(period, state.pace)
-        scores = lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
-        if not self.is_textbook:
-            scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
-        if state.refusals is not None:
-            known = problem.spec, observation, scores, cost
-            hidden = replace(hidden, available=state.refusals.worth_asking(*known))
-        scores = among(hidden.available, scores)
-        choice = self.selection.choose(problem, hidden, scores, estimate, draws)
-        if self.warmup is not None:
-            at_random = Uniform().choose(problem, hidden, scores, estimate, draws)
-            choice = select(observation.round < self.warmup, at_random, choice)
-        arm, probability = choice
-        index = jnp.clip(arm, 0, len(scores) - 1)
-        return Decision(arm, take(reward, index), take(cost.T, index), probability)
+    def prices(self, problem: Problem, state: State) -> Array:
+        unit = problem.spec.scales
+        return self.rule.prices(scaled_problem(problem), state) * unit[0] / unit[1:]
 
-    def advance(
+    def update(
         self,
         problem: Problem,
-        state: ComposedState,
+        state: State,
         observation: Observation,
         decision: Decision,
-        feedback: EarlyFeedback,
-    ) -> tuple[ComposedState, None]:
-        period, round = in_period(problem, observation.round)
-        seen, known = (
-            replace(hide_means(observation), round=round),
-            Feedback(feedback.reward, feedback.cost),
-        )
-        pace = self._rule(problem).update(period, state.pace, seen, decision, known)
-        if self.warmup is not None:
-            pace = select(observation.round < self.warmup, state.pace, pace)
-        pace, refusals = if_played(feedback.played, pace, state.pace), state.refusals
-        refusals = refusals and refusals.after(problem, observation, decision, feedback)
-        return replace(state, pace=pace, refusals=refusals), None
+        feedback: Feedback,
+    ) -> State:
+        unit = problem.spec.scales
+        seen, chosen = scaled_observation(observation, unit), decision_times(decision, 1 / unit)
+        heard = scaled_feedback(feedback, unit)
+        return self.rule.update(scaled_problem(problem), state, seen, chosen, heard)
 
-    def replan(self, problem: Problem, state: ComposedState, budget: Budget) -> ComposedState:
-        period, round = in_period(problem, budget.round)
-        pace = self._rule(problem).replan(period, state.pace, replace(budget, round=round))
-        return replace(state, pace=pace)
+    def outlook(
+        self, problem: Problem, state: State, observation: Observation, estimate: Estimate
+    ) -> tuple[Array, Array]:
+        unit = problem.spec.scales
+        seen, believed = scaled_observation(observation, unit), _scaled_estimate(estimate, unit)
+        reward, costs = self.rule.outlook(scaled_problem(problem), state, seen, believed)
+        return reward * unit[0], costs * unit[1:, None]
 
-    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return problem.period_starts if self.pacing.replans_each_period else ()
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        return self.rule.replan(scaled_problem(problem), state, scaled_budget(budget, problem))
 
-    def recorded(self, problem: Problem, state: ComposedState) -> dict[str, Array]:
-        return self._rule(problem).recorded(one_period(problem), state.pace)
+    @property
+    def replans_each_period(self) -> bool:
+        return self.rule.replans_each_period
 
-    def prices(self, problem: Problem, state: ComposedState) -> Array:
-        return self._rule(problem).prices(one_period(problem), state.pace)
+    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
+        return self.rule.recorded(scaled_problem(problem), state)
 
-    def queue(self, problem: Problem, state: ComposedState) -> Array:
-        return self._rule(problem).queue(one_period(problem), state.pace)
+    def queue(self, problem: Problem, state: State) -> Array:
+        if type(self.rule).queue is Pacing.queue:
+            return self.prices(problem, state)
+        return self.rule.queue(scaled_problem(problem), state) * problem.spec.scales[1:]
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        law = self._rule(problem).queue_law(one_period(problem))
-        if law is None or self.warmup is None:
-            return law
-        return QueueLaw(law.gain, law.target, jnp.asarray(self.warmup))
+        if (law := self.rule.queue_law(scaled_problem(problem))) is None:
+            return None
+        unit = problem.spec.scales
+        is_prices = type(self.rule).queue is Pacing.queue
+        gain = law.gain * unit[0] / unit[1:] ** 2 if is_prices else law.gain
+        return QueueLaw(gain, law.target * unit[1:], law.start)
 
 
-def hide_means(observation: Observation) -> Observation:
-    """The observation without the true means, which are for the `exact` oracle alone."""
-    return replace(observation, means=None)
+@component
+class ScaledSelection(Selection):
+    rule: Selection
+
+    def choose(
+        self,
+        problem: Problem,
+        observation: Observation,
+        scores: Array,
+        estimate: Estimate,
+        draws: Draws,
+    ) -> ArmAndProbability:
+        unit = problem.spec.scales
+        seen, believed = scaled_observation(observation, unit), _scaled_estimate(estimate, unit)
+        scores /= problem.spec.objective_scale
+        return self.rule.choose(scaled_problem(problem), seen, scores, believed, draws)
 
 
-def composed(
+@factory
+def compose(
     oracle: Oracle,
     pacing: Pacing,
     *,
@@ -183,14 +129,28 @@ def composed(
     cost_oracle: Oracle | None = None,
     warmup: int | None = None,
     sample: float | None = None,
-    units: str = "ranges",
-) -> Composed:
-    """In raw `units` a published rule is left exactly as it was published."""
-    return Composed(
-        checked_learner(oracle, cost_oracle),
-        checks.kind("pacing", pacing, Pacing, "a subclass of policies.Pacing"),
-        checks.kind("selection", selection or Argmax(), Selection, "a subclass of Selection"),
-        checks.optional_number("warmup", warmup, at_least=0),
-        checks.optional_number("sample", sample, at_least=0),
-        is_textbook=not checks.is_scaled(units),
+    units: str = "raw",
+) -> Policy:
+    """Build a policy from parts: each round it scores arms by reward − prices · cost.
+
+    Args:
+        oracle: Models reward, and costs too unless `cost_oracle` is given.
+        pacing: Sets the prices.
+        selection: Turns scores into an arm. By default the best, with ties to the lowest, unless
+            that arm would spend and ties with the null arm.
+        cost_oracle: Models costs.
+        warmup: Play this many rounds uniformly first, with the prices frozen.
+        sample: Score a draw from the oracle's posterior, at this multiple of its deviation, in
+            place of its means and bounds. A `Selection` can also call `estimate.sample` itself.
+        units: With `"raw"` your `pacing` and `selection` see values as they are, so that a price
+            of 1.5 means 1.5. With `"ranges"` they see each divided by its scale, as the built-in
+            rules do, which suits a rule written for values from 0 to 1. Prices and a queue of costs
+            are still reported in your units.
+    """
+    policy = composed(
+        oracle, pacing, selection=selection, cost_oracle=cost_oracle, warmup=warmup, sample=sample
     )
+    if not checks.is_scaled(units):
+        return policy
+    chooser = policy.selection if selection is None else ScaledSelection(selection)
+    return replace(policy, pacing=ScaledPacing(pacing), selection=chooser)

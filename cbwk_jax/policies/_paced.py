@@ -10,9 +10,9 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import total
 from cbwk_jax.core.description import factory
-from cbwk_jax.policies._compose import composed
 from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._selection import BestAffordable
+from cbwk_jax.policies._shared.composed import composed
 from cbwk_jax.types import (
     Budget,
     Decision,

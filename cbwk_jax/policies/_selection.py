@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core.arrays import any_of, first_largest, take
-from cbwk_jax.core.component import derived
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.policies._scales import units
-from cbwk_jax.types import Estimate, Observation, Problem, Spec, component, static
+from cbwk_jax.types import Estimate, Observation, Problem, Spec, component
 
-Choice = tuple[Array, Array]
+ArmAndProbability = tuple[Array, Array]
 
 
 class Selection(ABC):
@@ -56,7 +53,7 @@ def ties_to_null_arm(spec: Spec, scores: Array, costs: Array) -> Array:
     return jnp.where((scores == 0) & any_of(costs > 0), -1e-30, scores)
 
 
-def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> Choice:
+def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> ArmAndProbability:
     """Draw an arm, or -1 if a probability is NaN. Even with rounding, it is `allowed`."""
     running = probabilities.cumsum()
     arm = (running[:-1] < draws.uniform("action") * running[-1]).sum(dtype=jnp.int32)
@@ -65,38 +62,10 @@ def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> 
     return jnp.where(jnp.isnan(running[-1]), -1, arm), take(probabilities, arm)
 
 
-def any_allowed(allowed: Array, draws: Draws, stream: str) -> Choice:
+def any_allowed(allowed: Array, draws: Draws, stream: str) -> ArmAndProbability:
     """Uniformly. If all arms are allowed, it is the one that `draws.integers` gives."""
     n = jnp.maximum(allowed.sum(), 1)
     return (allowed.cumsum()[:-1] <= draws.integers(stream, n)).sum(dtype=jnp.int32), 1 / n
-
-
-def scaled_gaps(scores: Array, gamma: Array | float, available: Array | None) -> Array:
-    """γ·gap, which is ∞ for an arm that is not available even if γ is 0."""
-    gaps = gamma * (scores.max() - scores)
-    return gaps if available is None else jnp.where(available, gaps, jnp.inf)
-
-
-def inverse_gap_weights(
-    scores: Array, gamma: Array | float, available: Array | None = None
-) -> Array:
-    """1/(A + γ·gap) for each arm but the best, which gets the rest (SquareCBwK)."""
-    is_best = jnp.arange(len(scores)) == first_largest(scores)
-    n = len(scores) if available is None else available.sum()
-    others = jnp.where(is_best, 0.0, 1 / (n + scaled_gaps(scores, gamma, available)))
-    return jnp.where(is_best, 1 - others.sum(), others)
-
-
-def log_barrier_weights(
-    scores: Array, gamma: Array | float, available: Array | None = None
-) -> Array:
-    """1/(ν + γ·gap), with ν in [1, A] such that they sum to 1 (LagrangeCBwLC)."""
-    gaps, nu = scaled_gaps(scores, gamma, available), jnp.ones(())
-    for _ in range(6):  # Newton's method on 1/Σp, which is concave and nearly linear in ν
-        weights = 1 / (nu + gaps)
-        nu += (weights.sum() - 1) * weights.sum() / (weights * weights).sum()
-    weights = 1 / (nu + gaps)
-    return weights / weights.sum()
 
 
 def affordable(
@@ -114,29 +83,6 @@ def spendable(problem: Problem, observation: Observation) -> Array:
     return jnp.maximum(observation.remaining, 0.0) if problem.spec.delays else observation.remaining
 
 
-def regression_error(spec: Spec, rounds: int) -> float:
-    """U = d ln T, the order of a linear model's summed squared errors."""
-    return max(spec.n_features, 1) * max(math.log(rounds), 1)
-
-
-def default_gamma(problem: Problem) -> float:
-    """γ = 2√(AT/U), as in the SquareCBwK authors' code."""
-    spec, horizon = problem.spec, problem.horizon
-    return 2 * math.sqrt(spec.n_actions * horizon / regression_error(spec, horizon))
-
-
-def square_cbwk_gamma(spec: Spec, horizon: int, z: Array) -> Array:
-    """γ = √(AT/(U + z²KU + 4 ln 2T)) (Han et al., Theorem A.1; Theorem 3.1 has z = T/B + 1)."""
-    errors = regression_error(spec, horizon) * (1 + z**2 * spec.n_resources)
-    return jnp.sqrt(spec.n_actions * horizon / (errors + 4 * math.log(2 * horizon)))
-
-
-def lagrange_cbwlc_gamma(spec: Spec, horizon: int, share: Array) -> Array:
-    """γ = (B/T) √(AT/((K + 2)U)) (Slivkins et al., Theorem 14, where time is a resource too)."""
-    errors = (spec.n_prices + 2) * regression_error(spec, horizon)
-    return share * math.sqrt(spec.n_actions * horizon / errors)
-
-
 @component
 class Argmax(Selection):
     def choose(
@@ -146,7 +92,7 @@ class Argmax(Selection):
         scores: Array,
         estimate: Estimate,
         draws: Draws,
-    ) -> Choice:
+    ) -> ArmAndProbability:
         return first_largest(scores), jnp.ones(())
 
 
@@ -159,51 +105,10 @@ class Uniform(Selection):
         scores: Array,
         estimate: Estimate,
         draws: Draws,
-    ) -> Choice:
+    ) -> ArmAndProbability:
         if (available := observation.available) is None:
             return draws.integers("action", len(scores)), jnp.full((), 1 / len(scores))
         return any_allowed(available, draws, "action")
-
-
-@component
-class InverseGap(Selection):
-    gamma: Array | None
-    is_scaled: bool = static(default=False)
-    as_published: bool = derived(False, is_static=True)
-
-    def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
-        return inverse_gap_weights(scores, gamma, available)
-
-    def published_gamma(self, problem: Problem, share: Array) -> Array:
-        return square_cbwk_gamma(problem.spec, problem.horizon, 1 / share + 1)
-
-    def _gamma(self, problem: Problem) -> Array:
-        if self.gamma is not None:
-            return self.gamma
-        reward_unit, cost_units = units(problem, self.is_scaled)
-        if not self.as_published:
-            return default_gamma(problem) / reward_unit
-        return self.published_gamma(problem, (problem.rate / cost_units).min()) / reward_unit
-
-    def choose(
-        self,
-        problem: Problem,
-        observation: Observation,
-        scores: Array,
-        estimate: Estimate,
-        draws: Draws,
-    ) -> Choice:
-        gamma, available = self._gamma(problem), observation.available
-        return sample(self.weights(scores, gamma, available), draws, available)
-
-
-@component
-class LogBarrier(InverseGap):
-    def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
-        return log_barrier_weights(scores, gamma, available)
-
-    def published_gamma(self, problem: Problem, share: Array) -> Array:
-        return lagrange_cbwlc_gamma(problem.spec, problem.horizon, jnp.minimum(share, 1.0))
 
 
 @component
@@ -215,6 +120,6 @@ class BestAffordable(Selection):
         scores: Array,
         estimate: Estimate,
         draws: Draws,
-    ) -> Choice:
+    ) -> ArmAndProbability:
         left, available = spendable(problem, observation), observation.available
         return first_largest(affordable(scores, estimate.mean[1:], left, available)), jnp.ones(())

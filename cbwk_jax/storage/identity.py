@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cbwk_jax.core.description import Default
-from cbwk_jax.core.traces import digest
+from cbwk_jax.core.program_hashes import digest
 
 
 def are_equal(first: str | None, second: str | None) -> bool:

@@ -13,13 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from cbwk_jax.benchmarks.kinds import BenchmarkSpec
 from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.benchmarks.solving import mean_outcomes, solve
-from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.core.version import VERSION
-from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine.choice import Runner, choose_runner
 from cbwk_jax.engine.job import Job
+from cbwk_jax.runners import devices as placing
+from cbwk_jax.runners.choice import Runner, choose_runner
 from cbwk_jax.sweeps.dataset import RECORDED, Batch
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.reducing import play_reduced

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cbwk_jax.core.intervals import budget_labels, with_violations
 from cbwk_jax.core.labels import action_labels, resource_labels, spelled
-from cbwk_jax.core.summaries import budget_labels, with_violations
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.sweeps.grids import Variant, candidates
 from cbwk_jax.types import Spec

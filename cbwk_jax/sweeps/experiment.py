@@ -9,20 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax.benchmarks.specs import BenchmarkSpec
+from cbwk_jax.benchmarks.kinds import BenchmarkSpec
 from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.description import description
 from cbwk_jax.core.draws import STREAM_VERSION, Draws
 from cbwk_jax.core.labels import resource_labels
-from cbwk_jax.core.traces import traced_hash
+from cbwk_jax.core.program_hashes import traced_hash
 from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
 from cbwk_jax.engine.job import Job, as_given
 from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.engine.segments import between_rounds, schedule
-from cbwk_jax.storage import identity, migrations
-from cbwk_jax.storage.former_learners import ranges_with_headroom, with_todays_beta
-from cbwk_jax.storage.manifest import Manifest
+from cbwk_jax.migrations import formats
+from cbwk_jax.migrations.former_learners import ranges_with_headroom, with_todays_beta
+from cbwk_jax.storage import identity
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
+from cbwk_jax.sweeps.manifest import Manifest
 from cbwk_jax.types import Environment, Policy
 
 
@@ -90,19 +91,19 @@ class Experiment:
 
     def other_settings(self, earlier: Manifest) -> list[str]:
         stored, is_by_class = earlier["experiment"], earlier["format"] < 4
-        now = migrations.described_by_class(self._contents()) if is_by_class else self.described()
+        now = formats.described_by_class(self._contents()) if is_by_class else self.described()
         if earlier["format"] < 6:
             widened = ranges_with_headroom(stored, now, self.job.env.spec)
             stored = with_todays_beta(stored, now) | widened
         if is_by_class:
-            return migrations.differences_by_class(stored, self._contents())
+            return formats.differences_by_class(stored, self._contents())
         return identity.differences(stored, now)
 
     def as_first_played(self, earlier: Manifest) -> Experiment | None:
         """What the same call meant when the folder was stored, if that was something else."""
         if "scales" in earlier["labels"] or not self.other_settings(earlier):
             return None
-        variants = [variant.changed_by(migrations.with_first_defaults) for variant in self.variants]
+        variants = [variant.changed_by(formats.with_first_defaults) for variant in self.variants]
         first = replace(self, variants=variants)
         return None if first.other_settings(earlier) else first
 

@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.benchmarks.programs import Solution
-from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine.choice import Runner
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome, curve_rounds
+from cbwk_jax.runners import devices as placing
+from cbwk_jax.runners.choice import Runner
 from cbwk_jax.sweeps.dataset import PER_TRIAL, RECORDED, REFERENCE_TRIALS, Batch, reference_points
 from cbwk_jax.types import Constraints
 

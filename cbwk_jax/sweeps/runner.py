@@ -14,20 +14,21 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from cbwk_jax.benchmarks.kinds import BenchmarkSpec
 from cbwk_jax.benchmarks.solving import check_benchmark
-from cbwk_jax.benchmarks.specs import BenchmarkSpec
 from cbwk_jax.core import checks
-from cbwk_jax.engine import devices as placing
-from cbwk_jax.engine.choice import ENGINES
 from cbwk_jax.engine.empty_budgets import check_empty_budgets
 from cbwk_jax.engine.job import Job, check_policy
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.storage import identity, manifest, migrations
-from cbwk_jax.storage.manifest import Manifest
-from cbwk_jax.sweeps import batches, dataset, replay, store, tuning
+from cbwk_jax.migrations import formats
+from cbwk_jax.runners import devices as placing
+from cbwk_jax.runners.choice import ENGINES
+from cbwk_jax.storage import identity
+from cbwk_jax.sweeps import batches, dataset, manifest, spot_check, sweep_folder, tuning
 from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.experiment import Experiment, another_experiment
 from cbwk_jax.sweeps.grids import Variant, candidates
+from cbwk_jax.sweeps.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class SweepRunner:
             found = experiment.other_settings(self.earlier)
             if found := found or experiment.edits(self.earlier, self.wanted["programs"]):
                 raise ValueError(f"{folder} {another_experiment(found)}")
-            self.stored = store.read_batches(folder, self.earlier)
+            self.stored = sweep_folder.read_batches(folder, self.earlier)
             self._check_stored(folder, experiment.has_users_code)
         elif not any(variant.tuning for variant in variants):
             _ = self._plan  # an engine's refusal, or a lack of memory, is known at once
@@ -157,8 +158,8 @@ class SweepRunner:
         if not self.stored or (is_same and not has_users_code):
             return ""
         padded, labels = replace(self.job, n_trials=self._plan[1]), self.wanted["labels"]
-        is_suspect = (has_users_code or migrations.may_play_otherwise(self.stored)) and not is_same
-        found = replay.difference(self.stored, self._play, padded, labels, is_suspect)
+        is_suspect = (has_users_code or formats.may_play_otherwise(self.stored)) and not is_same
+        found = spot_check.difference(self.stored, self._play, padded, labels, is_suspect)
         return found and another_experiment([found])
 
     def _fluid_values(self, start: int, end: int) -> Any:
@@ -178,10 +179,8 @@ class SweepRunner:
                 )
         named = {variant.name: variant.policy for variant in self.variants}
         fault = (
-            (self._has_first_defaults and migrations.FIRST_DEFAULTS)
-            or migrations.outdated_results(
-                earlier, self.stored, self.job, named, self._fluid_values
-            )
+            (self._has_first_defaults and formats.FIRST_DEFAULTS)
+            or formats.outdated_results(earlier, self.stored, self.job, named, self._fluid_values)
             or self._replayed_difference(has_users_code)
         )
         # With no code of the user's in it, a release made the change, and the folder still opens.
@@ -193,7 +192,7 @@ class SweepRunner:
     def run(self, bar: Any) -> tuple[Manifest, list[Batch]]:
         """Play and store what is missing. Each new trial advances the `bar`."""
         padded, wanted, done = replace(self.job, n_trials=self._plan[1]), self.wanted, self.done
-        made_by = batches.made_by(self.devices, migrations.CORRECTIONS)
+        made_by = batches.made_by(self.devices, formats.CORRECTIONS)
         stamp = {"made_by": made_by, "experiment": wanted["id"]}
         kept_from, adds = self._kept_from, self.adds
         with contextlib.ExitStack() as stack:
@@ -201,7 +200,7 @@ class SweepRunner:
             if self.folder and adds and leads(self.devices):
                 found, extended = len(self.stored), manifest.extended(self.earlier, wanted)
                 write = stack.enter_context(
-                    store.writing(self.folder, self.earlier, found, extended)
+                    sweep_folder.writing(self.folder, self.earlier, found, extended)
                 )
             for start, end in self._missing:
                 batch = self._play(padded, start, end) | {k: np.array(v) for k, v in stamp.items()}

@@ -16,10 +16,10 @@ from cbwk_jax.core.labels import by_resource
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.storage import lock
 from cbwk_jax.sweeps import cells, dataset, study_folder
-from cbwk_jax.sweeps.cautions import warn_of_edges, warn_of_flags
 from cbwk_jax.sweeps.cells import Cell
 from cbwk_jax.sweeps.grids import Variant, expand
 from cbwk_jax.sweeps.runner import Options, SweepRunner, leads, progress_bar
+from cbwk_jax.sweeps.sweep import warn_of_edges, warn_of_flags
 from cbwk_jax.types import Environment, Policy
 
 if TYPE_CHECKING:

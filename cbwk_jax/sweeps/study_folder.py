@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cbwk_jax.core.files import written_whole
-from cbwk_jax.storage import manifest
-from cbwk_jax.sweeps import cells, store
+from cbwk_jax.sweeps import cells, manifest, sweep_folder
 from cbwk_jax.sweeps.cells import Cell
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ def load(folder: Path) -> tuple[xr.Dataset | None, int]:
     index = read(folder)
     places, n_wanted = budget_places(index), sum(cell["n_trials"] for cell in index["cells"])
     begun = (cell for cell in places if (cell_folder(folder, cell) / manifest.NAME).exists())
-    found = {cell: store.load(cell_folder(folder, cell))[0] for cell in begun}
+    found = {cell: sweep_folder.load(cell_folder(folder, cell))[0] for cell in begun}
     sweeps = {cell: sweep for cell, sweep in found.items() if sweep is not None}
     envs, horizons = list(dict.fromkeys(env for env, _ in places)), sorted({t for _, t in places})
     return cells.joined(sweeps, places, envs, horizons) if sweeps else None, n_wanted

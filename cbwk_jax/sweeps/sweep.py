@@ -8,15 +8,42 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cbwk_jax.core.intervals import flagged
 from cbwk_jax.engine.job import budgets_by_name, checked_job
-from cbwk_jax.sweeps import dataset, store, study_folder
-from cbwk_jax.sweeps.cautions import warn_of_edges, warn_of_flags
+from cbwk_jax.sweeps import dataset, study_folder, sweep_folder
 from cbwk_jax.sweeps.grids import Grid, Tuning, expand
 from cbwk_jax.sweeps.runner import Options, SweepRunner, progress_bar
 from cbwk_jax.types import Constraint, Environment, Policy
 
 if TYPE_CHECKING:
     import xarray as xr
+
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def warn_of_flags(results: xr.Dataset) -> None:
+    if n_flagged := int(flagged(results).sum()):
+        warnings.warn(
+            f"{n_flagged} of {results.finite.size} runs went non-finite; `finite` flags them, "
+            "their reward is NaN, and the mean curves leave them out",
+            stacklevel=3,
+        )
+
+
+def warn_of_edges(results: xr.Dataset) -> None:
+    if results.get("on_edge") is None or results.get("choice") is None:
+        return
+    for name in results.policy.values.tolist():
+        own = results.sel(policy=name)
+        if len(choices := own.choice.values[own.on_edge.values != ""]):
+            warnings.warn(
+                f"tune chose the edge of the grid for {name!r} in {len(choices)} of "
+                f"{own.choice.size} cells, as with {choices[0]}; a wider grid may do better. "
+                "`on_edge` names the parameters",
+                stacklevel=3,
+            )
 
 
 def sweep(
@@ -83,7 +110,7 @@ def load(folder: str | os.PathLike[str]) -> xr.Dataset:
     """
     path = Path(folder).expanduser()
     is_study = (path / study_folder.NAME).exists()
-    results, n_wanted = study_folder.load(path) if is_study else store.load(path)
+    results, n_wanted = study_folder.load(path) if is_study else sweep_folder.load(path)
     n_done = 0 if results is None else results.attrs["n_trials_done"]
     kind = "study" if is_study else "sweep"
     state = f"the {kind} in {path} is unfinished: it holds {n_done} of {n_wanted} trials"

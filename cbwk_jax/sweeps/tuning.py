@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.constraints import USUALLY
-from cbwk_jax.core.summaries import half_width
+from cbwk_jax.core.intervals import half_width
+from cbwk_jax.core.protocols.constraints import USUALLY
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome
 from cbwk_jax.sweeps import batches

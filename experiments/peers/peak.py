@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from cbwk_jax.core.machine import usable_cores
-from cbwk_jax.kernel import native
-from cbwk_jax.kernel.ir import Value, Writer
+from cbwk_jax.kernel.cpu import native
+from cbwk_jax.kernel.rendering.ir import Value, Writer
 
 PASSES = 100_000_000
 

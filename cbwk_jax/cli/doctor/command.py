@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cbwk_jax.cli import output
-from cbwk_jax.cli.doctor.runner import run_steps
+from cbwk_jax.cli.doctor.isolation import run_steps
 from cbwk_jax.core import checks
 from cbwk_jax.core.files import written_whole
 

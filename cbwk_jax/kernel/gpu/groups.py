@@ -25,11 +25,11 @@ from cbwk_jax.kernel.gpu.warps import (
     those_that_fit,
 )
 from cbwk_jax.kernel.graph import Node, Shape
-from cbwk_jax.kernel.ir import Value, constant, i64
-from cbwk_jax.kernel.memory import Index, Store, Term, flat
-from cbwk_jax.kernel.plan import Buffer, Plan
-from cbwk_jax.kernel.render import Tile
-from cbwk_jax.kernel.strided import Strided
+from cbwk_jax.kernel.planning.plan import Buffer, Plan
+from cbwk_jax.kernel.rendering.ir import Value, constant, i64
+from cbwk_jax.kernel.rendering.memory import Index, StoredArray, Term, flat
+from cbwk_jax.kernel.rendering.render import Tile
+from cbwk_jax.kernel.rendering.strided import Strided
 
 _ACCUMULATORS = 32
 
@@ -92,7 +92,7 @@ class InGroups(InWarps):
     def _is_copied(self, buffer: Buffer) -> bool:
         return buffer in self._near
 
-    def _move(self, x: Node, source: Store, target: Store) -> None:
+    def _move(self, x: Node, source: StoredArray, target: StoredArray) -> None:
         for tile in self._independent_tiles(x.shape, 4):
             values = source.load(self.w, [flat(index, source.shape) for index in tile])
             for index, value in zip(tile, values, strict=True):

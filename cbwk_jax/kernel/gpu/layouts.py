@@ -9,7 +9,7 @@ from cbwk_jax.kernel.gpu.picks import with_picks_recomputed
 from cbwk_jax.kernel.gpu.threads import InThreads
 from cbwk_jax.kernel.gpu.warps import WARP, InWarps
 from cbwk_jax.kernel.graph import Graph
-from cbwk_jax.kernel.plan import Plan
+from cbwk_jax.kernel.planning.plan import Plan
 
 GROUPS = 1, 4, 8, 16, WARP
 MANY_RUNS = 2048  # fewer leave a card idle unless each takes a whole warp

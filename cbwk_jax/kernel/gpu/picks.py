@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cbwk_jax.kernel import graph as g
-from cbwk_jax.kernel.fusion import axis_in
 from cbwk_jax.kernel.graph import Axis, Body, Graph, Node
-from cbwk_jax.kernel.indexing import from_the_table
-from cbwk_jax.kernel.maths import clamp
+from cbwk_jax.kernel.lowering.indexing import from_the_table
+from cbwk_jax.kernel.lowering.maths import clamp
+from cbwk_jax.kernel.planning.fusion import axis_in
 
 _FEWEST_ROWS = 4  # with fewer, keeping them costs less
 _DEEPEST = 60  # operations to go back through, which is done by recursion

@@ -22,11 +22,11 @@ from cbwk_jax.kernel.gpu.warps import (
     those_that_fit,
 )
 from cbwk_jax.kernel.graph import Node
-from cbwk_jax.kernel.ir import Writer
-from cbwk_jax.kernel.memory import Index, Store
-from cbwk_jax.kernel.plan import Buffer, Plan
-from cbwk_jax.kernel.render import unrolled_runs
-from cbwk_jax.kernel.strided import Strided
+from cbwk_jax.kernel.planning.plan import Buffer, Plan
+from cbwk_jax.kernel.rendering.ir import Writer
+from cbwk_jax.kernel.rendering.memory import Index, StoredArray
+from cbwk_jax.kernel.rendering.render import unrolled_runs
+from cbwk_jax.kernel.rendering.strided import Strided
 
 _ACCUMULATORS, _STATE_REGISTERS = 96, 112  # of a thread's 255
 _LARGEST_UNROLLED = 256  # elements of an array
@@ -130,7 +130,7 @@ class InThreads(InWarps):
         """Inputs lie a run to a row, so there each thread's access touches a line of its own."""
         return buffer in self._busy
 
-    def _move(self, x: Node, source: Store, target: Store) -> None:
+    def _move(self, x: Node, source: StoredArray, target: StoredArray) -> None:
         n, size = x.size, self.plain_tile
         for places in unrolled_runs(n, size) if n <= _LARGEST_UNROLLED else self._runs(n, size, []):
             for place, value in zip(places, source.load(self.w, places), strict=True):

@@ -14,11 +14,11 @@ import math
 from collections.abc import Callable
 
 from cbwk_jax.kernel.graph import Node, literal
-from cbwk_jax.kernel.ir import Value, Writer, i64
-from cbwk_jax.kernel.memory import Index, Registers, Store
-from cbwk_jax.kernel.plan import SMALL, Buffer, Plan, lifetimes, overlaid
-from cbwk_jax.kernel.render import Renderer
-from cbwk_jax.kernel.strided import Strided
+from cbwk_jax.kernel.planning.plan import SMALL, Buffer, Plan, lifetimes, overlaid
+from cbwk_jax.kernel.rendering.ir import Value, Writer, i64
+from cbwk_jax.kernel.rendering.memory import Index, Registers, StoredArray
+from cbwk_jax.kernel.rendering.render import Renderer
+from cbwk_jax.kernel.rendering.strided import Strided
 
 WARP = 32
 WORD, WIDEST_LOAD = 4, 16  # bytes: a bank of shared memory, and the alignment of XLA's arrays
@@ -101,7 +101,7 @@ class InWarps(Renderer):
         """Whether an input is worked on in a copy, and not where it lies."""
         raise NotImplementedError
 
-    def _move(self, x: Node, source: Store, target: Store) -> None:
+    def _move(self, x: Node, source: StoredArray, target: StoredArray) -> None:
         """Between an input and its copy."""
         raise NotImplementedError
 

@@ -1,0 +1,1 @@
+"""What an agent has spent, holds and has counted."""

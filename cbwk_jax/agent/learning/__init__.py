@@ -1,0 +1,1 @@
+"""An agent's policy: compiling it, and what it is taught."""

@@ -1,0 +1,145 @@
+"""A compiled policy: plain Python values go in and out, and each step is one native call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from cbwk_jax.agent.config import AgentConfig
+from cbwk_jax.agent.learning import transitions
+from cbwk_jax.agent.learning.transitions import AgentState, Exploration, Moment, Request
+from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.program_hashes import program_hash
+from cbwk_jax.engine.segments import due_rounds
+from cbwk_jax.engine.steps import sample_targets
+from cbwk_jax.runners.cpu.in_place import PackedBuffer, blank, bound, on_host, stage_of
+from cbwk_jax.types import Decision, EarlyFeedback, Policy
+
+
+class CompiledPolicy:
+    """`policy` is the caller's, and `live` is the same with its oracles wrapped for an agent."""
+
+    def __init__(
+        self, policy: Policy, live: Policy, config: AgentConfig, has_first_defaults: bool
+    ) -> None:
+        self.policy, self.has_first_defaults = policy, has_first_defaults
+        problem = config.problem()
+        spec, whole, flag = problem.spec, np.int32(0), np.bool_(False)
+        each, mask = np.zeros(spec.n_resources), np.zeros(spec.n_actions, bool)
+        features = np.zeros(config.features_shape)
+        kinds: list[Any] = [
+            (Request, features, mask, mask),
+            (
+                Moment,
+                whole,
+                whole,
+                whole,
+                each,
+                np.zeros(3 + len(each)) if spec.constraints else None,
+            ),
+            (Decision, whole, 0.0, each, 0.0),
+            (EarlyFeedback, 0.0, each, flag, flag),
+        ]
+        self.request, self.moment, self.decision, self.feedback = buffers = [
+            PackedBuffer(kind(*fields)) for kind, *fields in kinds
+        ]
+        problem = replace(problem, greatest_cost=np.full((len(each), spec.n_arms), np.inf))  # type: ignore[arg-type]
+        self.usual_costs, self.explored, exploration = None, None, None
+        if config.explore:
+            self.usual_costs = PackedBuffer(np.zeros((spec.n_resources, spec.n_arms)))
+            self.explored = PackedBuffer(np.zeros(spec.n_arms))
+            exploration = Exploration(on_host(config.explore), self.usual_costs.arrays)
+        given: Any = (
+            *on_host((live, problem, np.uint32(config.seed))),
+            exploration,
+            on_host(each + 1),
+        )
+        agent = AgentState(*given, *(x.arrays for x in buffers))
+        agent = replace(agent, explored=self.explored.arrays if self.explored else None)
+        state, sample = transitions.later_shapes.eval_shape(abstract(agent))
+        self.sample, self.features = PackedBuffer(sample), np.asarray(agent.request.features)
+        self.masks = self.request.memory[self.features.nbytes :]
+        self.agent = agent = replace(agent, state=blank(state), sample=self.sample.arrays)
+        self.is_capped = True  # as it may be after a load
+
+        self.targets, self.sees_row = sample_targets(live, problem), live.sees_row
+        self.refits, self.replans = due_rounds(live, problem)
+        self.horizon, has_history = problem.horizon, problem.horizon in live.refit_rounds(problem)
+        self.refit_gap = max(problem.horizon // 4, 1) if has_history and self.refits else 0
+        self.pauses = self.refits | self.replans
+        # All are compiled now, so that no request waits for it.
+        self.choose, self.end_round = (
+            bound(transitions.choose, agent),
+            bound(transitions.end_round, agent),
+        )
+        self.lessons = {
+            targets: bound(transitions.LEARN[targets], agent) for targets in self.targets
+        }
+        self.replan = bound(transitions.replan, agent)
+        if self.refits:
+            self.refit = bound(transitions.refit, agent)
+
+    def is_late_refit(self, round: int) -> bool:
+        return round >= self.horizon and not (round - self.horizon) % self.refit_gap
+
+    def pace_to(self, rate: np.ndarray) -> None:
+        """Show the policy budgets with this rate, in each resource that has something left."""
+        budgets, change = np.asarray(self.agent.problem.budgets), np.asarray(self.agent.change)
+        wanted = np.where(rate > 1e-30, rate * self.agent.problem.horizon, budgets)
+        change[:], budgets[:] = change * (wanted / budgets), wanted
+
+    def cap(self, stated: list[list[float]] | None) -> None:
+        """Show the policy the greatest costs `[K, A]` of the request, or that it has none."""
+        np.asarray(self.agent.problem.greatest_cost)[...] = stated or np.inf
+        self.is_capped = stated is not None
+
+    def start(self, rounds_left: int, remaining: list[float]) -> None:
+        totals = self.agent.moment.totals
+        self.moment.write(
+            0, rounds_left, 0, *remaining, *[0.0] * (0 if totals is None else len(totals))
+        )
+        bound(transitions.start, self.agent)()
+
+    def learn(
+        self,
+        targets: Sequence[str],
+        reward: float,
+        cost: Sequence[float],
+        observed: bool,
+        is_first: bool = True,
+    ) -> None:
+        """From the outcome of the choice whose pending sample is in the buffer."""
+        self.feedback.write(reward, *cost, observed, is_first)
+        for each in targets:
+            self.lessons[each]()
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that changes. They are numbered, so that a saved agent names no private field."""
+        groups = {name: getattr(self.agent.problem, name) for name in ("budgets", "greatest_cost")}
+        groups |= {
+            name: getattr(self.agent, name)
+            for name in ("change", "request", "moment", "decision", "state", "sample")
+        }
+        return {
+            f"{name}.{i}": leaf
+            for name, group in groups.items()
+            for i, leaf in enumerate(jax.tree.leaves(group))
+        }
+
+    @functools.cached_property
+    def computation(self) -> str:
+        """A hash of what the policy computes, whatever share it explores."""
+        shapes = abstract(replace(self.agent, exploration=None, explored=None))
+        used = (
+            transitions.choose,
+            transitions.end_round,
+            transitions.replan,
+            *map(transitions.LEARN.get, self.targets),
+        )
+        used += (transitions.refit,) * bool(self.refits)
+        return program_hash([stage_of(shapes, step).jaxpr for step in used])

@@ -1,0 +1,160 @@
+"""What each kind of event does to an agent, whether it is its own, another worker's or a log's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from cbwk_jax.agent.choices import CANCELLED, EXPIRED, KeptChoice
+from cbwk_jax.agent.config import transposed
+from cbwk_jax.agent.learning import recompiling
+from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.agent.store import closing
+from cbwk_jax.agent.store.closing import recall_sample, recorded_choice
+from cbwk_jax.agent.timing import refills
+from cbwk_jax.storage.events import Event, Id, check_format, features_of, spec_from_json
+
+History = Callable[[Id], Sequence[Event]]  # a choice's events so far, where they are kept
+
+
+def _request(rounds: Rounds, event: Event) -> None:
+    """The decision is the recorded one, so the accounts are the same under any policy."""
+    config, data, compiled = rounds.config, event.data, rounds.compiled
+    features, absent = features_of(event, config.spec), data.get("absent", [])
+    stated = transposed(data["greatest_cost"]) if "greatest_cost" in data else None
+    rounds.begin(features, data.get("row", 0), event.time, stated)
+    barred = absent + data.get("unaffordable", [])
+    compiled.masks[:] = config.without(absent) + config.without(barred)
+    if event.id is None:
+        return rounds.skip()
+    arm, (reward, *costs) = config.actions[data["arm"]], data["estimates"]
+    compiled.decision.write(arm, reward, *costs, data["probability"])
+    is_stated = stated is not None and arm < config.spec.n_arms
+    decision = arm, data["probability"], reward, costs
+    rounds.open[event.id] = choice = rounds.play(*decision, data["held"], event.time, is_stated)
+    if isinstance(event.id, str):
+        choice.fingerprint = data["fingerprint"]
+    else:
+        rounds.next_id = max(rounds.next_id, event.id + 1)
+
+
+def _outcome(rounds: Rounds, event: Event) -> None:
+    if event.id is not None and (choice := rounds.open.get(event.id)):
+        reward = event.data.get("reward") if choice.reward is None else None
+        cost = event.data.get("cost") if choice.cost is None else None
+        rounds.hear(event.id, reward, cost)
+
+
+def _expiry(rounds: Rounds, event: Event) -> None:
+    if rounds.config.tolerance:
+        rounds.time.note(event.time)
+    if event.id is not None and event.id in rounds.open:
+        defaults = event.data["default_reward"], event.data.get("default_cost")
+        closing.expire(rounds, event.id, *defaults)
+
+
+def _cancellation(rounds: Rounds, event: Event) -> None:
+    if event.id is not None and event.id in rounds.open:
+        closing.cancel(rounds, event.id)
+
+
+def _subject(rounds: Rounds, event: Event, history: History) -> KeptChoice:
+    """The choice that a later event is about. One from a saved file may be forgotten here, and
+    have no events, so the event says enough to book its money."""
+    assert event.id is not None
+    data, kept = event.data, rounds.open.get(event.id) or rounds.closed.get(event.id)
+    if choice := kept or recorded_choice(rounds.config, history(event.id)):
+        return choice
+    arm, round = rounds.config.actions[data["arm"]], data.get("round", 0)
+    return KeptChoice(arm, 1.0, 0.0, data["period"], [], round, 0.0, fate=CANCELLED)
+
+
+def _late(rounds: Rounds, event: Event, history: History) -> None:
+    history = functools.cache(history)  # one query serves the choice and its sample
+    data, choice = event.data, _subject(rounds, event, history)
+    if data.get("is_cancelled"):
+        return closing.cancel_late(rounds, choice, data["booked"])
+    if choice.fate == EXPIRED and not choice.sample and event.id is not None:
+        for made in (x for x in history(event.id) if x.kind == "choice"):
+            recall_sample(rounds, choice, made)
+    closing.hear_late(rounds, choice, data["booked"], data.get("reward"), data.get("cost"))
+
+
+def _correction(rounds: Rounds, event: Event, history: History) -> None:
+    choice = _subject(rounds, event, history)
+    closing.correct(rounds, choice, event.data["booked"], event.data["cost"])
+
+
+def _forecast(rounds: Rounds, event: Event) -> None:
+    if rounds.arrivals and "usual" in event.data:
+        rounds.arrivals.usual, rounds.arrivals.check_round = event.data["usual"], 0
+    rounds.expect(rounds.clock.start, event.data["horizon"])
+
+
+def _restate_holds(rounds: Rounds) -> None:
+    config = rounds.config
+    for account, greatest in zip(rounds.accounts.each, config.stated, strict=True):
+        account.state(greatest)
+    for choice in rounds.open.values():
+        is_usual = choice.arm < config.spec.n_arms and config.offered[choice.arm]
+        if is_usual and choice.cost is None and not choice.is_stated:
+            rounds.accounts.restate(choice)
+
+
+def _settings(rounds: Rounds, event: Event) -> None:
+    before, config = rounds.config, replace(rounds.config, **event.data["settings"])
+    if config.constraints != before.constraints:
+        recompiling.change_constraints(rounds, config)
+    rounds.end()
+    rounds.config = config
+    if config.tolerance and not before.tolerance:
+        rounds.time.latest = event.time
+    if config.greatest_cost != before.greatest_cost:
+        _restate_holds(rounds)
+    if event.data["has_budgets"]:
+        for k, (account, share) in enumerate(zip(rounds.accounts.each, config.share, strict=True)):
+            is_unlimited = config.is_unlimited(k, account.limit)
+            account.revise(share, config.carry_over, is_unlimited, rounds.clock.round)
+        rounds.expect(rounds.clock.start, rounds.clock.horizon)
+
+
+def _arm(rounds: Rounds, event: Event) -> None:
+    recompiling.add_arm(rounds, spec_from_json(event.data["spec"]), event.data["greatest_cost"])
+
+
+def _retirement(rounds: Rounds, event: Event) -> None:
+    rounds.config = replace(rounds.config, retired=event.data["retired"])
+
+
+def _format(rounds: Rounds, event: Event) -> None:
+    check_format("an event", event.data)
+
+
+_EFFECTS: dict[str, Callable[[Rounds, Event], None]] = {
+    "choice": _request,
+    "refusal": _request,
+    "outcome": _outcome,
+    "expiry": _expiry,
+    "cancellation": _cancellation,
+    "period": refills.begin_period,
+    "clock": refills.judge_clock,
+    "forecast": _forecast,
+    "settings": _settings,
+    "constraints": _settings,
+    "arm": _arm,
+    "retirement": _retirement,
+    "start": _format,
+    "upgrade": _format,
+}
+_OF_PAST_CHOICES = {"late": _late, "correction": _correction}
+SLOW = ("arm", "constraints")  # kinds that compile, which takes seconds
+
+
+def apply(rounds: Rounds, event: Event, history: History = lambda id: ()) -> None:
+    if effect := _EFFECTS.get(event.kind):
+        effect(rounds, event)
+    elif event.kind in _OF_PAST_CHOICES:
+        _OF_PAST_CHOICES[event.kind](rounds, event, history)
+    elif event.kind != "earlier":
+        raise ValueError(f"an event of kind {event.kind!r} is from a later release; upgrade")

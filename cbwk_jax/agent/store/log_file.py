@@ -1,0 +1,180 @@
+"""An agent's events as lines of JSON, and the recovery of those that came after a save."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cbwk_jax.agent.rounds import Rounds
+from cbwk_jax.agent.store import effects
+from cbwk_jax.agent.store.journal import Journal, Now, start_event
+from cbwk_jax.core.files import sync_folder
+from cbwk_jax.storage.events import KIND, Event, as_line, as_written, from_line
+from cbwk_jax.storage.places import checked_path
+
+_AGENT = b'"agent": "'
+
+
+def checked_log(log: Any) -> Path:
+    """A log that cannot be written fails before any long work."""
+    path = checked_path("log", log)
+    if path.suffix.lower() not in (".jsonl", ".ndjson"):
+        raise ValueError(f"log must be a file whose name ends in .jsonl, got {str(path)!r}")
+    with path.open("a"):
+        return path.absolute()
+
+
+def latest_agent(path: Path) -> str | None:
+    """The token on the last whole line that has one. It is None for an empty file."""
+    if not path.stat().st_size:
+        return None
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n") + 1 or len(text)
+        place = text.rfind(_AGENT, 0, end)
+        return "" if place < 0 else text[place + len(_AGENT) : end].partition(b'"')[0].decode()
+
+
+def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]]:
+    """This agent's whole lines, from the one with this number if the file has it."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    own = f'"agent": "{agent}", "number": '.encode()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        place = text.rfind(own + b"%d," % number)
+        if (place := text.find(own) if place < 0 else place) < 0:
+            return
+        text.seek(text.rfind(b"\n", 0, place) + 1)
+        for line in iter(text.readline, b""):
+            with contextlib.suppress(ValueError):  # a torn line
+                if own in line:
+                    yield json.loads(line)
+
+
+def _events_after(path: Path, agent: str, number: int) -> Iterator[Event]:
+    for line in _later_lines(path, agent, number):
+        if line["number"] > number + 1:
+            raise ValueError(
+                f"{path} lacks this agent's events {number + 1} to {line['number'] - 1}, so its "
+                "spending cannot be recovered; if the log was rotated, join its parts in order, or "
+                "use Agent.load with a later save"
+            )
+        if line["number"] > number:
+            yield from_line(line)
+            number += 1
+
+
+def events_from_the_start(path: Path, agent: str) -> Iterator[Event]:
+    first = next(_later_lines(path, agent, 0), {})
+    if first.get(KIND) != "start" or first["number"] != 1 or first.get("round"):
+        raise ValueError(
+            f"{path} does not hold its agent from the beginning, and a new one would spend the "
+            "budget again. Carry on with Agent.load(saved, policy, log=...), or name another log"
+        )
+    return _events_after(path, agent, 0)
+
+
+def recover(rounds: Rounds, path: Path, agent: str, number: int) -> int:
+    """Apply the events after this `number`, and return that of the last."""
+    with as_written(path):
+        for event in _events_after(path, agent, number):
+            effects.apply(rounds, event)
+            number += 1
+    return number
+
+
+class LogFile(Journal):
+    """The file is opened for each call, so it can be rotated. Lines that could not be written
+    are kept, and no later call goes ahead until they have been.
+
+    `size` is the file's from before it was read. If it grows by itself, it has another writer.
+    """
+
+    events: list[Event]
+
+    def __init__(
+        self,
+        rounds: Rounds,
+        now: Now,
+        path: Path,
+        position: dict[str, Any],
+        size: int,
+        full_sync: bool,
+        earlier: Sequence[Event] = (),
+    ) -> None:
+        super().__init__(now)
+        self.rounds, self._path, self._size, self._full_sync = rounds, path, size, full_sync
+        self._agent, self._number = position["agent"], position["number"]
+        self.events, self._unwritten, self._separator = [], b"", b""
+        with path.open("rb") as file:
+            file.seek(max(size - 1, 0))
+            if file.read(1) not in (b"", b"\n"):  # the last line is torn
+                self._separator = b"\n"
+        # One that only looks at a running agent must not write, so these wait for a first event.
+        self._first = [start_event(rounds, now()), *earlier]
+        if not (self._number and size):
+            with self:
+                self.events, self._first = self._first, []
+
+    def _check_alone(self) -> None:
+        try:
+            size = self._path.stat().st_size
+        except FileNotFoundError:
+            size = 0
+        if size > self._size:
+            raise RuntimeError(
+                f"another agent writes to {self._path}, and each would spend the whole budget; "
+                "give workers a store= to share"
+            )
+        self._size = size
+
+    def _write(self) -> None:
+        if self.events:
+            self.events[:0], self._first = self._first, []
+            self._unwritten, self._separator = self._unwritten + self._separator, b""
+        for event in self.events:
+            self._number += 1
+            own = {KIND: event.kind, "agent": self._agent, "number": self._number}
+            line = json.dumps(
+                own | as_line(event, self.rounds.config.spec), default=np.ndarray.tolist
+            )
+            self._unwritten += line.encode() + b"\n"
+        self.events.clear()
+        if not self._unwritten:
+            return
+        try:
+            with self._path.open("ab", buffering=0) as file:
+                if self._full_sync and not self._size:
+                    sync_folder(self._path.parent)
+                while self._unwritten:
+                    written = file.write(self._unwritten)
+                    self._unwritten, self._size = self._unwritten[written:], self._size + written
+                if self._full_sync:
+                    os.fsync(file.fileno())
+        except OSError as error:
+            raise OSError(error.errno, f"could not write {self._path}: {error.strerror}") from None
+
+    def __enter__(self) -> Rounds:
+        rounds = super().__enter__()
+        try:
+            self._check_alone()
+            self._write()
+        except BaseException:
+            self._lock.release()
+            raise
+        return rounds
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        try:
+            self._write()
+        finally:
+            self._lock.release()
+
+    def position(self) -> dict[str, Any]:
+        return {"agent": self._agent, "number": self._number, "path": str(self._path)}

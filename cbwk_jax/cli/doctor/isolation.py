@@ -1,0 +1,99 @@
+"""Running steps in turn, each in its own process, so that no crash or hang takes another along.
+
+This process never touches a device.
+"""
+
+from __future__ import annotations
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_LONGEST_STEP = 0.4  # of the whole time
+_PACKAGES = Path(__file__).parents[3]  # from here `-m` finds this copy, installed or not
+
+
+def _last_line(output: str) -> Any:
+    return json.loads(output.splitlines()[-1])
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    arguments: Sequence[str]
+    findings: Callable[[str], Any] = _last_line
+
+
+def _own(name: str, step: str, *arguments: str) -> Step:
+    return Step(name, ["-m", "cbwk_jax.cli.doctor.probes", step, *arguments])
+
+
+def _paper(engine: str, folder: Path, data: Path | None) -> Step:
+    def rewards(_: str) -> dict[str, Any]:
+        with (folder / "summary.csv").open(encoding="utf-8") as file:
+            rows = list(csv.DictReader(file))
+        if any(float(row.get("flagged") or 0) for row in rows):
+            raise ValueError("some trials went non-finite")
+        means = {f"{row['policy']} at {row['budget']}": float(row["reward"]) for row in rows}
+        return {"data": rows[0]["data"], "mean_reward": means}
+
+    options = ["--engine", engine, "--out", str(folder), *(["--data", str(data)] if data else [])]
+    return Step(f"paper, {engine}", ["-m", "cbwk_jax", "paper", *options], rewards)
+
+
+def steps(engines: list[str], is_full: bool, work: Path, data: Path | None) -> Iterator[Step]:
+    """The most telling come first, in case time runs out."""
+    yield from (_own(f"float64 replay, {e}", "check", e) for e in engines)
+    yield from (_own(f"reference job, {e}", "speed", e) for e in engines)
+    if is_full:
+        yield from (_own(f"float64 replay with refits, {e}", "check_refits", e) for e in engines)
+        for engine in engines:
+            yield _own(f"stored sweep, {engine}", "store", engine, str(work / engine))
+            yield _own(f"resume, {engine}", "resume", engine, str(work / engine))
+        yield from (_paper(e, work / f"paper-{e}", data) for e in engines)
+        yield from (_own(f"block sizes and layouts, {e}", "blocks", e) for e in engines)
+
+
+def attempt(step: Step, seconds: float) -> dict[str, Any]:
+    began, result = time.monotonic(), dict[str, Any](step=step.name, passed=False)
+    if seconds < 1:
+        return result | {"error": "no time was left", "seconds": 0}
+    try:
+        done = subprocess.run(
+            [sys.executable, *step.arguments],
+            cwd=_PACKAGES,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+        if done.returncode:
+            lines = done.stderr.strip().splitlines() or ["it printed nothing"]
+            result |= {"error": f"{lines[-1]} (exit {done.returncode})", "output": lines[-40:]}
+        else:
+            result |= {"findings": step.findings(done.stdout), "passed": True}
+    except subprocess.TimeoutExpired:
+        result["error"] = f"it was stopped after {seconds:.0f} s"
+    except (OSError, ValueError, LookupError) as error:
+        result["error"] = str(error)
+    return result | {"seconds": round(time.monotonic() - began, 1)}
+
+
+def run_steps(is_full: bool, seconds: float, data: Path | None) -> Iterator[dict[str, Any]]:
+    """Each step's result, all within `seconds`."""
+    deadline = time.monotonic() + seconds
+
+    def run(step: Step) -> dict[str, Any]:
+        return attempt(step, min(deadline - time.monotonic(), _LONGEST_STEP * seconds))
+
+    yield (first := run(_own("setup", "setup")))
+    engines = first.get("findings", {}).get("engines", ["scan", "kernel"])
+    with tempfile.TemporaryDirectory(prefix="cbwk-doctor-") as work:
+        yield from map(run, steps(engines, is_full, Path(work), data))

@@ -1,0 +1,291 @@
+"""The protocol of policies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core.arrays import if_played
+from cbwk_jax.core.component import State, component
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.protocols.messages import (
+    Budget,
+    Decision,
+    EarlyFeedback,
+    Feedback,
+    Observation,
+    PendingSample,
+    QueueLaw,
+    Sample,
+)
+from cbwk_jax.core.protocols.specs import Problem
+
+
+class Policy(ABC):
+    """Picks arms and learns from what they return. `policies.compose` builds one from parts.
+
+    A subclass defines `init` and `decide`, and takes in outcomes in one of two ways. With `update`,
+    it gets each round's whole outcome once that has arrived. With `advance` and `learn`, it moves
+    its prices as each round ends, and learns from outcomes whenever they come.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        has_advance, has_learn = cls.advance is not Policy.advance, cls.learn is not Policy.learn
+        is_update_unused = has_advance and "update" in vars(cls) and "advance" not in vars(cls)
+        if has_advance != has_learn or is_update_unused:
+            raise TypeError(
+                f"{cls.__name__} must take in outcomes either with update(), or with both "
+                "advance() and learn(). If one of these is a helper of your own, rename it"
+            )
+
+    @property
+    def sees_means(self) -> bool:
+        """Whether observations carry the true means."""
+        return False
+
+    @property
+    def sees_row(self) -> bool:
+        """Whether observations carry the context's row of the table."""
+        return False
+
+    @property
+    def takes_constraints(self) -> bool:
+        """Whether it may play a run with constraints. Its prices and queue are then `[K + C]`."""
+        return False
+
+    @property
+    def moves_at_once(self) -> bool:
+        """Whether it defines `advance`. If not, its `queue_law` cannot hold with late feedback."""
+        return type(self).advance is not Policy.advance
+
+    def check(self, problem: Problem) -> None:  # noqa: B027
+        """Raise ValueError, from shapes alone, if this policy cannot play the problem."""
+
+    @abstractmethod
+    def init(self, problem: Problem, draws: Draws) -> State:
+        """The state before round 0, as any pytree whose shapes and dtypes then stay fixed.
+
+        Args:
+            problem: Its `budgets` are `[K]`. Every method gets the same one.
+            draws: The trial's own.
+        """
+
+    @abstractmethod
+    def decide(
+        self, problem: Problem, state: State, observation: Observation, draws: Draws
+    ) -> Decision:
+        """Choose this round's arm.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            observation: Its `features` are `[n_arms, d]`, and `remaining` is `[K]`.
+            draws: This round's.
+
+        Returns:
+            One arm below `n_actions`, with a `cost_estimate` of `[K]`.
+        """
+
+    def update(
+        self,
+        problem: Problem,
+        state: State,
+        observation: Observation,
+        decision: Decision,
+        feedback: Feedback,
+    ) -> State:
+        """Take in a round's whole outcome, once it has arrived. A skipped round has none.
+
+        By default this is `advance` and then `learn`, so your own loop can call it on any policy.
+
+        Args:
+            problem: As in `init`.
+            state: The latest, which without delays is the one that `decide` got.
+            observation: What `decide` got, so this round's cost is not yet taken from `remaining`.
+            decision: What `decide` returned.
+            feedback: One `reward` and a `cost` of `[K]`; both are 0 for the null arm.
+
+        Returns:
+            The next state.
+        """
+        if type(self).advance is Policy.advance:
+            raise TypeError(f"{type(self).__name__} must define update(), or advance() and learn()")
+        known = EarlyFeedback(
+            feedback.reward, feedback.cost, True, True, revealed=feedback.revealed
+        )
+        state, memo = self.advance(problem, state, observation, decision, known)
+        pending = PendingSample.of(problem.spec, observation, decision.arm, memo)
+        return self.learn(problem, state, pending.completed(feedback, observation.round))
+
+    def advance(
+        self,
+        problem: Problem,
+        state: State,
+        observation: Observation,
+        decision: Decision,
+        feedback: EarlyFeedback,
+    ) -> tuple[State, Any]:
+        """Move queues and prices as a round ends. It is called in every round, even a skipped one.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            observation: What `decide` got.
+            decision: What `decide` returned.
+            feedback: What is known so far. It holds estimates for what is late.
+
+        Returns:
+            The next state, and a memo: any pytree, or None, which `learn` gets with the outcome.
+        """
+        return state, (observation, decision, problem.period_end)
+
+    def learn(self, problem: Problem, state: State, sample: Sample) -> State:
+        """Learn from an observed outcome: this round's, an earlier round's, or one from past data.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            sample: Ignore one of `weight` 0.
+
+        Returns:
+            The next state.
+        """
+        if sample.is_past:
+            raise ValueError(
+                f"{type(self).__name__} cannot start from past data, since its update() would also "
+                "charge the costs to this budget. Define advance() and learn(), or use compose"
+            )
+        observation, decision, period_end = sample.memo
+        then = replace(problem, period_end=period_end)
+        outcome = Feedback(sample.values[0], sample.values[1:], revealed=sample.revealed)
+        updated = self.update(then, state, observation, decision, outcome)
+        return if_played(True if sample.observed is None else sample.observed, updated, state)
+
+    def learns_apart(self, problem: Problem) -> bool:
+        """Whether `learn` takes a reward and its costs each as it arrives, in two samples."""
+        return False
+
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        """Plan again with what is left.
+
+        It is called before each of the `replan_rounds`. An `Agent` also calls it after `refill`
+        and `revise`, and from time to time once its traffic has left the schedule.
+        """
+        return state
+
+    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
+        """The rounds before which `replan` is due. By default, the start of each new period."""
+        return () if type(self).replan is Policy.replan else problem.period_starts
+
+    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
+        """Values to keep by name, in `trials.trace.recorded` and `trials.curve.recorded`."""
+        return {}
+
+    def prices(self, problem: Problem, state: State) -> Array:
+        """Reward per unit of each resource, `[K]`, for the record."""
+        return jnp.zeros(problem.spec.n_prices)
+
+    def queue(self, problem: Problem, state: State) -> Array:
+        """The virtual queue `[K]`, for the record. A policy without one reports its prices."""
+        return self.prices(problem, state)
+
+    def queue_law(self, problem: Problem) -> QueueLaw | None:
+        """The recursion that `invariants.check` should hold the queue to, if any."""
+        return None
+
+    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
+        """The numbers of rounds after which `refit` is due."""
+        return ()
+
+    def refit(self, problem: Problem, state: State, rounds: Array) -> State:
+        """Costly work, scheduled for live trials only.
+
+        Args:
+            problem: As in `init`.
+            state: The latest.
+            rounds: One of `refit_rounds`, as a traced integer.
+
+        Returns:
+            The next state.
+        """
+        return state
+
+
+@component
+class PolicyWrapper(Policy):
+    """It passes every call on to `inner`. Subclass it, and override what should differ."""
+
+    inner: Policy
+
+    @property
+    def sees_means(self) -> bool:
+        return self.inner.sees_means
+
+    @property
+    def sees_row(self) -> bool:
+        return self.inner.sees_row
+
+    @property
+    def takes_constraints(self) -> bool:
+        return self.inner.takes_constraints
+
+    @property
+    def moves_at_once(self) -> bool:
+        return self.inner.moves_at_once
+
+    def check(self, problem: Problem) -> None:
+        return self.inner.check(problem)
+
+    def init(self, problem: Problem, draws: Draws) -> State:
+        return self.inner.init(problem, draws)
+
+    def decide(
+        self, problem: Problem, state: State, observation: Observation, draws: Draws
+    ) -> Decision:
+        return self.inner.decide(problem, state, observation, draws)
+
+    def advance(
+        self,
+        problem: Problem,
+        state: State,
+        observation: Observation,
+        decision: Decision,
+        feedback: EarlyFeedback,
+    ) -> tuple[State, Any]:
+        return self.inner.advance(problem, state, observation, decision, feedback)
+
+    def learn(self, problem: Problem, state: State, sample: Sample) -> State:
+        return self.inner.learn(problem, state, sample)
+
+    def learns_apart(self, problem: Problem) -> bool:
+        return self.inner.learns_apart(problem)
+
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        return self.inner.replan(problem, state, budget)
+
+    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
+        own = () if type(self).replan is PolicyWrapper.replan else problem.period_starts
+        return tuple(sorted({*own, *self.inner.replan_rounds(problem)}))
+
+    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
+        return self.inner.recorded(problem, state)
+
+    def prices(self, problem: Problem, state: State) -> Array:
+        return self.inner.prices(problem, state)
+
+    def queue(self, problem: Problem, state: State) -> Array:
+        return self.inner.queue(problem, state)
+
+    def queue_law(self, problem: Problem) -> QueueLaw | None:
+        return self.inner.queue_law(problem)
+
+    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return self.inner.refit_rounds(problem)
+
+    def refit(self, problem: Problem, state: State, rounds: Array) -> State:
+        return self.inner.refit(problem, state, rounds)

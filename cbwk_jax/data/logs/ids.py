@@ -1,0 +1,72 @@
+"""What a log's ids show: rows that are there twice, and choices that are not there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cbwk_jax.data.tables.conversion import is_blank
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ID = re.compile(r"(?i:(.*[\W_])?(uu|gu)?id)|.*[a-z]I[dD]")
+_RELEASED = {"id", "arm", "probability", "reward", "cost", "features", "available"}
+_FEWEST_GAPS, _GAPS_PER_ROW = 10, 0.025
+
+
+def repeated(first: Any, second: Any, name: str) -> str:
+    return (
+        f"row {second} of the log repeats row {first} whole, its {name!r} included. Remove the "
+        f"copies; or if they are separate choices, drop or rename the column {name!r}"
+    )
+
+
+def refuse_repeats(frame: pd.DataFrame, not_ids: Sequence[str]) -> None:
+    """A column like `user_id` is the choices' own id only if no two different rows share one."""
+    from pandas.api.types import infer_dtype
+
+    names = [x for x in frame.columns if _ID.fullmatch(str(x)) and x not in not_ids]
+    for name in (x for x in names if list(frame.columns).count(x) == 1):
+        own = frame[~is_blank(frame[name])]
+        # Lists are slow to compare, so the other cells go first.
+        cells = own.loc[:, [not infer_dtype(x).startswith("mixed") for _, x in own.items()]]
+        cells = cells.assign(**{name: own[name].astype(str)}).reset_index(drop=True)
+        if name.casefold() != "id" and not cells.drop_duplicates()[name].is_unique:
+            continue
+        alike = own[cells.duplicated(keep=False).to_numpy()].astype(str).fillna("")
+        for second in np.flatnonzero(alike.duplicated()):
+            first = (alike == alike.iloc[second].to_numpy()).all(axis=1).argmax()
+            raise ValueError(repeated(alike.index[first], alike.index[second], name))
+
+
+def is_released_log(frame: pd.DataFrame) -> bool:
+    """The release wrote a line for each whole outcome. Its ids began again after a `load`."""
+    if frame.empty or sorted(map(str, frame.columns)) != sorted(_RELEASED):
+        return False
+    has_numbers = frame["id"].dtype.kind == "i" and frame["probability"].dtype.kind in "if"
+    is_whole = has_numbers and frame["reward"].notna().all()
+    return is_whole and all(isinstance(cell, dict) for cell in frame["available"])
+
+
+def refuse_copied_log(frame: pd.DataFrame) -> None:
+    """Where ids restart, rows may repeat by chance, but not every row of a noisy log."""
+    is_noisy = frame.groupby("arm").reward.nunique().max() > 1
+    has_copies = is_noisy and frame.id.duplicated(keep=False).all()
+    if has_copies and frame.astype(str).duplicated(keep=False).all():
+        refuse_repeats(frame, [])
+
+
+def missing_choices(ids: Sequence[int]) -> str:
+    """Why a released agent's log may be biased, or nothing. Refusals leave only a few long gaps."""
+    steps = np.diff(np.unique(ids))
+    if (steps > 1).sum() < max(_FEWEST_GAPS, _GAPS_PER_ROW * len(steps)):
+        return ""
+    return (
+        f"its ids skip {(steps - 1).sum():,} choices, which that agent left out because their "
+        "outcomes never came. If silence means failure, the log overstates every arm, and a new "
+        "one is needed. If they were just not graded, pass drop_missing=True"
+    )

@@ -1,0 +1,1 @@
+"""Reading learning-to-rank files."""

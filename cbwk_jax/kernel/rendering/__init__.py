@@ -1,0 +1,1 @@
+"""Writing a plan as LLVM IR, in the parts that all targets share."""

@@ -1,0 +1,1 @@
+"""Opening sweeps, agents and stores that earlier releases wrote."""

@@ -1,0 +1,533 @@
+"""Older formats of sweeps and agents. `former_auto.py` and `former_learners.py` hold parts of them.
+
+The older ones describe a built-in part by its private classes and fields, so renaming one of those
+needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbwk_jax import oracles, policies
+from cbwk_jax.benchmarks.solving import has_path
+from cbwk_jax.core import checks
+from cbwk_jax.core.component import parts_of
+from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.labels import action_labels, variant_name
+from cbwk_jax.core.program_hashes import as_numpy, digest
+from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.measuring import Measured, in_any_round
+from cbwk_jax.engine.results import curve_rounds
+from cbwk_jax.migrations import former_accounts
+from cbwk_jax.migrations.former_auto import former_state, upgraded_state
+from cbwk_jax.migrations.former_learners import with_newer_parts, without_newer_parts
+from cbwk_jax.oracles._bayes import Bayes
+from cbwk_jax.oracles._least_squares import LeastSquares
+from cbwk_jax.oracles._ridge import Ridge
+from cbwk_jax.oracles._root import Root
+from cbwk_jax.policies._auto.rule import Auto
+from cbwk_jax.policies._best_mix import BestMix
+from cbwk_jax.policies._lagrange_cbwlc import LagrangeHedge
+from cbwk_jax.runners.cpu.in_place import PackedBuffer
+from cbwk_jax.storage.events import Event, spec_from_json
+from cbwk_jax.storage.identity import are_equal, differences
+from cbwk_jax.types import Environment, Policy, Spec, span
+
+Manifest = dict[str, Any]
+Batch = dict[str, np.ndarray]
+
+# ---- Descriptions by private classes and fields
+
+_FORMER_NAMES = {"AroundPrior.oracle": "ridge"}
+_UNSET_IF_FALSE = {"is_scaled", "is_optimistic", "takes_turns", "carry_over"}
+_UNSET_IF_FALSE |= {"shared_context", "restricts_arms"}
+_FUNCTION = "a function"
+
+
+def _entries(path: str, value: Any, is_ours: bool = True) -> Iterator[tuple[str, str]]:
+    if value is None or (value is False and is_ours and path.split(".")[-1] in _UNSET_IF_FALSE):
+        return
+    if isinstance(value, np.ndarray | jax.Array) and as_numpy(value).size > LARGEST_SPELLED_OUT:
+        array = as_numpy(value)
+        yield path, f"{array.dtype}{list(array.shape)} with hash {digest(array.tobytes())}"
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _entries(f"{path}.{key}" if path else str(key), item, is_ours)
+    elif isinstance(value, list | tuple):
+        for i, item in enumerate(value):
+            yield from _entries(f"{path}[{i}]", item, is_ours)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        is_ours = type(value).__module__.startswith("cbwk_jax.")
+        former, kind = _FORMER_NAMES if is_ours else {}, type(value).__name__
+        yield path, former.get(kind, kind)
+        for field in (f for f in dataclasses.fields(value) if not f.metadata.get("derived")):
+            name = former.get(f"{kind}.{field.name}", field.name)
+            yield from _entries(f"{path}.{name}", getattr(value, field.name), is_ours)
+    elif callable(value):
+        yield path, _FUNCTION
+    else:
+        yield from describe(path, value)
+
+
+def described_by_class(contents: Mapping[str, Any]) -> dict[str, str]:
+    return dict(_entries("", contents))
+
+
+def differences_by_class(stored: Mapping[str, str], contents: Mapping[str, Any]) -> list[str]:
+    """Of the settings alone. Formats 1 and 2 also hold hashes of the user's functions."""
+    now = described_by_class(contents)
+    functions = {key.removesuffix(" source") for key in stored if key.endswith(" source")}
+    functions |= {key for key, text in now.items() if text == _FUNCTION}
+    inside = tuple(function + sign for function in functions for sign in " .[")
+
+    def settings(entries: Mapping[str, str]) -> dict[str, str]:
+        return {k: x for k, x in entries.items() if k not in functions and not k.startswith(inside)}
+
+    return differences(settings(stored), settings(now))
+
+
+# ---- The first defaults: raw units, and no optimistic prior
+
+FIRST_DEFAULTS = (
+    "was played when the defaults were raw units and no optimistic prior. Run the sweep in another "
+    'folder. Or, to extend this one as it was, pass units="raw" to its policies, and units="raw", '
+    "prior=0 to its oracles"
+)
+
+
+def with_first_defaults(parts: Any) -> Any:
+    """The policies or oracles that the same calls made before the defaults changed."""
+
+    def remade(part: Any) -> Any:
+        call = call_of(part)
+        make = call and (getattr(policies, call.name, None) or getattr(oracles, call.name, None))
+        if not call or not make or call.name in ("finite_class", "self_normalised"):
+            return part
+        given = {
+            name: value.value if isinstance(value, Described) else with_first_defaults(value)
+            for name, value in call.arguments.items()
+        }
+        if "units" in given and call.name != "compose":
+            given["units"] = "raw"
+        if "prior" in given and given["prior"] is None:
+            given["prior"] = 0
+        elif call.name == "ridge" and call.arguments["units"].value != "raw":
+            given["prior"] = np.asarray(given["prior"])  # a plain 0 was the low end of the range
+        changed = ("units", "prior")
+        return make(**{k: x for k, x in given.items() if k in changed or k not in call.defaults})
+
+    return jax.tree.map(remade, parts, is_leaf=lambda part: call_of(part) is not None)
+
+
+# ---- Sweeps
+
+
+def _check_early_labels(manifest: Manifest) -> None:
+    """Formats 1 and 2 have no checksum, but their labels repeat parts of the experiment."""
+    labels, experiment = manifest["labels"], manifest["experiment"]
+    names = list(map(variant_name, labels["families"], labels["parameters"]))
+    repeated = {
+        "budgets": np.array(labels["budgets"], experiment["precision"].strip("'")),
+        "horizon": labels["horizon"],
+        "policy names": ", ".join(names),
+    }
+    agrees = {
+        key: are_equal(experiment[key], text) for key, text in described_by_class(repeated).items()
+    }
+    for field, key in [("arm_names", "arms"), ("resource_names", "resources")]:
+        agrees[key] = all(  # NumPy's strings are described without quotes
+            experiment.get(f"env.spec.{field}[{i}]") in (None, repr(x), str(x).replace("'", ""))
+            for i, x in enumerate(labels[key])
+        )
+    agrees |= {
+        "policies": labels["policies"] == names,
+        "rounds": labels["rounds"] == curve_rounds(labels["horizon"]).tolist(),
+        "engines": {manifest["engines"][name] for name in names} <= {"kernel", "scan"},
+        "n_trials": isinstance(manifest["n_trials"], int),
+    }
+    for key in (key for key in agrees if not agrees[key]):
+        raise ValueError(f"its entry for {key} does not fit the experiment")
+    if missing := {"seed", "stop", "random_stream", "regret"} - {*experiment}:
+        raise KeyError(missing.pop())
+
+
+def sweep_manifest(stored: Manifest, hashed: Callable[[Any], str]) -> Manifest:
+    """Formats 1 to 3 with the entries of format 4. The `experiment` stays described by class."""
+    engines = stored.get("engines") or dict.fromkeys(stored["labels"]["policies"], "scan")
+    added = {"engines": engines, "programs": {}, "build": "", "id": hashed(stored["experiment"])}
+    _check_early_labels(stored | added)
+    return stored | added
+
+
+def sweep_batch(batch: Batch) -> Batch:
+    return {"reference" if name == "witness" else name: x for name, x in batch.items()}
+
+
+def price_units(data: Any) -> np.ndarray:
+    """Each cost's scale over the reward's, for results from before they held their scales."""
+    described = json.loads(data.attrs.get("experiment", "{}"))
+    if "env" in data.coords and data.env.size == 1:
+        described = described.get(data.env.item(), described)
+    ranges = described.get("env.spec.ranges", "")
+    lengths = np.ptp(json.loads(ranges), axis=1) if ranges.startswith("[") else np.ones(1)
+    lengths = np.where(lengths > 0, lengths, 1)
+    return lengths[1:] / lengths[0]
+
+
+def command_policies(stored: Manifest, named: Callable[..., dict[str, Policy]]) -> Any:
+    """`cbwk run` once wrapped raw policies in `in_unit_ranges`, and a folder from then keeps them.
+
+    `named` makes the command's policies, and takes other `units`.
+    """
+    if not {"InUnitRanges", "in_unit_ranges"} & {*stored.get("experiment", {}).values()}:
+        return named()
+    first = {name: with_first_defaults(policy) for name, policy in named(units="raw").items()}
+    return {n: p if n == "auto" else policies.in_unit_ranges(p) for n, p in first.items()}
+
+
+def command_may_share_context(stored: Manifest) -> bool:
+    """`cbwk run` once gave every arm a block of features, and a folder from then keeps that."""
+    return not stored or stored["experiment"].get("env.spec.shared_context") == "True"
+
+
+# ---- Results that a later correction changes. They open, but are not extended.
+
+_FLUID_ACCURACY = 1e-4
+_LAGRANGE_STEP = "lagrange_cbwlc's step"
+_DEFAULTS = "scales, skips and the benchmark's path"
+_NEW_RULES = "the rules of auto, bayes and best_mix"
+_LEARNERS = "what the learners see and learn"
+CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS, _NEW_RULES, _LEARNERS]  # every new batch records these
+
+
+def _came_before(correction: str, batches: list[Batch]) -> bool:
+    made = (json.loads(str(batch["made_by"])).get("corrections", []) for batch in batches)
+    return any(correction not in each for each in made)
+
+
+@partial(jax.jit, static_argnums=1)
+def _has_noisy_costs(env: Environment, horizon: int) -> jax.Array:
+    """Whether any arm's observed cost is not its mean, in many trials and rounds."""
+
+    def differs(means: jax.Array, draws: Draws) -> jax.Array:
+        arms = jnp.arange(env.spec.n_arms)
+        seen = jax.vmap(env.observe, (1, 0, None), 1)(means, arms, env.noise(draws))
+        return (abs(seen - means) > 1e-6 * abs(means))[1:].any()
+
+    return in_any_round(differs, env, horizon)
+
+
+def _wrong_by_default(
+    batches: list[Batch], job: Job, named: Mapping[str, Policy], described: Mapping[str, str]
+) -> str:
+    """In words, if the same settings now give other numbers."""
+    if not _came_before(_DEFAULTS, batches):
+        return ""
+    spec, has_bayes = job.env.spec, parts_of(list(named.values()), Bayes)
+    has_far_features = getattr(spec.scaling, "has_outliers", None) is not None
+    stop, ranges = described["stop"].strip("'"), described.get("env.spec.ranges", "")
+    lengths = span(np.array(json.loads(ranges)) if ranges.startswith("[") else spec.ranges)
+    if stop == "skip" and _has_noisy_costs(job.env, job.horizon):
+        fault = 'stop="skip" let a policy keep only the cheap draws of a noisy cost'
+    elif "fluid_value" in batches[0] and has_path(job, stop):
+        fault = "curve_regret took the benchmark of a changing world to earn evenly"
+    elif not np.allclose(spec.scales, lengths, 1e-5, 0) or (has_bayes and has_far_features):
+        fault = "an outlier set the scale of its whole column"
+    elif has_bayes and isinstance(job.env, Measured):
+        fault = "bayes did not scale the features of your own environment"
+    else:
+        return ""
+    return f"was played when {fault}. Run the sweep in another folder"
+
+
+def _wrong_lagrange_step(batches: list[Batch], job: Job, named: Mapping[str, Policy]) -> str:
+    """In words, if any. It once moved each weight by c_k − b_k over that resource's own range."""
+    shares = np.asarray(job.budgets / span(job.env.spec.ranges[1:]))
+    if not _came_before(_LAGRANGE_STEP, batches) or np.allclose(shares, shares[:, :1], 1e-6, 0):
+        return ""
+    for name, policy in named.items():
+        if parts_of(policy, LagrangeHedge):
+            return (
+                f"played {name!r} before the correction of {_LAGRANGE_STEP}, which was "
+                "wrong where budgets are unequal shares of their costs' ranges. Run the sweep in "
+                "another folder"
+            )
+    return ""
+
+
+def _earlier_rules(batches: list[Batch], named: Mapping[str, Policy]) -> str:
+    """In words, if a policy would now be played by another rule."""
+    for name, policy in named.items() if _came_before(_NEW_RULES, batches) else ():
+        is_mix = isinstance(policy, BestMix) and not policy.one_arm
+        if is_mix or parts_of(policy, Auto) or parts_of(policy, Bayes):
+            return f"played {name!r} before {_NEW_RULES} changed. Run the sweep in another folder"
+    return ""
+
+
+def may_play_otherwise(batches: list[Batch]) -> bool:
+    """Ranges, ties, refusals and `best_mix` have changed in some runs, which a replay shows."""
+    return _came_before(_LEARNERS, batches)
+
+
+def _earlier_learners(batches: list[Batch], named: Mapping[str, Policy]) -> str:
+    """In words, if a policy now learns by another rule."""
+    for name, policy in named.items() if _came_before(_LEARNERS, batches) else ():
+        has_ridge = any(part.learns_noise for part in parts_of(policy, Ridge))
+        if has_ridge or parts_of(policy, Bayes) or parts_of(policy, Auto):
+            return f"played {name!r} before {_LEARNERS} changed. Run the sweep in another folder"
+    return ""
+
+
+def _wrong_fluid_value(batches: list[Batch], solve: Callable[[int, int], np.ndarray]) -> str:
+    """Format 1's solver was loose under a large penalty."""
+    for batch in (batch for batch in batches if "fluid_value" in batch):
+        start, stop = map(int, batch["trials"])
+        stored, right = batch["fluid_value"], solve(start, stop)
+        for budget, i in np.argwhere(~np.isclose(stored, right, _FLUID_ACCURACY, 0, True)):
+            return (
+                "holds a wrong fluid value, and so wrong regrets, from a solver that has been "
+                f"corrected: {stored[budget, i]:.6g} for {right[budget, i]:.6g} in trial "
+                f"{start + i}. Run the sweep in another folder"
+            )
+    return ""
+
+
+def outdated_results(
+    stored: Manifest,
+    batches: list[Batch],
+    job: Job,
+    named: Mapping[str, Policy],
+    solve: Callable[[int, int], np.ndarray],
+) -> str:
+    """Why the batches cannot be extended, if so. `solve` gives the fluid values of some trials."""
+    return (
+        (_wrong_fluid_value(batches, solve) if stored["format"] == 1 else "")
+        or _wrong_lagrange_step(batches, job, named)
+        or _wrong_by_default(batches, job, named, stored["experiment"])
+        or _earlier_rules(batches, named)
+        or _earlier_learners(batches, named)
+    )
+
+
+# ---- Agents
+
+
+def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
+    """`auto` once took a memory for its prices alone, where its oracle could not forget."""
+    policy, memory = with_first_defaults(policy), stored.get("policy.memory", "None")
+    if isinstance(policy, Auto) and policy.memory is None and memory != "None":
+        return dataclasses.replace(policy, memory=checks.number("memory", float(memory)))
+    return policy
+
+
+def _as_format_3(header: dict[str, Any], arrays: Batch) -> tuple[dict[str, Any], Batch]:
+    def account(old: dict[str, Any]) -> dict[str, Any]:
+        spent = old["limit"] - old["left"] + old["estimated"]
+        return old | {"pending": {"spent": spent, "correction": old["untold"]}}
+
+    books = header["books"]
+    return header | {
+        "config": header["terms"],
+        "spec": header["spec"] | {"shared_context": bool(header["spec"]["shared_context"])},
+        "accounts": {"each": [*map(account, books["accounts"])], "opening": books["opening"]},
+        "reward_correction": 0.0,
+        "has_first_defaults": header.get("has_first_defaults", True),
+        "computation": False,
+    }, {name.removeprefix("desk.").removeprefix("problem."): x for name, x in arrays.items()}
+
+
+def _agent_spec(header: dict[str, Any], arrays: Batch) -> dict[str, Any]:
+    def named(prefix: str) -> dict[str, Any]:
+        own = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+        return {name: x.tolist() for name, x in own.items() if "." not in name}
+
+    scaling = named("spec.scaling.") | {"in_blocks": header["in_blocks"]}
+    has_scaling = header["in_blocks"] is not None
+    return header["spec"] | named("spec.") | {"scaling": scaling if has_scaling else None}
+
+
+def _agent_account(old: dict[str, Any], top: float, open_arms: list[int]) -> dict[str, Any]:
+    """Only each arm's mean cost was kept, so it counts for ten costs at most."""
+
+    def costs(arm: int, need: float, count: int) -> dict[str, Any]:
+        mean, n = need * bool(count), min(count, 10)
+        known = {"mean": mean, "recent": mean, "greatest": mean, "count": n}
+        return {"top": top, "n_open": open_arms.count(arm), **known}
+
+    arms = [costs(arm, *x) for arm, x in enumerate(zip(old["needs"], old["counts"], strict=True))]
+    kept = {name: old[name] for name in ("limit", "left", "held", "spent", "pending")}
+    stated = old["needs"] if old["is_stated"] else None
+    return kept | {"arms": arms, "stated": stated, "n_open": sum(x["n_open"] for x in arms)}
+
+
+def _unlogged_choices(header: dict[str, Any], spec: Spec, now: float) -> Iterator[Event]:
+    """A log once gained a choice's line only with its whole outcome."""
+    for id, arm, probability, _, _, money, reward, cost, _, request in header["open"]:
+        if request := bytes.fromhex(request):
+            n, labels = len(request) - 2 * spec.n_actions, action_labels(spec)
+            absent = [name for name, byte in zip(labels, request[n:], strict=False) if not byte]
+            data = {"arm": labels[arm], "probability": min(probability, 1.0), "absent": absent}
+            data |= {"reward": reward, "cost": cost, "held": [x[1] / 2.0**150 for x in money]}
+            yield Event("earlier", now, id, data, request[:n])
+
+
+def upgraded_agent(
+    header: dict[str, Any], arrays: Batch, hash: str
+) -> tuple[dict[str, Any], Batch]:
+    """As format 4. Before format 3, the arrays and the open choices need the two steps below."""
+    header, arrays = _as_format_3(header, arrays) if header["format"] < 3 else (header, arrays)
+    config, spec, now = dict(header["config"]), _agent_spec(header, arrays), time.time()
+    opening, encoder = header["accounts"]["opening"], config.pop("encoder")
+    unpaid = [x[1] for x in header["open"] if x[4] == opening and x[7] is None]
+    each = zip(header["accounts"]["each"], spec["ranges"][1:], strict=True)
+    accounts = [_agent_account(old, top, unpaid) for old, (_, top) in each]
+    greatest = accounts[0]["stated"] and np.transpose([x["stated"] for x in accounts]).tolist()
+    added = {"greatest_cost": greatest, "default_reward": None, "every": None, "timezone": "UTC"}
+    del config["spec"]
+    return header | {
+        "config": config | added,
+        "spec": spec,
+        "encoder": encoder,
+        "log": {"agent": hash[:16], "number": 0, "path": None},
+        "accounts": {"each": accounts, "opening": opening},
+        "counts": {"plays": [0] * (spec["n_arms"] + spec["null_arm"])},
+        "outliers": {},
+        "arrivals": None,
+        "open": [[*x[:6], x[0], now, *x[6:8], None, None, None, x[8]] for x in header["open"]],
+        "paid": [],
+        "unpaid": [],
+        "has_latest": header["latest"] is not None,
+        "next_id": header["clock"]["round"],
+        "earlier": list(_unlogged_choices(header, spec_from_json(spec), now)),
+    }, {name: x for name, x in arrays.items() if not name.startswith("spec.")}
+
+
+def _under(prefix: str, arrays: Batch) -> list[np.ndarray]:
+    return [array for name, array in arrays.items() if name.startswith(prefix)]
+
+
+def _state(arrays: Batch) -> list[np.ndarray]:
+    """By number, since a file has them in the order of their names, with 10 before 2."""
+    return [arrays[f"state.{i}"] for i in range(len(_under("state.", arrays)))]
+
+
+def _with_state(arrays: Batch, state: Any) -> Batch:
+    others = {name: x for name, x in arrays.items() if not name.startswith("state.")}
+    return others | {f"state.{i}": x for i, x in enumerate(jax.tree.leaves(state))}
+
+
+def _former_parts(state: Any) -> list[Any]:
+    """One for each array of formats 1 to 4, in which least squares kept its root whole."""
+    parts = jax.tree.leaves(former_state(state), lambda part: isinstance(part, LeastSquares))
+    own = ([x.root, x.coefficients] if isinstance(x, LeastSquares) else [x] for x in parts)
+    return [part for each in own for part in each]
+
+
+def agent_roots(arrays: Batch, state: Any) -> Batch:
+    """As format 5. Arrays that do not fit the `state` are left for the caller to refuse."""
+    stored, parts = _state(arrays), _former_parts(state)
+    shapes = [np.shape(part.whole() if isinstance(part, Root) else part) for part in parts]
+    if shapes != [x.shape for x in stored]:
+        return arrays
+    pairs = zip(parts, stored, strict=True)
+    return _with_state(arrays, [part.like(x) if isinstance(part, Root) else x for part, x in pairs])
+
+
+def agent_beliefs(arrays: Batch, first: Any, spec: Spec) -> Batch:
+    """As format 6, given the state before round 0. Again, arrays that do not fit are left."""
+    stored, (leaves, tree) = _state(arrays), jax.tree.flatten(former_state(first))
+    if [x.shape for x in leaves] != [x.shape for x in stored]:
+        return arrays
+    return _with_state(arrays, upgraded_state(jax.tree.unflatten(tree, stored), first, spec))
+
+
+def agent_learners(arrays: Batch, first: Any) -> Batch:
+    """As format 8, likewise."""
+    stored, (leaves, tree) = _state(arrays), jax.tree.flatten(without_newer_parts(first))
+    if [x.shape for x in leaves] != [x.shape for x in stored]:
+        return arrays
+    state = with_newer_parts(jax.tree.unflatten(tree, stored), first)
+    return _with_state(arrays, jax.tree.map(np.array, state))
+
+
+def agent_grades(arrays: Batch, own: Batch, first: Any) -> Batch:
+    """As format 9, likewise. `own` are the arrays of the agent that is being loaded."""
+    stored = _state(arrays)
+    leaves, tree = jax.tree.flatten(former_accounts.without_newer_parts(first))
+    if [x.shape for x in leaves] != [x.shape for x in stored]:
+        return arrays
+    state = former_accounts.with_newer_parts(jax.tree.unflatten(tree, stored), first)
+    added = {"greatest_cost.0": own["greatest_cost.0"]}
+    if (totals := arrays.get("moment.4")) is not None:
+        added["moment.4"] = np.pad(totals, (0, 1))
+    return _with_state(arrays, jax.tree.map(np.array, state)) | added
+
+
+def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:
+    """The arrays by number. `own` and `state` are those of the agent that is being loaded."""
+    if len(_under("state", arrays)) > len(_former_parts(state)):  # `resolving` kept what remained
+        stems = {name.partition(".rules")[0] for name in arrays if ".rules" in name}
+        arrays = {k: x for k, x in arrays.items() if k not in {f"{s}.remaining" for s in stems}}
+    groups = ("budgets", "change", "request", "moment", "decision", "state")
+    numbered = {f"{g}.{i}": x for g in groups for i, x in enumerate(_under(g, arrays))}
+    return numbered | {name: x for name, x in own.items() if name.startswith("sample.")}
+
+
+def _sample_leaves(choice: Any, old: Batch, horizon: int, n_arms: int) -> list[Any]:
+    """A pending sample's features, arm, weight and memo, from the note that a choice had left."""
+    note, round = _under("letter.note", old), min(old["letter.moment.round"], horizon - 1)
+    if "letter.note[0].round" in old:  # a policy with only `update`: an observation and a decision
+        arm, end = min(choice.arm, n_arms - 1), round + old["letter.moment.rounds_left"]
+        return [note[0][arm], arm, choice.arm < n_arms, *note, end]
+    if "letter.note[1]" in old:  # auto's count of guesses
+        return [*note[:3], note[2], note[3]]
+    return note or [np.zeros(())] * 3
+
+
+def _move_waiting_rule(rounds: Any, choice: Any, old: Batch) -> None:
+    """A user's pacing rule once waited for whole outcomes, so it has yet to hear of this round."""
+    compiled, seen = rounds.compiled, "letter.note[1][0]"
+    buffers = compiled.request, compiled.moment, compiled.decision
+    kept = [buffer.memory.tobytes() for buffer in buffers]
+    compiled.features[...] = old[f"{seen}.features"][0 if compiled.features.ndim == 1 else ...]
+    compiled.masks[:] = 2 * old[f"{seen}.available"].tobytes()
+    compiled.moment.memory[:] = b"".join(x.tobytes() for x in _under("letter.moment", old))
+    estimates = [estimate / 2.0**150 for *_, estimate in choice.reservations]
+    compiled.decision.write(choice.arm, choice.reward_estimate, *estimates, choice.probability)
+    reward = choice.reward_estimate if choice.reward is None else choice.reward
+    compiled.feedback.write(reward, *(choice.cost or estimates), True, bool(choice.cost))
+    compiled.end_round()
+    choice.sample = compiled.sample.memory.tobytes()
+    rounds.deliver(choice, choice.reward is not None, choice.cost is not None)
+    for buffer, contents in zip(buffers, kept, strict=True):
+        buffer.memory[:] = contents
+
+
+def agent_open_choices(rounds: Any, arrays: Batch) -> None:
+    """Turn the bytes that each open choice had left, its "letter", into its pending sample."""
+    letter = PackedBuffer([x for name, x in arrays.items() if name.startswith("letter")])
+    names, sample = [name for name in arrays if name.startswith("letter")], rounds.compiled.sample
+    had_waited = "letter.note[1][0].round" in names
+    for account in rounds.accounts.each if had_waited and not rounds.latest else ():
+        account.pending.correction = 0  # it got each cost in full
+    for choice in (choice for choice in rounds.open.values() if choice.sample):
+        letter.memory[:] = choice.sample
+        old = dict(zip(names, letter.arrays, strict=True))
+        if had_waited:
+            _move_waiting_rule(rounds, choice, old)
+            continue
+        leaves = _sample_leaves(choice, old, rounds.config.horizon, rounds.config.spec.n_arms)
+        values = [old["letter.moment.round"], *leaves]
+        for array, value in zip(jax.tree.leaves(sample.arrays), values, strict=True):
+            array[...] = value
+        choice.sample = sample.memory.tobytes()

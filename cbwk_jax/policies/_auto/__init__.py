@@ -1,0 +1,1 @@
+"""`auto`, the recommended policy. Start reading at `rule.py`."""

@@ -1,0 +1,173 @@
+"""Projected gradient descent (Chzhen et al. 2023), with a fixed or a doubling step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.description import factory
+from cbwk_jax.policies._pacing import Pacing
+from cbwk_jax.policies._shared.composed import composed
+from cbwk_jax.policies._shared.queues import (
+    Queued,
+    advance_queue,
+    check_per_resource,
+    checked_step,
+    target_with_margin,
+)
+from cbwk_jax.policies._shared.scales import price_step, step_unit, units
+from cbwk_jax.types import (
+    Decision,
+    Feedback,
+    Observation,
+    Oracle,
+    Policy,
+    Problem,
+    QueueLaw,
+    component,
+    static,
+)
+
+
+def regime_threshold(horizon: int) -> float:
+    """M = 4√T + 2√(T ln T) (AUPD, Table 2)."""
+    return 4 * math.sqrt(horizon) + 2 * math.sqrt(horizon * math.log(horizon))
+
+
+@component
+class ProjectedGradient(Queued):
+    """λ ← [λ + step (č − b')]⁺, kept as the queue Q = λ/step."""
+
+    step: Array | None
+    margin: Array | None
+    is_scaled: bool = static(default=False)
+
+    def check(self, problem: Problem) -> None:
+        check_per_resource("margin", self.margin, problem)
+
+    def queue_law(self, problem: Problem) -> QueueLaw:
+        target = target_with_margin(problem, self.margin, self.is_scaled)
+        return QueueLaw(jnp.ones_like(target), target, jnp.zeros(()))
+
+    def prices(self, problem: Problem, state: Array) -> Array:
+        return state * price_step(problem, self.step, self.is_scaled)
+
+
+@component
+class Regime:
+    prices: Array
+    step: Array
+    overspend: Array
+
+
+@component
+class DoublingGradient(Pacing):
+    """Projected gradient descent that doubles its step when a regime overspends."""
+
+    step: Array | None
+    margin: Array | None
+    threshold: Array | None
+    carry_prices: bool = static()
+    is_scaled: bool = static(default=False)
+
+    def check(self, problem: Problem) -> None:
+        check_per_resource("margin", self.margin, problem)
+
+    def init(self, problem: Problem) -> Regime:
+        zeros = jnp.zeros_like(problem.budgets)
+        step = problem.horizon**-0.5 if self.step is None else self.step
+        return Regime(zeros, jnp.full((), step, zeros.dtype), zeros)
+
+    def prices(self, problem: Problem, state: Regime) -> Array:
+        return state.prices
+
+    def update(
+        self,
+        problem: Problem,
+        state: Regime,
+        observation: Observation,
+        decision: Decision,
+        feedback: Feedback,
+    ) -> Regime:
+        target, step = target_with_margin(problem, self.margin, self.is_scaled), state.step
+        steps = step * step_unit(problem, self.is_scaled and self.step is None)
+        prices = advance_queue(state.prices, steps * decision.cost_estimate, steps * target)
+        overspend = state.overspend + feedback.cost - target
+        threshold = regime_threshold(problem.horizon) if self.threshold is None else self.threshold
+        unit = units(problem, self.is_scaled and self.threshold is None)[1]
+        ends = jnp.linalg.norm(jnp.maximum(overspend / unit, 0.0)) > threshold
+        return Regime(
+            prices if self.carry_prices else jnp.where(ends, 0.0, prices),
+            # An unreachable target would double the step until it overflowed.
+            jnp.where(ends, jnp.minimum(2 * step, 2.0**60), step),
+            jnp.where(ends, 0.0, overspend),
+        )
+
+
+def checked_margin(margin: Any) -> Any:
+    return None if margin is None else checks.array("margin", margin, at_least=0)
+
+
+@factory
+def pgd(
+    oracle: Oracle,
+    *,
+    step: float | None = None,
+    margin: Any = None,
+    warmup: int | None = None,
+    cost_oracle: Oracle | None = None,
+    units: str = "ranges",
+) -> Policy:
+    """Chzhen et al. 2023: play argmax r̂ − λ·č, then λ ← [λ + step (č − b + margin)]⁺.
+
+    Its queue is λ/step.
+
+    Args:
+        oracle: As in `aupd`.
+        step: By default 1/√T.
+        margin: One number, or one per resource and then per constraint; by default 1/√T.
+        warmup: Play this many rounds uniformly first, with λ frozen.
+        cost_oracle: As in `aupd`.
+        units: As in `aupd`.
+    """
+    pacing = ProjectedGradient(checked_step(step), checked_margin(margin), checks.is_scaled(units))
+    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)
+
+
+@factory
+def pgd_adaptive(
+    oracle: Oracle,
+    *,
+    step: float | None = None,
+    margin: Any = None,
+    threshold: float | None = None,
+    carry_prices: bool = False,
+    warmup: int | None = None,
+    cost_oracle: Oracle | None = None,
+    units: str = "ranges",
+) -> Policy:
+    """`pgd` whose step doubles when ‖[Σ (observed cost − b + margin)]⁺‖ passes a threshold.
+
+    Args:
+        oracle: As in `aupd`.
+        step: The first regime's; by default 1/√T.
+        margin: As in `pgd`.
+        threshold: By default 4√T + 2√(T ln T), from the AUPD paper's Table 2.
+        carry_prices: Keep λ from one regime to the next, and not restart it at 0.
+        warmup: As in `pgd`.
+        cost_oracle: As in `aupd`.
+        units: As in `aupd`.
+    """
+    limit = checks.optional_number("threshold", threshold, above=0)
+    pacing = DoublingGradient(
+        checked_step(step),
+        checked_margin(margin),
+        limit,
+        bool(carry_prices),
+        checks.is_scaled(units),
+    )
+    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)

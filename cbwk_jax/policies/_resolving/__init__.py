@@ -1,0 +1,1 @@
+"""`resolving`, which solves the estimated program again as the run goes."""

@@ -1,0 +1,183 @@
+"""Solve the estimated program again as the run goes, and follow its solution."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import first_largest, if_played, take
+from cbwk_jax.core.description import factory
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.lp.allocations import constrained_plans, priced_plans
+from cbwk_jax.policies._auto.prices import running_mean
+from cbwk_jax.policies._pacing import optimistic
+from cbwk_jax.policies._resolving.on_forecast import Forecasting
+from cbwk_jax.policies._resolving.planner import Planner, even_rate
+from cbwk_jax.policies._selection import affordable, sample, spendable, ties_to_null_arm
+from cbwk_jax.policies._shared.composed import lagrangian, one_period
+from cbwk_jax.policies._shared.learner import checked_learner
+from cbwk_jax.policies._shared.refusals import Refusals
+from cbwk_jax.policies._shared.soft_constraints import gain_and_uses, row_scales
+from cbwk_jax.types import (
+    Budget,
+    Decision,
+    EarlyFeedback,
+    Environment,
+    Observation,
+    Oracle,
+    Policy,
+    Problem,
+    State,
+    component,
+    static,
+)
+
+_MARGIN = 0.1  # times √T and a constraint's scale: how far inside its bound a plan aims
+
+
+@component
+class ResolvingState:
+    """`rules` are from `priced_plans`. The next three are those of the last contexts.
+
+    `optimism` `[C]` is the running mean of how far the constraints' rows passed their estimates.
+    """
+
+    learned: list[State]
+    rules: Array
+    features: Array
+    means: Array | None
+    available: Array | None
+    optimism: Array | None = None
+    refusals: Refusals | None = None
+
+
+@component
+class Resolving(Planner):
+    window: int = static()
+
+    takes_constraints = True
+
+    def init(self, problem: Problem, draws: Draws) -> ResolvingState:
+        spec, k = problem.spec, problem.spec.n_resources
+        return ResolvingState(
+            self.learner.init(problem, draws),
+            jnp.zeros((spec.n_prices + 2, 1 + spec.n_prices)).at[0, 0].set(1.0),
+            jnp.zeros((self.window, spec.n_arms, spec.n_features)),
+            jnp.zeros((self.window, 1 + k, spec.n_arms)) if self.sees_means else None,
+            jnp.zeros((self.window, spec.n_actions), bool) if spec.restricts_arms else None,
+            jnp.zeros(spec.constraints.count) if spec.constraints else None,
+            Refusals.start(problem),
+        )
+
+    def decide(
+        self, problem: Problem, state: ResolvingState, observation: Observation, draws: Draws
+    ) -> Decision:
+        estimate = self.learner.predict(problem, state.learned, observation)
+        reward, cost = optimistic(estimate)
+
+        def best_at(prices: Array) -> Array:
+            scores = lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
+            scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
+            available = observation.available
+            if state.refusals is not None:
+                available = state.refusals.worth_asking(problem.spec, observation, scores, cost)
+            return first_largest(
+                affordable(scores, cost, spendable(problem, observation), available)
+            )
+
+        if self.bid_prices:
+            arm, probability = best_at(state.rules[-1, 1:]), jnp.ones(())
+        else:
+            shares, arms = state.rules[:, 0], jax.vmap(best_at)(state.rules[:, 1:])
+            # The program leaves the rest of the rounds unplayed: on the null arm, or at the end.
+            rest = jnp.where(shares.sum() > 0, 0.0, 1.0)
+            if problem.spec.null_arm:
+                rest, arms = jnp.maximum(1 - shares.sum(), 0.0), arms.at[-1].set(len(reward) - 1)
+            shares = shares.at[-1].set(rest)
+            arm = take(arms, jnp.maximum(sample(shares, draws)[0], 0))
+            probability = (shares * (arms == arm)).sum() / shares.sum()
+        index = jnp.maximum(arm, 0)
+        return Decision(arm, take(reward, index), take(cost.T, index), probability)
+
+    def advance(
+        self,
+        problem: Problem,
+        state: ResolvingState,
+        observation: Observation,
+        decision: Decision,
+        feedback: EarlyFeedback,
+    ) -> tuple[ResolvingState, None]:
+        means = observation.means if self.sees_means else None
+        slot = (
+            observation.round + (0 if problem.overtime is None else problem.overtime)
+        ) % self.window
+        features, means, available = jax.tree.map(
+            lambda rows, new: lax.dynamic_update_index_in_dim(
+                rows, new.astype(rows.dtype), slot, 0
+            ),
+            (state.features, state.means, state.available),
+            (observation.features, means, observation.available),
+        )
+        if (constraints := problem.spec.constraints) and state.optimism is not None:
+            errors = jnp.append(feedback.reward, feedback.cost)
+            errors -= jnp.append(decision.reward_estimate, decision.cost_estimate)
+            after = running_mean(state.optimism, constraints.uses(errors), observation.round)
+            state = replace(state, optimism=if_played(feedback.played, after, state.optimism))
+        refusals = state.refusals and state.refusals.after(problem, observation, decision, feedback)
+        seen = {"features": features, "means": means, "available": available}
+        return replace(state, refusals=refusals, **seen), None
+
+    def prices(self, problem: Problem, state: ResolvingState) -> Array:
+        return state.rules[-1, 1:]
+
+    def solved(self, problem: Problem, state: ResolvingState, budget: Budget) -> Array:
+        rate = even_rate(problem, budget)
+        seen = state.features, state.means, state.available
+        means = self.outlooks(problem, state.learned, budget, *seen)
+        is_seen = jnp.arange(self.window) < budget.round
+        contexts = jnp.where(is_seen, means, 0.0), is_seen.astype(float)
+        if budget.slack is None or state.optimism is None:
+            return priced_plans(*contexts, rate)
+        rounds = problem.rounds_left(budget.round)
+        margin = _MARGIN * row_scales(problem.spec) * one_period(problem).horizon ** 0.5
+        slack = (budget.slack - margin) / rounds - state.optimism
+        return constrained_plans(problem.spec, *contexts, rate, slack)
+
+
+@factory
+def resolving(
+    oracle: Oracle,
+    *,
+    every: int | None = None,
+    window: int = 128,
+    bid_prices: bool = False,
+    cost_oracle: Oracle | None = None,
+    forecast: Environment | None = None,
+) -> Policy:
+    """Solve the fluid program on r̂ and č with what is left, and play as its solution does.
+
+    The solution is a mix of K + 1 price vectors. Each round draws one, and plays the best
+    affordable arm at those prices. Until it first solves, everything is free. It aims inside a
+    constraint's bound, by a small margin and by how optimistic its estimates have been.
+
+    Args:
+        oracle: As in `aupd`.
+        every: Rounds between solves. By default, a quarter of those played or of those left,
+            and with a forecast at most a fiftieth of the horizon. Each period also starts with one.
+        window: How many of the last contexts stand for all.
+        bid_prices: Play the best arm at the program's duals instead. That cannot mix tied arms.
+        cost_oracle: As in `aupd`.
+        forecast: A world with the rows of the run's, and most often that same one. The program is
+            then on the demand that it still expects in this period, from round 0, and the policy
+            sees each context's row. Only `oracles.exact()` is shown the forecast's means.
+    """
+    learner, window = checked_learner(oracle, cost_oracle), checks.count("window", window)
+    every = None if every is None else checks.count("every", every)
+    if forecast is None:
+        return Resolving(learner, every, bool(bid_prices), window)
+    checks.kind("forecast", forecast, Environment, "envs.table(...)")
+    return Forecasting(learner, every, bool(bid_prices), forecast)

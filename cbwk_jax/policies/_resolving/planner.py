@@ -1,0 +1,67 @@
+"""What both kinds of `resolving` share: when they solve, with what is left, and on what beliefs."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbwk_jax.lp.solver import with_stand_ins
+from cbwk_jax.policies._pacing import optimistic
+from cbwk_jax.policies._shared.learner import Learning
+from cbwk_jax.types import (
+    Budget,
+    Observation,
+    Problem,
+    State,
+    component,
+    static,
+)
+
+
+def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> tuple[int, ...]:
+    """Evenly, or else whenever the rounds played or the period's rest change by a quarter."""
+    if every is not None:
+        return tuple(sorted({*range(every, problem.horizon, every), *problem.period_starts}))
+    rounds = [1]
+    for end in (*problem.period_starts, problem.horizon):
+        while (t := rounds[-1]) < end:
+            rounds.append(t + max(min(min(t, end - t) // 4, longest_gap), 1))
+    return tuple(rounds[:-1])
+
+
+def even_rate(problem: Problem, budget: Budget) -> Array:
+    """What remains, for each round that it has to last."""
+    return jnp.maximum(budget.remaining / problem.rounds_left(budget.round), 1e-6 * problem.rate)
+
+
+@component
+class Planner(Learning):
+    """Its state also holds the `rules` from the last solve."""
+
+    every: int | None = static()
+    bid_prices: bool = static()
+
+    def outlooks(self, problem: Problem, learned: State, budget: Budget, *contexts: Any) -> Array:
+        """r̂ and č as the solver's means, for stacked features, means and available actions."""
+
+        def outlook(context: Any) -> Array:
+            features, means, available = context
+            seen = Observation(features, budget.round, budget.remaining, means, available=available)
+            reward, cost = optimistic(self.learner.predict(problem, learned, seen))
+            return with_stand_ins(jnp.vstack([reward, cost]), available)
+
+        return lax.map(outlook, contexts).transpose(2, 1, 0)
+
+    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
+        return replace(state, rules=self.solved(problem, state, budget))
+
+    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return solving_rounds(problem, self.every, problem.horizon)
+
+    @abstractmethod
+    def solved(self, problem: Problem, state: State, budget: Budget) -> Any:
+        """The new `rules`."""

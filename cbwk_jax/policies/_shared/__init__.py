@@ -1,0 +1,1 @@
+"""The pieces that several policies are built from."""

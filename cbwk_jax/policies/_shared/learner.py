@@ -1,0 +1,177 @@
+"""One oracle for reward and costs together, or one for each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import if_due
+from cbwk_jax.core.component import derived
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.policies._shared.per_arm import per_arm
+from cbwk_jax.types import (
+    Estimate,
+    Observation,
+    Oracle,
+    Policy,
+    Problem,
+    Sample,
+    State,
+    Task,
+    component,
+)
+
+_ROWS = {"reward": slice(0, 1), "costs": slice(1, None)}
+
+
+@component
+class Learner:
+    """Gives a policy estimates for every action, the null arm's being exactly 0.
+
+    An oracle that is given for `in_auctions` stands in for the others there.
+    """
+
+    oracle: Oracle
+    cost_oracle: Oracle | None
+    in_auctions: Oracle | None = derived()
+
+    @property
+    def sees_means(self) -> bool:
+        return any(oracle.sees_means for oracle, _ in self._parts())
+
+    def _parts(self) -> list[tuple[Oracle, slice]]:
+        if self.cost_oracle is None:
+            return [(self.oracle, slice(None))]
+        return [(self.oracle, _ROWS["reward"]), (self.cost_oracle, _ROWS["costs"])]
+
+    def _apart(self, problem: Problem) -> Learner:
+        """One oracle becomes two where it would otherwise sit on a cost until its reward came."""
+        spec, oracle = problem.spec, self.oracle
+        if spec.auction and self.in_auctions:
+            return Learner(self.in_auctions, None)
+        is_whole = self.cost_oracle is None and spec.delays and spec.delays.differ
+        if is_whole and oracle.learns_apart:
+            return Learner(*(oracle.for_targets(x, len(spec.ranges)) for x in _ROWS.values()))
+        return self
+
+    def learns_apart(self, problem: Problem) -> bool:
+        delays = problem.spec.delays
+        return bool(delays and delays.differ) and self._apart(problem).cost_oracle is not None
+
+    def knows_all_bids(self, problem: Problem) -> bool:
+        """Whether it is in an auction, and need not try a bid to judge it."""
+        oracles = (oracle for oracle, _ in self._apart(problem)._parts())
+        return bool(problem.spec.auction) and all(x.learns_across_arms for x in oracles)
+
+    def _tasks(self, problem: Problem) -> list[tuple[Oracle, slice, Task]]:
+        spec = problem.spec
+        task = Task(spec.ranges, spec.n_arms, spec.n_features, problem.horizon)
+        task = replace(task, shared_context=spec.shared_context, scaling=spec.scaling)
+        task = replace(task, auction=spec.auction)
+
+        def of(rows: slice) -> Task:
+            bulk = None if spec.bulk is None else spec.bulk[rows]
+            return replace(task, ranges=spec.ranges[rows], bulk=bulk, has_reward=not rows.start)
+
+        parts = self._apart(problem)._parts()
+        return [(per_arm(oracle, task), rows, of(rows)) for oracle, rows in parts]
+
+    def check(self, problem: Problem) -> None:
+        spec = problem.spec
+        if spec.scaling and (width := spec.scaling.width(spec.n_arms)) != spec.n_features:
+            raise ValueError(
+                f"the spec has {spec.n_features} features and a scaling for {width}; "
+                "one that changes another's features should set scaling=None"
+            )
+        for oracle, _, task in self._tasks(replace(problem, spec=replace(spec, delays=None))):
+            oracle.check(task)
+
+    def init(self, problem: Problem, draws: Draws) -> list[State]:
+        return [oracle.init(task, draws) for oracle, _, task in self._tasks(problem)]
+
+    def predict(self, problem: Problem, states: list[State], observation: Observation) -> Estimate:
+        parts = []
+        for (oracle, rows, task), state in zip(self._tasks(problem), states, strict=True):
+            truth = observation.means
+            means = truth[rows] if oracle.sees_means and truth is not None else None
+            parts.append(oracle.predict(task, state, replace(observation, means=means)))
+            culprit = f"the estimates of {type(oracle).__name__}.predict"
+            checks.shapes(culprit, parts[-1], (task.n_targets, task.n_arms))
+        if len({part.noise is None for part in parts}) > 1:
+            parts = [replace(part, noise=None) for part in parts]
+        if len({part.deviation is None for part in parts}) > 1:
+            parts = [replace(part, deviation=part.uncertainty) for part in parts]
+        estimate = jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
+        if (greatest := problem.greatest_cost) is not None:
+            estimate = estimate.at_most(jnp.vstack([jnp.full_like(greatest[0], jnp.inf), greatest]))
+        padding = ((0, 0), (0, int(problem.spec.null_arm)))
+        return jax.tree.map(lambda rows: jnp.pad(rows, padding), estimate)
+
+    def learn(self, problem: Problem, states: list[State], sample: Sample) -> list[State]:
+        def taught(oracle: Oracle, rows: slice, task: Task, state: State) -> State:
+            if sample.targets != "all" and rows != _ROWS[sample.targets]:
+                return state
+            values = sample.values[rows]
+            own = Sample(sample.features, sample.arm, values, sample.weight, sample.round)
+            return oracle.update(task, state, replace(own, revealed=sample.revealed))
+
+        return [taught(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
+
+    def forget_costs(self, problem: Problem, states: list[State], actions: Array) -> list[State]:
+        oracle, _, task = self._tasks(problem)[-1]
+        return [*states[:-1], oracle.forget_arms(task, states[-1], actions[: task.n_arms])]
+
+    def refit_rounds(self, horizon: int) -> set[int]:
+        return {t for oracle, _ in self._parts() for t in oracle.refit_rounds(horizon)}
+
+    def refit(self, problem: Problem, states: list[State], rounds: Array) -> list[State]:
+        def refitted(oracle: Oracle, _: slice, task: Task, state: State) -> State:
+            own, shared = oracle.refit_rounds(problem.horizon), self.refit_rounds(problem.horizon)
+            return if_due(
+                lambda state: oracle.refit(task, state, rounds), state, rounds, own, shared
+            )
+
+        return [refitted(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
+
+
+@component
+class Learning(Policy):
+    """A policy over oracles, whose states it keeps under `learned`."""
+
+    learner: Learner
+
+    @property
+    def sees_means(self) -> bool:
+        return self.learner.sees_means
+
+    def check(self, problem: Problem) -> None:
+        self.learner.check(problem)
+
+    def advance(
+        self, problem: Problem, state: State, *round: Any, **named: Any
+    ) -> tuple[State, Any]:
+        return state, None
+
+    def learn(self, problem: Problem, state: State, sample: Sample) -> State:
+        return replace(state, learned=self.learner.learn(problem, state.learned, sample))
+
+    def learns_apart(self, problem: Problem) -> bool:
+        return self.learner.learns_apart(problem)
+
+    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return tuple(sorted(self.learner.refit_rounds(problem.horizon)))
+
+    def refit(self, problem: Problem, state: State, rounds: Array) -> State:
+        return replace(state, learned=self.learner.refit(problem, state.learned, rounds))
+
+
+def checked_learner(oracle: Any, cost_oracle: Any) -> Learner:
+    checks.kind("oracle", oracle, Oracle, "oracles.ridge()")
+    if cost_oracle is not None:
+        checks.kind("cost_oracle", cost_oracle, Oracle, "oracles.ridge()")
+    return Learner(oracle, cost_oracle)

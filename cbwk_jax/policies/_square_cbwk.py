@@ -1,0 +1,218 @@
+"""SquareCBwK (Han et al. 2023): inverse gap weighting, with prices from Hedge."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import first_largest, if_due, select
+from cbwk_jax.core.description import factory
+from cbwk_jax.core.draws import Draws
+from cbwk_jax.lp.solver import fluid_rate, with_stand_ins
+from cbwk_jax.policies._selection import among
+from cbwk_jax.policies._shared.composed import Composed, composed
+from cbwk_jax.policies._shared.hedge import checked_hedge
+from cbwk_jax.policies._shared.inverse_gaps import (
+    InverseGap,
+    checked_gamma,
+    regression_error,
+    square_cbwk_gamma,
+)
+from cbwk_jax.policies._shared.scales import units
+from cbwk_jax.types import (
+    Decision,
+    EarlyFeedback,
+    Observation,
+    Oracle,
+    Policy,
+    Problem,
+    Sample,
+    State,
+    component,
+    static,
+)
+
+
+def estimated_z(problem: Problem, means: Array, error: Array | float, unit: Array) -> Array:
+    """Z = (T/B)(ν̂ + M), where ν̂ solves the estimated program with budget b + 2M.
+
+    Each cost is counted in its `unit`.
+    """
+    errors, n = error * problem.spec.scales, len(means)
+    value = fluid_rate(
+        means.transpose(2, 1, 0), jnp.full(n, 1 / n), problem.rate + 2 * errors[1:], True
+    )
+    return (value + errors[0]) / (problem.rate / unit).min()
+
+
+def published_error(problem: Problem, pulls: int) -> float:
+    """M = √(A(E + K²E) + 4 ln(TK)/T₀), where E = U ln T/T₀ is a fit's error (Han et al., eq. 6)."""
+    spec, horizon, k = problem.spec, problem.horizon, problem.spec.n_resources
+    fits = spec.n_actions * (1 + k**2) * regression_error(spec, pulls) * math.log(horizon)
+    return math.sqrt((fits + 4 * math.log(horizon * k)) / pulls)
+
+
+@component
+class Staged:
+    inner: State
+    gathered: Array
+    z: Array
+
+
+@component
+class TwoStage(Policy):
+    """Pull each arm `pulls` times, then watch as many contexts while spending least."""
+
+    inner: Composed
+    error: Array | None
+    pulls: int = static()
+
+    @property
+    def sees_means(self) -> bool:
+        return self.inner.sees_means
+
+    def _length(self, problem: Problem) -> int:
+        return (problem.spec.n_arms + 1) * self.pulls
+
+    def _cost_units(self, problem: Problem) -> Array:
+        return units(problem, self.inner.pacing.is_scaled)[1]  # type: ignore[attr-defined]
+
+    @property
+    def _as_published(self) -> bool:
+        return isinstance(self.inner.selection, InverseGap) and self.inner.selection.as_published
+
+    def _second_stage(self, problem: Problem, state: Staged) -> Composed:
+        z, selection = state.z / self._cost_units(problem), self.inner.selection
+        pacing = replace(self.inner.pacing, z=z)  # type: ignore[type-var]
+        if isinstance(selection, InverseGap) and selection.as_published and selection.gamma is None:
+            unit = units(problem, selection.is_scaled)[0]
+            rounds = problem.horizon - self._length(problem)
+            gamma = square_cbwk_gamma(problem.spec, rounds, state.z / unit) / unit
+            selection = replace(selection, gamma=gamma)
+        warmup = jnp.asarray(self._length(problem))
+        return replace(self.inner, pacing=pacing, selection=selection, warmup=warmup)
+
+    def _paced(self, problem: Problem) -> Problem:
+        """As published, the second stage spreads B − (A + 1)T₀ over the rounds that remain."""
+        if not self._as_published:
+            return problem
+        length, horizon = self._length(problem), problem.horizon
+        left = jnp.maximum(problem.budgets - length * self._cost_units(problem), 0.0)
+        return replace(problem, budgets=left * (horizon / (horizon - length)))
+
+    def check(self, problem: Problem) -> None:
+        self.inner.check(problem)
+        if self._length(problem) >= problem.horizon:
+            raise ValueError(
+                f"two_stage={self.pulls} takes {self._length(problem)} rounds with "
+                f"{problem.spec.n_arms} arms, which leaves none of horizon={problem.horizon}"
+            )
+
+    def init(self, problem: Problem, draws: Draws) -> Staged:
+        # Rounds outside the gathering write to the first and last rows, which are not read.
+        shape = (self.pulls + 2, 1 + problem.spec.n_resources, problem.spec.n_actions)
+        return Staged(self.inner.init(problem, draws), jnp.zeros(shape), jnp.zeros(()))
+
+    def decide(
+        self, problem: Problem, state: Staged, observation: Observation, draws: Draws
+    ) -> Decision:
+        t, n_arms = observation.round, problem.spec.n_arms
+        means = self.inner.learner.predict(problem, state.inner.learned, observation).mean
+        thrift = among(observation.available, -((1 / problem.rate) @ means[1:]))
+        cheapest = n_arms if problem.spec.null_arm else thrift.argmax()
+        arm = jnp.where(t < n_arms * self.pulls, t % n_arms, cheapest).astype(jnp.int32)
+        if observation.available is not None:
+            wait = (jnp.arange(len(thrift)) - arm) % len(thrift)
+            arm = first_largest(among(observation.available, -wait.astype(float)))
+        forced = Decision(arm, means[0, arm], means[1:, arm], jnp.ones(()))
+        free = self._second_stage(problem, state).decide(problem, state.inner, observation, draws)
+        return select(t < self._length(problem), forced, free)
+
+    def learns_apart(self, problem: Problem) -> bool:
+        return self.inner.learns_apart(problem)
+
+    def advance(
+        self,
+        problem: Problem,
+        state: Staged,
+        observation: Observation,
+        decision: Decision,
+        feedback: EarlyFeedback,
+    ) -> tuple[Staged, None]:
+        means = self.inner.learner.predict(problem, state.inner.learned, observation).mean
+        means = with_stand_ins(means, observation.available)
+        row = jnp.maximum(observation.round + 1 - problem.spec.n_arms * self.pulls, 0)
+        inner, memo = self._second_stage(problem, state).advance(
+            self._paced(problem), state.inner, observation, decision, feedback
+        )
+        gathered = lax.dynamic_update_index_in_dim(state.gathered, means, row, 0)
+        return Staged(inner, gathered, state.z), memo
+
+    def learn(self, problem: Problem, state: Staged, sample: Sample) -> Staged:
+        return replace(state, inner=self.inner.learn(problem, state.inner, sample))
+
+    def prices(self, problem: Problem, state: Staged) -> Array:
+        return self._second_stage(problem, state).prices(problem, state.inner)
+
+    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
+        return tuple(sorted({self._length(problem), *self.inner.refit_rounds(problem)}))
+
+    def refit(self, problem: Problem, state: Staged, rounds: Array) -> Staged:
+        schedule, inner = self.refit_rounds(problem), self.inner
+        default = math.sqrt(math.log(problem.horizon) / self.pulls)
+        default = published_error(problem, self.pulls) if self._as_published else default
+        error, unit = default if self.error is None else self.error, self._cost_units(problem)
+
+        def estimated(state: Staged) -> Staged:
+            return replace(state, z=estimated_z(problem, state.gathered[1:-1], error, unit))
+
+        def refitted(state: Staged) -> Staged:
+            return replace(state, inner=inner.refit(problem, state.inner, rounds))
+
+        state = if_due(estimated, state, rounds, [self._length(problem)], schedule)
+        return if_due(refitted, state, rounds, inner.refit_rounds(problem), schedule)
+
+
+@factory
+def square_cbwk(
+    oracle: Oracle,
+    *,
+    gamma: float | None = None,
+    step: float | None = None,
+    z: float | None = None,
+    two_stage: int | None = None,
+    two_stage_error: float | None = None,
+    as_published: bool = False,
+    cost_oracle: Oracle | None = None,
+    units: str = "ranges",
+) -> Policy:
+    """Han et al. 2023: inverse gap weighting on plain predictions, with prices Z·w from Hedge.
+
+    Args:
+        oracle: As in `aupd`. Its bounds go unused.
+        gamma: How greedy it is; by default 2√(AT/(d ln T)).
+        step: Hedge's; by default 2 ln(K + 1)/√T.
+        z: The most that prices can sum to; by default T/B.
+        two_stage: T₀, to estimate Z instead: pull each arm T₀ times, then solve the estimated
+            program on T₀ more contexts. That alone costs more than a small budget.
+        two_stage_error: The error M that this allows for, as a share of each scale; by default
+            √(ln T/T₀).
+        as_published: Take the default γ from the paper's Theorem 3.1, and not from its authors'
+            code. With `two_stage`, take M and γ from its section 4, and pace on what the first
+            stage leaves at worst. The oracle's error is taken to be a linear model's, d ln T.
+        cost_oracle: As in `aupd`.
+        units: As in `aupd`.
+    """
+    pacing = checked_hedge(step, z, use_bounds=False, units=units)
+    selection = InverseGap(checked_gamma(gamma), pacing.is_scaled, as_published=bool(as_published))
+    policy = composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units)
+    if two_stage is None and two_stage_error is None:
+        return policy
+    if z is not None:
+        raise ValueError(f"z={z} cannot go with two_stage={two_stage}, which estimates Z")
+    error = checks.optional_number("two_stage_error", two_stage_error, at_least=0)
+    return TwoStage(policy, error, checks.count("two_stage", two_stage))

@@ -1,0 +1,1 @@
+"""Playing runs on a GPU, with the compiled kernel or with the scan."""
