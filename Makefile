@@ -34,7 +34,7 @@ check-device: $(VENV)/peers$(GPU)
 	$(if $(CUDA),$(BIN)/python -m pip install -q -c constraints.txt "cupy-cuda$(CUDA)x")
 	-$(BIN)/cbwk doctor --full --out results/doctor-$$(date +%Y%m%d-%H%M%S).json
 	$(MAKE) test-all
-	$(BIN)/python $(if $(CUDA),-m experiments.benchmark_gpu,experiments/benchmark.py)
+	$(BIN)/python -m experiments.speed.$(if $(CUDA),gpu,simulators)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

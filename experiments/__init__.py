@@ -1,1 +1,1 @@
-"""One script per published table or figure. Run each from the checkout with `python`."""
+"""The scripts behind the manual's results. Run one as `python -m experiments.paper.theory`."""

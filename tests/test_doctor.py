@@ -16,7 +16,7 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax.cli import dispatch
 from cbwk_jax.cli.doctor import in_float64, isolation, probes
-from experiments import common
+from experiments.speed import common
 from tests.cases import case, run
 
 

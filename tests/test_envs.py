@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cbwk_jax as cb
-from experiments.rideshare import study
+from experiments.paper.rideshare import study
 from tests.helpers import linear_arrays, one_run
 
 UNIFORM = cb.policies.uniform(cb.oracles.exact())

@@ -15,9 +15,9 @@ from cbwk_jax.kernel.gpu import layouts, warps
 from cbwk_jax.kernel.gpu.groups import InGroups
 from cbwk_jax.kernel.gpu.picks import with_picks_recomputed
 from cbwk_jax.kernel.planning.plan import Plan
-from experiments.assemble_kernels import CARDS, assembled, n_instructions
-from experiments.assemble_kernels import program_of as of_job
-from experiments.gpu_jobs import JOBS
+from experiments.speed.assemble_kernels import CARDS, assembled, n_instructions
+from experiments.speed.assemble_kernels import program_of as of_job
+from experiments.speed.gpu_jobs import JOBS
 from tests import gpu
 from tests.lanes import IN_GROUPS, LANES, THREADS, assert_like_jax, draw, in_lanes, program_of
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 
 import cbwk_jax as cb
 from cbwk_jax import oracles
-from experiments.tree_accuracy import error_ratios
+from experiments.paper.tree_accuracy import error_ratios
 from tests.helpers import TEXTBOOK, teach
 
 WIDE = (-10.0, 10.0)

@@ -1,0 +1,1 @@
+"""The AUPD paper's experiment and theory, and one other published study."""

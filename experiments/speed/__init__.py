@@ -1,0 +1,1 @@
+"""Benchmarks. Each times the programs that it compares in turns, within one run."""

@@ -1,0 +1,56 @@
+"""`auto`'s rate beside `paced`'s, and a shared context beside the same model in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from experiments.speed.common import machine, reference_job, side_by_side
+
+import cbwk_jax as cb
+from cbwk_jax.envs._pool import block_per_arm
+
+PACED, AUTO = cb.policies.paced(cb.oracles.ridge()), cb.policies.auto()
+
+
+def job(env: Any, policy: Any, horizon: int, n: int, engine: str = "auto") -> Callable[[], Any]:
+    options = {"stop": "never", "engine": engine}  # so that every job plays all its rounds
+    return lambda: np.asarray(cb.run_trials(env, policy, horizon, [horizon], n, **options).reward)
+
+
+def main() -> None:
+    print(machine())
+    for name, env in {
+        "the reference table": reference_job()[0],
+        "linear()": cb.envs.linear(),
+    }.items():
+        runs = side_by_side({p: job(env, p, 2000, 256, "kernel") for p in (PACED, AUTO)}, 41)
+        share = runs[PACED]["seconds"] / runs[AUTO]["seconds"]
+        print(f"On {name}, auto has {share:.2f} of paced's rate")
+
+    random = np.random.RandomState(0)
+    lines = cb.policies.auto(oracle=cb.oracles.bayes(products=False))
+    for d in (7, 8):
+        shapes = (500, d), (500, 7), (500, 7, 2)
+        env = cb.envs.table(*(random.uniform(size=x) for x in shapes), noise=0.1, null_arm=True)
+        runs = side_by_side({p: job(env, p, 1000, 32) for p in (AUTO, lines)}, 9)
+        times = runs[AUTO]["seconds"] / runs[lines]["seconds"]
+        print(f"With {d} shared features, the products make auto take {times:.1f} times as long")
+
+    random = np.random.RandomState(0)
+    features, means = random.normal(size=(200, 384)) / 20, random.uniform(size=(200, 12, 2))
+    four, twelve = ((means[:, :a, 0], means[:, :a, 1:]) for a in (4, 12))
+    tables = {
+        "4 arms in blocks": cb.envs.table(block_per_arm(features, 4), *four),
+        "4 arms, shared": cb.envs.table(features, *four),
+        "12 arms, shared": cb.envs.table(features, *twelve),
+    }
+    for n, rounds in ((1, 1000), (16, 100)):
+        runs = side_by_side({name: job(env, PACED, rounds, n) for name, env in tables.items()}, 5)
+        times = (f"{name} {1000 * run['seconds'] / (n * rounds):.2f}" for name, run in runs.items())
+        print(f"{n} trial(s) of 384 features, ms a round: {'; '.join(times)}")
+
+
+if __name__ == "__main__":
+    main()
