@@ -1,8 +1,6 @@
 """The benchmarks of worlds that change, and the policy that plans on them."""
 
-import importlib.util
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,7 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.types import Environment, Spec
+from experiments.quality import airline
 from tests.helpers import arms
 from tests.worlds import T, World, X, highs_value
 
@@ -195,9 +194,6 @@ def test_a_forecast_saves_for_the_demand_to_come():
 
 @pytest.mark.thorough
 def test_the_airline_figures(shared):
-    path = Path(__file__).parents[1] / "experiments" / "airline.py"
-    spec = importlib.util.spec_from_file_location("airline", path)
-    spec.loader.exec_module(airline := importlib.util.module_from_spec(spec))
     for name in ("rm_200_4_1.0_4.0", "rm_200_4_1.2_8.0"):
         env, horizon, seats = airline.network(shared / "airline" / f"{name}.txt")
         bound, revenue, *_ = airline.PUBLISHED[name]

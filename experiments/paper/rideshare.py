@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import cbwk_jax as cb
-from cbwk_jax.cli import output
+from experiments.recording import (
+    record,
+)
 
 HORIZON, MARGIN, WARMUP = 10_000, 0.005, 50
 STEPS = (0.01, 0.02, 0.04, 0.05, 0.1)
+TOLERANCE = 1e-7  # each fairness budget, per round
+# Read off their figure: the optimum, the optimum with the margin, and then each step.
+PUBLISHED = 0.4688, 0.4648, 0.4650, 0.4613, 0.4571, 0.4554, 0.4501
 
 
 def study(tolerance: float, n_trials: int, seed: int) -> pd.DataFrame:
@@ -48,24 +52,12 @@ def study(tolerance: float, n_trials: int, seed: int) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--tolerance", type=float, default=1e-7, help="each fairness budget per round"
-    )
-    parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--overwrite", action="store_true")
     options = parser.parse_args()
-    try:
-        if not options.tolerance > 0:
-            raise ValueError(f"--tolerance must be above 0, got {options.tolerance}")
-        output.claim(options.out, ["summary.csv"], options.overwrite)
-        rows = study(options.tolerance, options.trials, options.seed)
-    except ValueError as error:
-        parser.exit(2, f"error: {error}\n")
-    print(rows.to_string(index=False, float_format="{:.5f}".format, na_rep=""))
-    options.out.mkdir(parents=True, exist_ok=True)
-    output.write_table(rows, options.out / "summary.csv")
+    rows = study(TOLERANCE, options.trials, options.seed).set_index("row")
+    table = pd.DataFrame({"Read off their figure, ± 0.0003": PUBLISHED, "Here": rows.reward})
+    record("paper/rideshare", "Reward per round", table, "{:.4f}")
 
 
 if __name__ == "__main__":

@@ -19,8 +19,14 @@ from scipy import stats
 import cbwk_jax as cb
 from cbwk_jax.cli import output
 from cbwk_jax.core.intervals import half_width
+from experiments.recording import (
+    FIGURES,
+    listed,
+    record,
+)
 
 K = 2
+DETAILS = Path("results/theory")  # every study's whole table, and its figure
 REGIMES = ("B = T^1/2", "B = T^3/4", "B = 0.3 T")
 # A panel, a line's name, its x values, and its values as [x, trial].
 Line = tuple[str, str, np.ndarray, np.ndarray]
@@ -209,21 +215,63 @@ def draw(table: pd.DataFrame, title: str, x_label: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def exponents(tables: dict[str, pd.DataFrame]) -> dict[str, dict[str, str]]:
+    """The claims' exponents at the three budgets, for the bound and for each oracle."""
+
+    def row(study: str, bound: str, panel: str = "", line: str = "") -> dict[str, str]:
+        found = tables[study].groupby(["line", "panel"]).exponent.first()
+        lines = {"The bound": f"order of {bound}"} if bound else {}
+        lines |= {f"With `{oracle}`": oracle + line for oracle in ORACLES}
+        return {
+            column: listed([found[name, panel + x] for x in REGIMES], "{:.2f}").replace("nan", "∗")
+            for column, name in lines.items()
+        }
+
+    return {
+        "Theorem 1: regret": row("regret", "theorem 1"),
+        "Lemma 3: regret before stopping": row("split", "lemma 3", line=", before stopping"),
+        "Equation 9: regret after stopping": row("split", "", line=", after stopping"),
+        "Lemma 4: the largest queue": row("queues", "lemma 4", "queue, "),
+        "Lemma 5: rounds lost to the stop": row("queues", "lemma 5", "rounds lost, "),
+    }
+
+
+def findings(tables: dict[str, pd.DataFrame], horizon: int) -> dict[str, dict[str, str]]:
+    """What is not an exponent at each budget."""
+    last = {name: table.groupby(["line", "panel"]).last() for name, table in tables.items()}
+    lost = [last["queues"]["mean"]["ridge", f"rounds lost, {x}"] / horizon for x in REGIMES]
+    before = tables["split"].groupby("line")["mean"].max()
+    found = {
+        f"Rounds lost with `ridge` at T = {horizon:,}, at each budget": listed(lost, "{:.1%}"),
+        "Greatest mean regret before stopping, with `ridge` and `exact`": listed(
+            [before[f"{oracle}, before stopping"] for oracle in ORACLES]
+        ),
+    }
+    for (name, _), x in last["oracle_error"].query("panel == 'Σ|r̂ − r|'").iterrows():
+        found[f"Summed error of the {name} bound on reward"] = (
+            f"{x['mean']:,.0f} by round {x.x:,.0f}, with exponent {x.exponent:.2f}"
+        )
+    for oracle in ORACLES:
+        rows = tables["v"][tables["v"].line.str.startswith(oracle)].sort_values("mean")
+        best = rows.groupby("panel").x.first()[list(REGIMES)]
+        found[f"Best `v_scale` with `{oracle}`, at each budget"] = listed(best, "{:g}")
+    for (name, panel), x in last["slater"].iterrows():
+        if panel.startswith("by T"):
+            growth = "" if np.isnan(x.exponent) else f", with exponent {x.exponent:.2f}"
+            label = f"Regret at δ = 0.001 with {name}"
+            found[label] = listed(x["mean"], "{:,.0f}") + f" at the longest horizon{growth}"
+    return {name: {"Measured": text} for name, text in found.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results/theory"))
     parser.add_argument("--trials", type=int, default=128)
     parser.add_argument(
         "--horizons", type=int, nargs="+", default=[1000, 3000, 10_000, 30_000, 100_000]
     )
-    parser.add_argument("--overwrite", action="store_true")
     options = parser.parse_args()
     if options.trials < 2 or len(set(options.horizons)) < 2 or min(options.horizons) < 32:
         parser.error("needs --trials of 2 or more, and two or more --horizons of 32 or more")
-    try:
-        output.claim(options.out, ["regret.csv"], options.overwrite)
-    except ValueError as error:
-        parser.error(str(error))
     horizons, n = np.unique(options.horizons), options.trials
     middle, grown = horizons[len(horizons) // 2], over_horizons(horizons, n)
     studies = {
@@ -234,13 +282,15 @@ def main() -> None:
         "oracle_error": ("The oracle's summed error", "round", oracle_errors(middle, n)),
         "v": (f"Regret at T = {middle}", "v_scale", effect_of_v(middle, n)),
     }
-    options.out.mkdir(parents=True, exist_ok=True)
+    DETAILS.mkdir(parents=True, exist_ok=True)
+    tables = {}
     for name, (title, x_label, lines) in studies.items():
-        table = tabulate(list(lines))
-        output.write_table(table, options.out / f"{name}.csv")
-        draw(table, title, x_label, options.out / f"{name}.png")
-        last = table.drop_duplicates(["panel", "line"], keep="last")
-        print(f"\n{title}\n{last.to_string(index=False, float_format='{:.4g}'.format)}")
+        tables[name] = tabulate(list(lines))
+        output.write_table(tables[name], DETAILS / f"{name}.csv")
+        draw(tables[name], title, x_label, DETAILS / f"{name}.png")
+    draw(tables["regret"], "Regret", "T", FIGURES / "regret.png")
+    record("paper/exponents", "Exponent of", exponents(tables))
+    record("paper/findings", "Quantity", findings(tables, horizons[-1]))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
-
 import jax
 import jax.numpy as jnp
 import lightgbm
@@ -11,8 +9,13 @@ import numpy as np
 
 import cbwk_jax as cb
 from cbwk_jax.types import Observation, Oracle, Sample, Task
+from experiments.recording import (
+    MSLR,
+    parser_with_data,
+    record,
+)
 
-SETTINGS = {"defaults": {}, "cbwk paper": {"n_bins": 16, "n_candidates": 16}}
+SETTINGS = {"its defaults": {}, "the settings of `cbwk paper`": {"n_bins": 16, "n_candidates": 16}}
 
 
 @jax.jit
@@ -48,8 +51,11 @@ def error_ratios(data: cb.data.RankingData, folds: int = 4) -> dict[str, float]:
     return {name: errors[name] / errors["LightGBM"] for name in SETTINGS}
 
 
+def main() -> None:
+    data = cb.data.read_ranking(parser_with_data(__doc__).parse_args().data / MSLR)
+    table = {name: {"Squared error, over LightGBM's": x} for name, x in error_ratios(data).items()}
+    record("paper/trees", "`boosted_trees` with", table, "{:.3f}")
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="an MSLR file")
-    for name, ratio in error_ratios(cb.data.read_ranking(parser.parse_args().data)).items():
-        print(f"{name}: {ratio:.4f} of LightGBM's squared error")
+    main()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
-import itertools
 import multiprocessing
 import tempfile
 import warnings
@@ -16,10 +14,18 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
-from experiments.quality.auto_checks import arms, shown
-from experiments.quality.routing_protocol import PUBLISHED, play, prompts
 
 import cbwk_jax as cb
+from experiments.quality.auto_checks import arms
+from experiments.quality.routing_protocol import PUBLISHED, play, prompts
+from experiments.recording import (
+    PROMPTS,
+    ROUTING,
+    listed,
+    parser_with_data,
+    record,
+    with_interval,
+)
 
 AUTO, PARIS = cb.policies.auto(), ZoneInfo("Europe/Paris")
 
@@ -50,17 +56,21 @@ class Router:
         return *outcome, True
 
 
-def burst(folder: Path, seeds: range) -> None:
+def burst(folder: Path, seeds: range) -> Iterator[tuple[str, str]]:
     known = arms([0.3, 0.9], [0, 1]).spec
     by_hand = cb.types.Spec(known.ranges, 2, 1, shared_context=True)
     for name, spec in {"a table's spec": known, "ranges alone": by_hand}.items():
         agent, only = cb.Agent(AUTO, spec, 1000, [10]), [False, True]
         agent.learn(agent.act(available=only).id, 0.9, 0.0)
         spent = sum(agent.act(available=only).arm is not None for _ in range(200))
-        print(f"with {name}, it spends {spent} of 10")
+        yield (
+            f"After one call is reported as free, 200 choices that cost 1 are opened on a budget "
+            f"of 10, with {name}",
+            f"It makes {spent} of them",
+        )
 
 
-def coupons(folder: Path, seeds: range) -> None:
+def coupons(folder: Path, seeds: range) -> Iterator[tuple[str, str]]:
     faces, chances, found = np.array([0, 5, 10]), np.array([0.05, 0.1, 0.15]), []
     for seed in seeds:
         random, waiting = np.random.default_rng(seed), deque()
@@ -80,27 +90,29 @@ def coupons(folder: Path, seeds: range) -> None:
                 agent.learn(choice.id, is_used, is_used * faces[choice.arm])
         found.append([agent.status()["refusals"], agent.spent[0] / 1000])
     refused, spent = np.transpose(found)
-    print(f"from 85 to 102% in {((spent >= 0.85) & (spent <= 1.02)).sum()} of {len(spent)} runs")
-    print(
-        f"refused {refused.max():.0f}; spent {spent.min():.3f} to {spent.max():.3f}, {shown(spent)}"
+    yield (
+        "Coupons of $0, $5 and $10 for 10,000 customers, whose outcomes come 2,000 requests late",
+        f"It refuses at most {refused.max():.0f}, and spends {spent.mean():.0%} of the budget "
+        f"({spent.min():.0%} to {spent.max():.0%})",
     )
 
 
-def exploration(folder: Path, seeds: range) -> None:
+def exploration(folder: Path, seeds: range) -> Iterator[tuple[str, str]]:
     for explore in (0.0, 0.05):
         found = []
         for seed in seeds:
-            router = Router(folder / "llm-routing.csv", seed)
+            router = Router(folder / ROUTING, seed)
             agent = cb.Agent(AUTO, router.log.spec, 5000, [1], seed, explore=explore)
             found.append(np.mean([router.request(agent) for _ in range(5000)], axis=0))
         quality, cost, answered = np.transpose(found)
-        print(
-            f"explore={explore}: quality {shown(quality)}; answered at least {answered.min():.4f}; "
-            f"spent {5000 * cost.min():.3f} to {5000 * cost.max():.3f}"
+        yield (
+            f"The router on $1 for 5,000 requests, with `explore={explore:g}`",
+            f"It answers at least {answered.min():.2%}, at a quality of {with_interval(quality)}, "
+            f"and spends at most ${5000 * cost.max():.3f}",
         )
 
 
-def mispriced(folder: Path, seeds: range) -> None:
+def mispriced(folder: Path, seeds: range) -> Iterator[tuple[str, str]]:
     rewards, costs, found = [0.3, 0.9], [0.001, 0.01], []
     for seed in seeds:
         agent, wrong = cb.Agent(AUTO, arms(rewards, costs).spec, 1000, [5], seed), [6.0]
@@ -113,7 +125,10 @@ def mispriced(folder: Path, seeds: range) -> None:
                     )
                     plays[day] += arm
             agent.refill()
-    print("the least plays of the better arm by day, where 444 is best:", np.min(found, axis=0))
+    yield (
+        "One call on the first day is mispriced at 6, on a daily budget of 5 that allows 444 plays",
+        f"The arm's fewest plays on each day are {listed(np.min(found, axis=0), '{}')}",
+    )
 
 
 def arrivals(day: datetime, n: int, has_peak: bool, random: Any) -> Iterator[float]:
@@ -130,10 +145,11 @@ def busy_days(folder: Path, seeds: range) -> None:
 
     Beside it plays an agent that is told each day's number of requests.
     """
-    for budget, has_peak in itertools.product((1, 0.4), (False, True)):
+    table = {}
+    for budget, has_peak in (1, False), (0.4, True):
         found, now = [], [0.0]
         for seed in seeds:
-            router = Router(folder / "llm-routing.csv", seed)
+            router = Router(folder / ROUTING, seed)
             first = datetime(2026, *[(3, 26), (10, 22)][seed % 2], tzinfo=PARIS)
             now[0], daily = first.timestamp(), {"every": "day", "timezone": "Europe/Paris"}
             given = AUTO, router.log.spec, 2000, [budget], seed
@@ -142,24 +158,23 @@ def busy_days(folder: Path, seeds: range) -> None:
                 times, done = arrivals(first + timedelta(day), n, has_peak, router.random), []
                 told.refill(horizon=n)
                 for now[0] in times:
-                    done.append([*router.request(agent), *router.request(told)[:2]])
-                found.append([n, *np.mean(done, axis=0) * [1, n / budget, 1, 1, n / budget]])
-        columns = ["requests", "quality", "spent", "answered", "told quality", "told spent"]
-        days = pd.DataFrame(found, columns=columns).assign(over_90=lambda x: x.spent > 0.9)
-        least, most = days.answered.min(), days.spent.max()
-        print(f"${budget} a day, peak={has_peak}: answered ≥ {least:.4f}; spent ≤ {most:.4f}")
-        print(
-            days.groupby("requests")
-            .mean()
-            .assign(least=days.groupby("requests").spent.min())
-            .round(3)
-            .to_string()
-        )
+                    done.append([*router.request(agent)[1:], router.request(told)[1]])
+                found.append([n, *np.mean(done, axis=0) * [n / budget, 1, n / budget]])
+        days = pd.DataFrame(found, columns=["requests", "spent", "answered", "told"])
+        days = days.groupby("requests")
+        case = f"${budget:.2f} a day, {'with an afternoon peak' if has_peak else 'even traffic'}"
+        table[f"**{case}**: mean share spent"] = days.spent.mean()
+        table[f"{case}: the same, if it is told each day's requests"] = days.told.mean()
+        table[f"{case}: least share spent"] = days.spent.min()
+        table[f"{case}: greatest share spent"] = days.spent.max()
+        table[f"{case}: least share answered"] = days.answered.min()
+    rows = pd.DataFrame(table).T.rename(columns="{:,}".format)
+    record("agent/days", "Requests in the day", rows, "{:.1%}")
 
 
-def workers(folder: Path, seeds: range) -> None:
+def workers(folder: Path, seeds: range) -> Iterator[tuple[str, str]]:
     """Four processes take turns at random, as they get the store's lock."""
-    val, test, *table = prompts(folder / "llm-routing-prompts.parquet")
+    val, test, *table = prompts(folder / PROMPTS)
     spec = cb.envs.table(table[0], table[1], table[2][..., None]).spec
     horizon, fork = len(val) + len(test), multiprocessing.get_context("fork")
 
@@ -188,26 +203,24 @@ def workers(folder: Path, seeds: range) -> None:
                 found.append([*scores[1], shared.spent[0] / (rate * horizon)])
                 shared.close()
         one, four, spent = np.transpose(found)
-        print(
-            f"{rate:g} dollars a request: one {shown(one)}; four {shown(four)}; "
-            f"ratio {shown(four / one)}; spent at most {spent.max():.4f}"
+        yield (
+            f"Four workers share a SQLite store on the routing protocol, at ${rate:.6f} a request",
+            f"They earn {with_interval(four / one)} times what one agent does, and spend at most "
+            f"{spent.max():.1%} of the budget",
         )
 
 
-CASES = {x.__name__: x for x in (burst, coupons, exploration, mispriced, busy_days, workers)}
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="with the two llm-routing files")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser = parser_with_data(__doc__)
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=20)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "an outcome of the arm|os.fork|.task. has a new")
-    for name in options.cases:
-        print(name, flush=True)
-        CASES[name](options.folder, range(options.first_seed, options.first_seed + options.seeds))
+    given = options.data, range(options.first_seed, options.first_seed + options.seeds)
+    cases = burst, coupons, exploration, mispriced, workers
+    table = {name: {"Result": text} for case in cases for name, text in case(*given)}
+    record("agent/cases", "Case", table)
+    busy_days(*given)
 
 
 if __name__ == "__main__":

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import argparse
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import cbwk_jax as cb
-from cbwk_jax.core.intervals import half_width
+from experiments.recording import (
+    parser_with_data,
+    record,
+    with_interval,
+)
 
 # The linear program's bound, and the revenues of its bid prices, of the randomized program's and
 # of the Lagrangian relaxation's. Each revenue is a mean of 100 runs.
@@ -41,28 +45,39 @@ def network(path: Path) -> tuple[Any, int, np.ndarray]:
     return env, int(horizon.item()), legs[:, 2]
 
 
+def revenues(path: Path, n: int, seed: int) -> dict[str, Any]:
+    env, horizon, seats = network(path)
+    job, exact = (horizon, [seats], n, seed), cb.oracles.exact()
+    bound, bid_prices, randomized, lagrangian = PUBLISHED[path.stem]
+
+    def earned(policy: Any) -> str:
+        return with_interval(cb.run_trials(env, policy, *job, stop="skip").reward, 0)
+
+    return {
+        "published: the linear program's bound": bound,
+        "`fluid_value`": float(cb.fluid_value(env, *job, stop="skip").mean()),
+        "`hindsight_value`": with_interval(cb.hindsight_value(env, *job, stop="skip"), 0),
+        "published: Lagrangian relaxation": lagrangian,
+        "**`resolving(forecast=env)`**": earned(cb.policies.resolving(exact, forecast=env)),
+        "published: randomized program": randomized,
+        "`every=40, bid_prices=True`": earned(
+            cb.policies.resolving(exact, forecast=env, every=40, bid_prices=True)
+        ),
+        "published: the same bid prices": bid_prices,
+        "accept whatever fits": earned(cb.policies.fixed(0)),
+    }
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds the three instances")
+    parser = parser_with_data(__doc__)
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=7)
     options = parser.parse_args()
-    exact = cb.oracles.exact()
-    for name, published in PUBLISHED.items():
-        env, horizon, seats = network(options.folder / f"{name}.txt")
-        job = env, horizon, [seats], options.trials, options.seed
-        print(f"{name}: published {published}")
-        print(f"  fluid value {cb.fluid_value(*job, stop='skip').mean():.1f}")
-        print(f"  hindsight value {cb.hindsight_value(*job, stop='skip').mean():.0f}")
-        for label, policy in {
-            "accept what fits": cb.policies.fixed(0),
-            "bid prices": cb.policies.resolving(exact, forecast=env, every=40, bid_prices=True),
-            "every=10": cb.policies.resolving(exact, forecast=env, every=10),
-            "default": cb.policies.resolving(exact, forecast=env),
-        }.items():
-            revenue = np.asarray(cb.run_trials(env, policy, *job[1:], stop="skip").reward[0], float)
-            half = half_width(revenue.std(ddof=1), len(revenue))
-            print(f"  {label} {revenue.mean():.0f} ± {half:.0f}", flush=True)
+    table = {
+        name: revenues(options.data / "airline" / f"{name}.txt", options.trials, options.seed)
+        for name in PUBLISHED
+    }
+    record("worlds/airline", "Revenue", pd.DataFrame(table), "{:,.0f}")
 
 
 if __name__ == "__main__":

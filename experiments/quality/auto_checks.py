@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from experiments.quality.leaderboard_cells import routing
 
 import cbwk_jax as cb
-from cbwk_jax.core.intervals import half_width
+from experiments.quality.leaderboard_cells import routing
+from experiments.recording import (
+    ROUTING,
+    parser_with_data,
+    record,
+    with_interval,
+)
 
 DOLLARS = (0.2, 0.5, 1, 2, 5, 20)
-
-
-def shown(values: Any) -> str:
-    values = np.asarray(values, float)
-    return f"{values.mean():.5g} ± {half_width(values.std(ddof=1), len(values)):.2g}"
 
 
 def arms(rewards: Any, costs: Any, **options: Any) -> Any:
@@ -27,10 +26,10 @@ def arms(rewards: Any, costs: Any, **options: Any) -> Any:
 
 def contenders(env: Any) -> dict[str, Any]:
     return {
-        "auto": cb.policies.auto(),
-        "paced": cb.policies.paced(cb.oracles.ridge()),
-        "best arm (knows the means)": cb.policies.best_mix(env, one_arm=True),
-        "best mix (knows the means)": cb.policies.best_mix(env),
+        "`auto`": cb.policies.auto(),
+        "`paced`": cb.policies.paced(cb.oracles.ridge()),
+        "best arm, knowing the means": cb.policies.best_mix(env, one_arm=True),
+        "best mix, knowing the means": cb.policies.best_mix(env),
     }
 
 
@@ -42,40 +41,48 @@ def textbook(n: int, seed: int) -> None:
         ("3 noiseless arms", arms([0.8, 0.85, 0.9], [1, 1, 1]), 500, 500),
     ]
     random = np.random.RandomState(seed)
-    for _ in range(3):
+    for i in (1, 2, 3):
         costs = np.geomspace(1e-3, 1, 12)
         rewards = np.linspace(0.4, 0.85, 12) + random.normal(0, 0.04, 12)
         dozen = arms(rewards, costs, noise=["bernoulli", 0])
-        problems += [(f"12 arms, b = {b}", dozen, 5000, 5000 * b) for b in (0.003, 0.03, 0.3)]
+        problems += [
+            (f"12 arms, draw {i}, b = {b}", dozen, 5000, 5000 * b) for b in (0.003, 0.03, 0.3)
+        ]
+    table = {}
     for name, env, horizon, budget in problems:
-        value = cb.fluid_value(env, horizon, [budget]).item()
-        print(f"{name}: % of {value:.0f}", end="")
-        for label, policy in contenders(env).items():
-            rewards = cb.run_trials(env, policy, horizon, [budget], n, seed).reward[0]
-            print(f"; {label} {shown(100 * rewards / value)}", end="")
-        print(flush=True)
+        results = cb.sweep(env, contenders(env), horizon, [budget], n, seed, progress=False)
+        table[name] = (100 * results.reward / results.fluid_value).mean(["budget", "trial"])
+    shares = pd.DataFrame({name: row.to_series() for name, row in table.items()}).T
+    record("auto/textbook", "Reward, % of Tν", shares, "{:.1f}")
 
 
 def on_routing(path: Path, n: int, seed: int) -> None:
-    for title, env in {"features": routing(path), "none": routing(path, features=[])}.items():
-        results = cb.sweep(env, contenders(env), 5000, DOLLARS, n, seed, progress=False)
-        print(f"\nRouting with {title}\n{cb.summary(results).to_string()}")
-        print(
-            cb.compare(results, "best mix (knows the means)").query("policy == 'auto'").to_string()
-        )
-    frame, columns = pd.read_csv(path), {"context": "prompt", "arm": "model"}
+    env, table = routing(path), {}
+    entries = {name: (env, policy) for name, policy in contenders(env).items()}
+    entries["`auto`, with no features"] = routing(path, features=[]), cb.policies.auto()
+    for name, (env, policy) in entries.items():
+        rewards = cb.run_trials(env, policy, 5000, DOLLARS, n, seed).reward
+        table[name] = {
+            f"${x:.2f}": with_interval(row, 0) for x, row in zip(DOLLARS, rewards, strict=True)
+        }
+    record("auto/routing", "Total quality, at a budget of", table)
+
+
+def in_other_units(path: Path, n: int, seed: int) -> None:
+    frame, columns, table = pd.read_csv(path), {"context": "prompt", "arm": "model"}, {}
     for title, changed in {
         "as it is": frame,
-        "arms reversed": frame.sort_values(["prompt", "model"], ascending=[True, False]),
-        "rewards x 1e6": frame.assign(quality=frame.quality * 1e6),
-        "costs x 1e6": frame.assign(cost_usd=frame.cost_usd * 1e6),
+        "with the arms reversed": frame.sort_values(["prompt", "model"], ascending=[True, False]),
+        "with rewards × 10⁶": frame.assign(quality=frame.quality * 1e6),
+        "with costs × 10⁶": frame.assign(cost_usd=frame.cost_usd * 1e6),
     }.items():
         env = cb.envs.from_frame(
             changed, reward="quality", costs="cost_usd", features="task", **columns
         )
         budget = changed.cost_usd.max() / frame.cost_usd.max()
         rewards = cb.run_trials(env, cb.policies.auto(), 5000, [budget], n, seed).reward[0]
-        print(f"At $1, {title}: {shown(rewards / changed.quality.max())}")
+        table[title] = {"Total quality at $1": with_interval(rewards / changed.quality.max(), 1)}
+    record("auto/units", "The routing table", table)
 
 
 @cb.component
@@ -100,6 +107,7 @@ class Watching(cb.types.Policy):
 
 
 def coverage(n: int, seed: int) -> None:
+    table: dict[str, dict[str, float]] = {}
     for noise in (0.01, 0.3, "bernoulli"):
         env = cb.envs.linear(noise=noise, seed=seed)
         low, high = (
@@ -113,19 +121,19 @@ def coverage(n: int, seed: int) -> None:
             a, b = (getattr(trace, f"{name}_estimate") for trace in (low, high))
             mean = getattr(low, f"{name}_mean")
             covered = np.asarray((a <= mean) & (mean <= b))[paid].mean()
-            print(f"Noise {noise}: the intervals cover {covered:.1%} of the played arms' {name}s")
+            table.setdefault(str(noise), {})[f"Mean {name}s covered"] = covered
+    record("auto/coverage", "Noise", table, "{:.1%}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_data(__doc__)
     parser.add_argument("--seed", type=int, default=4000)
     parser.add_argument("--trials", type=int, default=256)
-    parser.add_argument("--routing", type=Path, help="llm-routing.csv")
     options = parser.parse_args()
     textbook(options.trials, options.seed)
     coverage(options.trials, options.seed)
-    if options.routing:
-        on_routing(options.routing, options.trials, options.seed)
+    on_routing(options.data / ROUTING, options.trials, options.seed)
+    in_other_units(options.data / ROUTING, options.trials, options.seed)
 
 
 if __name__ == "__main__":

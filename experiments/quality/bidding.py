@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +10,11 @@ import pandas as pd
 
 import cbwk_jax as cb
 from cbwk_jax import oracles, policies
+from experiments.recording import (
+    AUCTIONS,
+    parser_with_data,
+    record,
+)
 
 PERIODS, ROUNDS = 156, 156_000
 BUDGETS, BASE_BIDS = (1969, 3938, 7877, 15_754, 31_508), (10, 15, 20, 85, 130)
@@ -21,24 +24,17 @@ ONE_BUDGET, CAPS = 1_229_342, (2000, 3000, 4000)
 
 
 def by_period(frame: pd.DataFrame) -> pd.DataFrame:
-    table: dict[int, dict[str, float]] = {}
+    linear = []
     with jax.enable_x64():
         env = cb.envs.auctions(frame.pctr, frame.price)
         for budget, base in zip(BUDGETS, BASE_BIDS, strict=True):
             job: Any = policies.linear_bid(base / TRAINING_RATE), ROUNDS, [PERIODS * budget]
-            trials = cb.run_trials(env, *job, periods=PERIODS, trace=True)
-            table[budget] = {
-                "linear: wins": (np.asarray(trials.trace.reward_seen) > 0).sum(),
-                "linear: cost": trials.spent.item(),
-                "linear": trials.reward.item(),
-            }
+            linear.append(cb.run_trials(env, *job, periods=PERIODS).reward.item())
     env, budgets = cb.envs.auctions(frame.pctr, frame.price), PERIODS * np.array(BUDGETS)
-    rows = pd.DataFrame(table)
-    for name, policy in {"paced_bid": policies.paced_bid(), "auto": policies.auto()}.items():
+    rows = pd.DataFrame([linear, RLB], ["`linear_bid`", "RLB"], [f"{x:,}" for x in BUDGETS])
+    for name, policy in {"`paced_bid`": policies.paced_bid(), "`auto`": policies.auto()}.items():
         rows.loc[name] = cb.run_trials(env, policy, ROUNDS, budgets, periods=PERIODS).reward[:, 0]
-    rows.loc["RLB"] = RLB
-    rows.loc["auto, % of RLB"] = 100 * rows.loc["auto"] / rows.loc["RLB"]
-    rows.loc["hindsight"] = cb.hindsight_value(env, ROUNDS, budgets, periods=PERIODS)[:, 0]
+    rows.loc["hindsight value"] = cb.hindsight_value(env, ROUNDS, budgets, periods=PERIODS)[:, 0]
     return rows
 
 
@@ -46,13 +42,14 @@ def with_caps(frame: pd.DataFrame) -> pd.DataFrame:
     env, job, table = cb.envs.auctions(frame.pctr, frame.price), (len(frame), [ONE_BUDGET]), {}
     for cap in CAPS:
         stated: Any = {"constraints": [cb.at_most("cost", cap, per="reward")]}
-        table[cap] = {"hindsight": cb.hindsight_value(env, *job, **stated).item()}
-        # Under the second price, a bid of cap × value never pays more than the cap.
-        for name, policy in {"linear": policies.linear_bid(cap), "auto": policies.auto()}.items():
-            trials = cb.run_trials(env, policy, *job, **stated)
-            reward = trials.reward.item()
-            table[cap] |= {name: reward, f"{name}: cost a click": trials.spent.item() / reward}
-        table[cap]["auto, % of hindsight"] = 100 * reward / table[cap]["hindsight"]
+        linear = cb.run_trials(env, policies.linear_bid(cap), *job, **stated)
+        auto = cb.run_trials(env, policies.auto(), *job, **stated)
+        table[f"{cap:,}"] = {
+            "`linear_bid(cap)`, which can never pass the cap": linear.reward.item(),
+            "`auto`": auto.reward.item(),
+            "`auto`'s cost of a click": f"{auto.spent.item() / auto.reward.item():,.0f}",
+            "hindsight value": cb.hindsight_value(env, *job, **stated).item(),
+        }
     return pd.DataFrame(table)
 
 
@@ -64,25 +61,27 @@ def with_many_bids(seed: int) -> pd.DataFrame:
             bids = np.linspace(0.01, 1, n)
             env = cb.envs.auctions(1, prices, bids=bids, rule=rule, order="random")
             rivals = {
-                "auto": policies.auto(),
-                "auto, with unrelated arms": policies.auto(oracle=oracles.bayes()),
-                "paced_bid": policies.paced_bid(),
-                "best bid": policies.best_mix(env, one_arm=True),
+                "`auto`": policies.auto(),
+                "`auto(oracle=bayes())`, to which bids are unrelated arms": policies.auto(
+                    oracle=oracles.bayes()
+                ),
+                "`paced_bid`": policies.paced_bid(),
+                "best fixed bid, knowing the market": policies.best_mix(env, one_arm=True),
             }
             results = cb.sweep(env, rivals, 2000, [100], 128, seed, progress=False)
             shares = (100 * results.reward / results.fluid_value).mean(["trial", "budget"])
-            table[rule, n] = shares.to_series()
+            table[f"{rule.replace('_', ' ')}, {n} bids"] = shares.to_series()
     return pd.DataFrame(table)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="ipinyou-2997.csv.gz")
+    parser = parser_with_data(__doc__)
     parser.add_argument("--seed", type=int, default=5000)
     options = parser.parse_args()
-    frame = pd.read_csv(options.file)
-    for table in (by_period(frame), with_caps(frame), with_many_bids(options.seed)):
-        print(table.to_string(float_format="{:.2f}".format), end="\n\n")
+    frame = pd.read_csv(options.data / AUCTIONS)
+    record("constraints/periods", "A period's budget", by_period(frame))
+    record("constraints/caps", "Cap", with_caps(frame))
+    record("constraints/many_bids", "% of Tν", with_many_bids(options.seed), "{:.1f}")
 
 
 if __name__ == "__main__":

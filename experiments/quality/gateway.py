@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import warnings
 from collections import deque
 from pathlib import Path
@@ -10,12 +9,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from experiments.quality.auto_checks import shown
 
 import cbwk_jax as cb
+from experiments.recording import (
+    AUCTIONS,
+    ROUTING,
+    parser_with_data,
+    record,
+    with_interval,
+)
 
 AUTO, FLOOR, GRADED = cb.policies.auto(), 0.88, 0.2
 GOAL: Any = {"constraints": [cb.at_least("reward", FLOOR)], "minimize": "cost_usd"}
+KEPT = "how the agent kept the floor"
 DAY, TEAMS = 86_400, {"a": 0.6, "b": 0.6, "c": 0.02}
 
 
@@ -35,7 +41,7 @@ class Prompts:
 
 
 def routing(folder: Path) -> Prompts:
-    return Prompts(pd.read_csv(folder / "llm-routing.csv"), ["task", "prompt_chars"], ["cost_usd"])
+    return Prompts(pd.read_csv(folder / ROUTING), ["task", "prompt_chars"], ["cost_usd"])
 
 
 def serve(
@@ -54,22 +60,26 @@ def serve(
     return found
 
 
-def beside_the_simulator(prompts: Prompts, found: Any, delay: int, seed: int, **run: Any) -> None:
-    """With the cheapest model that is good enough, and the best mix that knows the means."""
+def beside_the_simulator(
+    prompts: Prompts, found: Any, delay: int, seed: int, **run: Any
+) -> dict[str, str]:
+    """The agent's quality and spending, the simulator's, and those of the best single model."""
     env, n = cb.envs.delayed(prompts.env, reward=delay, observed=GRADED), found.shape[1]
-    print(f"  the agent: quality {shown(found[..., 0].mean(1))}, ${shown(found[..., 1].sum(1))}")
     enough = np.where(prompts.quality.mean(0) >= FLOOR, prompts.costs.mean(0)[:, 0], np.inf)
+    totals = {"the agent": found.sum(axis=1).T}
     for name, policy in {
-        "simulated": AUTO,
-        "one model": cb.policies.fixed(enough.argmin()),
+        "simulated with `observed=0.2`": AUTO,
+        "always the cheapest model that is good enough": cb.policies.fixed(enough.argmin()),
     }.items():
         trials = cb.run_trials(env, policy, n, [n / 1000], 200, seed, stop="skip", **GOAL, **run)
-        quality, spent = np.ravel(trials.reward) / n, np.ravel(trials.spent)
-        met = np.mean(np.ravel(trials.violation) == 0)
-        print(f"  {name}: quality {shown(quality)}, ${shown(spent)}, floor met in {met:.1%}")
+        totals[name] = trials.reward, trials.spent
+    return {
+        name: f"{with_interval(quality / n)}, ${with_interval(spent, 2)}"
+        for name, (quality, spent) in totals.items()
+    }
 
 
-def days(folder: Path, first_seed: int) -> None:
+def days(folder: Path, first_seed: int) -> dict[str, str]:
     """Two days of $2, with grades an hour late."""
     prompts, found, now = routing(folder), [], [0.0]
     for seed in range(first_seed, first_seed + 24):
@@ -77,14 +87,11 @@ def days(folder: Path, first_seed: int) -> None:
         agent = cb.Agent(AUTO, prompts.env.spec, 2000, [2], seed, **daily, **GOAL)
         found.append(serve(agent, prompts, seed, 4000, 83, now))
     each = np.reshape(found, (48, 2000, 2))[..., 0].mean(axis=1)
-    print(
-        f"  of 48 days, {sum(each < 0.84)} are below 0.84 and {sum(each < FLOOR)} below the floor"
-    )
-    print(f"  the worst is {each.min():.3f}")
-    beside_the_simulator(prompts, np.array(found), 83, first_seed, periods=2)
+    kept = f"{sum(each < FLOOR)} of 48 days miss it, and the worst has {each.min():.3f}"
+    return beside_the_simulator(prompts, np.array(found), 83, first_seed, periods=2) | {KEPT: kept}
 
 
-def floor(folder: Path, first_seed: int) -> None:
+def floor(folder: Path, first_seed: int) -> dict[str, str]:
     """$6 for 6,000 requests, with grades at once."""
     prompts, found, covered, unnoticed = routing(folder), [], 0, 0
     for seed in range(first_seed, first_seed + 40):
@@ -94,9 +101,19 @@ def floor(folder: Path, first_seed: int) -> None:
         covered += told["interval"][0] <= truth <= told["interval"][1]
         unnoticed += truth < FLOOR and not told["violation"]
     missed = sum(np.mean(found, axis=1)[:, 0] < FLOOR)
-    print(f"  of 40 runs, {missed} miss the floor, and {unnoticed} of those show no violation")
-    print(f"  the interval covers {covered}")
-    beside_the_simulator(prompts, np.array(found), 0, first_seed)
+    kept = (
+        f"{missed} of 40 runs miss it, {unnoticed} of them with no violation shown; "
+        f"the interval covers the truth in {covered}"
+    )
+    return beside_the_simulator(prompts, np.array(found), 0, first_seed) | {KEPT: kept}
+
+
+def sampled_grades(folder: Path, first_seed: int) -> None:
+    table = {
+        "Two days of 2,000 requests and $2, graded an hour late": days(folder, first_seed),
+        "6,000 requests and $6, graded at once": floor(folder, first_seed),
+    }
+    record("agent/grades", "Quality, and spending", pd.DataFrame(table))
 
 
 def _serve_teams(
@@ -115,7 +132,7 @@ def _serve_teams(
 def teams(folder: Path, first_seed: int) -> None:
     """A request states twice its real costs as the greatest. Alone, a team has its own agent,
     which is told its number of requests."""
-    frame, alone = pd.read_csv(folder / "llm-routing.csv"), routing(folder)
+    frame, alone = pd.read_csv(folder / ROUTING), routing(folder)
     frame["team"] = np.array(list(TEAMS))[frame.prompt % 3]
     frame = frame.assign(**{team: frame.cost_usd * (frame.team == team) for team in TEAMS})
     shared = Prompts(frame, ["task", "prompt_chars", "team"], ["cost_usd", *TEAMS])
@@ -124,27 +141,29 @@ def teams(folder: Path, first_seed: int) -> None:
         rows = np.random.default_rng(seed).integers(len(shared.features), size=3000)
         agent = cb.Agent(AUTO, shared.env.spec, 3000, budgets, seed)
         together = _serve_teams(agent, shared, rows, 2 * shared.costs)
-        for k, (team, budget) in enumerate(TEAMS.items(), 1):
+        for team, budget in TEAMS.items():
             is_own = shared.rows.team.values[rows] == team
             own = cb.Agent(AUTO, alone.env.spec, 1000, [budget], seed)
             own.revise(int(is_own.sum()))
             apart = _serve_teams(own, alone, rows[is_own], 2 * alone.costs)
             cheapest = alone.quality[rows[is_own], alone.costs.mean(0).argmin()]
             each = together[is_own], apart, cheapest
-            found.append([team, *(np.nan_to_num(x).mean() for x in each)])
-            found[-1] += [np.isnan(each[0]).sum(), agent.spent[k] / budget, own.spent[0] / budget]
+            found.append([f"{team}, with ${budget:.2f}", *(np.nan_to_num(x).mean() for x in each)])
+            found[-1].append(np.isnan(each[0]).mean())
         assert (agent.spent <= budgets).all()
-    columns = ["team", "shared", "alone", "cheapest model", "refused", "spent", "spent alone"]
-    print(pd.DataFrame(found, columns=columns).groupby("team").mean().round(4).to_string())
+    columns = ["Team", "Quality", "Alone", "The cheapest model, with no budget", "Share refused"]
+    table = pd.DataFrame(found, columns=columns).groupby("Team").mean()
+    record("agent/teams", "Team", table, "{:.3f}")
 
 
 def auctions(folder: Path, first_seed: int) -> None:
     """iPinYou's, where a bidder hears only of its wins, or earns the real clicks."""
-    frame = pd.read_csv(folder / "ipinyou-2997.csv.gz")
+    frame = pd.read_csv(folder / AUCTIONS)
     silent: Any = {"expire_after": 100, "default_cost": 0}
-    for n, budget, cap, reward, options in [
-        (30_000, 240_000, 3000, "pctr", silent),
-        (len(frame), 1_229_342, 4000, "click", {}),
+    table = {}
+    for name, n, budget, cap, reward, options in [
+        ("hears only of its wins, with `default_cost=0`", 30_000, 240_000, 3000, "pctr", silent),
+        ("earns the real clicks", len(frame), 1_229_342, 4000, "click", {}),
     ]:
         rows, earned, paid = frame[:n], 0.0, 0.0
         spec, stated = (
@@ -158,26 +177,24 @@ def auctions(folder: Path, first_seed: int) -> None:
                 earned, paid = earned + gain, paid + price
             if choice.arm is not None and (has_won or not options):
                 agent.learn(choice.id, has_won * gain, has_won * price)
-        print(
-            f"  {reward}: paid {paid:,.0f}, booked {agent.spent[0]:,.0f}, earned {earned:.1f}, "
-            f"{paid / earned:,.0f} each under a cap of {cap:,}; "
-            f"{agent.status()['out_of_range']} outliers"
-        )
-
-
-CASES = {x.__name__: x for x in (days, floor, teams, auctions)}
+        table[name] = {
+            "Auctions": n,
+            "Paid": paid,
+            "Booked": agent.spent[0],
+            "Clicks": earned,
+            "Cost of a click": paid / earned,
+            "Cap": cap,
+        }
+    record("agent/auctions", "A bidder that", table, "{:,.0f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="with llm-routing.csv and ipinyou-2997.csv.gz")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser = parser_with_data(__doc__)
     parser.add_argument("--first-seed", type=int, default=1000)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "choices are expiring")
-    for name in options.cases:
-        print(name, flush=True)
-        CASES[name](options.folder, options.first_seed)
+    for case in (sampled_grades, teams, auctions):
+        case(options.data, options.first_seed)
 
 
 if __name__ == "__main__":

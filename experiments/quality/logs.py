@@ -1,8 +1,7 @@
-"""How often `evaluate` covers what a real `Agent` earns, over many logs; and its time."""
+"""How often `evaluate` covers what a real `Agent` earns, over many logs."""
 
 from __future__ import annotations
 
-import argparse
 import tempfile
 import warnings
 from collections import defaultdict
@@ -14,9 +13,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from experiments.speed.common import machine, side_by_side
 
 import cbwk_jax as cb
+from experiments.recording import (
+    ROUTING,
+    listed,
+    parser_with_data,
+    record,
+)
 
 AUTO, RULES = cb.policies.auto(), ["ipw", "snipw", "direct", "doubly_robust"]
 COLUMNS = {"arm": "model", "reward": "quality", "costs": "cost_usd"}
@@ -206,62 +210,58 @@ def estimates(case: Case, n_logs: int, n_runs: int, seed: int) -> Iterator[pd.Da
             yield found.assign(earned=earned)
 
 
-def coverage(case: Case, n_logs: int, n_runs: int, seed: int) -> None:
+def coverage(case: Case, n_logs: int, n_runs: int, seed: int) -> dict[str, dict[str, str]]:
+    """A row for each method and learning policy. The rules share theirs, which gives a range."""
     with warnings.catch_warnings(action="ignore"):
         found = pd.concat(estimates(case, n_logs, n_runs, seed), ignore_index=True)
     truth = found.groupby("policy").earned.transform("mean")
     measures = {
-        "truth": truth,
-        "its error": found.groupby("policy").earned.transform("std") / n_logs**0.5 / truth,
-        "answered": found.reward.notna(),
-        "covered": (found.reward_low <= truth) & (truth <= found.reward_high),
-        "half-width": (found.reward_high - found.reward_low) / 2 / truth,
-        "bias": found.reward / truth - 1,
+        "Answered": found.reward.notna(),
+        "Covered": (found.reward_low <= truth) & (truth <= found.reward_high),
+        "Half-width": (found.reward_high - found.reward_low) / 2 / truth,
+        "Bias": found.reward / truth - 1,
     }
-    cells = pd.DataFrame(measures).groupby([found.policy, found.method])
-    print(cells.mean().assign(spread=cells.bias.std()).round(3).to_string(), flush=True)
+    kind = found.policy.where(~found.method.isin(RULES), "rules") + ", by `" + found.method + "`"
+    cells = pd.DataFrame(measures).groupby([kind.rename("kind"), found.policy], sort=False).mean()
+
+    def span(values: pd.Series) -> str:
+        ends = (listed(x, "{:.1%}") for x in (values.min(), values.max()))
+        return " to ".join(dict.fromkeys(ends))
+
+    return cells.groupby("kind", sort=False).agg(span).to_dict("index")
 
 
-def growth(path: Path, seed: int) -> None:
-    table = pd.read_csv(path)
-    jobs = {
-        "replay": AUTO,
-        "bootstrap": AUTO,
-        "doubly_robust": cb.policies.fixed(0),
-        "ipw": lambda row: int(row.prompt_chars > 300),
+def open_bandit(folder: Path) -> None:
+    """The Open Bandit Dataset's Thompson policy, judged from its uniform log."""
+    columns = {"arm": "item_id", "probability": "propensity_score", "reward": "click"}
+    log = cb.read_log(folder / "open-bandit-random.csv.gz", costs=None, **columns)
+    table = pd.read_csv(folder / "open-bandit-thompson.csv")
+    found = cb.evaluate(log, {"thompson": table}, method=["ipw", "snipw"]).set_index("method")
+    rows = {
+        f"`{method}`": {"Clicks a round": x.reward, "Low": x.reward_low, "High": x.reward_high}
+        for method, x in found.iterrows()
     }
-    with tempfile.TemporaryDirectory() as folder:
-        paths = {n: Path(folder, f"{n}.csv") for n in (10**5, 10**6)}
-        for n, own in paths.items():
-            rows = table.sample(n, replace=True, random_state=seed)
-            rows.assign(probability=0.25, id=range(n)).to_csv(own, index=False)
-        for method, policy in jobs.items():
-            job = partial(cb.evaluate, policies={"": policy}, horizon=500, budgets=[0.2])
-            job = partial(job, method=method, features=FEATURES, **COLUMNS)
-            times = side_by_side({n: partial(job, own) for n, own in paths.items()}, 3)
-            tenth, whole = (x["seconds"] for x in times.values())
-            print(f"{method}: {tenth:.2f} s and {whole:.2f} s, {whole / tenth:.1f} times as long")
+    rows["Open Bandit Pipeline"] = {"Clicks a round": 0.004553}
+    record("logs/open_bandit", "Method", rows, "{:.6f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_data(__doc__)
     loggers = ["uniform", "skewed", "explores"]
-    parser.add_argument("case", choices=["emails", "days", "clicks", "curved", *loggers, "growth"])
-    parser.add_argument("--table", type=Path, help="llm-routing.csv, for its loggers and growth")
+    generated = ["emails", "days", "clicks", "curved"]
+    parser.add_argument("case", choices=[*generated, *loggers, "open_bandit"])
     parser.add_argument("--days", type=float, default=20, help="in the log of the curved world")
     parser.add_argument("--logs", type=int, default=200)
     parser.add_argument("--runs", type=int, default=2, help="of an agent, for each log")
     parser.add_argument("--seed", type=int, default=7000)
     options = parser.parse_args()
-    if options.case in (*loggers, "growth") and options.table is None:
-        parser.error(f"{options.case} needs --table")
-    if options.case == "growth":
-        print(machine())
-        return growth(options.table, options.seed)
+    if options.case == "open_bandit":
+        return open_bandit(options.data)
     cases = {"emails": emails, "days": days, "clicks": clicks}
     cases |= {"curved": partial(curved, options.days)}
-    cases |= {logger: partial(routing, options.table, logger) for logger in loggers}
-    coverage(cases[options.case](), options.logs, options.runs, options.seed)
+    cases |= {logger: partial(routing, options.data / ROUTING, logger) for logger in loggers}
+    table = coverage(cases[options.case](), options.logs, options.runs, options.seed)
+    record(f"logs/{options.case}", "Policy and method", table)
 
 
 if __name__ == "__main__":

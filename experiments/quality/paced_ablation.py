@@ -1,20 +1,14 @@
-"""What each part of `paced` is worth, what re-solving would add, and its time beside AUPD's."""
+"""What each part of `paced` is worth, and what re-solving would add."""
 
 from __future__ import annotations
 
-import argparse
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from experiments.speed.common import LASTING_RATE, reference_job, side_by_side
-from experiments.quality.leaderboard_cells import HORIZON, Instance, applied_instances
-from experiments.quality.leaderboard_report import FLOOR
 from scipy.stats import gmean
 
 import cbwk_jax as cb
@@ -22,6 +16,12 @@ from cbwk_jax.policies._paced import Paced, price_scale, unit_rate
 from cbwk_jax.policies._selection import Argmax
 from cbwk_jax.policies._shared.composed import Composed, ComposedState, lagrangian
 from cbwk_jax.types import Observation, span
+from experiments.quality.leaderboard_cells import HORIZON, Instance, applied_instances
+from experiments.quality.leaderboard_report import FLOOR
+from experiments.recording import (
+    parser_with_data,
+    record,
+)
 
 KEPT_CONTEXTS = 512
 
@@ -90,17 +90,21 @@ def variants(prior: Any) -> dict[str, Any]:
     full_widths = cb.policies.paced(oracle, reward_width=1, cost_width=1)
     return {
         "paced": paced,
-        "charge the estimate": without(charge=lambda self, decision, _: decision.cost_estimate),
+        "charge the estimate, not the observed cost": without(
+            charge=lambda self, decision, _: decision.cost_estimate
+        ),
         "aim at B/T throughout": without(target=lambda self, problem, _: problem.rate),
-        "no pressure": without(pressure=lambda self, _, target: jnp.ones_like(target)),
-        "AUPD's step, 1/V": without(move=fixed_step),
-        "prices start at 0": without(first_prices=lambda self, rate: 0 * rate),
-        "widths that do not shrink": without(share_left=lambda *_: 1.0),
-        "the oracle's full widths": without(full_widths, share_left=lambda *_: 1.0),
-        "no widths": cb.policies.paced(oracle, reward_width=0, cost_width=0),
+        "leave out step 5": without(pressure=lambda self, _, target: jnp.ones_like(target)),
+        "move prices by AUPD's step, 1/V": without(move=fixed_step),
+        "start prices at 0": without(first_prices=lambda self, rate: 0 * rate),
+        "keep the widths from shrinking": without(share_left=lambda *_: 1.0),
+        "use the oracle's full widths": without(full_widths, share_left=lambda *_: 1.0),
+        "use no widths": cb.policies.paced(oracle, reward_width=0, cost_width=0),
         "ignore what it can pay for": replace(paced, selection=Argmax()),
         "never plan to end early": without(may_end_early=lambda *_: False),
-        "also re-solve the prices": Resolving(paced.learner, paced.pacing, paced.selection),
+        "also re-solve the prices on the last 512 contexts": Resolving(
+            paced.learner, paced.pacing, paced.selection
+        ),
     }
 
 
@@ -118,32 +122,12 @@ def linear_instances(seed: int, null_arm: bool = True) -> list[Instance]:
     ]
 
 
-def time_beside_aupd() -> float:
-    env, aupd = reference_job()
-    run = partial(
-        cb.run_trials, env, horizon=2000, budgets=[2000 * LASTING_RATE], n_trials=512, stop="never"
-    )
-    runs = side_by_side(
-        {0: partial(run, aupd), 1: partial(run, cb.policies.paced(aupd.learner.oracle))}, 9
-    )
-    return runs[1]["seconds"] / runs[0]["seconds"]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_data(__doc__)
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--trials", type=int, default=64)
-    parser.add_argument("--routing", type=Path, help="llm-routing.csv, to ablate on it too")
-    parser.add_argument("--time", action="store_true", help="measure the time per round instead")
-    options = parser.parse_args()
-    if options.time:
-        print(f"paced takes {time_beside_aupd():.2f} of AUPD's time per round")
-        return
-
-    ratios = []
-    routing = [
-        i for i in applied_instances(options.seed, None, options.routing) if i.name == "routing"
-    ]
+    options, ratios = parser.parse_args(), []
+    routing = [x for x in applied_instances(options.seed, options.data) if x.name == "routing"]
     linear = linear_instances(options.seed) + linear_instances(options.seed, null_arm=False)
     for instance in linear + routing:
         policies = variants((1, 0) if instance.name == "routing" else None)
@@ -154,12 +138,9 @@ def main() -> None:
             FLOOR
         )
         ratios.append((regret / regret.sel(policy="paced")).values)
-    table = pd.DataFrame(gmean(ratios[:4]), list(policies), ["B = T^1/2", "B = T^3/4", "B = 0.3 T"])
-    table["all three"] = gmean(table, axis=1)
-    table["no null arm"] = gmean(ratios[4:8], axis=(0, 2))
-    if routing:
-        table["routing"] = gmean(ratios[8], axis=1)
-    print(f"Geometric-mean regret, over paced's\n{table.round(2).to_string()}")
+    groups = {"Linear": ratios[:4], "Linear, no null arm": ratios[4:8], "Routing": ratios[8:]}
+    table = pd.DataFrame({name: gmean(x, axis=(0, 2)) for name, x in groups.items()}, [*policies])
+    record("ablations/paced", "Change", table.drop("paced").sort_values("Linear", ascending=False))
 
 
 if __name__ == "__main__":

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from experiments.quality.auto_checks import shown
 
 import cbwk_jax as cb
+from experiments.recording import (
+    PROMPTS,
+    parser_with_data,
+    record,
+    with_interval,
+)
 
 MODELS = ("llama-3.1-8b-instruct", "mistral-large-2512", "gemini-2.5-pro")
 PUBLISHED = {8.3e-5: 0.813, 2.3e-4: 0.859, 6.6e-4: 0.898, 1.9e-3: 0.917}  # by dollars a request
@@ -38,21 +42,20 @@ def play(agent: cb.Agent, rows: np.ndarray, table: tuple[np.ndarray, ...]) -> np
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="llm-routing-prompts.parquet")
+    parser = parser_with_data(__doc__)
     parser.add_argument("--seed", type=int, default=7)
     options = parser.parse_args()
-    val, test, *table = prompts(options.file)
+    val, test, *table = prompts(options.data / PROMPTS)
     features, quality, costs = table
     env, horizon = cb.envs.table(features, quality, costs[..., None]), len(val) + len(test)
     agents = {
-        "auto": (cb.policies.auto(), True),
-        "auto, with no greatest cost and no cap": (cb.policies.auto(), False),
-        "best mix (knows the means)": (cb.policies.best_mix(env), True),
+        "`Agent(auto())`": (cb.policies.auto(), True),
+        "the same, with no greatest cost and no cap": (cb.policies.auto(), False),
+        "the best mix, knowing the means": (cb.policies.best_mix(env), True),
     }
-    print("on test: quality, answered, spending over its share; the most of a whole budget spent")
+    results = {}
     for rate, published in PUBLISHED.items():
-        print(f"{rate:g} dollars a request; published {published}")
+        column = results[f"{rate:.6f}".rstrip("0")] = {"the published router": published}
         for name, (policy, is_capped) in agents.items():
             random, budget, found = np.random.RandomState(options.seed), rate * horizon, []
             for order in range(N_ORDERS):
@@ -64,8 +67,14 @@ def main() -> None:
                     agent.refill(min(*agent.remaining, cap), horizon=len(test))
                 mean, cost, answered = play(agent, random.permutation(test), table)
                 found.append([mean, answered, cost / rate, agent.spent[0] / budget])
-            *means, spent = np.transpose(found)
-            print(f"  {name}", *map(shown, means), f"{spent.max():.5f}", sep="; ", flush=True)
+            quality, answered, share, spent = np.transpose(found)
+            column[name] = with_interval(quality, 4)
+            if name.startswith("the same"):
+                column["its scored part's spending, over its share"] = f"{share.mean():.2f}"
+            if "mix" not in name:
+                assert spent.max() <= 1, f"{name} overspends"
+                column[name] += f" ({answered.mean():.2%} answered)" * bool(answered.min() < 1)
+    record("agent/routing", "Mean quality, at dollars a request", pd.DataFrame(results), "{:.3f}")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import cbwk_jax as cb
 from cbwk_jax.sweeps import tuning
+from experiments.recording import (
+    record,
+)
 
 HORIZON, BUDGETS, TRIALS = 2000, (45, 300, 600), 128
 WIDTHS = (0, 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 1)
@@ -64,9 +68,12 @@ def main() -> None:
     envs = [cb.envs.linear(null_arm=True), cb.envs.linear(noise="bernoulli"), cb.envs.pricing()]
     cells = [cell for env in envs for grid in GRIDS.values() for cell in compared(env, grid, 3000)]
     losses, shares = np.transpose(cells)
-    print(f"{len(cells)} cells; the same point in {(losses == 0).sum()}")
-    print(f"Loss on fresh trials, in the full search's standard errors: at most {losses.max():.2f}")
-    print(f"Share of its rounds: {shares.min():.2f} to {shares.max():.2f}")
+    found = {
+        "cells in which it picks the same point": f"{(losses == 0).sum()} of {len(cells)}",
+        "its greatest loss on fresh trials, in standard errors": f"{losses.max():.1f}",
+        "its share of the rounds": f"{shares.min():.0%} to {shares.max():.0%}",
+    }
+    record("ablations/tuning", "`tune`, beside a full search", pd.DataFrame({"Measured": found}))
 
 
 if __name__ == "__main__":

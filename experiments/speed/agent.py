@@ -1,4 +1,7 @@
-"""One `act` and `learn`, beside bandit libraries called from Python; and memory over many."""
+"""One `act` and `learn`, beside bandit libraries called from Python; and memory over many.
+
+It starts its own PostgreSQL and PgBouncer, as the tests do, so both must be installed.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,22 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import psutil
-from experiments.speed.common import BETA, REG, machine, reference_table, side_by_side, timed
 
 import cbwk_jax as cb
+from experiments.recording import (
+    listed,
+    record,
+)
+from experiments.speed.common import BETA, REG, reference_table, side_by_side, timed
+from tests import postgres
 
 Job = Callable[[], float]
 
@@ -98,25 +108,26 @@ def mabwiser(features: np.ndarray, means: np.ndarray) -> Job:
     return play
 
 
-def together(name: str, job: Job, n_requests: int) -> None:
-    """Four forked workers, each of which plays the job twice."""
+def together(job: Job, n_requests: int) -> float:
+    """The requests a second of four forked workers, each of which plays the job once."""
     fork = multiprocessing.get_context("fork")
-    workers = [fork.Process(target=lambda: [job() for _ in range(2)]) for _ in range(4)]
+    workers = [fork.Process(target=job) for _ in range(4)]
     seconds = timed(lambda: [[x.start() for x in workers], [x.join() for x in workers]])[0]
     assert not any(worker.exitcode for worker in workers)
-    print(f"  {name}, four workers: {8 * n_requests / seconds:.0f} requests a second")
+    return 4 * n_requests / seconds
 
 
 def speed(repeats: int, folder: Path, servers: dict[str, str]) -> None:
     tables = {
-        "the reference table": reference_table(),
+        "20 arms with 16 features each": reference_table(),
         "4 arms that share 10 features": shared_table(4, 10),
         "3 arms that share 25 features": shared_table(3, 25),
     }
+    times: dict[str, dict[str, float]] = {}
     for i, (name, table) in enumerate(tables.items()):
         jobs = {
-            "aupd": ours(cb.policies.aupd(cb.oracles.ridge()), *table),
-            "auto": ours(cb.policies.auto(), *table),
+            "`aupd`": ours(cb.policies.aupd(cb.oracles.ridge()), *table),
+            "`auto`": ours(cb.policies.auto(), *table),
             "Vowpal Wabbit": vowpal_wabbit(*table),
             "MABWiser": mabwiser(*table),
         }
@@ -127,60 +138,54 @@ def speed(repeats: int, folder: Path, servers: dict[str, str]) -> None:
                 **{f"on {x}": {"store": url, "name": own} for x, url in servers.items() if not i},
             }
             for where, place in places.items():
-                jobs[f"{where}, {own}"] = ours(
+                jobs[f"`auto` {where}" + ", `full_sync=False`" * (not full_sync)] = ours(
                     cb.policies.auto(), *table, full_sync=full_sync, **place
                 )
         found = side_by_side(jobs, repeats)
-        each = {peer: 1e6 * x["seconds"] / len(table[0]) for peer, x in found.items()}
-        print(name, *(f"{peer} {x:.1f} µs" for peer, x in each.items()), sep="\n  ")
-        for peer in (peer for peer in jobs if peer.startswith("on ") and not i):
-            together(peer, jobs[peer], len(table[0]))
+        times[name] = {peer: 1e6 * x["seconds"] / len(table[0]) for peer, x in found.items()}
+        if not i:
+            stores = {peer: job for peer, job in jobs.items() if " on " in peer}
+            rates = {peer: together(job, len(table[0])) for peer, job in stores.items()}
+    record("agent/time", "Microseconds", pd.DataFrame(times), "{:,.0f}")
+    record("agent/workers", "Four workers", pd.DataFrame({"Requests a second": rates}), "{:,.0f}")
 
 
-def memory(store: Any) -> None:
-    """A tenth of the outcomes never come."""
+def memory(store: Any) -> dict[str, str]:
+    """After 200,000 requests and after a million. A tenth of the outcomes never come."""
     features, means = shared_table(4, 10)
     agent = new_agent(cb.policies.auto(), features, means, store=store, full_sync=False)
-    times = np.zeros(10**5)
+    times, found = np.zeros(10**5), []
     for t in range(1, 10**6 + 1):
         start, choice = time.perf_counter(), agent.act(features[t % 1000])
         if t % 10 and choice.arm is not None:
             agent.learn(choice.id, *means[t % 1000, choice.arm].tolist())
-        times[t % len(times)] = 1e6 * (time.perf_counter() - start)
+        times[t % len(times)] = time.perf_counter() - start
         if t in (2 * 10**5, 10**6):
-            print(
-                f"{t:,} requests: {psutil.Process().memory_info().rss / 2**20:.0f} MB; the last "
-                f"{len(times):,} took {times.mean():.0f} µs on average, "
-                f"{np.quantile(times, 0.99):.0f} at the 99th percentile, {times.max():.0f} at most"
-            )
+            used = psutil.Process().memory_info().rss
+            found.append([used / 2**20, 1e6 * times.mean(), 1e3 * times.max()])
+    names = "Memory, MB", "Mean time, µs", "Longest wait, ms"
+    row = {k: listed(x, "{:.0f}") for k, x in zip(names, np.transpose(found), strict=True)}
     if store:
-        other = cb.policies.paced(cb.oracles.ridge())
-        for name, policy in {"its own policy": cb.policies.auto(), "another": other}.items():
-            seconds = timed(lambda policy=policy: cb.Agent.open(store, policy))[0]
-            print(f"opened with {name} in {seconds:.1f} s")
+        policies = cb.policies.auto(), cb.policies.paced(cb.oracles.ridge())
+        seconds = [timed(partial(cb.Agent.open, store, policy))[0] for policy in policies]
+        row["Seconds to open, with the same policy and with a new one"] = listed(seconds)
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--memory", action="store_true", help="play a million requests instead")
-    parser.add_argument(
-        "--postgresql",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("LABEL", "URL"),
-        help="an empty database, to time it too",
-    )
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "choices are expiring|os.fork")
-    print(machine())
     with tempfile.TemporaryDirectory() as folder:
-        if not options.memory:
-            return speed(options.repeats, Path(folder), dict(options.postgresql))
-        for name, store in {"without a store": None, "on SQLite": Path(folder, "a.db")}.items():
-            print(name)
-            memory(store)
+        if options.memory:
+            stores = {"without a store": None, "on SQLite": Path(folder, "a.db")}
+            return record("agent/memory", "`auto`", {k: memory(x) for k, x in stores.items()})
+        with postgres.running() as server, postgres.pooling(server) as port:
+            pooled = f"{server.database()}&port={port}"
+            servers = {"PostgreSQL": server.database(), "PostgreSQL behind PgBouncer": pooled}
+            speed(options.repeats, Path(folder), servers)
 
 
 if __name__ == "__main__":

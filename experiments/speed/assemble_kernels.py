@@ -1,7 +1,7 @@
 """Assemble the GPU kernel of every built-in job with NVIDIA's `ptxas`, which needs no card.
 
-Run it from the checkout's root: `python -m experiments.assemble_kernels`. It needs `ptxas` and
-`nvdisasm` on the path, as from the packages `nvidia-cuda-nvcc` and `nvidia-cuda-nvdisasm`.
+It needs `ptxas` and `nvdisasm` on the path, as from the packages `nvidia-cuda-nvcc` and
+`nvidia-cuda-nvdisasm`.
 """
 
 from __future__ import annotations
@@ -23,10 +23,20 @@ from cbwk_jax.kernel import GpuKernel, GpuProgram
 from cbwk_jax.kernel.gpu.layouts import MANY_RUNS
 from cbwk_jax.runners.cpu.fused import Run
 from cbwk_jax.runners.gpu.kernel_blocks import Segment
+from experiments.recording import (
+    record,
+)
 from experiments.speed.gpu_jobs import JOBS
 from tests.cases import NAMES, case, feature_cases
 
 CARDS = "sm_80", "sm_90"
+# Registers, spilled bytes and instructions for sm_90, of the prototype that was timed on an H100.
+PROTOTYPE = {
+    "reference": (255, 48, 2992),
+    "auto": (243, 0, 11_248),
+    "64 features": (168, 0, 5312),
+    "128 features": (168, 0, 10_440),
+}
 
 
 class Usage(NamedTuple):
@@ -70,15 +80,25 @@ def kernels() -> Iterator[tuple[str, GpuKernel]]:
 
 
 def main() -> None:
-    print(f"Pairs are {' / '.join(CARDS)}. Memory is a warp's.")
-    print("| Job | Threads | Shared KiB | Other KiB | Registers | Spilled bytes | Instructions |")
+    table, spills = {}, []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "kernel.cubin")
         for name, kernel in kernels():
-            usages = [(*assembled(kernel, card, file), n_instructions(file)) for card in CARDS]
-            pairs = " | ".join(f"{a} / {b}" for a, b in zip(*usages, strict=True))
-            near, far = kernel.rendered.near_bytes / 1024, kernel.rendered.far_bytes / 1024
-            print(f"| {name} | {kernel.group} | {near:.1f} | {far:.1f} | {pairs} |", flush=True)
+            usages = [assembled(kernel, card, file) for card in CARDS]
+            spills += [usage.spilled for usage in usages]
+            print(name, kernel.group, *usages, flush=True)
+            if name in PROTOTYPE and name not in table:
+                names = "Registers", "Bytes spilled", "Instructions"
+                sizes = zip(
+                    names, (*usages[-1], n_instructions(file)), PROTOTYPE[name], strict=True
+                )
+                table[name] = {
+                    "Threads for each run": str(kernel.group),
+                    "KiB shared for a warp": kernel.rendered.near_bytes / 1024,
+                    **{column: f"{ours:,} ({theirs:,})" for column, ours, theirs in sizes},
+                }
+    table[f"the worst of all {len(spills)} kernels"] = {"Bytes spilled": f"{max(spills):,}"}
+    record("gpu/assembled", "Job", table, "{:.1f}")
 
 
 if __name__ == "__main__":

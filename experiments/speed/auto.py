@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from experiments.speed.common import machine, reference_job, side_by_side
 
 import cbwk_jax as cb
 from cbwk_jax.envs._pool import block_per_arm
+from experiments.recording import (
+    record,
+)
+from experiments.speed.common import reference_job, side_by_side
 
 PACED, AUTO = cb.policies.paced(cb.oracles.ridge()), cb.policies.auto()
 
@@ -20,14 +23,14 @@ def job(env: Any, policy: Any, horizon: int, n: int, engine: str = "auto") -> Ca
 
 
 def main() -> None:
-    print(machine())
+    found = {}
     for name, env in {
         "the reference table": reference_job()[0],
-        "linear()": cb.envs.linear(),
+        "`linear`": cb.envs.linear(),
     }.items():
-        runs = side_by_side({p: job(env, p, 2000, 256, "kernel") for p in (PACED, AUTO)}, 41)
+        runs = side_by_side({p: job(env, p, 2000, 256, "kernel") for p in (PACED, AUTO)}, 21)
         share = runs[PACED]["seconds"] / runs[AUTO]["seconds"]
-        print(f"On {name}, auto has {share:.2f} of paced's rate")
+        found[f"`auto` over `paced(ridge())`, on {name}"] = 1 / share
 
     random = np.random.RandomState(0)
     lines = cb.policies.auto(oracle=cb.oracles.bayes(products=False))
@@ -36,7 +39,7 @@ def main() -> None:
         env = cb.envs.table(*(random.uniform(size=x) for x in shapes), noise=0.1, null_arm=True)
         runs = side_by_side({p: job(env, p, 1000, 32) for p in (AUTO, lines)}, 9)
         times = runs[AUTO]["seconds"] / runs[lines]["seconds"]
-        print(f"With {d} shared features, the products make auto take {times:.1f} times as long")
+        found[f"`auto` with the products of {d} shared features, over without"] = times
 
     random = np.random.RandomState(0)
     features, means = random.normal(size=(200, 384)) / 20, random.uniform(size=(200, 12, 2))
@@ -46,10 +49,15 @@ def main() -> None:
         "4 arms, shared": cb.envs.table(features, *four),
         "12 arms, shared": cb.envs.table(features, *twelve),
     }
-    for n, rounds in ((1, 1000), (16, 100)):
-        runs = side_by_side({name: job(env, PACED, rounds, n) for name, env in tables.items()}, 5)
-        times = (f"{name} {1000 * run['seconds'] / (n * rounds):.2f}" for name, run in runs.items())
-        print(f"{n} trial(s) of 384 features, ms a round: {'; '.join(times)}")
+    runs = side_by_side({name: job(env, PACED, 1000, 1) for name, env in tables.items()}, 5)
+    blocks, shared, more = (run["seconds"] for run in runs.values())
+    found["4 arms with 384 features each in blocks, over the same as a shared context"] = (
+        blocks / shared
+    )
+    found["12 arms that share 384 features, over 4"] = more / shared
+    record(
+        "speed/auto", "Comparison", {k: {"Times as long": x} for k, x in found.items()}, "{:.1f}"
+    )
 
 
 if __name__ == "__main__":

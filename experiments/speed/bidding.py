@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import argparse
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from experiments.speed.common import machine, side_by_side
-from experiments.speed.peers import bidder_numba
 
 import cbwk_jax as cb
+from experiments.recording import (
+    AUCTIONS,
+    parser_with_data,
+    record,
+)
+from experiments.speed.common import side_by_side
+from experiments.speed.peers import bidder_numba
 
 BUDGET = 1_229_342
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="auctions, with the columns pctr and price")
+    parser = parser_with_data(__doc__)
     parser.add_argument("--trials", type=int, default=1024, help="a multiple of 16")
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
-    rows = np.ascontiguousarray(pd.read_csv(options.file)[["pctr", "price"]], np.float32)
+    rows = np.ascontiguousarray(pd.read_csv(options.data / AUCTIONS)[["pctr", "price"]], np.float32)
     env, n = cb.envs.auctions(*rows.T, order="shuffled"), options.trials
     value, cost = map(float, env.spec.scales)
 
@@ -33,19 +35,19 @@ def main() -> None:
 
     same = rows, BUDGET, value / cost, (BUDGET * cost) ** -0.5, n
     jobs = {
-        "cbwk-jax": ours,
+        "**`run_trials`**": ours,
         "Numba, a trial at a time": partial(bidder_numba.plain, *same),
         "Numba, 16 trials in a vector": partial(bidder_numba.side_by_side, *same),
     }
     runs = side_by_side(jobs, options.repeats)
-    print(machine())
+    table, our_time = {}, runs["**`run_trials`**"]["seconds"]
     for name, run in runs.items():
-        (reward, spent), seconds = run["result"][0].mean(axis=0), run["seconds"]
-        print(
-            f"{name}: {seconds:.3f} s, {n * len(rows) / seconds / 1e6:.0f} million a second, "
-            f"{seconds / runs['cbwk-jax']['seconds']:.2f} of our time; "
-            f"reward {reward:.2f}, spent {spent:.0f}"
-        )
+        table[name] = {
+            "Million rounds a second": f"{n * len(rows) / run['seconds'] / 1e6:.0f}",
+            "Its time over ours": run["seconds"] / our_time,
+            "Mean reward": run["result"][0][:, 0].mean(),
+        }
+    record("speed/bidding", "Program", table)
 
 
 if __name__ == "__main__":

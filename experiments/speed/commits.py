@@ -1,4 +1,7 @@
-"""This checkout beside any commit. Each runs in its own process, and they take turns."""
+"""This checkout beside any commit. Each runs in its own process, and they take turns.
+
+The manual has the tables of `--jobs all` and of `--waits`, so only those are recorded.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+
+from experiments.recording import (
+    MSLR,
+    ROUTING,
+    listed,
+    record,
+)
 from experiments.speed.common import (
     LASTING_RATE,
-    machine,
     reference_job,
     reference_table,
     side_by_side,
     timed,
 )
 
-ROOT, HORIZON = Path(__file__).parents[1], 2000
+ROOT, HORIZON = Path(__file__).parents[2], 2000
+SPEED = "Speed, over the other commit's"
 HEADLINE = ("reference", "paced", "auto", "agent, auto", "own pacing", "sweep with regret")
 
 
@@ -174,12 +185,13 @@ class Version:
         self.source = source
 
     def command(self, cache: str, *words: Any) -> dict[str, Any]:
-        variables = os.environ | {"PYTHONPATH": str(self.source), "XDG_CACHE_HOME": cache}
+        path = os.pathsep.join(map(str, (self.source, ROOT)))  # the latter for `experiments`
+        variables = os.environ | {"PYTHONPATH": path, "XDG_CACHE_HOME": cache}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         return {"args": [sys.executable, *map(str, words)], "env": variables, "cwd": cache}
 
     def server(self, cache: str) -> subprocess.Popen[str]:
-        command = self.command(cache, __file__, "HEAD", "--serve")
+        command = self.command(cache, "-m", "experiments.speed.commits", "HEAD", "--serve")
         return subprocess.Popen(**command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def cold_and_warm(self, words: list[Any] | None) -> list[float]:
@@ -205,30 +217,33 @@ def ask(server: Any, name: str) -> list[float]:
     return [float(word) for word in server.stdout.readline().split()]
 
 
-def steady(versions: list[Version], names: list[str], repeats: int) -> None:
+def steady(versions: list[Version], names: list[str], repeats: int) -> pd.DataFrame:
+    table = {}
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         servers = [stack.enter_context(version.server(cache)) for version in versions]
-        print(f"{'':28}{'earlier s':>10}{'ours s':>9}{'lead':>7}  mean result, earlier and ours")
         for name in names:
             runs = side_by_side({server: partial(ask, server, name) for server in servers}, repeats)
-            (old, new), results = (
-                [run[key] for run in runs.values()] for key in ("seconds", "result")
-            )
-            means = " ".join(f"{mean:.2f}" for _, mean in results)
-            print(f"{name:28}{old:10.3f}{new:9.3f}{old / new:7.2f}  {means}")
+            old, new = runs.values()
+            table[name] = {
+                "Seconds": f"{new['seconds']:.3f}",
+                SPEED: f"{old['seconds'] / new['seconds']:.2f}",
+                "Mean result, here and there": listed([new["result"][1], old["result"][1]]),
+            }
+    return pd.DataFrame(table).T
 
 
-def waits(versions: list[Version], data: Path | None, repeats: int) -> None:
-    commands: dict[str, Any] = {"the first call": None}
+def waits(versions: list[Version], data: Path | None, repeats: int) -> pd.DataFrame:
+    table, commands = {}, dict[str, Any]({"the first call of `run_trials`": None})
     if data:
         columns = "--context prompt --arm model --reward quality --costs cost_usd"
         settings = f"{columns} --features task prompt_chars --budgets 0.5 2 10".split()
-        commands["cbwk run"] = ["run", data.resolve() / "llm-routing.csv", *settings]
-        commands["cbwk paper"] = ["paper", "--data", data.resolve() / "mslr-181-queries.txt.gz"]
+        commands["`cbwk run` on the routing table"] = ["run", data.resolve() / ROUTING, *settings]
+        commands["`cbwk paper`"] = ["paper", "--data", data.resolve() / MSLR]
     for name, words in commands.items():
         turns = [[version.cold_and_warm(words) for version in versions] for _ in range(repeats)]
         for cache, old, new in zip(("empty", "filled"), *np.median(turns, axis=0), strict=True):
-            print(f"{f'{name}, cache {cache}':28}{old:10.2f}{new:9.2f}{old / new:7.2f}")
+            table[f"{name}, cache {cache}"] = {"Seconds": new, SPEED: old / new}
+    return pd.DataFrame(table).T
 
 
 def main() -> None:
@@ -236,20 +251,21 @@ def main() -> None:
     parser.add_argument("commit", help="the one to compare with")
     parser.add_argument("--jobs", nargs="*", default=HEADLINE, help='names, or "all"')
     parser.add_argument("--waits", action="store_true", help="time new processes instead")
-    parser.add_argument("--data", type=Path, help="with --waits, the folder of the two real files")
+    parser.add_argument("--data", type=Path, help="with --waits, the folder of the data sets")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
         return serve()
-    print(machine())
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.check_output(["git", "archive", options.commit, "cbwk_jax"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
         versions = [Version(Path(earlier)), Version(ROOT)]
         if options.waits:
-            return waits(versions, options.data, options.repeats)
-        steady(versions, list(jobs()) if options.jobs == ["all"] else options.jobs, options.repeats)
+            return record("speed/waits", "Wait", waits(versions, options.data, options.repeats))
+        if options.jobs == ["all"]:
+            return record("speed/jobs", "Job", steady(versions, [*jobs()], options.repeats))
+        print(steady(versions, options.jobs, options.repeats).to_string())
 
 
 if __name__ == "__main__":

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import inspect
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
 
 NOISE, BETA, REG = 0.1, 0.3, 1.0
 LASTING_RATE = 0.6  # a budget per round that every trial of the reference job stays within

@@ -1,6 +1,6 @@
 """Compile the reference job and the paper's experiment for an H100, with no card present.
 
-It needs Python 3.12 and `pip install . "jax[cuda13]==0.11.2"`, which is 1.3 GB.
+It needs Python 3.12 and `pip install . tabulate "jax[cuda13]==0.11.2"`, which is 1.3 GB.
 """
 
 from __future__ import annotations
@@ -8,10 +8,13 @@ from __future__ import annotations
 import argparse
 import os
 import re
-import time
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
+
+from experiments.recording import (
+    record,
+)
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
@@ -105,21 +108,18 @@ def main() -> None:
     (card,) = topologies.get_topology_desc(
         platform="cuda", target_config=H100, topology="1x1x1"
     ).devices
-    print(f"jax {jax.__version__}\n| Job | Engine | Runs | Rounds | Waits | GB | Compiling, s |")
-    failures = []
+    table, failures = {}, []
     for name, job, policy, stop in jobs():
+        runs = job.n_trials * len(job.budgets)
+        row = table[f"{name}, {runs:,} runs of {job.horizon:,} rounds"] = {}
         for engine in engines:
-            began = time.perf_counter()
             program = compiled(job, policy, stop, engine, card)
             use, waits = program.memory_analysis(), host_waits(program.as_text())
             size = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
-            print(
-                f"| {name} | {engine} | {job.n_trials * len(job.budgets)} | {job.horizon} "
-                f"| {waits:g} | {size / 1e9:.2f} | {time.perf_counter() - began:.0f} |",
-                flush=True,
-            )
+            row |= {f"Waits: {engine}": f"{waits:g}", f"GB: {engine}": size / 1e9}
             if waits > job.horizon / 10 or size > MOST_MEMORY:
                 failures.append(f"{name} on the {engine}")
+    record("gpu/compiled", "Job", table)
     if failures:
         raise SystemExit(f"Too many waits, or too much memory: {'; '.join(failures)}")
 

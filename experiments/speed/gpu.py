@@ -1,7 +1,4 @@
-"""The jobs of docs/gpu.md on each engine, and the reference job beside hand-written CUDA.
-
-Run it from the checkout's root: `python -m experiments.benchmark_gpu`. The peer needs CuPy.
-"""
+"""Each job on each engine, and the reference job beside hand-written CUDA, which needs CuPy."""
 
 from __future__ import annotations
 
@@ -14,7 +11,10 @@ import jax
 import numpy as np
 
 import cbwk_jax as cb
-from experiments.speed.common import MULTIPLY_ADDS, machine, reference_job, side_by_side
+from experiments.recording import (
+    record,
+)
+from experiments.speed.common import MULTIPLY_ADDS, reference_job, side_by_side
 from experiments.speed.gpu_jobs import JOBS, GpuJob
 
 SWEEP_FROM = 2048  # trials; a user with fewer calls `run_trials`
@@ -33,28 +33,24 @@ def on_engine(engine: str, job: GpuJob) -> Callable[[], np.ndarray]:
     return lambda: np.ravel(play().reward)
 
 
-def compare(name: str, job: GpuJob, engines: list[str], repeats: int) -> list[str]:
-    """Print a row for each engine and peer. It returns those that earn another reward."""
+def compare(name: str, job: GpuJob, engines: list[str], repeats: int) -> dict[str, float]:
+    """Million rounds a second, for each engine and peer. All must earn the same reward."""
     from experiments.speed.peers import ridge_cuda
 
     calls = {engine: on_engine(engine, job) for engine in engines}
     if job.make is reference_job:
         given = job.horizon, job.rate * job.horizon, job.n_trials
         calls |= {f"CUDA, {x}": ridge_cuda.reference(x, *given) for x in ridge_cuda.THREADS}
-    runs, wrong = side_by_side(calls, repeats), []
+    runs, rates = side_by_side(calls, repeats), {}
     first = runs[engines[0]]
     for played, run in runs.items():
-        rate, rewards = job.n_trials * job.horizon / run["seconds"] / 1e6, run["result"]
-        print(
-            f"| {name} | {played} | {rate:.1f} | {first['seconds'] / run['seconds']:.2f} "
-            f"| {run['compile']:.1f} | {rewards.mean():.2f} |",
-            flush=True,
-        )
+        rates[played], rewards = job.n_trials * job.horizon / run["seconds"] / 1e6, run["result"]
+        print(f"{name}, {played}: {rates[played]:.1f}", flush=True)
         # The draws are the same, so only rounding and the near ties that it flips may differ.
         gaps = rewards.astype(float) - first["result"]
         if not abs(gaps.mean()) <= 4 * gaps.std() / np.sqrt(len(gaps)) + 1e-5 * job.horizon:
-            wrong.append(f"{played} on {name}")
-    return wrong
+            raise SystemExit(f"{played} earns another reward than {engines[0]} on {name}")
+    return rates
 
 
 def main() -> None:
@@ -65,19 +61,16 @@ def main() -> None:
     parser.set_defaults(engines=["scan", "auto"])
     options = parser.parse_args()
     if jax.default_backend() != "gpu":
-        raise SystemExit("JAX sees no GPU. experiments/benchmark.py is for a CPU.")
+        raise SystemExit("JAX sees no GPU. experiments.speed.simulators is for a CPU.")
     from experiments.speed.peers.ridge_cuda import peak
 
     spin, multiply_adds = peak()
     limit = multiply_adds / side_by_side({"peak": spin}, options.repeats)["peak"]["seconds"]
-    print(f"{machine()}; cbwk-jax {cb.__version__}")
-    print(f"Multiply-adds allow {limit / MULTIPLY_ADDS / 1e6:.0f} M reference rounds/s.")
-    print(f"| Job | Played by | M rounds/s | Over {options.engines[0]} | Compiling, s | Reward |")
-    wrong = []
-    for name in options.jobs:
-        wrong += compare(name, JOBS[name], options.engines, options.repeats)
-    if wrong:
-        raise SystemExit(f"These earn another reward: {'; '.join(wrong)}")
+    table = {x: compare(x, JOBS[x], options.engines, options.repeats) for x in options.jobs}
+    table["the limit that multiply-adds set for the reference job"] = {
+        options.engines[-1]: limit / MULTIPLY_ADDS / 1e6
+    }
+    record("gpu/speed", "Million rounds a second", table, "{:,.1f}")
 
 
 if __name__ == "__main__":

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
-from experiments.speed.common import machine, peak_memory_mb, side_by_side
+
+from experiments.recording import (
+    MSLR,
+    listed,
+    parser_with_data,
+    record,
+)
+from experiments.speed.common import side_by_side
 from experiments.speed.peers import paper_lightgbm
 
 
@@ -20,12 +26,11 @@ def main() -> None:
     from cbwk_jax import cli
     from cbwk_jax.core.machine import usable_cores
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="an MSLR file; without it, a generated stand-in")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser = parser_with_data(__doc__)
+    parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
     cores = usable_cores()
-    data = cb.data.read_ranking(options.data) if options.data else cb.data.ranking_stand_in()
+    data = cb.data.read_ranking(options.data / MSLR)
     paper = cli.parser().parse_args(["paper", "--out", "unused"])
     env, policies = cb.envs.ranking(data, scale=False), cli.paper.paper_policies(paper)
 
@@ -53,21 +58,23 @@ def main() -> None:
         ).reward.values
 
     jobs = {
-        "cbwk-jax": ours,
-        "LightGBM, all features": partial(peer, max_bin=paper.bins),
-        f"LightGBM, {paper.candidates} features a tree": partial(
+        "**`sweep`**": ours,
+        "LightGBM, searching all 136 features": partial(peer, max_bin=paper.bins),
+        f"LightGBM, searching {paper.candidates} features a tree, as ours does": partial(
             peer, max_bin=paper.bins, feature_fraction=paper.candidates / data.features.shape[2]
         ),
     }
     with pool:
         runs = side_by_side(jobs, options.repeats)
-    print(
-        f"{machine()}; peak memory {peak_memory_mb():.0f} MB; "
-        f"compile {runs['cbwk-jax']['compile']:.1f} s"
-    )
-    for name, run in runs.items():
-        lead, rewards = run["seconds"] / runs["cbwk-jax"]["seconds"], run["result"].mean(axis=2)
-        print(f"{name:30}{run['seconds']:6.1f} s {lead:5.2f}x  rewards {rewards.round().tolist()}")
+    table = {
+        name: {
+            "Seconds": run["seconds"],
+            "Its time over ours": run["seconds"] / runs["**`sweep`**"]["seconds"],
+            "AUPD's mean rewards": listed(run["result"][0].mean(axis=1), "{:.0f}"),
+        }
+        for name, run in runs.items()
+    }
+    record("speed/paper", "Program", table, "{:.1f}")
 
 
 if __name__ == "__main__":

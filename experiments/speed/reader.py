@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import gzip
 import itertools
 import multiprocessing
@@ -11,6 +10,11 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from experiments.recording import (
+    MSLR,
+    parser_with_data,
+    record,
+)
 from experiments.speed.common import peak_memory_mb, timed
 
 
@@ -32,7 +36,7 @@ def read(reader: str, path: Path) -> tuple[float, float]:
     from cbwk_jax.data import read_ranking
 
     with warnings.catch_warnings(action="ignore"):
-        if reader == "scikit-learn":  # without query ids, which is its fastest form
+        if "scikit-learn" in reader:  # without query ids, which is its fastest form
             seconds, _ = timed(lambda: load_svmlight_file(str(path)))
         else:
             seconds, _ = timed(lambda: read_ranking(path, cache=path.parent, progress=False))
@@ -40,8 +44,7 @@ def read(reader: str, path: Path) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a gzipped MSLR sample")
+    parser = parser_with_data(__doc__)
     parser.add_argument("--gigabytes", type=float, default=1.0)
     options = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
@@ -50,7 +53,13 @@ if __name__ == "__main__":
         ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
     ):
         path = Path(folder) / "large.txt"
-        repeat(options.data, path, options.gigabytes * 1e9)
-        for reader in ("scikit-learn", "cbwk-jax", "cbwk-jax, again"):
+        repeat(options.data / MSLR, path, options.gigabytes * 1e9)
+        table = {}
+        for reader in (
+            "scikit-learn's `load_svmlight_file`",
+            "**`read_ranking`**",
+            "from its cache",
+        ):
             seconds, memory = pool.submit(read, reader, path).result()
-            print(f"{reader:16}{seconds:7.2f} s{memory:7.0f} MB")
+            table[reader] = {"Seconds": seconds, "Peak memory, GB": memory / 1024}
+    record("speed/reader", "Reader", table)

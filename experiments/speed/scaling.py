@@ -13,17 +13,19 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+from tqdm import tqdm
+
+import cbwk_jax as cb
+from experiments.recording import (
+    record,
+)
 from experiments.speed.common import (
     LASTING_RATE,
-    machine,
     peak_memory_mb,
     reference_job,
     side_by_side,
     timed,
 )
-from tqdm import tqdm
-
-import cbwk_jax as cb
 
 SIZES = {
     "reference": {},
@@ -57,31 +59,35 @@ def growth(repeats: int) -> None:
         jobs = {n: lambda n=n: pools[n].submit(run_sweep, **SIZES[n]).result() for n in SIZES}
         runs = side_by_side(jobs, repeats)
     base = runs["reference"]
-    for name, run in runs.items():
-        time, memory = run["seconds"], run["result"]
-        print(
-            f"{name:14}{time:7.2f} s {time / base['seconds']:5.1f}x"
-            f"{memory:7.0f} MB {memory / base['result']:5.2f}x"
-        )
+    table = {
+        name: {
+            "Time": f"{run['seconds'] / base['seconds']:.1f}x",
+            "Peak memory": f"{run['result'] / base['result']:.2f}x",
+        }
+        for name, run in runs.items()
+        if run is not base
+    }
+    first = {"Time": f"{base['seconds']:.2f} s", "Peak memory": f"{base['result']:.0f} MB"}
+    record("speed/growth", "`sweep` with", {"512 trials": first} | table | early_stop(repeats))
 
 
-def early_stop(repeats: int) -> None:
+def early_stop(repeats: int) -> dict[str, dict[str, str]]:
     env, policy = reference_job()
     jobs = {
         b: partial(cb.run_trials, env, policy, 2000, [b], 512) for b in (2000 * LASTING_RATE, 55)
     }
     whole, short = side_by_side(jobs, repeats).values()
     share = short["seconds"] / whole["seconds"]
-    print(f"all stopped by round {short['result'].rounds.max()} of 2000: {share:.2f} of the time")
+    name = f"a budget that stops all trials by round {short['result'].rounds.max()} (`run_trials`)"
+    return {name: {"Time": f"{share:.2f}x"}}
 
 
 def fluid(repeats: int) -> None:
     envs = {k: cb.envs.linear(null_arm=True, n_resources=k) for k in (2, 5, 10, 20)}
     jobs = {k: partial(cb.fluid_value, env, 2000, [45, 300, 600], 256) for k, env in envs.items()}
     runs = side_by_side(jobs, repeats)
-    for k, run in runs.items():
-        ratio = run["seconds"] / runs[2]["seconds"]
-        print(f"fluid value, {k:2} resources {run['seconds']:6.2f} s {ratio:5.1f}x")
+    table = {str(k): {"Seconds": run["seconds"]} for k, run in runs.items()}
+    record("speed/fluid", "Resources", table)
 
 
 def million() -> None:
@@ -102,10 +108,8 @@ def million() -> None:
         seconds, _ = timed(lambda: cb.sweep(env, {"aupd": policy}, *job, 1_000_000, out=out))
     seconds -= sum(samples)
     share = (1e6 / seconds) / (4096 * len(samples) / sum(samples))
-    print(
-        f"a million trials: {seconds:.0f} s, {peak_memory_mb():.0f} MB, "
-        f"{share:.0%} of run_trials' rate"
-    )
+    row = {"Seconds": seconds, "Peak MB": peak_memory_mb(), "Of `run_trials`' rate": f"{share:.0%}"}
+    record("speed/million", "A stored sweep", {"a million trials of 1,000 rounds": row}, "{:.0f}")
 
 
 if __name__ == "__main__":
@@ -115,10 +119,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    print(machine())
     if options.million:
         million()
     else:
         growth(options.repeats)
-        early_stop(options.repeats)
         fluid(options.repeats)

@@ -9,17 +9,20 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
+
+from experiments.recording import (
+    record,
+)
 from experiments.speed.common import (
     LASTING_RATE,
     MULTIPLY_ADDS,
-    machine,
     reference_job,
     reference_table,
     side_by_side,
 )
 from experiments.speed.peers import libraries, ridge_numpy
 
-NO_BUDGET = " (no budget)"
+OURS, NO_BUDGET, RATE = "**`run_trials`**", ", with no budget", "Million rounds a second"
 
 
 def check_reward(name: str, rewards: np.ndarray, expected: np.ndarray) -> None:
@@ -29,10 +32,9 @@ def check_reward(name: str, rewards: np.ndarray, expected: np.ndarray) -> None:
 
 
 def main() -> None:
-    from experiments.speed.peers.peak import peak
-
     import cbwk_jax as cb
     from cbwk_jax.core.machine import usable_cores
+    from experiments.speed.peers.peak import peak
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1024)
@@ -53,8 +55,8 @@ def main() -> None:
 
         paced["Numba, plain loops"] = partial(ridge_numba.plain, *table, horizon, n=n)
         paced["Numba, tuned"] = partial(ridge_numba.tuned(*table), horizon, n=n)
-    jobs = {"cbwk-jax": lambda: cb.run_trials(env, policy, horizon, [budget], n).reward[0]}
-    jobs["cbwk-jax, the scan"] = lambda: cb.run_trials(
+    jobs = {OURS: lambda: cb.run_trials(env, policy, horizon, [budget], n).reward[0]}
+    jobs['`engine="scan"`'] = lambda: cb.run_trials(
         env, policy, horizon, [budget], n, engine="scan"
     ).reward[0]
     jobs |= {name: partial(job, budget) for name, job in paced.items()}
@@ -63,7 +65,7 @@ def main() -> None:
     jobs["NumPy, batched, a process per core"] = lambda: np.hstack(
         list(pool.map(share, range(cores)))
     )
-    jobs["cbwk-jax" + NO_BUDGET] = lambda: cb.run_trials(
+    jobs[OURS + NO_BUDGET] = lambda: cb.run_trials(
         env, greedy, horizon, [1], n, stop="never"
     ).reward[0]
     if importlib.util.find_spec("vowpalwabbit"):
@@ -75,29 +77,27 @@ def main() -> None:
         runs = side_by_side(jobs, options.repeats)
     limit = multiply_adds / runs.pop("peak")["seconds"] / MULTIPLY_ADDS
 
-    paid = cb.run_trials(env, policy, horizon, [budget], n).rounds.mean() / horizon
-    print(f"{machine()}; {n} trials of {horizon} rounds, {paid:.2%} of them paid")
-    print(f"{'':36}{'M rounds/s':>11}{'our lead':>10}{'compile s':>11}{'reward':>9}")
+    table = {"the limit that multiply-adds set": {RATE: f"{limit / 1e6:.3g}"}}
     for name, run in runs.items():
-        ours = runs["cbwk-jax" + NO_BUDGET * name.endswith(NO_BUDGET)]
+        ours = runs[OURS + NO_BUDGET * name.endswith(NO_BUDGET)]
         rewards, expected = np.asarray(run["result"]), np.asarray(ours["result"])
         rate = len(rewards) * horizon / run["seconds"]
         lead = n * horizon / ours["seconds"] / rate
-        print(f"{name:36}{rate / 1e6:11.4f}{lead:10.2f}{run['compile']:11.1f}{rewards.mean():9.1f}")
+        table[name] = {
+            RATE: f"{rate / 1e6:.3g}",
+            "Our lead": "" if run is ours else f"{lead:,.{int(lead < 20)}f}x",
+            "Share of the limit": f"{rate / limit:.0%}" * (rate > limit / 200),
+            "Mean reward": rewards.mean(),
+        }
         if "Vowpal" not in name:  # it has no LinUCB, so its reward is another algorithm's
             check_reward(name, rewards, expected)
-
-    share = n * horizon / runs["cbwk-jax"]["seconds"] / limit
-    print(
-        f"The processor's multiply-adds allow {limit / 1e6:.2f} M rounds/s; we reach {share:.0%}."
-    )
 
     # The timed budget never binds, so check the pacing too, on one that does.
     tight = 0.45 * horizon
     expected = np.asarray(cb.run_trials(env, policy, horizon, [tight], n).reward[0])
     for name, job in paced.items():
         check_reward(f"{name}, at a tight budget,", job(tight), expected)
-    print("The peers earn the same reward, also at a budget that binds.")
+    record("speed/simulators", "Program", table, "{:,.0f}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+
 from experiments.speed.common import BETA, NOISE, REG
 
 BLOCK = 8  # columns; 4 was slower, and 16 no faster

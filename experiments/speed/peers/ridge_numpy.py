@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+
 from experiments.speed.common import BETA, NOISE, REG
 
 
