@@ -25,7 +25,7 @@ lint: $(VENV)/dev$(GPU)
 	$(BIN)/mypy
 
 docs: $(VENV)/dev$(GPU)
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 notebooks: $(VENV)/dev$(GPU)
 	$(BIN)/python notebooks/refresh.py

@@ -1,27 +1,69 @@
 site_name: cbwk-jax
-theme: readthedocs
+theme:
+  name: readthedocs
+  navigation_depth: 2
+extra_css: [style.css]
 nav:
-  - Start: index.md
-  - Running trials: simulator.md
-  - Policies, oracles and units: choosing.md
-  - Worlds that change: worlds.md
-  - Floors, ratios and bidding: constraints.md
-  - Sweeps: sweeps.md
-  - Studies, tuning and figures: studies.md
-  - Your own data: data.md
-  - From a log to an agent: live.md
-  - The agent: agent.md
-  - Behind a gateway: gateway.md
-  - The agent's store and speed: ledger.md
-  - Your own parts: extending.md
-  - The paper: paper.md
-  - auto, paced and the leaderboard: auto.md
-  - Performance: performance.md
-  - The kernel: kernel.md
-  - GPUs and the doctor: gpu.md
-  - API reference: api.md
+  - Home: index.md
+  - Start:
+      - start/first-run.md
+      - start/algorithm-1.md
+      - start/many-seeds.md
+  - Guides:
+      - guides/choosing.md
+      - guides/studies.md
+      - guides/data.md
+      - guides/worlds.md
+      - guides/constraints.md
+      - guides/bidding.md
+      - guides/extending.md
+      - guides/gpu.md
+      - guides/logs.md
+      - guides/agent.md
+      - guides/workers.md
+      - guides/gateway.md
+  - Reference:
+      - reference/terms.md
+      - reference/trials.md
+      - reference/policies.md
+      - reference/units.md
+      - reference/auto.md
+      - reference/paced.md
+      - reference/worlds.md
+      - reference/constraints.md
+      - reference/sweeps.md
+      - reference/reports.md
+      - reference/data.md
+      - reference/logs.md
+      - reference/agent.md
+      - reference/store.md
+      - reference/formats.md
+      - reference/protocols.md
+      - reference/kernel.md
+      - reference/gpu.md
+      - reference/api.md
+  - Results:
+      - results/index.md
+      - results/paper.md
+      - results/leaderboard.md
+      - results/auto.md
+      - results/worlds.md
+      - results/constraints.md
+      - results/logs.md
+      - results/agent.md
+      - results/speed.md
+      - results/gpu.md
+# `make docs` is strict, so each of these warnings fails it.
 validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
   anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      base_path: !relative $config_dir/experiments/results
+      check_paths: true
 hooks:
   - notebooks/in_the_site.py
 plugins:

@@ -1,6 +1,7 @@
-"""The direction of imports, and what importing the package does."""
+"""The folders, the direction of imports, and what importing the package does."""
 
 import ast
+import collections
 import graphlib
 import importlib.metadata
 import re
@@ -68,12 +69,24 @@ def test_imports_point_one_way():
             assert home not in ("engine", "runners") or away not in PARTS, source
 
 
+def test_no_folder_is_a_long_list():
+    files = [*ROOT.glob("cbwk_jax/**/*.py"), *ROOT.glob("experiments/**/*.py")]
+    sizes = collections.Counter(x.parent for x in [*files, *ROOT.glob("experiments/**/*.md")])
+    assert len(sizes) > 30 and [folder for folder, n in sizes.items() if n > 20] == []
+
+
+def test_no_two_classes_share_a_name():
+    text = "".join(path.read_text() for path in ROOT.glob("cbwk_jax/**/*.py"))
+    counts = collections.Counter(re.findall(r"^class _?(\w+)", text, re.MULTILINE))
+    assert "Estimate" in counts and [name for name, n in counts.items() if n > 1] == []
+
+
 def test_every_path_in_the_api_reference_imports():
     paths = re.findall(
-        r"^::: (cbwk_jax\.\S+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE
+        r"^::: (cbwk_jax\.\S+)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE
     )
     assert all(map(importlib.import_module, paths)) and "cbwk_jax.types" in paths
-    members = re.search(r"members: \[(.*)\]", (ROOT / "docs" / "api.md").read_text())[1].split(", ")
+    members = re.search(r"members: \[(.*)\]", (ROOT / "docs/reference/api.md").read_text())[1].split(", ")
     modules = {path.rpartition(".")[2] for path in paths}
     assert {*members, *modules, "__version__"} == {*cb.__all__}
     assert cb.__version__ == importlib.metadata.version("cbwk-jax")

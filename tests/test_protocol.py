@@ -108,7 +108,7 @@ def hooks(protocol):
 
 
 def test_the_manual_names_every_hook():
-    text = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
+    text = (Path(__file__).parents[1] / "docs/reference/protocols.md").read_text()
     named = set(re.findall(r"`(\w+)", text))
     assert {name for protocol in PROTOCOLS for name in hooks(protocol)} - named == set()
 

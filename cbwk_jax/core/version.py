@@ -1,3 +1,3 @@
 """Here and not in the package's metadata, which a bare checkout lacks."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
