@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax import cli
 from cbwk_jax.cli import dispatch, output, paper, parser
+from cbwk_jax.migrations import formats
 from tests.helpers import one_context
 
 SMALL = [
@@ -139,19 +141,35 @@ def test_a_stored_run_keeps_its_policies_and_encoding_and_a_new_one_gets_auto(
 ):
     monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
     (tmp_path / "t.csv").write_text(SIZED + "1,best,2,1,1\n")
-    shutil.copytree(Path(__file__).parent / "samples" / "format-1-run", tmp_path / "old")
-    before = cb.load(tmp_path / "old")
     flags = ["--features", "size", "--budgets", "4", "--horizon", "8", "--trials", "3"]
+    run = ["run", str(tmp_path / "t.csv"), *flags, "--out"]
+    with monkeypatch.context() as patch:  # a run that began in format 1 and has been upgraded
+        wrapped = partial(formats.command_policies, {"experiment": {"p": "in_unit_ranges"}})
+        patch.setattr(formats, "command_policies", lambda _, named: wrapped(named))
+        patch.setattr(formats, "command_may_share_context", lambda _: False)
+        first = ["--trials", "2", "--policies", "aupd", "paced", "greedy"]
+        assert dispatch([*run, str(tmp_path / "old"), *first]) == 0
+    before = cb.load(tmp_path / "old")
     for name, more in {"old": [], "new": ["auto"]}.items():
         out = tmp_path / name
-        for _ in range(2):  # the first call upgrades the old folder
-            assert dispatch(["run", str(tmp_path / "t.csv"), "--out", str(out), *flags]) == 0
+        for _ in range(2):  # the second call finds nothing to add
+            assert dispatch([*run, str(out)]) == 0
         results, table = cb.load(out), pd.read_csv(out / "summary.csv")
         assert ('shared_context": "True' in results.experiment) == (name == "new")
         assert table.policy.tolist() == ["aupd", "paced", "greedy", *more, "best_arm", "best_mix"]
         assert table.rounds[table.policy == "best_arm"].item() == 4  # 4 × 0.875 beats 8 × 0.375
         assert "greedy runs dry early" in capsys.readouterr().err
     np.testing.assert_array_equal(cb.load(tmp_path / "old").reward[..., :2], before.reward)
+
+
+def test_a_run_in_format_1_is_reported_but_not_resumed(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
+    (tmp_path / "t.csv").write_text(SIZED + "1,best,2,1,1\n")
+    out = str(shutil.copytree(Path(__file__).parent / "samples" / "format-1-run", tmp_path / "old"))
+    assert dispatch(["run", str(tmp_path / "t.csv"), "--budgets", "4", "--out", out]) == 2
+    assert "Read it with `load` or `cbwk report`" in capsys.readouterr().err
+    assert dispatch(["report", out]) == 0
+    assert "regrets can be too high" in capsys.readouterr().err
 
 
 def test_cautions_name_the_budget_and_the_arm():

@@ -72,7 +72,7 @@ def test_an_earlier_sweep_opens_but_is_not_extended_by_other_learners(tmp_path):
     folder = shutil.copytree(SAMPLES / "format-5-learners", tmp_path / "copy")
     with pytest.warns(UserWarning, match="before what the learners see and learn changed"):
         assert sweep(folder).reward.equals(cb.load(folder).reward)
-    with pytest.raises(ValueError, match="Run the sweep in another folder"):
+    with pytest.raises(ValueError, match="Read it with `load`.*a new folder"):
         sweep(folder, 4)
 
 

@@ -22,7 +22,7 @@ from cbwk_jax.storage import identity
 from cbwk_jax.sweeps.spot_check import difference
 from tests.cases import NAMES, case
 from tests.helpers import TEXTBOOK, linear_table
-from tests.test_sweep import contents, sample, sample_sweep
+from tests.test_sweep import contents, sample
 
 AUPD = cb.policies.aupd(cb.oracles.ridge(**TEXTBOOK))
 MINE = """
@@ -211,24 +211,25 @@ def test_a_built_in_patched_in_this_process_is_played_anew(tmp_path, monkeypatch
         sweep(tmp_path, policy, 6)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_older_formats_are_judged_by_their_stored_trials(tmp_path, version, on_cpu):
-    folder = sample(f"format-{version}", tmp_path)
-    path = min(folder.glob("trials-*"))
+def test_batches_without_curves_are_judged_by_their_totals(tmp_path):
+    """A folder that began in format 1 or 2 keeps such batches after it was upgraded."""
+    sweep(tmp_path, AUPD)
+    (path,) = tmp_path.glob("trials-*")
     with np.load(path) as stored:
-        np.savez(tmp_path / "other.npz", **{**stored, "reward": 1.01 * stored["reward"]})
-    (tmp_path / "other.npz").replace(path)
-    with pytest.raises(ValueError, match="'greedy' now plays otherwise.* 2 of 3 stored trials"):
-        sample_sweep(folder, 4)
-    assert json.loads((folder / "experiment.json").read_text())["format"] == version
+        arrays = {name: stored[name] for name in stored if name != "reference"}
+    same = release(lambda q, c, b: jax.nn.relu(q + (c - b)))
+    np.savez(path, **arrays | {"reward": 1.01 * arrays["reward"]})
+    with pytest.raises(ValueError, match="'p' now plays otherwise.* 4 of 4 stored trials"):
+        sweep(tmp_path, same, 6)
+    np.savez(path, **arrays)
+    assert sweep(tmp_path, same, 6).sizes["trial"] == 6
 
 
-def test_format_1_tells_a_comment_from_an_edit_by_playing(tmp_path, define):
+def test_format_1_opens_without_the_users_part_and_is_not_resumed_with_it(tmp_path, define):
     folder = sample("format-1-own-part", tmp_path)
-    for edit in [("self.STEP *", "9 *"), ("0.5 *", "5 *")]:
-        with pytest.raises(ValueError, match="different experiment.*plays otherwise"):
-            sweep(folder, composed(define(*edit)), 6)
-    assert sweep(folder, composed(define("Follow", "Track")), 6).attrs["format"] == 6
+    assert cb.load(folder).sizes["trial"] == 4
+    with pytest.raises(ValueError, match="too old to resume"):
+        sweep(folder, composed(define()), 6)
 
 
 def test_numpys_spelling_of_a_budget_is_no_difference(tmp_path):

@@ -1,14 +1,11 @@
 """The fixed baselines and practitioners' policies, against NumPy, HiGHS and values by hand."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from scipy import stats
 
 import cbwk_jax as cb
 from cbwk_jax import policies
-from cbwk_jax.migrations import formats
 from tests.helpers import highs, linear_arrays, linear_table, one_context, one_run
 from tests.test_policies import COSTS, EXACT, REWARDS, T, traced
 
@@ -113,19 +110,6 @@ def test_mirror_descent_as_published_passes_and_still_moves_its_prices():
     trace = one_run(cb.run_trials(env, policy, 5, [10], trace=True))
     assert trace.action.tolist() == [0, 0, 2, 2, 2]
     np.testing.assert_allclose(trace.queue[:, 0], [0.7, 0.9, 1.1, 1.3, 1.5], rtol=1e-5)
-
-
-def test_a_sweep_from_before_best_mix_kept_its_pace_opens_but_is_not_extended(
-    tmp_path, monkeypatch
-):
-    env = one_context([0.8, 0.9], [0.001, 1.0])
-    play = partial(cb.sweep, env, {"mix": policies.best_mix(env)}, 50, [5], out=tmp_path / "a")
-    with monkeypatch.context() as earlier:
-        earlier.setattr(formats, "CORRECTIONS", formats.CORRECTIONS[:2])
-        play(n_trials=2, regret=False)
-    with pytest.raises(ValueError, match="played 'mix' before the rules"):
-        play(n_trials=4, regret=False)
-    assert cb.load(tmp_path / "a").sizes["trial"] == 2
 
 
 def first_chances(policy, budget=20):

@@ -127,13 +127,18 @@ def test_bad_arguments_stop_it_before_any_work(tmp_path, played, change, message
     assert not played and not contents(tmp_path)
 
 
-def test_the_stored_sample_opens_and_extends_and_an_edit_is_noticed(tmp_path):
+def test_the_stored_sample_opens_but_gains_no_cell_and_an_edit_is_noticed(tmp_path):
     out = shutil.copytree(SAMPLE, tmp_path / "copy")
     stored, call = cb.load(out), {"envs": {"low": ENVS["low"]}, "horizons": [8, 16]}
     np.testing.assert_allclose(
         stored.reward.sel(policy="tuned", budget="plenty")[0, :, 0], [5.6, 11.2]
     )
-    xr.testing.assert_allclose(study(out, **call).reward, study(**call).reward)
+    xr.testing.assert_allclose(stored.reward, study(**call).reward[..., : stored.sizes["trial"]])
+    before = contents(out)
+    for horizons in ([8, 16], [40]):
+        with pytest.raises(ValueError, match="too old to resume.*`load`"):
+            study(out, **call | {"horizons": horizons})
+    assert contents(out) == before
     (out / "study.json").write_text((out / "study.json").read_text().replace("plenty", "ample"))
     with pytest.raises(ValueError, match="study.json is damaged or was edited"):
         cb.load(out)

@@ -1,8 +1,8 @@
-import contextlib
 import errno
 import json
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import filelock
@@ -13,6 +13,7 @@ from scipy import stats
 
 import cbwk_jax as cb
 from cbwk_jax.migrations import formats
+from cbwk_jax.sweeps import manifest
 from tests.helpers import TEXTBOOK, arms, linear_arrays, linear_table, one_context
 from tests.test_engine import Faulty
 from tests.test_kernel_engine import Printing
@@ -202,11 +203,11 @@ def textbook(beta):
     return cb.policies.aupd(cb.oracles.ridge(beta=beta, **TEXTBOOK), units="raw")
 
 
-def sample_sweep(out, n_trials, make=textbook):
+def sample_sweep(out, n_trials):
     env = one_context([0.5, 0.25], [2.0, 0.5], null_arm=True, arm_names=["dear", "cheap"])
     policies = {
         "greedy": cb.policies.greedy(cb.oracles.exact()),
-        "aupd": cb.grid(make, beta=[0.1, 0.3]),
+        "aupd": cb.grid(textbook, beta=[0.1, 0.3]),
     }
     return cb.sweep(env, policies, 6, [5], n_trials, 7, out=out, batch_size=2, progress=False)
 
@@ -218,90 +219,48 @@ def sample(name, tmp_path):
 @pytest.mark.parametrize(
     ("version", "engine"), [(1, "scan"), (2, "kernel"), (3, "kernel"), (4, "kernel")]
 )
-def test_each_storage_format_opens_and_extends_on_its_engine(tmp_path, version, engine, on_cpu):
+def test_formats_before_5_open_but_are_never_resumed(tmp_path, version, engine):
     folder = sample(f"format-{version}", tmp_path)
     stored, before = cb.load(folder), contents(folder)
     greedy = stored.sel(policy="greedy", budget=5)
     assert greedy.reward.values.tolist() == [1, 1, 1] and greedy.pulls.sel(arm="dear") == 2
     np.testing.assert_allclose(greedy.regret, 6 * (0.25 + 0.25 * 2 / 9) - 1, rtol=1e-4)
-    extended = sample_sweep(folder, 4)
-    xr.testing.assert_equal(extended.reward[..., :3], stored.reward)
-    xr.testing.assert_identical(cb.load(folder), extended)
-    assert stored.attrs["format"] == version and extended.attrs["format"] == 6
-    assert stored.attrs["engine"] == extended.attrs["engine"] == engine
-    assert all(contents(folder)[name] == before[name] for name in before if name.endswith("npz"))
-
-
-@pytest.mark.parametrize("version", [1, 3])
-def test_a_sweep_from_the_first_defaults_is_returned_but_never_extended_with_new_ones(
-    tmp_path, version, on_cpu
-):
-    folder = sample(f"format-{version}", tmp_path)
-    before, message = contents(folder), 'defaults were raw units.* units="raw", prior=0'
-    with pytest.warns(UserWarning, match=message):
-        xr.testing.assert_equal(sample_sweep(folder, 3, aupd).reward, cb.load(folder).reward)
-    with pytest.raises(ValueError, match=message):
-        sample_sweep(folder, 4, aupd)
+    assert stored.attrs["format"] == version and stored.attrs["engine"] == engine
+    for n_trials in (3, 4):
+        with pytest.raises(ValueError, match=f"format {version}, .*`load`.*a new folder"):
+            sample_sweep(folder, n_trials)
     assert contents(folder) == before
-
-
-STEADY, ILL = (arms([reward], [0.1], reward_range=(0, 1)) for reward in (0.9, 0.1))
-OUTLIER = cb.envs.table(None, np.ones((40, 1)), np.append(np.ones(39), 100)[:, None, None])
 
 
 @pytest.mark.parametrize(
-    ("env", "options", "fault"),
+    ("name", "fault"),
     [
-        (arms([0.9], [0.1], noise=0.1), {"stop": "skip", "regret": False}, "cheap draws"),
-        (cb.envs.phases([STEADY, ILL], [0, 5]), {}, "earn evenly"),
-        (OUTLIER, {"regret": False}, "an outlier set the scale"),
-        (STEADY, {"stop": "skip", "regret": False}, None),
+        ("format-1-wrong-fluid-value", "fluid values and regrets can be too high"),
+        ("format-3-wrong-lagrange-step", "lagrange_cbwlc's step was wrong"),
+        ("study-format-1", "in it only the last point of curve_regret is right [^;]*$"),
     ],
 )
-def test_batches_from_before_a_default_was_corrected_are_not_extended(
-    env, options, fault, tmp_path, monkeypatch
-):
-    job = {"env": env, "policies": {"p": cb.policies.fixed(0)}, "budgets": [5]} | options
-    with monkeypatch.context() as patch:
-        patch.setattr(formats, "CORRECTIONS", formats.CORRECTIONS[:1])
-        sweep(tmp_path, **job, n_trials=2)
-    with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
-        sweep(tmp_path, **job, n_trials=3)
-    assert cb.load(tmp_path).sizes["trial"] == (2 if fault else 3)
+def test_load_warns_of_the_faults_that_an_old_folder_may_have(tmp_path, name, fault):
+    with pytest.warns(UserWarning, match=fault):
+        cb.load(sample(name, tmp_path))
 
 
-def penalty_sweep(out, n_trials):
+def test_load_warns_of_skips_only_from_before_their_correction(tmp_path, monkeypatch):
+    job = {"env": arms([0.9], [0.1], noise=0.1), "stop": "skip", "regret": False, "n_trials": 2}
+    monkeypatch.setattr(manifest, "FORMAT", 4)
+    sweep(tmp_path / "after", **job)
+    monkeypatch.setattr(formats, "CORRECTIONS", formats.CORRECTIONS[:1])
+    sweep(tmp_path / "before", **job)
+    with pytest.warns(UserWarning, match="cheap draws"):
+        cb.load(tmp_path / "before")
+    with warnings.catch_warnings(action="error"):
+        cb.load(tmp_path / "after")
+
+
+def test_a_large_penalty_does_not_loosen_the_fluid_value():
     env, policy = one_context([1.0, -1e9], [1.0, 1.0]), cb.policies.greedy(cb.oracles.exact())
-    return cb.sweep(env, {"greedy": policy}, 1000, [10], n_trials, out=out, progress=False)
-
-
-def test_a_stored_wrong_fluid_value_is_named_and_never_mixed_with_right_ones(tmp_path):
-    folder = sample("format-1-wrong-fluid-value", tmp_path)
-    with pytest.warns(UserWarning, match="wrong fluid value.*500 for 10"):
-        xr.testing.assert_identical(penalty_sweep(folder, 2), cb.load(folder))
-    before = contents(folder)
-    with pytest.raises(ValueError, match="wrong fluid value.*500 for 10.*another folder"):
-        penalty_sweep(folder, 3)
-    assert contents(folder) == before
-    np.testing.assert_allclose(penalty_sweep(None, 3).regret, 0, atol=1e-3)
-
-
-def lagrange_sweep(out, n_trials):
-    env = one_context([1.0, 0.5], [[1.0, 0.5], [0.25, 1.0]])
-    policies = {"lagrange": cb.policies.lagrange_cbwlc(cb.oracles.exact(), units="raw")}
-    return cb.sweep(env, policies, 8, [[2, 6]], n_trials, out=out, progress=False)
-
-
-def test_a_sweep_from_before_the_lagrange_correction_opens_but_is_not_extended(tmp_path):
-    folder = sample("format-3-wrong-lagrange-step", tmp_path)
-    before, named = contents(folder), "'lagrange' before the correction of lagrange_cbwlc's step"
-    with pytest.warns(UserWarning, match=named):
-        xr.testing.assert_identical(lagrange_sweep(folder, 2), cb.load(folder))
-    with pytest.raises(ValueError, match=named):
-        lagrange_sweep(folder, 3)
-    assert contents(folder) == before
-    lagrange_sweep(tmp_path / "new", 2)
-    assert lagrange_sweep(tmp_path / "new", 3).sizes["trial"] == 3
+    results = cb.sweep(env, {"greedy": policy}, 1000, [10], 3, progress=False)
+    np.testing.assert_allclose(results.regret, 0, atol=1e-3)
 
 
 def test_each_policy_keeps_its_engine(tmp_path, on_cpu):

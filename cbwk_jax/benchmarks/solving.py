@@ -203,15 +203,10 @@ def _solve_share(job: Job, positions: Array, options: tuple[BenchmarkSpec, int])
     return jax.tree.map(lambda x: x[: len(positions)].swapaxes(0, 1)[None], found)
 
 
-def has_path(job: Job, stop: str, kind: str = "fluid") -> bool:
-    """Whether the world changes, so that the benchmark need not earn evenly."""
-    return _table_size(abstract(job.env), BenchmarkSpec.of(kind, job, stop))[2]
-
-
 def check_benchmark(job: Job, stop: str, kind: str = "fluid") -> None:
     """Before a sweep plays. Only negative costs and constraints make the solving itself refuse."""
     check_solvable(job, benchmark := BenchmarkSpec.of(kind, job, stop))
     if job.env.spec.constraints:
         solve(replace(job, n_trials=min(job.n_trials, _CHECKED_TRIALS)), benchmark, None, "auto")
-    elif (job.env.spec.ranges[1:] < 0).any() and has_path(job, stop, kind):
+    elif (job.env.spec.ranges[1:] < 0).any() and _table_size(abstract(job.env), benchmark)[2]:
         solve(replace(job, n_trials=1), benchmark, None, "auto")

@@ -10,23 +10,17 @@ import dataclasses
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax import oracles, policies
-from cbwk_jax.benchmarks.solving import has_path
 from cbwk_jax.core import checks
 from cbwk_jax.core.component import parts_of
 from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
-from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import action_labels, variant_name
 from cbwk_jax.core.program_hashes import as_numpy, digest
-from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.measuring import Measured, in_any_round
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.migrations import former_accounts
 from cbwk_jax.migrations.former_auto import former_state, upgraded_state
@@ -36,12 +30,10 @@ from cbwk_jax.oracles._least_squares import LeastSquares
 from cbwk_jax.oracles._ridge import Ridge
 from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto.rule import Auto
-from cbwk_jax.policies._best_mix import BestMix
-from cbwk_jax.policies._lagrange_cbwlc import LagrangeHedge
 from cbwk_jax.runners.cpu.in_place import PackedBuffer
 from cbwk_jax.storage.events import Event, spec_from_json
 from cbwk_jax.storage.identity import are_equal, differences
-from cbwk_jax.types import Environment, Policy, Spec, span
+from cbwk_jax.types import Policy, Spec
 
 Manifest = dict[str, Any]
 Batch = dict[str, np.ndarray]
@@ -97,12 +89,6 @@ def differences_by_class(stored: Mapping[str, str], contents: Mapping[str, Any])
 
 
 # ---- The first defaults: raw units, and no optimistic prior
-
-FIRST_DEFAULTS = (
-    "was played when the defaults were raw units and no optimistic prior. Run the sweep in another "
-    'folder. Or, to extend this one as it was, pass units="raw" to its policies, and units="raw", '
-    "prior=0 to its oracles"
-)
 
 
 def with_first_defaults(parts: Any) -> Any:
@@ -189,7 +175,7 @@ def command_policies(stored: Manifest, named: Callable[..., dict[str, Policy]]) 
 
     `named` makes the command's policies, and takes other `units`.
     """
-    if not {"InUnitRanges", "in_unit_ranges"} & {*stored.get("experiment", {}).values()}:
+    if "in_unit_ranges" not in stored.get("experiment", {}).values():
         return named()
     first = {name: with_first_defaults(policy) for name, policy in named(units="raw").items()}
     return {n: p if n == "auto" else policies.in_unit_ranges(p) for n, p in first.items()}
@@ -200,9 +186,9 @@ def command_may_share_context(stored: Manifest) -> bool:
     return not stored or stored["experiment"].get("env.spec.shared_context") == "True"
 
 
-# ---- Results that a later correction changes. They open, but are not extended.
+# ---- Results that a later release corrected
 
-_FLUID_ACCURACY = 1e-4
+OLDEST_RESUMABLE = 5  # sweeps in earlier formats are only read
 _LAGRANGE_STEP = "lagrange_cbwlc's step"
 _DEFAULTS = "scales, skips and the benchmark's path"
 _NEW_RULES = "the rules of auto, bayes and best_mix"
@@ -215,108 +201,39 @@ def _came_before(correction: str, batches: list[Batch]) -> bool:
     return any(correction not in each for each in made)
 
 
-@partial(jax.jit, static_argnums=1)
-def _has_noisy_costs(env: Environment, horizon: int) -> jax.Array:
-    """Whether any arm's observed cost is not its mean, in many trials and rounds."""
-
-    def differs(means: jax.Array, draws: Draws) -> jax.Array:
-        arms = jnp.arange(env.spec.n_arms)
-        seen = jax.vmap(env.observe, (1, 0, None), 1)(means, arms, env.noise(draws))
-        return (abs(seen - means) > 1e-6 * abs(means))[1:].any()
-
-    return in_any_round(differs, env, horizon)
-
-
-def _wrong_by_default(
-    batches: list[Batch], job: Job, named: Mapping[str, Policy], described: Mapping[str, str]
-) -> str:
-    """In words, if the same settings now give other numbers."""
-    if not _came_before(_DEFAULTS, batches):
-        return ""
-    spec, has_bayes = job.env.spec, parts_of(list(named.values()), Bayes)
-    has_far_features = getattr(spec.scaling, "has_outliers", None) is not None
-    stop, ranges = described["stop"].strip("'"), described.get("env.spec.ranges", "")
-    lengths = span(np.array(json.loads(ranges)) if ranges.startswith("[") else spec.ranges)
-    if stop == "skip" and _has_noisy_costs(job.env, job.horizon):
-        fault = 'stop="skip" let a policy keep only the cheap draws of a noisy cost'
-    elif "fluid_value" in batches[0] and has_path(job, stop):
-        fault = "curve_regret took the benchmark of a changing world to earn evenly"
-    elif not np.allclose(spec.scales, lengths, 1e-5, 0) or (has_bayes and has_far_features):
-        fault = "an outlier set the scale of its whole column"
-    elif has_bayes and isinstance(job.env, Measured):
-        fault = "bayes did not scale the features of your own environment"
-    else:
-        return ""
-    return f"was played when {fault}. Run the sweep in another folder"
-
-
-def _wrong_lagrange_step(batches: list[Batch], job: Job, named: Mapping[str, Policy]) -> str:
-    """In words, if any. It once moved each weight by c_k − b_k over that resource's own range."""
-    shares = np.asarray(job.budgets / span(job.env.spec.ranges[1:]))
-    if not _came_before(_LAGRANGE_STEP, batches) or np.allclose(shares, shares[:, :1], 1e-6, 0):
-        return ""
-    for name, policy in named.items():
-        if parts_of(policy, LagrangeHedge):
-            return (
-                f"played {name!r} before the correction of {_LAGRANGE_STEP}, which was "
-                "wrong where budgets are unequal shares of their costs' ranges. Run the sweep in "
-                "another folder"
-            )
-    return ""
-
-
-def _earlier_rules(batches: list[Batch], named: Mapping[str, Policy]) -> str:
-    """In words, if a policy would now be played by another rule."""
-    for name, policy in named.items() if _came_before(_NEW_RULES, batches) else ():
-        is_mix = isinstance(policy, BestMix) and not policy.one_arm
-        if is_mix or parts_of(policy, Auto) or parts_of(policy, Bayes):
-            return f"played {name!r} before {_NEW_RULES} changed. Run the sweep in another folder"
-    return ""
+def known_faults(stored: Manifest, batches: list[Batch]) -> list[str]:
+    """The ways in which the values of a sweep that is too old to resume may be wrong."""
+    if stored["format"] >= OLDEST_RESUMABLE:  # older batches in it were checked when it was resumed
+        return []
+    experiment, faults = stored["experiment"], []
+    has_regret = experiment["regret"] != "False"
+    has_lagrange = {"LagrangeHedge", "lagrange_cbwlc"} & {*experiment.values()}
+    if has_regret and stored["format"] == 1:
+        faults.append("fluid values and regrets can be too high if an arm has a large penalty")
+    if has_regret and _came_before(_DEFAULTS, batches):
+        faults.append("only the last point of curve_regret is right if the world changes")
+    if experiment["stop"].strip("'") == "skip" and _came_before(_DEFAULTS, batches):
+        faults.append('stop="skip" let a policy keep only the cheap draws of a noisy cost')
+    if has_lagrange and _came_before(_LAGRANGE_STEP, batches):
+        faults.append(f"{_LAGRANGE_STEP} was wrong if budgets are unequal shares of their ranges")
+    return faults
 
 
 def may_play_otherwise(batches: list[Batch]) -> bool:
-    """Ranges, ties, refusals and `best_mix` have changed in some runs, which a replay shows."""
+    """Whether any batch is older than format 6, which changed ranges, ties and refused rounds.
+
+    It also changed `best_mix`. Only some runs are affected, so a replay must decide.
+    """
     return _came_before(_LEARNERS, batches)
 
 
-def _earlier_learners(batches: list[Batch], named: Mapping[str, Policy]) -> str:
-    """In words, if a policy now learns by another rule."""
+def changed_learner(batches: list[Batch], named: Mapping[str, Policy]) -> str:
+    """Name a policy whose learning rule has changed since the batches were played, or return ""."""
     for name, policy in named.items() if _came_before(_LEARNERS, batches) else ():
         has_ridge = any(part.learns_noise for part in parts_of(policy, Ridge))
         if has_ridge or parts_of(policy, Bayes) or parts_of(policy, Auto):
-            return f"played {name!r} before {_LEARNERS} changed. Run the sweep in another folder"
+            return f"played {name!r} before {_LEARNERS} changed"
     return ""
-
-
-def _wrong_fluid_value(batches: list[Batch], solve: Callable[[int, int], np.ndarray]) -> str:
-    """Format 1's solver was loose under a large penalty."""
-    for batch in (batch for batch in batches if "fluid_value" in batch):
-        start, stop = map(int, batch["trials"])
-        stored, right = batch["fluid_value"], solve(start, stop)
-        for budget, i in np.argwhere(~np.isclose(stored, right, _FLUID_ACCURACY, 0, True)):
-            return (
-                "holds a wrong fluid value, and so wrong regrets, from a solver that has been "
-                f"corrected: {stored[budget, i]:.6g} for {right[budget, i]:.6g} in trial "
-                f"{start + i}. Run the sweep in another folder"
-            )
-    return ""
-
-
-def outdated_results(
-    stored: Manifest,
-    batches: list[Batch],
-    job: Job,
-    named: Mapping[str, Policy],
-    solve: Callable[[int, int], np.ndarray],
-) -> str:
-    """Why the batches cannot be extended, if so. `solve` gives the fluid values of some trials."""
-    return (
-        (_wrong_fluid_value(batches, solve) if stored["format"] == 1 else "")
-        or _wrong_lagrange_step(batches, job, named)
-        or _wrong_by_default(batches, job, named, stored["experiment"])
-        or _earlier_rules(batches, named)
-        or _earlier_learners(batches, named)
-    )
 
 
 # ---- Agents

@@ -147,26 +147,18 @@ def made_by(devices: tuple[Any, ...], corrections: list[str]) -> str:
     return json.dumps({"versions": listed, "device": device, "corrections": corrections})
 
 
-def solutions(
-    job: Job, start: int, stop: int, benchmark: BenchmarkSpec, devices: tuple[Any, ...], engine: str
-) -> Solution:
-    """By the kernel where it can, unless the sweep keeps to the scan."""
-    job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
-    values = solve(job, benchmark, devices, "scan" if engine == "scan" else "auto")
-    return jax.tree.map(lambda x: np.array(x[:, : stop - start]), values)
-
-
 def play_batch(
     job: Job, entries: list[Entry], start: int, stop: int, benchmark: str | None
 ) -> Batch:
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
     runners = [entry.runners[0] for entry in entries]
-    engine = "scan" if all(runner.engine == "scan" for runner in runners) else "kernel"
+    engine = "scan" if all(runner.engine == "scan" for runner in runners) else "auto"
     devices, rule = runners[0].devices, runners[0].rules.stop
+    job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     fluid = None
     if benchmark:
-        fluid = solutions(job, start, stop, BenchmarkSpec.of(benchmark, job, rule), devices, engine)
-    job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
+        padded = solve(job, BenchmarkSpec.of(benchmark, job, rule), devices, engine)
+        fluid = jax.tree.map(lambda x: np.array(x[:, : stop - start]), padded)
     batch = _joined([entry.play(job, stop - start, fluid) for entry in entries], axis=0)
     known: dict[str, Any] = {
         "trials": np.array([start, stop]),

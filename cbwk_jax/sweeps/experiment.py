@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,7 +19,6 @@ from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
 from cbwk_jax.engine.job import Job, as_given
 from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.engine.segments import between_rounds, schedule
-from cbwk_jax.migrations import formats
 from cbwk_jax.migrations.former_learners import ranges_with_headroom, with_todays_beta
 from cbwk_jax.storage import identity
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
@@ -29,7 +28,7 @@ from cbwk_jax.types import Environment, Policy
 
 def another_experiment(changes: list[str]) -> str:
     more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
-    return f"holds a different experiment: {'; '.join(changes[:3])}{more}. Name another folder"
+    return f"holds a different experiment: {'; '.join(changes[:3])}{more}"
 
 
 def _policy_program(job: Job, policy: Policy, stop: str) -> str:
@@ -90,22 +89,11 @@ class Experiment:
         return description(self._contents() | {"env.spec": spec})
 
     def other_settings(self, earlier: Manifest) -> list[str]:
-        stored, is_by_class = earlier["experiment"], earlier["format"] < 4
-        now = formats.described_by_class(self._contents()) if is_by_class else self.described()
+        stored, now = earlier["experiment"], self.described()
         if earlier["format"] < 6:
             widened = ranges_with_headroom(stored, now, self.job.env.spec)
             stored = with_todays_beta(stored, now) | widened
-        if is_by_class:
-            return formats.differences_by_class(stored, self._contents())
         return identity.differences(stored, now)
-
-    def as_first_played(self, earlier: Manifest) -> Experiment | None:
-        """What the same call meant when the folder was stored, if that was something else."""
-        if "scales" in earlier["labels"] or not self.other_settings(earlier):
-            return None
-        variants = [variant.changed_by(formats.with_first_defaults) for variant in self.variants]
-        first = replace(self, variants=variants)
-        return None if first.other_settings(earlier) else first
 
     def programs(self) -> dict[str, str]:
         """The hash of a round's trace for each kind of policy, and of the env's means."""

@@ -33,13 +33,6 @@ class Variant:
             return [self]
         return [Variant(self.family, *point) for point in self.tuning.grid.points]
 
-    def changed_by(self, change: Callable[[Policy], Policy]) -> Variant:
-        tuning = self.tuning and Tuning(
-            Grid([(point, change(policy)) for point, policy in self.tuning.grid.points]),
-            self.tuning.n_trials,
-        )
-        return Variant(self.family, self.parameters, change(self.policy), tuning)
-
     @property
     def name(self) -> str:
         return variant_name(self.family, self.parameters)

@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from cbwk_jax.benchmarks.kinds import BenchmarkSpec
 from cbwk_jax.benchmarks.solving import check_benchmark
 from cbwk_jax.core import checks
 from cbwk_jax.engine.empty_budgets import check_empty_budgets
@@ -29,6 +28,8 @@ from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.experiment import Experiment, another_experiment
 from cbwk_jax.sweeps.grids import Variant, candidates
 from cbwk_jax.sweeps.manifest import Manifest
+
+_ADVICE = "Read it with `load` or `cbwk report`, or run the sweep in a new folder"
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,11 @@ class SweepRunner:
         self.devices = placing.choose_devices(options.devices, job.n_trials)
         experiment = Experiment(job, variants, options.stop, options.benchmark)
         self.earlier = manifest.earlier(folder) if folder else {}
-        first = experiment.as_first_played(self.earlier) if self.earlier else None
-        self._has_first_defaults, experiment = bool(first), first or experiment
-        self.variants, described = experiment.variants, experiment.described()
+        if self.earlier and (version := self.earlier["format"]) < formats.OLDEST_RESUMABLE:
+            raise ValueError(
+                f"{folder} has storage format {version}, which is too old to resume. {_ADVICE}"
+            )
+        described = experiment.described()
         self.wanted: Manifest = {
             "format": manifest.FORMAT,
             "n_trials": job.n_trials,
@@ -87,7 +90,7 @@ class SweepRunner:
         if folder and self.earlier:
             found = experiment.other_settings(self.earlier)
             if found := found or experiment.edits(self.earlier, self.wanted["programs"]):
-                raise ValueError(f"{folder} {another_experiment(found)}")
+                raise ValueError(f"{folder} {another_experiment(found)}. {_ADVICE}")
             self.stored = sweep_folder.read_batches(folder, self.earlier)
             self._check_stored(folder, experiment.has_users_code)
         elif not any(variant.tuning for variant in variants):
@@ -162,15 +165,9 @@ class SweepRunner:
         found = spot_check.difference(self.stored, self._play, padded, labels, is_suspect)
         return found and another_experiment([found])
 
-    def _fluid_values(self, start: int, end: int) -> Any:
-        longest = max(batch["reward"].shape[2] for batch in self.stored)
-        padded = replace(self.job, n_trials=longest)
-        how = BenchmarkSpec.of("fluid", padded, "strict"), self.devices, self.options.engine
-        return batches.solutions(padded, start, end, *how).value
-
     def _check_stored(self, folder: Path, has_users_code: bool) -> None:
-        earlier, _ = self.earlier, self._plan
-        for name, engine in earlier["engines"].items():
+        _ = self._plan  # planning chooses the engines
+        for name, engine in self.earlier["engines"].items():
             if self.wanted["engines"][name] != engine:
                 raise ValueError(
                     f'{folder} played {name!r} with engine="{engine}", and rounding differs '
@@ -178,16 +175,13 @@ class SweepRunner:
                     "another folder"
                 )
         named = {variant.name: variant.policy for variant in self.variants}
-        fault = (
-            (self._has_first_defaults and formats.FIRST_DEFAULTS)
-            or formats.outdated_results(earlier, self.stored, self.job, named, self._fluid_values)
-            or self._replayed_difference(has_users_code)
-        )
+        fault = formats.changed_learner(self.stored, named)
+        fault = fault or self._replayed_difference(has_users_code)
         # With no code of the user's in it, a release made the change, and the folder still opens.
         if fault and (self._missing or has_users_code):
-            raise ValueError(f"{folder} {fault}")
+            raise ValueError(f"{folder} {fault}. {_ADVICE}")
         if fault:
-            warnings.warn(f"{folder} {fault}", stacklevel=4)
+            warnings.warn(f"{folder} {fault}. To add trials, use a new folder", stacklevel=4)
 
     def run(self, bar: Any) -> tuple[Manifest, list[Batch]]:
         """Play and store what is missing. Each new trial advances the `bar`."""
@@ -214,8 +208,6 @@ class SweepRunner:
             multihost_utils.sync_global_devices("sweep written")
         if not adds:
             wanted |= {key: self.earlier[key] for key in ("format", "experiment")}
-        if not adds and "scales" not in self.earlier["labels"]:  # the folder's trials had none
-            del wanted["labels"]["scales"], wanted["labels"]["feature_scales"]
         return wanted, sorted(done, key=lambda batch: batch["trials"][0])
 
 

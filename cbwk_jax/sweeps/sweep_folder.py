@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -35,8 +36,8 @@ def _batch_files(folder: Path) -> dict[Path, list[int]]:
 
 def _damaged(path: Path, cause: object) -> ValueError:
     return ValueError(
-        f"{path} is damaged ({cause}); delete that file and run the sweep again, "
-        "which plays only its trials"
+        f"{path} is damaged ({cause}); delete that file. The other batches then load, and "
+        "resuming the sweep plays only the missing trials"
     )
 
 
@@ -81,6 +82,9 @@ def load(folder: Path) -> tuple[xr.Dataset | None, int]:
     """The finished trials, if any, and how many were asked for."""
     stored = manifest.read(folder)
     done = read_batches(folder, stored)
+    if faults := formats.known_faults(stored, done):
+        listed = "; ".join(faults)
+        warnings.warn(f"an earlier release stored these results, and in it {listed}", stacklevel=3)
     return assemble(stored, done) if done else None, stored["n_trials"]
 
 
