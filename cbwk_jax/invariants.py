@@ -13,8 +13,8 @@ from cbwk_jax.engine.results import Trace, Trials
 
 __all__ = ["InvariantError", "check"]
 
-# An invariant's name, where it fails as `[budget, trial, round, ...]`, and what it demands. An
-# inequality adds its two sides.
+# An invariant's name, a mask `[budget, trial, round, ...]` of its failures, and its statement in
+# words. An inequality also gives its two sides.
 _Finding = tuple[str, np.ndarray, str, *tuple[np.ndarray, ...]]
 
 
@@ -31,9 +31,9 @@ class InvariantError(AssertionError):
 def check(trials: Trials) -> tuple[str, ...]:
     """Raise `InvariantError` at the first invariant that fails; else name those that were checked.
 
-    Every policy is held to `finite`, `queue_non_negative`, `nothing_after_stop`,
+    Every policy is checked for `finite`, `queue_non_negative`, `nothing_after_stop`,
     `ledger_matches_costs`, and its stopping rule's `within_budget` or `stops_at_budget`. One that
-    declares a `queue_law` is held to `queue_covers_overspend`, `drift_bound` and
+    declares a `queue_law` is checked for `queue_covers_overspend`, `drift_bound` and
     `queue_recursion` too. Stops and budgets are those of each period, and a world with unavailable
     arms adds `arm_available`. Constraints add `violation_matches_outcomes`, and their queues are
     checked with the others. Comparisons allow for rounding in the trace's precision.
@@ -87,7 +87,7 @@ def _any_later(starts: np.ndarray, flags: np.ndarray) -> np.ndarray:
 
 
 def _due(trials: Trials, paid: np.ndarray, is_open: np.ndarray) -> np.ndarray:
-    """The rounds that should have been paid: so many of those with an arm, and without gaps."""
+    """The rounds that should have been paid: the first `trials.rounds` that the rule allows."""
     if trials.stop == "skip":
         due = paid & is_open
     elif trials.periods is None:
@@ -101,7 +101,7 @@ def _due(trials: Trials, paid: np.ndarray, is_open: np.ndarray) -> np.ndarray:
 
 
 def _limits(trials: Trials) -> tuple[np.ndarray, np.ndarray]:
-    """The rounds from which spending counts afresh, and what it is held to in each round."""
+    """The rounds at which spending is reset, and the limit on spending in each round."""
     starts = period_starts(trials.horizon, trials.periods)
     counted, shares = starts, np.ones(trials.horizon, int)
     if trials.carry_over:
@@ -110,7 +110,7 @@ def _limits(trials: Trials) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _may_overdraw(trials: Trials, costs: np.ndarray, eps: float) -> np.ndarray | bool:
-    """The rounds that take the last of some resource. Under `"skip"` those can be unpaid."""
+    """The rounds that use up some resource. Under `"skip"` they may spend without being paid."""
     if trials.stop != "skip":
         return False
     counted, limits = _limits(trials)
@@ -141,7 +141,7 @@ def _budget_findings(
 
 
 def _rows(trials: Trials, reward: Any, costs: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Each constraint's row of these outcomes, as the last axis, and the size of its terms."""
+    """Each constraint's left side for these outcomes, on the last axis, and its terms' sizes."""
     assert trials.constraints
     outcomes = np.concatenate([reward[..., None], costs], axis=3)
     weights = trials.constraints.uses(np.eye(outcomes.shape[3]))
@@ -149,7 +149,7 @@ def _rows(trials: Trials, reward: Any, costs: Any) -> tuple[np.ndarray, np.ndarr
 
 
 def _charged(trials: Trials, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
-    """What the queues are charged, and the size of what that was rounded with."""
+    """What the queues are charged, and the sizes of the terms that determine its rounding error."""
     estimate, rate = np.asarray(trace.cost_estimate), np.asarray(trials.budgets) / trials.horizon
     # A target is B/T less a margin, so it carries the rounding of B/T even where it is small.
     sizes = abs(estimate) + np.nan_to_num(rate, posinf=0)[:, None, None]
@@ -229,7 +229,7 @@ def _findings(trials: Trials, trace: Trace, eps: float) -> Iterator[_Finding]:
 def _queue_findings(
     before: np.ndarray, after: np.ndarray, excess: np.ndarray, rounding: np.ndarray
 ) -> Iterator[_Finding]:
-    """The recursion implies the other two, so it comes last: a failure names the gravest."""
+    """The recursion implies the other two, so it is last, and an error names the worst failure."""
     yield (
         "queue_covers_overspend",
         _above(_running(excess - rounding), after),

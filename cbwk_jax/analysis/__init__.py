@@ -1,1 +1,1 @@
-"""Summaries of results."""
+"""Summaries of results, and `check_component` for a user's own parts."""

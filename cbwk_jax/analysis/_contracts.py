@@ -1,4 +1,4 @@
-"""What each protocol's methods must return, and a copy of a part that holds itself to that."""
+"""What each protocol's methods must return, and a copy of a part that checks its own results."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from cbwk_jax.oracles import FunctionClass
 from cbwk_jax.policies import Pacing, Selection
 from cbwk_jax.types import Decision, Environment, Estimate, Oracle, Policy, Spec, component
 
-Contract = Callable[[Any, tuple[Any, ...]], None]  # of a result, and the method's arguments
+Contract = Callable[[Any, tuple[Any, ...]], None]  # takes a method's result and its arguments
 
 
 class ContractError(ValueError):
-    """A method's fault, in words that begin with its name once `where` is set."""
+    """A method broke its contract. Once `where` is set, the message begins with its name."""
 
     where = ""
 
 
 def _holds(demand: str, assertion: str, *arguments: Any) -> None:
-    """Apply one of chex's assertions, and put the `demand` before what it says."""
+    """Apply one of chex's assertions, and put the `demand` before its message."""
     import chex
 
     try:
@@ -158,7 +158,7 @@ def _watching(owner: type, name: str, contract: Contract) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **named: Any) -> Any:
         try:
             result = getattr(super(self._watcher, self), name)(*args, **named)
-            if not named:  # the engine names no argument
+            if not named:  # the engine passes every argument by position
                 contract(result, args)
             _refuse_nan(result)
         except Exception as error:
@@ -179,7 +179,7 @@ def _watching(owner: type, name: str, contract: Contract) -> Callable[..., Any]:
 
 
 def watched(part: Any, promises: dict[str, Contract]) -> Any:
-    """The same part, whose methods raise `ContractError`."""
+    """A copy of the part whose methods raise `ContractError` if they break their contracts."""
     owner = type(part)
     methods = {name: _watching(owner, name, contract) for name, contract in promises.items()}
     watcher: Any = component(type(owner.__name__, (owner,), methods))

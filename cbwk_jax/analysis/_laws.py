@@ -1,4 +1,4 @@
-"""Whether an environment's draws agree with what it states. Regret rests on all three."""
+"""Checking an environment's draws against its ranges, means and support, on which regret rests."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cbwk_jax.types import Environment, EnvironmentWrapper
 _INSTANCES, _DRAWS, _MOST_NUMBERS = 4, 20_000, 2**22
 _SIGMAS = 6.0
 _ROUNDING = 1e-4  # as a share of a target's scale
-_LOOSEST_SUPPORT = 0.2  # standard deviations, for points that stand for a continuous law
+_LOOSEST_SUPPORT = 0.2  # standard deviations, for a support that approximates a continuous law
 
 
 def has_support(env: Environment) -> bool:
@@ -63,7 +63,7 @@ def _outside_the_ranges(env: Environment, means: np.ndarray, slack: np.ndarray) 
 
 
 def _biased_outcomes(env: Environment, means: np.ndarray, seen: np.ndarray, slack: Any) -> str:
-    """Low and high means are also taken apart, since clipping biases them in opposite ways."""
+    """Low and high means are also tested separately, since clipping biases them oppositely."""
     low, high = np.quantile(means, [0.25, 0.75], axis=0)
     for where in (np.ones(means.shape, bool), means <= low, means >= high):
         stated, found = (x.mean(axis=0, where=where) for x in (means, seen))
@@ -80,7 +80,7 @@ def _biased_outcomes(env: Environment, means: np.ndarray, seen: np.ndarray, slac
 
 
 def _other_support(env: Environment, means: np.ndarray, stated: Any, slack: np.ndarray) -> str:
-    """It compares averages, spreads and each context's best arm, which the fluid value rests on."""
+    """Compare what the fluid value rests on: averages, spreads, and each arm's gap to the best."""
     points, weights = (np.asarray(x, float) for x in stated)
     centre, n = means.mean(axis=0), len(means)
     is_continuous = len(np.unique(means.reshape(n, -1), axis=0)) > n / 2

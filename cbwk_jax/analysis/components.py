@@ -25,8 +25,8 @@ from cbwk_jax.types import Budget, Environment, Oracle, Policy, span
 _RULES = Rules(horizon=100, stop="never")
 
 
-def _cast(part: Any, env: Environment) -> tuple[Environment, Policy]:
-    """A world and a policy with this part in its place."""
+def _setting_for(part: Any, env: Environment) -> tuple[Environment, Policy]:
+    """An environment and a policy to play, one of which is or contains this part."""
     if isinstance(part, Environment):
         return part, policies.uniform(oracles.arm_mean())
     if isinstance(part, oracles.FunctionClass):
@@ -111,11 +111,11 @@ def check_component(
             print(f"{type(part).__name__}: {doing}", flush=True)
 
     budgets = _RULES.horizon / 4 * span(spec.ranges)[1:]
-    policy = _cast(part, env)[1]
+    policy = _setting_for(part, env)[1]
     env.check_horizon(_RULES.horizon)
     policy.check(_RULES.problem(env, budgets))
     say(f"playing {rounds} rounds eagerly")
-    world, watcher = jax.tree.map(jnp.asarray, _cast(watched(part, promises), env))
+    world, watcher = jax.tree.map(jnp.asarray, _setting_for(watched(part, promises), env))
     _play(world, watcher, budgets, rounds)
     say("tracing a round, with prompt and with late feedback")
     for each in (world, world if spec.delays else envs.delayed(world, reward=2, cost=1)):

@@ -33,10 +33,11 @@ def growing(results: xr.Dataset, of: str) -> xr.DataArray:
     return results.regret if of == "regret" else greatest_violation(results)
 
 
-def slopes(name: str, results: xr.Dataset, values: xr.DataArray) -> dict[str, xr.DataArray]:
-    """slope = Σ w ln R̄, for least squares' weights w. A trial moves it by Σ w R/R̄ (delta method).
+def _slopes(name: str, results: xr.Dataset, values: xr.DataArray) -> dict[str, xr.DataArray]:
+    """slope = Σ w ln R̄, with least-squares weights w. Its interval is by the delta method.
 
-    Horizons share their draws, so that sum is taken within a trial, and keeps their correlation.
+    A trial contributes Σ w R/R̄. Horizons share their draws, so summing within a trial keeps their
+    correlation.
     """
     regret = values.astype(float).where(results.finite.all("horizon"))
     mean, centred = regret.mean("trial"), np.log(results.horizon) - np.log(results.horizon).mean()
@@ -64,9 +65,9 @@ def growth(results: xr.Dataset, *, latex: bool = False) -> pd.DataFrame | str:
         Constraints add `violation_slope`, for each trial's greatest violation, which is NaN if a
         horizon has none; and `met`, the least share of trials that met them at any horizon.
     """
-    columns = slopes("slope", results, growing(results, "regret"))
+    columns = _slopes("slope", results, growing(results, "regret"))
     if "violation" in results:
-        columns |= slopes("violation_slope", results, growing(results, "violation"))
+        columns |= _slopes("violation_slope", results, growing(results, "violation"))
     if (met := share_met(results)) is not None:
         columns["met"] = met.min("horizon")
     table = as_frame(columns | {"trials": results.finite.all("horizon").sum("trial")})

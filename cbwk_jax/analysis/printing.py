@@ -1,4 +1,4 @@
-"""Tables for people to read: each interval as ± its longer side, in the digits that it supports."""
+"""Readable tables. An interval is shown as ± its longer side, in the digits it merits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ROOT = re.compile(r"([√∛∜])\s*(?:\(([^()]*)\)|([^\W_]+(?:\.\d+)?))?")
 
 
 def plus_minus(mean: float, half: float, digits: int = 0) -> str:
-    """Two digits of the half-width, and the mean to match, or to at least so many `digits`."""
+    """Two digits of the half-width, and the mean to the same place or to at least `digits`."""
     if not math.isfinite(mean):
         return "nan"
     unit = max(half if half > 0 else 0, abs(mean) * 10.0 ** (2 - _MOST_DIGITS)) or 1
@@ -40,7 +40,7 @@ def with_half_widths(table: pd.DataFrame, digits: int = 0) -> pd.DataFrame:
 
 
 def _latex_text(text: str) -> str:
-    """A root sign takes the word or the brackets after it, which the library leaves outside."""
+    """Escape for LaTeX. Unlike pylatexenc, put the word or brackets after a root sign under it."""
     from pylatexenc.latexencode import unicode_to_latex
 
     if not (root := _ROOT.search(text)):
@@ -60,7 +60,7 @@ def _label(value: Any) -> str:
 
 
 def _cells(table: pd.DataFrame, of: str, is_more_better: bool, rivals: list[str]) -> list[str]:
-    """The best among each group of `rivals` is bold. One that misses its constraints cannot be."""
+    """The best in each group of `rivals` is bold, among the rows that meet their constraints."""
     met = table["met"] if "met" in table else np.ones(len(table))
     merit = (table[of] if is_more_better else -table[of]).where(met >= USUALLY)
     best = (

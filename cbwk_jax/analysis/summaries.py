@@ -96,9 +96,9 @@ def compare(results: xr.Dataset, baseline: str, *, of: Any = None, latex: Litera
 def compare(
     results: xr.Dataset, baseline: str, *, of: str | None = None, latex: bool = False
 ) -> pd.DataFrame | str:
-    """Each policy less the baseline, trial by trial, with the 95% interval of the mean difference.
+    """Each policy minus the baseline, trial by trial, with the mean difference's 95% interval.
 
-    Policies meet the same draws, so pairing removes the variation between instances.
+    Policies see the same draws, so pairing removes the variation between instances.
 
     Args:
         results: From `sweep`, `study` or `load`.

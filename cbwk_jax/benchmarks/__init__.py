@@ -1,1 +1,1 @@
-"""What regret is measured against, and the one solver under it."""
+"""The benchmarks that regret is measured against, and their linear programs."""

@@ -1,4 +1,4 @@
-"""The benchmarks that regret is measured against, for each trial's own instance."""
+"""The public benchmark functions. Each is solved for each trial's own instance."""
 
 from __future__ import annotations
 
@@ -33,12 +33,13 @@ def fluid_value(
 ) -> Array:
     """T·ν as `[budget, trial]`: the most that a policy which knew the means could expect to earn.
 
-    With the arguments of `run_trials` it meets the same instances, so regret is
+    Given the same arguments as `run_trials`, it draws the same instances, so regret is
     `fluid_value(...) - trials.reward`. It follows a world's order, demand, phases and available
-    arms, and raises ValueError where it would be no bound, or would spend income before it comes.
+    arms. It raises ValueError if the value would not be an upper bound, or if its plan would spend
+    the income from negative costs before that arrives.
 
-    With `constraints` it is the best that meets them, and with `minimize` the least of that
-    resource. If none meets them, the ValueError gives the best bound that could be met.
+    With `constraints` it is the best value that meets them, and with `minimize` the least spending
+    of that resource. If they cannot be met, the ValueError gives the best bound that could be.
 
     Args:
         env: As in `run_trials`, like all the arguments but `allow_stop`.

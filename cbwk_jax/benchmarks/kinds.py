@@ -1,4 +1,4 @@
-"""Which benchmark is asked for, its value for one trial, and when there is none."""
+"""The kinds of benchmark, the value of each for one trial, and the cases that have none."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MOST_CARRIED = 64  # periods times resources, each of which is a constraint of o
 
 
 class NoBenchmarkError(ValueError):
-    """The run itself can still be played."""
+    """The benchmark is undefined for this run, which can still be played without regret."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(cause, remedy)
@@ -37,8 +37,8 @@ class NoBenchmarkError(ValueError):
 
 
 @component
-class Capped(EnvironmentWrapper):
-    """An arm whose mean cost is above one of the `caps` `[K]` is skipped, and so gives nothing."""
+class _Capped(EnvironmentWrapper):
+    """An arm whose mean cost exceeds one of the `caps` `[K]` is skipped: it earns and costs 0."""
 
     caps: Array
 
@@ -64,7 +64,7 @@ class BenchmarkSpec:
 
     @staticmethod
     def of(kind: str, job: Job, stop: str) -> BenchmarkSpec:
-        """Equation 8 has the strict rule's program."""
+        """The paper's stopping rule (AUPD, eq. 8) has the same program as the strict rule."""
         stop = "strict" if checks.choice("stop", stop, STOPS) == "paper" else stop
         return BenchmarkSpec(kind, job.horizon, stop, job.periods, job.carry_over)
 
@@ -93,22 +93,20 @@ class BenchmarkSpec:
         return pieces
 
     def table(self, env: Environment, draws: Draws) -> Any:
-        """All that the value depends on, but for the budgets."""
+        """Everything that the value depends on, except the budgets."""
         pieces = self.demand(env, draws)
         return programs.action_means(pieces, self._may_pass(env)), *(x.weights for x in pieces)
 
     def answer(self, env: Environment, draws: Draws, budgets: Array) -> Solution:
-        """A steady world has no `path`, since its plan earns evenly.
+        """The solution for one trial. Its value is infinite if the constraints cannot be met.
 
-        The value is infinite where the constraints cannot be met.
+        In a world that does not change the plan earns evenly, so the solution has no `path`.
         """
         spec, may_stop = env.spec, jnp.bool_(True)
-        if spec.constraints:  # stopping can meet a cap, but only a budget can stop a run
+        if spec.constraints:  # stopping early can meet a cap, but only a finite budget stops a run
             may_stop = (budgets < jnp.inf).any() & (self.stop != "never")
-        pieces, least = (
-            self._payable(env, draws, budgets),
-            self.horizon * solver.next_to_nothing(spec),
-        )
+        pieces = self._payable(env, draws, budgets)
+        least = self.horizon * solver.next_to_nothing(spec)
         budgets = spec.finite(
             budgets if spec.constraints else jnp.where(budgets > 0, budgets, least)
         )
@@ -119,13 +117,13 @@ class BenchmarkSpec:
         return Solution(0.0 - found.value, found.overdraws, path)
 
     def _payable(self, env: Environment, draws: Draws, budgets: Array) -> list[Demand]:
-        """The demand, without arms that cost more than a whole period has, with its income."""
+        """The demand, without arms that cost more than a period's budget plus its income."""
         pieces = self.demand(env, draws)
         if self.stop != "skip" or not self.periods or self.carry_over:
             return pieces
         income = (-(-self.horizon // self.periods) - 1) * jnp.maximum(-env.spec.ranges[1:, 0], 0)
         caps = released(budgets, 1, self.periods) + income
-        return [replace(x, env=Capped(x.env.spec, x.env, caps)) for x in pieces]
+        return [replace(x, env=_Capped(x.env.spec, x.env, caps)) for x in pieces]
 
     def _gain(
         self, env: Environment, pieces: list[Demand], budgets: Array, may_stop: Array

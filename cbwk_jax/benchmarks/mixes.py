@@ -13,7 +13,7 @@ from cbwk_jax.lp import solver
 from cbwk_jax.lp.general import LinearProgram, optimum
 from cbwk_jax.types import Spec
 
-# From each period's worth of the targets `[P, 1 + K]`, its best plan's steps `[P, 1 + K, S]`.
+# Maps each period's weights on reward and costs `[P, 1 + K]` to its best plan `[P, 1 + K, S]`.
 PlanAt = Callable[[Array], Array]
 _GAP, _CONSTRAINED_GAP, _OVERDRAFT = 1e-5, 1e-6, 1e-4
 
@@ -57,7 +57,7 @@ def _within_budgets(plan_at: PlanAt, caps: Array) -> tuple[Array, Array]:
 
 
 def _over_periods(each: LinearProgram) -> LinearProgram:
-    """From the programs of the first 1, ..., P periods, one on every period's own totals."""
+    """Combine the programs of the first 1, ..., P periods into one over each period's totals."""
     p, m, n = each.rows.shape
     rows = (jnp.tri(p)[:, None, :, None] * each.rows[:, :, None, :]).reshape(p * m, p * n)
     objective, unit = each.objective.ravel(), each.objective_unit[-1]
@@ -80,8 +80,8 @@ def _within_constraints(
 def best_mix(spec: Spec, plan_at: PlanAt, budgets: Array, lengths: Array) -> Array:
     """The objective, whether the plan overdraws on the way, and each step's gain, in one vector.
 
-    The first i periods, of these `lengths`, may spend i times the `budgets`. The objective is −∞
-    if no plan meets the constraints.
+    The periods have these `lengths`, and the first i of them may spend i times the `budgets`. The
+    objective is −∞ if no plan meets the constraints.
     """
     caps = jnp.arange(1, len(lengths) + 1)[:, None] * budgets
     if spec.constraints is None:

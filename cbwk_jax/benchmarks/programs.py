@@ -1,9 +1,9 @@
-"""From a world's demand to the solver's arrays, and the program of a world that changes.
+"""Turning a world's demand into the solver's arrays, and solving steady and changing worlds.
 
-There the benchmark picks a stopping round in each period, and may mix plans that stop at different
-ones. For one period, its value is the least over λ ≥ 0 of λ·B + max_τ Σ_{t<τ} E max_a (r − λ·c).
-That holds budgets at the ends of periods alone, so `Solution` also says whether the plan keeps to
-them on the way, which it may not where costs are negative.
+In a changing world the benchmark picks a stopping round in each period, and may mix plans that stop
+at different rounds. For one period, its value is min over λ ≥ 0 of λ·B + max_τ Σ_{t<τ} E max_a (r −
+λ·c). That enforces budgets only at the ends of periods. With negative costs a plan may overdraw on
+the way, which `Solution` reports.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _PRICE_GAP = 1e-9
 
 
 def action_means(pieces: list[Demand], may_pass: bool, has_every_arm: bool = False) -> Array:
-    """`[action, 1 + K, X]` over all their contexts. If it `may_pass`, the last action is null."""
+    """`[action, 1 + K, X]` over all pieces' contexts. With `may_pass`, a null action comes last."""
     extremes = [None if has_every_arm else piece.extreme_means() for piece in pieces]
     if len({None if x is None else x.shape[2] for x in extremes}) > 1:
         extremes = [None] * len(pieces)
@@ -54,7 +54,7 @@ def mean_weights(pieces: list[Demand]) -> Array:
 
 
 def _steps(pieces: list[Demand], starts: np.ndarray) -> tuple[Array, np.ndarray]:
-    """Runs of rounds that are alike: their expected visits `[S, X]`, and their starts."""
+    """Split the rounds into steps of equal demand: their expected visits `[S, X]`, and starts."""
     cuts: list[Any] = [starts]
     for piece in pieces:
         cuts.append([piece.start] if is_steady([piece]) else np.arange(piece.start, piece.end))
@@ -78,7 +78,7 @@ def _by_period(step_starts: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray,
 
 
 class Solution(NamedTuple):
-    """The `value`, and how much of it its plan has by each of some rounds."""
+    """The `value`, whether its plan `overdraws` on the way, and its gain by each curve round."""
 
     value: Array
     overdraws: Array
@@ -157,7 +157,7 @@ def changing_prices(pieces: list[Demand], budgets: Array, may_pass: bool) -> Arr
 def steady_value(
     means: Array, weights: Array, budgets: Array, starts: np.ndarray, carry_over: bool
 ) -> Array:
-    """An even pace never runs ahead of what carries over. Otherwise periods have two lengths."""
+    """With carry-over, an even pace makes all periods one. Without, they have up to two lengths."""
     starts = starts[[0, -1]] if carry_over else starts
     lengths, counts = np.unique(np.diff(starts), return_counts=True)
     periods = len(starts) - 1

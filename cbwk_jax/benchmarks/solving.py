@@ -1,4 +1,4 @@
-"""A benchmark for every trial and budget of a job, on either engine."""
+"""Solving a benchmark for every trial and budget of a job, and explaining an infeasible one."""
 
 from __future__ import annotations
 
@@ -32,53 +32,8 @@ from cbwk_jax.runners.host import Work, across_processes, in_threads
 from cbwk_jax.types import Environment, span
 
 _DOUBLINGS, _HALVINGS = 24, 24
-_BLOCK_BYTES = 2**23  # of means, that a thread solves for before it looks for Ctrl-C
+_BLOCK_BYTES = 2**23  # the means that a thread solves between checks for Ctrl-C
 _CHECKED_TRIALS = 256
-
-
-def _tightest(is_feasible: Callable[[float], bool], bound: float, step: float) -> float | None:
-    """The feasible bound that is nearest to this one, in the direction of the `step`."""
-    for _ in range(_DOUBLINGS):
-        if is_feasible(loose := bound + step):
-            break
-        bound, step = loose, 2 * step
-    else:
-        return None
-    if bound * loose <= 0 and is_feasible(0.0):  # halving would never arrive at exactly 0
-        loose = 0.0
-    for _ in range(_HALVINGS):
-        middle = (bound + loose) / 2
-        bound, loose = (bound, middle) if is_feasible(middle) else (middle, loose)
-    return loose
-
-
-def infeasible(job: Job, values: Any, solve: Callable[[Job], Solution]) -> ValueError:
-    """For the first infinite one of `values` `[budget, trial]`."""
-    (budget, trial), spec = np.argwhere(np.isinf(values))[0], job.env.spec
-    assert (constraints := spec.constraints)
-    first: Any = np.uint32(job.first_trial + trial)
-    one = replace(job, budgets=job.budgets[budget, None], first_trial=first, n_trials=1)
-
-    def is_feasible(n: int, bound: float) -> bool:
-        env = replace(job.env, spec=replace(spec, constraints=constraints.only(n, bound)))  # type: ignore[type-var]
-        return not np.isinf(solve(replace(one, env=env)).value).any()
-
-    amounts = "/".join(f"{x:g}" for x in job.budgets[budget])
-    where = f"at budget {amounts}" + f" in trial {first}" * (not np.isinf(values[budget]).all())
-    stated = constraints.spelled(resource_labels(spec))
-    n = next(
-        (n for n in range(1, len(stated)) if not is_feasible(n, stated[n - 1].bound)), len(stated)
-    )
-    own, row, scales = stated[n - 1], constraints.rows[n - 1], np.asarray(span(spec.ranges), float)
-    step = row.sign * scales[row.outcome] / (1 if row.per is None else scales[row.per]) / 16
-    best = _tightest(lambda bound: is_feasible(n, bound), own.bound, step)
-    cause = f"no policy can meet {own} {where}"
-    cause += f", together with {' and '.join(map(str, stated[: n - 1]))}" * (n > 1)
-    if best is None:
-        return ValueError(f"{cause}, or any other bound on it: the budget cannot last the run")
-    return ValueError(
-        f"{cause}: the {'most' if own.is_floor else 'least'} attainable is {best:.4g}"
-    )
 
 
 def _value(
@@ -94,13 +49,11 @@ def _stage(shapes: Any, benchmark: BenchmarkSpec) -> Stage:
 
 @cached_like_jit
 def _table_size(env: Environment, benchmark: BenchmarkSpec) -> tuple[int, bool, bool]:
-    """The bytes of what a trial's program is solved from, whether all trials share that, and
-    whether its solution has a path."""
+    """The bytes of a trial's means, whether all trials share them, and whether there is a path."""
     steadiness = []
 
     def table(trial: Array, env: Environment) -> Any:
-        pieces = benchmark.demand(env, Draws.for_trial(trial, trial))
-        steadiness.append(is_steady(pieces))
+        steadiness.append(is_steady(benchmark.demand(env, Draws.for_trial(trial, trial))))
         return benchmark.table(env, Draws.for_trial(trial, trial))
 
     size = n_bytes(jax.eval_shape(table, np.uint32(0), env))
@@ -114,9 +67,9 @@ def _shared_means(env: Environment, benchmark: BenchmarkSpec) -> tuple[Array, Ar
 
 
 def mean_outcomes(env: Environment, horizon: int) -> np.ndarray | None:
-    """`[action, 1 + K]` over all contexts; None if that differs by trial, or some arm is absent.
+    """Each action's mean reward and costs over all contexts, as `[action, 1 + K]`.
 
-    An auction's bids are too many to be worth it.
+    None if they differ by trial, if arms can be unavailable, or for an auction's many bids.
     """
     benchmark = BenchmarkSpec("fluid", horizon)
     if env.spec.restricts_arms or env.spec.auction or not _table_size(abstract(env), benchmark)[1]:
@@ -125,7 +78,7 @@ def mean_outcomes(env: Environment, horizon: int) -> np.ndarray | None:
     return np.einsum("amx,x->am", means, weights, dtype=float)
 
 
-def check_solvable(job: Job, benchmark: BenchmarkSpec) -> None:
+def _check_solvable(job: Job, benchmark: BenchmarkSpec) -> None:
     """Raise ValueError where the program cannot be stated, or is too large."""
     size = _table_size(abstract(job.env), benchmark)[0]
     checks.fits_in_memory("the benchmark", "shorten the horizon", on_host=4 * size)
@@ -134,7 +87,7 @@ def check_solvable(job: Job, benchmark: BenchmarkSpec) -> None:
 def solve(
     job: Job, benchmark: BenchmarkSpec, devices: Sequence[Any] | None, engine: str
 ) -> Solution:
-    """Each part leads with `[budget, trial]`. Under a trace, NaN stands for a refusal."""
+    """Each array leads with `[budget, trial]`. Under a JAX trace, NaN replaces the errors."""
     found = _solutions(job, benchmark, devices, engine)
     if checks.traced(found):
         return found._replace(value=jnp.where(jnp.isinf(found.value), jnp.nan, found.value))
@@ -145,14 +98,14 @@ def solve(
             'Use a budget that covers the wait, or stop="never"',
         )
     if job.env.spec.constraints and np.isinf(found.value).any():
-        raise infeasible(job, found.value, lambda one: _solutions(one, benchmark, devices, engine))
+        raise _infeasible(job, found.value, lambda one: _solutions(one, benchmark, devices, engine))
     return found
 
 
 def _solutions(
     job: Job, benchmark: BenchmarkSpec, devices: Sequence[Any] | None, engine: str
 ) -> Solution:
-    check_solvable(job, benchmark)
+    _check_solvable(job, benchmark)
     where = choose_devices(devices, job.n_trials, job)
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
     size, is_shared, has_path = _table_size(env, benchmark)
@@ -203,9 +156,54 @@ def _solve_share(job: Job, positions: Array, options: tuple[BenchmarkSpec, int])
     return jax.tree.map(lambda x: x[: len(positions)].swapaxes(0, 1)[None], found)
 
 
-def check_benchmark(job: Job, stop: str, kind: str = "fluid") -> None:
-    """Before a sweep plays. Only negative costs and constraints make the solving itself refuse."""
-    check_solvable(job, benchmark := BenchmarkSpec.of(kind, job, stop))
+def _tightest(is_feasible: Callable[[float], bool], bound: float, step: float) -> float | None:
+    """The feasible bound that is nearest to this one, in the direction of the `step`."""
+    for _ in range(_DOUBLINGS):
+        if is_feasible(loose := bound + step):
+            break
+        bound, step = loose, 2 * step
+    else:
+        return None
+    if bound * loose <= 0 and is_feasible(0.0):  # halving would never arrive at exactly 0
+        loose = 0.0
+    for _ in range(_HALVINGS):
+        middle = (bound + loose) / 2
+        bound, loose = (bound, middle) if is_feasible(middle) else (middle, loose)
+    return loose
+
+
+def _infeasible(job: Job, values: Any, solve: Callable[[Job], Solution]) -> ValueError:
+    """The error for the first infinite value `[budget, trial]`, with the best attainable bound."""
+    (budget, trial), spec = np.argwhere(np.isinf(values))[0], job.env.spec
+    assert (constraints := spec.constraints)
+    first: Any = np.uint32(job.first_trial + trial)
+    one = replace(job, budgets=job.budgets[budget, None], first_trial=first, n_trials=1)
+
+    def is_feasible(n: int, bound: float) -> bool:
+        env = replace(job.env, spec=replace(spec, constraints=constraints.only(n, bound)))  # type: ignore[type-var]
+        return not np.isinf(solve(replace(one, env=env)).value).any()
+
+    amounts = "/".join(f"{x:g}" for x in job.budgets[budget])
+    where = f"at budget {amounts}" + f" in trial {first}" * (not np.isinf(values[budget]).all())
+    stated = constraints.spelled(resource_labels(spec))
+    n = next(
+        (n for n in range(1, len(stated)) if not is_feasible(n, stated[n - 1].bound)), len(stated)
+    )
+    own, row, scales = stated[n - 1], constraints.rows[n - 1], np.asarray(span(spec.ranges), float)
+    step = row.sign * scales[row.outcome] / (1 if row.per is None else scales[row.per]) / 16
+    best = _tightest(lambda bound: is_feasible(n, bound), own.bound, step)
+    cause = f"no policy can meet {own} {where}"
+    cause += f", together with {' and '.join(map(str, stated[: n - 1]))}" * (n > 1)
+    if best is None:
+        return ValueError(f"{cause}, or any other bound on it: the budget cannot last the run")
+    return ValueError(
+        f"{cause}: the {'most' if own.is_floor else 'least'} attainable is {best:.4g}"
+    )
+
+
+def check_benchmark(job: Job, stop: str, kind: str) -> None:
+    """Raise before a sweep plays. Solving can fail only with constraints or negative costs."""
+    _check_solvable(job, benchmark := BenchmarkSpec.of(kind, job, stop))
     if job.env.spec.constraints:
         solve(replace(job, n_trials=min(job.n_trials, _CHECKED_TRIALS)), benchmark, None, "auto")
     elif (job.env.spec.ranges[1:] < 0).any() and _table_size(abstract(job.env), benchmark)[2]:

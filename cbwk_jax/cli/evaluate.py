@@ -83,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _tables(paths: list[Path], taken: Any) -> dict[str, Path]:
-    """By the names of their files, unless two policies would then share one."""
+    """Name each table by its file's stem, or all by their paths if two policies would clash."""
     for path in (path for path in paths if not path.is_file()):
         raise FileNotFoundError(f"--tables {path} is not a file")
     names = [path.stem for path in paths]
@@ -100,7 +100,7 @@ def _ranked(table: pd.DataFrame, minimize: str | None) -> pd.DataFrame:
 
 
 def _print(table: pd.DataFrame, arms: list[str], options: argparse.Namespace) -> None:
-    """Of many fixed arms, only those that come out best at some budget."""
+    """Print the estimates. Of many fixed arms, show only those that rank high at some budget."""
     table, is_per_round = table.dropna(), options.horizon is None
     fixed = _ranked(table[table.policy.isin(arms)], options.minimize)
     groups = [name for name in ("budget", "method") if name in table]

@@ -92,7 +92,7 @@ def _in_units(name: str, units: str) -> dict[str, Any]:
 
 
 def _oracle(options: argparse.Namespace, k: int) -> Oracle:
-    # Ridge's widths follow the dearest arm, so they cannot tell the cheap ones apart.
+    # Ridge's widths scale with the costliest arm, so it cannot tell cheap arms apart to minimize.
     name = options.oracle or ("bayes" if options.minimize and options.beta is None else "ridge")
     if options.beta is not None and name not in WITH_BETA:
         raise ValueError(f"--beta {options.beta} does not apply to --oracle {name}")
@@ -121,7 +121,7 @@ def budgets(options: argparse.Namespace, k: int) -> Any:
 
 
 def constraints(options: argparse.Namespace) -> list[Constraint]:
-    """The reward may go by its column's name too."""
+    """The flags' constraints. They may name the reward as `reward` or by its column."""
 
     def outcome(name: str) -> str:
         return "reward" if name == options.reward and name not in (options.costs or ()) else name

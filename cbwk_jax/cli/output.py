@@ -1,4 +1,4 @@
-"""Tables and figures, as the commands write them."""
+"""Printing and writing the commands' tables and figures, and checking the folder for them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-
 Task = Callable[[], None]
 
 
@@ -30,12 +29,15 @@ def _quietly(tasks: Sequence[Task]) -> None:
     try:
         for task in tasks:
             task()
-    except BaseException:  # the parent meets it again, and reports it
+    except BaseException:  # the parent runs these tasks again, and reports the error
         sys.exit(1)
 
 
 def in_processes(tasks: Sequence[Task], sizes: Sequence[int]) -> None:
-    """Tasks that write files and call no JAX. Only Linux forks safely, so elsewhere they queue."""
+    """Share tasks that call no JAX among processes, since Matplotlib holds the interpreter's lock.
+
+    `sizes` are their relative costs. Only Linux forks safely, so elsewhere they run in turn.
+    """
     n = max(min(usable_cores(), len(tasks)), 1) if sys.platform == "linux" else 1
     shares, loads = [list[Task]() for _ in range(n)], [0] * n
     for i in sorted(range(len(tasks)), key=lambda i: -sizes[i]):
@@ -46,7 +48,7 @@ def in_processes(tasks: Sequence[Task], sizes: Sequence[int]) -> None:
         multiprocessing.get_context("fork").Process(target=_quietly, args=[share])
         for share in shares[1:]
     ]
-    with warnings.catch_warnings(action="ignore"):  # of JAX's threads, which are idle now
+    with warnings.catch_warnings(action="ignore"):  # fork warns of JAX's threads, which are idle
         for helper in helpers:
             helper.start()
     for task in shares[0]:
@@ -57,7 +59,7 @@ def in_processes(tasks: Sequence[Task], sizes: Sequence[int]) -> None:
             task()
 
 
-def as_text(cell: Any) -> Any:
+def _as_text(cell: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
     risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if risky else cell
@@ -65,11 +67,11 @@ def as_text(cell: Any) -> Any:
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
     with written_whole(path) as file:
-        table.map(as_text).rename(columns=as_text).to_csv(file, index=False, float_format="%.8g")
+        table.map(_as_text).rename(columns=_as_text).to_csv(file, index=False, float_format="%.8g")
 
 
 def print_table(table: pd.DataFrame, digits: int = 0) -> None:
-    """A grid's parameters are in its policies' names already."""
+    """Print without the columns of a grid's parameters, which the policies' names repeat."""
     parameters = table.loc[:, "family":].columns if "family" in table else []
     shown = table.drop(columns=[name for name in parameters if name != "choice"])
     print(with_half_widths(shown, digits).to_string(index=False, float_format="{:.5g}".format))
@@ -80,7 +82,7 @@ def add_format(parser: argparse.ArgumentParser) -> None:
 
 
 def each(plot: Callable[..., Any], results: xr.Dataset, axis: str) -> list[Callable[..., Any]]:
-    """The plot for each label on this axis."""
+    """A drawing function for each label on this axis."""
     return [partial(plot, results, **{axis: label}) for label in results[axis].values.tolist()]
 
 

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cautions(results: xr.Dataset) -> Iterator[str]:
-    """What a mean reward hides: a run that ends early, and an arm that had no chance."""
+    """What a mean reward hides: missed constraints, runs that end early, and untried arms."""
     described = json.loads(results.experiment)
     has_null_arm = described.get("env.spec.null_arm") == "True"
     skips = described.get("env.spec.restricts_arms") == "True" and not has_null_arm
@@ -60,7 +60,7 @@ def cautions(results: xr.Dataset) -> Iterator[str]:
 
 
 def _beside(results: xr.Dataset, baselines: xr.Dataset) -> xr.Dataset:
-    """One set of results, if the baselines cover the same trials."""
+    """Append the baselines to the results as further policies, if they cover the same trials."""
     import xarray as xr
 
     if not set(results.trial.values) <= set(baselines.trial.values):
@@ -119,7 +119,7 @@ def _cell_figures(cell: xr.Dataset) -> dict[str, list[Any]]:
 
 
 def _figures(results: xr.Dataset) -> dict[str, list[Any]]:
-    """Environments have their own arms and so their own legends: each has numbered files."""
+    """Each file's groups of panels. Environments differ in their arms, so they share no file."""
     figures = {"growth": [growth_panels(results)]} if _grows(results) else {}
     for number, cell in enumerate(_longest(results), 1):
         ending = f"-{number}" if results.sizes.get("env", 1) > 1 else ""
@@ -130,7 +130,7 @@ def _figures(results: xr.Dataset) -> dict[str, list[Any]]:
 def write(
     results: xr.Dataset, folder: Path, baselines: xr.Dataset | None, options: argparse.Namespace
 ) -> None:
-    """The tables come first, since the figures take seconds."""
+    """Print and write the report. The tables come first, since the figures take seconds."""
     is_sweep = "env" not in results.dims
     notes = list(cautions(results)) if is_sweep else []
     results = results if baselines is None else _beside(results, baselines)

@@ -108,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _source(options: argparse.Namespace) -> tuple[Path, list[str]]:
-    """The file and the context's columns. In `--context id FILE`, argparse gives that flag both."""
+    """The file and the context's columns. argparse reads `--context id FILE` as two columns."""
     if options.file is not None:
         return options.file, options.context
     if len(options.context) < 2:
@@ -218,7 +218,7 @@ def main(options: argparse.Namespace) -> None:
         note=_source(options)[0].name,
     )
     results = run(chosen, out=folder)
-    # They are a sweep of their own, so that a folder stored without them gains them too.
+    # The baselines are a separate sweep, so that a folder that lacks them can gain them.
     fixed = {"best_arm": policies.best_mix(env, one_arm=True), "best_mix": policies.best_mix(env)}
     baselines = run(fixed, out=folder / report.BASELINES, progress=False)
     report.write(results, folder, baselines, options)

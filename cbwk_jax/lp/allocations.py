@@ -1,4 +1,4 @@
-"""How the fluid program's optimum plays, for policies that follow it. Shapes are the solver's."""
+"""The fluid program's optimal plans, for policies that follow them. Shapes are as in `solver`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from jax import Array, lax
 
 from cbwk_jax.core.float64 import in_float64
 from cbwk_jax.lp.general import LinearProgram, for_programs, optimum
-from cbwk_jax.lp.solver import best_arms, best_means, best_plan, exactly, maximise, search
+from cbwk_jax.lp.solver import best_arms, best_means, best_plan, exactly, search
 from cbwk_jax.types import Spec
 
 _MIX_GAP, _PLANNING_GAP, _EXACT_GAP = 1e-6, 1e-3, 1e-9
 
 
 def best_mix(means: Array, rate: Array) -> Array:
-    """With one context `[A, 1 + K]`: each arm's share of rounds. The rest go unplayed."""
+    """Each arm's share of rounds, given one context's means `[A, 1 + K]`. The rest go unplayed."""
 
     def solve(means: Array, rate: Array) -> Array:
         plans = means.astype(jnp.float64) / jnp.append(1.0, rate.astype(jnp.float64))
@@ -26,7 +26,7 @@ def best_mix(means: Array, rate: Array) -> Array:
             arm = (plans[:, 0] - plans[:, 1:] @ prices).argmax()
             return jnp.append(plans[arm], arms == arm)
 
-        return maximise(respond, jnp.zeros(1 + k + len(means)), k, _MIX_GAP).plan[1 + k :]
+        return search(respond, jnp.zeros(1 + k + len(means)), k, _MIX_GAP)[0].plan[1 + k :]
 
     return in_float64(solve, means, rate)
 
@@ -46,7 +46,7 @@ def constrained_mix(spec: Spec, means: Array, rate: Array) -> Array:
 def _rules(means: Array, weights: Array, rate: Array, gap: float) -> tuple[Array, Array, Array]:
     """The optimum as a mix of K + 1 rules, each of which plays argmax r − λ·c at its own λ.
 
-    It gives their shares of the rounds, their λb, and the program's duals times b.
+    It returns the rules' shares of the rounds, their λ times the rate b, and the duals times b.
     """
     k = len(rate)
 
@@ -59,7 +59,7 @@ def _rules(means: Array, weights: Array, rate: Array, gap: float) -> tuple[Array
 
 
 def priced_plans(means: Array, weights: Array, rate: Array) -> Array:
-    """A row holds a rule's share of rounds, then its λ. The last is 0, then the program's duals."""
+    """A row for each rule: its share of rounds, then its λ. A last row has 0, then the duals."""
 
     def solve(means: Array, weights: Array, rate: Array) -> Array:
         weights, rate = exactly(weights, rate)
@@ -97,7 +97,7 @@ def dual_prices(means: Array, weights: Array, rate: Array) -> Array:
 def allocation(means: Array, weights: Array, rate: Array, available: Array) -> tuple[Array, Array]:
     """Each context's shares of the actions, `[X, A]` like `available`, and the program's duals.
 
-    The rules' prices lie on ties, so only here, in float64, can their arms be told apart.
+    The rules' prices make arms nearly tie, so the arms must be chosen here, in float64.
     """
 
     def solve(means: Array, weights: Array, rate: Array) -> Array:

@@ -1,6 +1,6 @@
-"""A program with signed rows, which doing nothing need not satisfy. Call it with float64 on.
+"""A program with signed rows, in which doing nothing may be infeasible. Float64 must be on.
 
-It is the solver's search, from a made-up plan that meets every row at a huge loss (the big-M
+The solver's search starts from an artificial plan that meets every row at a huge loss (the big-M
 method). The optimum keeps some of that plan only if no mix of real plans meets the rows.
 """
 
@@ -17,12 +17,12 @@ from cbwk_jax.lp.solver import search
 from cbwk_jax.types import Spec, span
 
 _LOSS = 1e6  # times the objective's scale
-_ROUNDING = 1e-6  # a share of the made-up plan that the means' float32 can explain
+_ROUNDING = 1e-6  # the artificial plan's share that rounding in float32 means can explain
 _WORST_GAP, _NEAR_ZERO = 1e-4, 1e-9
 
 
 def for_programs(spec: Spec) -> Spec:
-    """With only the arrays that a `LinearProgram` reads."""
+    """A copy of the spec with only the arrays that a `LinearProgram` reads."""
     return Spec(spec.usual_ranges, spec.n_arms, spec.n_features, constraints=spec.constraints)
 
 
@@ -39,7 +39,7 @@ class LinearProgram(NamedTuple):
     def of(
         spec: Spec, budgets: Array, rounds: Array | float, slack: Array | float = 0
     ) -> LinearProgram:
-        """For the totals `[1 + K]` of so many rounds. The budgets' rows come first."""
+        """The program over the totals `[1 + K]` of `rounds` rounds. Budget rows come first."""
         spec, budgets = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), (spec, budgets))
         assert (constraints := spec.constraints)
         each = jnp.eye(1 + spec.n_resources)
@@ -58,10 +58,10 @@ class LinearProgram(NamedTuple):
 
 
 class Optimum(NamedTuple):
-    """A mix of the best plans at these `prices`, a row for each, in these `shares`.
+    """The optimal mix: plan i is the best response to `prices[i]`, and has weight `shares[i]`.
 
-    The `value` is NaN if it could not be certified. If the program is not feasible, the mix is
-    one that comes closest.
+    The `value` is NaN if it could not be certified. If the program is infeasible, the mix is one
+    that comes closest.
     """
 
     value: Array
@@ -72,7 +72,7 @@ class Optimum(NamedTuple):
 
 
 def optimum(program: LinearProgram, best_plan: Callable[[Array], Array], gap: float) -> Optimum:
-    """`best_plan` gives the y with the most worth·y."""
+    """Solve to a relative `gap`. `best_plan(worth)` returns the plan y that maximises worth·y."""
     m, to_prices = len(program.limits), program.objective_unit / program.units
 
     def respond(duals: Array) -> Array:
@@ -81,8 +81,8 @@ def optimum(program: LinearProgram, best_plan: Callable[[Array], Array], gap: fl
         uses = 1 + (program.rows @ plan - program.limits) / program.units
         return jnp.concatenate([gain[None], uses, jnp.ones(1), duals])
 
-    made_up = jnp.append(-_LOSS, jnp.zeros(2 * m + 1))
-    bounds, mix, duals = search(respond, made_up, m, gap)
+    artificial = jnp.append(-_LOSS, jnp.zeros(2 * m + 1))
+    bounds, mix, duals = search(respond, artificial, m, gap)
     plans = mix.plans[mix.basis]
     shares = mix.weights * plans[:, 1 + m]
     lacking = (mix.weights * (1 - plans[:, 1 + m])).sum()

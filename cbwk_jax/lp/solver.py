@@ -1,8 +1,8 @@
 """The fluid programs (AUPD, eq. 2-4 and assumption 3), by column generation in float64.
 
-One pass over the means gives the best plan at some prices, and with it a bound from above. The
-best mix of the plans so far is affordable, so it bounds from below, and it sets the next prices.
-Both bounds hold whatever went wrong on the way to them.
+One pass over the means gives the best plan at some prices, and with it an upper bound. The best
+mix of the plans so far is affordable, so it gives a lower bound, and it sets the next prices.
+Both bounds are valid even if rounding spoiled the steps that led to them.
 
 Means are `[A, 1 + K, X]`, and `weights` `[X]` are the contexts' probabilities.
 """
@@ -36,17 +36,17 @@ class Bounds(NamedTuple):
 
     @property
     def value(self) -> Array:
-        """NaN stands for a gap that could not be closed, so that a loose one is never reported."""
+        """The upper bound, or NaN if the gap did not close, so that no loose value is reported."""
         return jnp.where(self.is_within(_WORST_GAP), self.upper, jnp.nan)
 
 
 def next_to_nothing(spec: Spec) -> Array:
-    """The rates that stand for 0, since uses divide by them. Signed costs must cancel to these."""
+    """Tiny rates to replace 0, since uses divide by them. Signed costs need more room to cancel."""
     return jnp.where(spec.ranges[1:, 0] < 0, 1e-10, 1e-18) * spec.scales[1:]
 
 
 def with_stand_ins(means: Array, available: Array | None) -> Array:
-    """`[1 + K, A]`, where an available action stands in for those that are not; 0 if none is."""
+    """`[1 + K, A]`: unavailable actions get the first available one's means, or 0 if none is."""
     if available is None:
         return means
     is_first = available & (jnp.arange(len(available)) == available.argmax())
@@ -65,26 +65,24 @@ def best_arms(means: Array, worth: Array) -> Array:
 
 
 def best_means(means: Array, worth: Array) -> Array:
-    """Those arms' rewards and costs, `[1 + K, X]`."""
+    """The rewards and costs of the `best_arms`, `[1 + K, X]`."""
     arms = best_arms(means, worth)
     return jnp.take_along_axis(means, arms[None, None], 0, "promise_in_bounds")[0]
 
 
-def dual_bound(plans: Array, prices: Array) -> Array:
+def _dual_bound(plans: Array, prices: Array) -> Array:
     """Σμ + max (gain − μ·use), which bounds all plans if the best at these prices is among them."""
     return prices.sum() + (plans[:, 0] - plans[:, 1 : 1 + len(prices)] @ prices).max()
-
-
-def maximise(respond: Callable[[Array], Array], affordable: Array, k: int, gap: float) -> Bounds:
-    """The best mix of `affordable` and the plans that `respond` gives for prices `[k]`."""
-    return search(respond, affordable, k, gap)[0]
 
 
 def search(
     respond: Callable[[Array], Array], affordable: Array, k: int, gap: float
 ) -> tuple[Bounds, Mix, Array]:
-    """`maximise`, with the last mix, and the prices that gave the bound."""
-    # The mix's own prices swing widely, the more so the more there are. Asking nearer to the
+    """Maximise over mixes of `affordable` and the plans that `respond` gives for prices `[k]`.
+
+    It returns the bounds, the last mix, and the prices that gave the upper bound.
+    """
+    # The mix's dual prices oscillate, especially with many resources. Moving them towards the
     # best prices so far (Wentges's smoothing) saves most of the passes.
     steadiness = min(0.1 * k, 0.7)
 
@@ -92,7 +90,7 @@ def search(
         best, mix, centre, moved, passes = carry
         prices = _NUDGE * (mix.prices + steadiness * moved * (centre - mix.prices))
         plan = respond(prices)
-        upper, after = dual_bound(jnp.stack([plan, affordable]), prices), mix.including(plan)
+        upper, after = _dual_bound(jnp.stack([plan, affordable]), prices), mix.including(plan)
         centre = jnp.where(upper < best.upper, prices, centre)
         better = jnp.where(after.average[0] > best.plan[0], after.average, best.plan)
         moved = (after.basis != mix.basis).any()
@@ -113,10 +111,10 @@ def best_plan(
     return (best_means(means, jnp.append(greed, -prices) / unit) * weights).sum(axis=1) / unit
 
 
-def thriftiest_plan(means: Array, weights: Array, rate: Array) -> Array:
-    """The plan whose largest use is least; NaN if that could not be certified.
+def _thriftiest_plan(means: Array, weights: Array, rate: Array) -> Array:
+    """The plan whose largest use of a budget is least; NaN if that could not be certified.
 
-    With every use raised by s, it is the one that can be kept up for the largest share of rounds.
+    Once all uses are raised by a constant, it is the plan that is affordable for the most rounds.
     """
     k = len(rate)
     raised = 1 - ((means[:, 1:].min(axis=0) * weights).sum(axis=1) / rate).max()
@@ -125,7 +123,7 @@ def thriftiest_plan(means: Array, weights: Array, rate: Array) -> Array:
         plan = best_plan(means, weights, rate, prices, greed=0.0)
         return jnp.concatenate([jnp.ones(1), plan[1:] + raised, plan])
 
-    found = maximise(respond, jnp.zeros(2 * k + 2), k, _MARGIN_GAP)
+    found = search(respond, jnp.zeros(2 * k + 2), k, _MARGIN_GAP)[0]
     return jnp.where(found.is_within(_GAP), found.plan[1 + k :] / found.plan[0], jnp.nan)
 
 
@@ -133,16 +131,16 @@ def fluid_bounds(means: Array, weights: Array, rate: Array, allow_stop: bool) ->
     """Call it with float64 on. `upper` is NaN where the paper's program is infeasible."""
     k = len(rate)
     if allow_stop:
-        return maximise(partial(best_plan, means, weights, rate), jnp.zeros(1 + k), k, _GAP)
-    thrifty = thriftiest_plan(means, weights, rate)
+        return search(partial(best_plan, means, weights, rate), jnp.zeros(1 + k), k, _GAP)[0]
+    thrifty = _thriftiest_plan(means, weights, rate)
     stretch = jnp.maximum(_NUDGE * thrifty[1:].max(), 1.0)
     respond = partial(best_plan, means, weights, stretch * rate)
-    found = maximise(respond, thrifty.at[1:].divide(stretch), k, _GAP)
+    found = search(respond, thrifty.at[1:].divide(stretch), k, _GAP)[0]
     return Bounds(found.plan, jnp.where(stretch <= 1 + _ROUNDING, found.upper, jnp.nan))
 
 
 def exactly(weights: Array, rate: Array) -> tuple[Array, Array]:
-    """The means stay as they are, since a pass takes as long as reading them."""
+    """Normalised weights and the rate in float64. Wider means would slow every pass down."""
     weights = weights.astype(jnp.float64)
     return weights / weights.sum(), rate.astype(jnp.float64)
 
@@ -160,6 +158,6 @@ def slater_margin(means: Array, weights: Array, rate: Array) -> Array:
     """δ = max over plans of min_k (1 − c_k/b_k)."""
 
     def solve(means: Array, weights: Array, rate: Array) -> Array:
-        return 1 - thriftiest_plan(means, *exactly(weights, rate))[1:].max()
+        return 1 - _thriftiest_plan(means, *exactly(weights, rate))[1:].max()
 
     return in_float64(solve, means, weights, rate)

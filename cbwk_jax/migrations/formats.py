@@ -1,7 +1,7 @@
-"""Older formats of sweeps and agents. `former_auto.py` and `former_learners.py` hold parts of them.
+"""Reading the older formats of sweeps and saved agents, with help from the `former_*` modules.
 
-The older ones describe a built-in part by its private classes and fields, so renaming one of those
-needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
+The oldest formats describe a built-in part by its private class and field names, so renaming one of
+those needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def described_by_class(contents: Mapping[str, Any]) -> dict[str, str]:
 
 
 def differences_by_class(stored: Mapping[str, str], contents: Mapping[str, Any]) -> list[str]:
-    """Of the settings alone. Formats 1 and 2 also hold hashes of the user's functions."""
+    """The settings that differ. Functions are skipped, as are their hashes in older files."""
     now = described_by_class(contents)
     functions = {key.removesuffix(" source") for key in stored if key.endswith(" source")}
     functions |= {key for key, text in now.items() if text == _FUNCTION}
@@ -119,7 +119,7 @@ def with_first_defaults(parts: Any) -> Any:
 
 
 def _check_early_labels(manifest: Manifest) -> None:
-    """Formats 1 and 2 have no checksum, but their labels repeat parts of the experiment."""
+    """Formats 1 and 2 have no checksum, so check the labels against the settings they repeat."""
     labels, experiment = manifest["labels"], manifest["experiment"]
     names = list(map(variant_name, labels["families"], labels["parameters"]))
     repeated = {
@@ -148,7 +148,7 @@ def _check_early_labels(manifest: Manifest) -> None:
 
 
 def sweep_manifest(stored: Manifest, hashed: Callable[[Any], str]) -> Manifest:
-    """Formats 1 to 3 with the entries of format 4. The `experiment` stays described by class."""
+    """Add format 4's entries to a manifest of formats 1 to 3. The `experiment` is left as it is."""
     engines = stored.get("engines") or dict.fromkeys(stored["labels"]["policies"], "scan")
     added = {"engines": engines, "programs": {}, "build": "", "id": hashed(stored["experiment"])}
     _check_early_labels(stored | added)
@@ -160,7 +160,7 @@ def sweep_batch(batch: Batch) -> Batch:
 
 
 def price_units(data: Any) -> np.ndarray:
-    """Each cost's scale over the reward's, for results from before they held their scales."""
+    """Each cost's scale over the reward's, for old results that hold only the ranges."""
     described = json.loads(data.attrs.get("experiment", "{}"))
     if "env" in data.coords and data.env.size == 1:
         described = described.get(data.env.item(), described)
@@ -171,9 +171,9 @@ def price_units(data: Any) -> np.ndarray:
 
 
 def command_policies(stored: Manifest, named: Callable[..., dict[str, Policy]]) -> Any:
-    """`cbwk run` once wrapped raw policies in `in_unit_ranges`, and a folder from then keeps them.
+    """The policies of `cbwk run`, which `named` makes with the given `units` or the command's own.
 
-    `named` makes the command's policies, and takes other `units`.
+    The command once wrapped raw policies in `in_unit_ranges`, and such a folder keeps doing so.
     """
     if "in_unit_ranges" not in stored.get("experiment", {}).values():
         return named()
@@ -182,7 +182,7 @@ def command_policies(stored: Manifest, named: Callable[..., dict[str, Policy]]) 
 
 
 def command_may_share_context(stored: Manifest) -> bool:
-    """`cbwk run` once gave every arm a block of features, and a folder from then keeps that."""
+    """`cbwk run` once gave each arm its own block of features. Such a folder keeps that layout."""
     return not stored or stored["experiment"].get("env.spec.shared_context") == "True"
 
 
@@ -240,7 +240,7 @@ def changed_learner(batches: list[Batch], named: Mapping[str, Policy]) -> str:
 
 
 def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
-    """`auto` once took a memory for its prices alone, where its oracle could not forget."""
+    """The policy with the first defaults, under which `auto` could forget in its prices alone."""
     policy, memory = with_first_defaults(policy), stored.get("policy.memory", "None")
     if isinstance(policy, Auto) and policy.memory is None and memory != "None":
         return dataclasses.replace(policy, memory=checks.number("memory", float(memory)))
@@ -274,7 +274,7 @@ def _agent_spec(header: dict[str, Any], arrays: Batch) -> dict[str, Any]:
 
 
 def _agent_account(old: dict[str, Any], top: float, open_arms: list[int]) -> dict[str, Any]:
-    """Only each arm's mean cost was kept, so it counts for ten costs at most."""
+    """Formats 1 to 3 kept only each arm's mean cost, which counts as at most ten observations."""
 
     def costs(arm: int, need: float, count: int) -> dict[str, Any]:
         mean, n = need * bool(count), min(count, 10)
@@ -288,7 +288,7 @@ def _agent_account(old: dict[str, Any], top: float, open_arms: list[int]) -> dic
 
 
 def _unlogged_choices(header: dict[str, Any], spec: Spec, now: float) -> Iterator[Event]:
-    """A log once gained a choice's line only with its whole outcome."""
+    """Events for the open choices, since the log once got a line only for a complete outcome."""
     for id, arm, probability, _, _, money, reward, cost, _, request in header["open"]:
         if request := bytes.fromhex(request):
             n, labels = len(request) - 2 * spec.n_actions, action_labels(spec)
@@ -301,7 +301,7 @@ def _unlogged_choices(header: dict[str, Any], spec: Spec, now: float) -> Iterato
 def upgraded_agent(
     header: dict[str, Any], arrays: Batch, hash: str
 ) -> tuple[dict[str, Any], Batch]:
-    """As format 4. Before format 3, the arrays and the open choices need the two steps below."""
+    """Upgrade to format 4. Formats 1 and 2 also need `agent_arrays` and `agent_open_choices`."""
     header, arrays = _as_format_3(header, arrays) if header["format"] < 3 else (header, arrays)
     config, spec, now = dict(header["config"]), _agent_spec(header, arrays), time.time()
     opening, encoder = header["accounts"]["opening"], config.pop("encoder")
@@ -334,7 +334,7 @@ def _under(prefix: str, arrays: Batch) -> list[np.ndarray]:
 
 
 def _state(arrays: Batch) -> list[np.ndarray]:
-    """By number, since a file has them in the order of their names, with 10 before 2."""
+    """The state's arrays in numerical order. A file sorts them by name, with 10 before 2."""
     return [arrays[f"state.{i}"] for i in range(len(_under("state.", arrays)))]
 
 
@@ -344,14 +344,14 @@ def _with_state(arrays: Batch, state: Any) -> Batch:
 
 
 def _former_parts(state: Any) -> list[Any]:
-    """One for each array of formats 1 to 4, in which least squares kept its root whole."""
+    """The state's parts, one for each array of formats 1 to 4, which stored a `Root` unsplit."""
     parts = jax.tree.leaves(former_state(state), lambda part: isinstance(part, LeastSquares))
     own = ([x.root, x.coefficients] if isinstance(x, LeastSquares) else [x] for x in parts)
     return [part for each in own for part in each]
 
 
 def agent_roots(arrays: Batch, state: Any) -> Batch:
-    """As format 5. Arrays that do not fit the `state` are left for the caller to refuse."""
+    """Upgrade to format 5. Arrays that do not fit the `state` are left for the caller to refuse."""
     stored, parts = _state(arrays), _former_parts(state)
     shapes = [np.shape(part.whole() if isinstance(part, Root) else part) for part in parts]
     if shapes != [x.shape for x in stored]:
@@ -361,7 +361,7 @@ def agent_roots(arrays: Batch, state: Any) -> Batch:
 
 
 def agent_beliefs(arrays: Batch, first: Any, spec: Spec) -> Batch:
-    """As format 6, given the state before round 0. Again, arrays that do not fit are left."""
+    """Upgrade to format 6, given the state before round 0. Arrays that do not fit are left."""
     stored, (leaves, tree) = _state(arrays), jax.tree.flatten(former_state(first))
     if [x.shape for x in leaves] != [x.shape for x in stored]:
         return arrays
@@ -369,7 +369,7 @@ def agent_beliefs(arrays: Batch, first: Any, spec: Spec) -> Batch:
 
 
 def agent_learners(arrays: Batch, first: Any) -> Batch:
-    """As format 8, likewise."""
+    """Upgrade to format 8, in the manner of `agent_beliefs`."""
     stored, (leaves, tree) = _state(arrays), jax.tree.flatten(without_newer_parts(first))
     if [x.shape for x in leaves] != [x.shape for x in stored]:
         return arrays
@@ -378,7 +378,7 @@ def agent_learners(arrays: Batch, first: Any) -> Batch:
 
 
 def agent_grades(arrays: Batch, own: Batch, first: Any) -> Batch:
-    """As format 9, likewise. `own` are the arrays of the agent that is being loaded."""
+    """Upgrade to format 9, in the same manner. `own` has the arrays of the agent being loaded."""
     stored = _state(arrays)
     leaves, tree = jax.tree.flatten(former_accounts.without_newer_parts(first))
     if [x.shape for x in leaves] != [x.shape for x in stored]:
@@ -391,8 +391,8 @@ def agent_grades(arrays: Batch, own: Batch, first: Any) -> Batch:
 
 
 def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:
-    """The arrays by number. `own` and `state` are those of the agent that is being loaded."""
-    if len(_under("state", arrays)) > len(_former_parts(state)):  # `resolving` kept what remained
+    """Rename the arrays by number. `own` and `state` belong to the agent that is being loaded."""
+    if len(_under("state", arrays)) > len(_former_parts(state)):  # `resolving` kept `remaining`
         stems = {name.partition(".rules")[0] for name in arrays if ".rules" in name}
         arrays = {k: x for k, x in arrays.items() if k not in {f"{s}.remaining" for s in stems}}
     groups = ("budgets", "change", "request", "moment", "decision", "state")
@@ -401,7 +401,7 @@ def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:
 
 
 def _sample_leaves(choice: Any, old: Batch, horizon: int, n_arms: int) -> list[Any]:
-    """A pending sample's features, arm, weight and memo, from the note that a choice had left."""
+    """A pending sample's features, arm, weight and memo, from the choice's stored `note`."""
     note, round = _under("letter.note", old), min(old["letter.moment.round"], horizon - 1)
     if "letter.note[0].round" in old:  # a policy with only `update`: an observation and a decision
         arm, end = min(choice.arm, n_arms - 1), round + old["letter.moment.rounds_left"]
@@ -412,7 +412,7 @@ def _sample_leaves(choice: Any, old: Batch, horizon: int, n_arms: int) -> list[A
 
 
 def _move_waiting_rule(rounds: Any, choice: Any, old: Batch) -> None:
-    """A user's pacing rule once waited for whole outcomes, so it has yet to hear of this round."""
+    """Advance a user's pacing rule by this choice's round. It once waited for the whole outcome."""
     compiled, seen = rounds.compiled, "letter.note[1][0]"
     buffers = compiled.request, compiled.moment, compiled.decision
     kept = [buffer.memory.tobytes() for buffer in buffers]
@@ -431,12 +431,12 @@ def _move_waiting_rule(rounds: Any, choice: Any, old: Batch) -> None:
 
 
 def agent_open_choices(rounds: Any, arrays: Batch) -> None:
-    """Turn the bytes that each open choice had left, its "letter", into its pending sample."""
+    """Turn each open choice's stored bytes, which were named "letter", into its pending sample."""
     letter = PackedBuffer([x for name, x in arrays.items() if name.startswith("letter")])
     names, sample = [name for name in arrays if name.startswith("letter")], rounds.compiled.sample
     had_waited = "letter.note[1][0].round" in names
     for account in rounds.accounts.each if had_waited and not rounds.latest else ():
-        account.pending.correction = 0  # it got each cost in full
+        account.pending.correction = 0  # the pacing rule was given no estimates to correct
     for choice in (choice for choice in rounds.open.values() if choice.sample):
         letter.memory[:] = choice.sample
         old = dict(zip(names, letter.arrays, strict=True))

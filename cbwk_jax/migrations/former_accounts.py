@@ -1,4 +1,4 @@
-"""Agent formats up to 8, from before sampled grades, counts by arm and the checks of the clock."""
+"""Agent formats up to 8, which lack sampled grades, counts by arm and the checks of the clock."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ARM, _OPENING, _TIME, _REWARD = 1, 4, 7, 8  # places in a stored choice, which 
 
 
 def _tally(header: dict[str, Any]) -> dict[str, Any]:
-    """Only an agent with constraints had one. The others begin to count now."""
+    """The period's totals. Only an agent with constraints stored them; others count from here."""
     old, accounts = header.get("tally"), header["accounts"]
     waiting = (
         x for x in header["open"] if x[_REWARD] is None and x[_ARM] < header["spec"]["n_arms"]
@@ -31,7 +31,7 @@ def _tally(header: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_header(header: dict[str, Any]) -> dict[str, Any]:
-    """As format 9. Spending and rewards by arm count from now on."""
+    """Upgrade to format 9. Spending and rewards by arm count from the time of loading."""
     config, accounts, counts = header["config"], header["accounts"], header["counts"]
     shares = (int(amount * _UNITS) // config["periods"] for amount in config["budgets"])
     each = [
@@ -52,7 +52,7 @@ def upgraded_header(header: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_off_what_was_stopped(rounds: Any) -> None:
-    """Carry-over once kept the savings of a budget that was 0 or infinite."""
+    """Drop the savings that carry-over once kept for a budget of 0 or infinity."""
     config = rounds.config
     for k, account in enumerate(rounds.accounts.each if config.carry_over else ()):
         is_stopped = not account.granted and (config.every or config.periods > 1)
@@ -79,7 +79,7 @@ def without_newer_parts(state: Any) -> Any:
 
 
 def with_newer_parts(old: Any, first: Any) -> Any:
-    """Every reward that `auto` no longer awaited counts as heard."""
+    """Upgrade a state to format 9. Each reward that `auto` was not awaiting counts as received."""
 
     def upgraded(new: Any, old: Any) -> Any:
         if isinstance(old, AutoState):

@@ -15,11 +15,11 @@ from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto.rule import AutoState
 from cbwk_jax.types import Spec
 
-_CERTAIN = 1e9  # how much likelier the one model of that time is made than each other
+_CERTAIN = 1e9  # the odds given to the former single model against each of the newer ones
 
 
 class FormerBelief(NamedTuple):
-    """One linear model with an offset for each arm. Values were not counted from the low end."""
+    """One linear model with an offset for each arm. Values counted from 0, not from the low end."""
 
     mean: Any
     blocks: Any
@@ -66,7 +66,7 @@ def _has_changed(part: Any) -> bool:
 
 
 def former_state(state: Any) -> Any:
-    """A pytree with the shapes that this state had."""
+    """A pytree with the shapes that this state had in format 5."""
 
     def former(part: Any) -> Any:
         if isinstance(part, AutoState):
@@ -87,7 +87,7 @@ def former_state(state: Any) -> Any:
 
 
 def _fits(old: FormerBelief, new: Kalman, widening: np.ndarray) -> Kalman:
-    """The slopes on products, if there are any, start from their prior."""
+    """Give each new model the old fit. Slopes on products of features start from their prior."""
     d, whole = old.mean.shape[-1], np.zeros_like(new.root.whole())
     whole[...] = SLOPE * np.eye(whole.shape[-1])
     own = Root(old.blocks).whole()
@@ -99,7 +99,7 @@ def _fits(old: FormerBelief, new: Kalman, widening: np.ndarray) -> Kalman:
 
 
 def _belief(old: FormerBelief, new: Belief, spec: Spec) -> Belief:
-    """It predicts the same means. Each arm's mean outcome is moved so that its level stays."""
+    """A belief that predicts the old means. Each arm's mean outcome is shifted to achieve that."""
     is_cost, lows = new.noise.is_bounded_cost, np.asarray(spec.usual_ranges[:, 0] / spec.scales)
     low, d = lows[int(is_cost[0]) :][: len(is_cost), None], old.mean.shape[-1]
     variance, has_ends = old.noise(low), old.is_binary & old.counts.any()

@@ -23,7 +23,7 @@ from cbwk_jax.types import Spec
 
 
 def with_todays_beta(stored: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
-    """The `stored` description, where a `beta` of 0.3 stands for a default that is left so now."""
+    """The `stored` description, with the old default `beta` of 0.3 as None where `now` has None."""
     keys = (key for key in stored if key.endswith(".beta") and stored[key] == "0.3")
     return {**stored, **{key: "None" for key in keys if now.get(key) == "None"}}
 
@@ -66,7 +66,7 @@ def without_newer_parts(state: Any) -> Any:
 
 
 def with_newer_parts(old: Any, first: Any) -> Any:
-    """Most start as in the `first` state, and every belief keeps its doubt."""
+    """Upgrade a state to format 8. New fields start as in `first`; beliefs keep their variance."""
 
     def upgraded(new: Any, old: Any) -> Any:
         if isinstance(old, AutoState):

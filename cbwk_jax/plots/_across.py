@@ -34,7 +34,7 @@ def _growth_panel(data: xr.Dataset, of: str, ax: Axes | None) -> Axes:
     means = np.where(means > 0, means, np.nan)
     for i, (mean, low, high) in enumerate(zip(means, lows, highs, strict=True)):
         lines += ax.plot(horizons, mean, **style(i))
-        low = np.maximum(low, mean / 10)  # the axis has no room for 0
+        low = np.maximum(low, mean / 10)  # a logarithmic axis cannot show 0
         ax.fill_between(horizons, low, high, color=style(i)["color"], alpha=0.2, lw=0)
     start = np.nanmin([*(means / (horizons / horizons[0]) ** 0.5).flat, np.inf]) / 1.5
     if start == np.inf:
@@ -50,7 +50,7 @@ def _growth_panel(data: xr.Dataset, of: str, ax: Axes | None) -> Axes:
 
 
 def growth_panels(results: xr.Dataset, of: str = "regret", **labels: Any) -> list[Any]:
-    """A function that draws each environment and budget, or the one that `labels` name."""
+    """A drawing function for each environment and budget, or for those that `labels` name."""
     growing(results, of)
     data = picked(results, **{axis: x for axis, x in labels.items() if x is not None})
     axes = [axis for axis in ("env", "budget") if axis in data.dims]
@@ -67,7 +67,7 @@ def growth(
     env: str | None = None,
     ax: Axes | None = None,
 ) -> Any:
-    """A study's mean regret against the horizon, on logarithmic axes. Means up to 0 are left out.
+    """A study's mean regret against the horizon, on logarithmic axes. Means ≤ 0 are left out.
 
     Args:
         of: `"regret"`, or `"violation"` for each trial's greatest violation of a constraint.
@@ -86,7 +86,7 @@ def growth(
 
 
 def _fixed_arms(data: xr.Dataset, ax: Axes) -> tuple[list[Any], list[str]]:
-    """What each arm would spend and earn in all the rounds, whatever the budget."""
+    """Mark what each arm would spend and earn if played in every round, whatever the budget."""
     horizon = data["round"].values[-1]
     spent, earned = horizon * data.arm_cost.values, horizon * data.arm_reward.values
     real = np.flatnonzero((spent != 0) | (earned != 0))
@@ -100,7 +100,7 @@ def _fixed_arms(data: xr.Dataset, ax: Axes) -> tuple[list[Any], list[str]]:
 
 
 def _keeps_to_one_arm(own: xr.Dataset) -> bool:
-    """A line from one arm to the next would show what only a mix of them earns."""
+    """Such a policy is drawn in steps, since a line between two arms would show a mix of them."""
     return own.policy.item().startswith("best_arm") or bool(((own.pulls > 0).sum("arm") <= 1).all())
 
 

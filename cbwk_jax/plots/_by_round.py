@@ -62,7 +62,7 @@ def reward(
     return _curves(data, "curve_reward", "cumulative reward", ax)
 
 
-def share_used(data: xr.Dataset) -> xr.DataArray:
+def _share_used(data: xr.Dataset) -> xr.DataArray:
     """u = max(t/T, spent/B): how much of the time, or of the most spent budget, is gone."""
     spent = (data.curve_spent / data.amount.where(data.amount > 0)).fillna(0)
     spent = spent.max("resource") if "resource" in spent.dims else spent
@@ -95,7 +95,7 @@ def regret(
     if data.get("changing") == 1 or "violation" in data:
         return _curves(data, "curve_regret", "regret against the benchmark's path", ax)
     value = data.fluid_value.where(data.finite).mean("trial")
-    ahead = share_used(data) - data["round"] / data["round"][-1]
+    ahead = _share_used(data) - data["round"] / data["round"][-1]
     data = data.assign(curve_regret=data.curve_regret + ahead * value)
     return _curves(data, "curve_regret", "regret on time and budget used", ax)
 
@@ -133,14 +133,14 @@ def violation(
 
 
 def _price_units(data: xr.Dataset) -> list[float]:
-    """What a price is multiplied by when it is reported as a queue, raw or `in_unit_ranges`."""
+    """The factors that turn a price into a reported queue: 1, or those of `in_unit_ranges`."""
     if "cost_scale" in data:
         return [1.0, *np.ravel(data.cost_scale / data.reward_scale)]
     return [1.0, *formats.price_units(data)]
 
 
 def with_queues(data: xr.Dataset) -> np.ndarray:
-    """The places of the policies that keep a queue. The others report their prices as one."""
+    """The indices of the policies that keep a queue. The others report their prices as a queue."""
     queue = data.curve_queue
     differs = [
         abs(queue - unit * data.curve_prices) > 1e-4 * abs(queue) for unit in _price_units(data)
@@ -158,7 +158,7 @@ def queues(
     horizon: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One resource's virtual queue, for the policies that keep one. If none does, `prices`."""
+    """One resource's virtual queue for each policy that keeps one, or `prices` if none does."""
     data = picked(results, env=env, horizon=horizon, budget=budget, resource=resource)
     if not len(own := with_queues(data)):
         return prices(data, ax=ax)
@@ -174,7 +174,7 @@ def prices(
     horizon: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One resource's price, as reward for each unit of it. A queue's is Q/V."""
+    """One resource's price, in reward per unit. For a policy with a queue, the price is Q/V."""
     data = picked(results, env=env, horizon=horizon, budget=budget, resource=resource)
     return _curves(data, "curve_prices", f"price: {data.resource.item()}", ax)
 

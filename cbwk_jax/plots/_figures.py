@@ -24,12 +24,12 @@ _DASHES = ("-", "--", "-.", ":", (0, (4, 1, 1, 1, 1, 1)))
 _MARKERS = "os^Dv*PX<>hp"
 _PANEL, _MOST_COLUMNS = (4.0, 3.2), 3  # inches, and panels in a row
 _LINE = 36  # characters of a name
-_FEW, _SHORT = 6, 24  # so many names, of this length, fit inside the axes
-_OURS: weakref.WeakSet[Any] = weakref.WeakSet()  # figures of one plot, which may be resized
+_FEW, _SHORT = 6, 24  # up to this many names, of up to this length, fit inside the axes
+_OURS: weakref.WeakSet[Any] = weakref.WeakSet()  # figures that we made, and so may resize
 
 
 def style(i: int, spaced: bool = False) -> dict[str, Any]:
-    """The ith policy's. Markers that are `spaced` along a line start at a place of their own."""
+    """The ith policy's line style. `spaced` markers are staggered between policies."""
     dashes = _DASHES[(i + i // 10) % len(_DASHES)]  # a colour comes back with other dashes
     own = {"color": f"C{i % 10}", "linestyle": dashes, "linewidth": 1.3}
     own |= {"marker": _MARKERS[i % len(_MARKERS)], "markersize": 4.5}
@@ -51,7 +51,7 @@ def opened(ax: Axes | None, title: str) -> Axes:
 
 
 def _legend(owner: Any, handles: Sequence[Any], names: Sequence[str], **options: Any) -> Any:
-    """Names stay text: none is read as mathematics, or hidden for its leading underscore."""
+    """Show names literally, without reading $ as mathematics or hiding a leading underscore."""
     options = {
         "frameon": False,
         "fontsize": "small",
@@ -65,7 +65,7 @@ def _legend(owner: Any, handles: Sequence[Any], names: Sequence[str], **options:
 
 
 def _widest_legend(owner: Any, handles: Sequence[Any], names: Sequence[str], **options: Any) -> Any:
-    """With as many columns as fit under its owner."""
+    """A legend with as many columns as fit the width of its axes or figure."""
     for n_columns in range(min(len(names), 6), 1, -1):
         legend = _legend(owner, handles, names, ncols=n_columns, **options)
         if legend.get_window_extent().width < 0.98 * owner.bbox.width:
@@ -75,7 +75,7 @@ def _widest_legend(owner: Any, handles: Sequence[Any], names: Sequence[str], **o
 
 
 def legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], below: bool = False) -> None:
-    """A figure of our own grows to hold a legend that would cover the plot."""
+    """Add a legend. If it would cover the plot and we made the figure, the figure grows for it."""
     texts = list(map(wrapped, names))
     if below:
         _widest_legend(ax, handles, texts, loc="upper center", bbox_to_anchor=(0.5, -0.2))
@@ -86,7 +86,7 @@ def legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], below: bool =
 
 
 def _make_room(figure: Any, axes: Sequence[Axes], n_rows: int) -> None:
-    """Grow for long labels down the side, and for one legend under all the panels."""
+    """Enlarge the figure for long labels on the y axis, and for one legend under all panels."""
     (width, height), dpi = figure.get_size_inches(), figure.dpi
     boxes = [[text.get_window_extent() for text in ax.get_yticklabels()] for ax in axes]
     widest = max((box.width for own in boxes for box in own), default=0) / dpi
@@ -128,7 +128,7 @@ def save(plot: Any, path: str | os.PathLike[str]) -> None:
 
     Args:
         plot: What any plot returns, or a figure.
-        path: The file. One that is there is replaced only once the new one is whole.
+        path: The file. An existing one is replaced only once the new one is complete.
     """
     import matplotlib
 

@@ -16,7 +16,7 @@ _ROUNDING = 0.02
 
 
 def _nearest_budget(results: xr.Dataset, amounts: Any) -> int | None:
-    """The place of the budget that these numbers round, if any."""
+    """The index of the budget that these amounts approximate, if any."""
     if isinstance(amounts, str) or amounts is None or "horizon" in results.amount.dims:
         return None
     known = results.amount.values.reshape(results.sizes["budget"], -1)
@@ -41,7 +41,7 @@ def _pick(results: xr.Dataset, axis: str, label: Any) -> xr.Dataset:
 
 
 def _own_axes(results: xr.Dataset) -> xr.Dataset:
-    """A study pads each cell with the rounds, arms and resources of the others."""
+    """Drop the labels with which a study pads a cell to match the other cells."""
     telling = {"round": "curve_reward", "arm": "pulls", "resource": "amount", "constraint": "met"}
     for axis, name in telling.items():
         if axis in results.dims and name in results and "horizon" in results.coords:
@@ -52,7 +52,7 @@ def _own_axes(results: xr.Dataset) -> xr.Dataset:
 
 
 def picked(results: xr.Dataset, **labels: Any) -> xr.Dataset:
-    """With one of each axis that is named, and always with an axis of policies."""
+    """Select one label on each named axis. The result always has an axis of policies."""
     for axis in ("env", "horizon", "budget", "resource", "constraint"):
         results = _own_axes(results)
         if axis in labels and axis in results.dims:
@@ -69,7 +69,10 @@ def misses(data: xr.Dataset) -> np.ndarray:
 
 
 def _marks(data: xr.Dataset) -> dict[str, str]:
-    """They name the budgets, so that panels for different ones can share a legend."""
+    """A legend suffix for each policy that misses its constraints, which names the budgets.
+
+    The suffix is the same in every panel, so that panels for different budgets can share a legend.
+    """
     if "policy" not in data.dims or not (is_marked := misses(data)).any():
         return {}
     fault = "misses constraints" if "violation" in data else "overspends"
@@ -84,7 +87,7 @@ def _marks(data: xr.Dataset) -> dict[str, str]:
 
 
 def policy_names(data: xr.Dataset) -> list[str]:
-    """For a legend of rewards, costs or regrets, where ignoring a constraint looks like a lead."""
+    """Names for a legend. They mark missed constraints, which would otherwise look like a lead."""
     marks = data.attrs.get("marks") or _marks(data)
     return [f"{name}{marks.get(name, '')}" for name in data.policy.values]
 

@@ -1,4 +1,4 @@
-"""Whether what is stored is what a call describes: by its settings, and by its trace's hash."""
+"""Comparing a stored sweep or agent with a call: by its settings, and by the library's build."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cbwk_jax.core.program_hashes import digest
 
 
 def are_equal(first: str | None, second: str | None) -> bool:
-    """Two descriptions. NumPy 2.3 began to spell a float32 of 1000000.0 as 1e+06."""
+    """Compare two described values. NumPy spells 1000000.0 as 1e+06 in some versions only."""
 
     def respelled(text: str | None) -> str | None:
         if text is None or not re.fullmatch(r"[-+\d.e, \[\]]+", text):
@@ -24,7 +24,7 @@ def are_equal(first: str | None, second: str | None) -> bool:
 
 
 def differences(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """In words. An option that is newer than the stored description may be left at its default."""
+    """A phrase for each changed setting. An option that `stored` lacks may be at its default."""
     return [
         f"{key} was {stored.get(key, 'unset')} and is now {now.get(key, 'unset')}"
         for key in {**stored, **now}
@@ -35,7 +35,7 @@ def differences(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 @functools.cache
 def build() -> str:
-    """A hash of the libraries behind a trace. Within one build, another trace means an edit."""
+    """A hash of this package and the versions of JAX and optax, all of which shape a trace."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     versions = [importlib.metadata.version(name).encode() for name in ("jax", "optax")]
     return digest(b"".join(sources + versions))

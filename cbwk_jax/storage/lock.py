@@ -1,4 +1,4 @@
-"""Being a folder's one writer, in a way that a killed job cannot hold on to."""
+"""The lock that gives a folder one writer at a time. A killed job does not keep it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def busy(folder: Path) -> RuntimeError:
 
 
 def _acquire(folder: Path) -> Any:
-    """The system frees `flock` when its process dies. A lease lapses unless it is renewed."""
+    """Take `flock`, which ends with its process, or else a lease, which lapses unless renewed."""
     import filelock
 
     try:
@@ -31,7 +31,7 @@ def _acquire(folder: Path) -> Any:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[Callable[[], None]]:
-    """It gives a function to call before each write, since a suspended job can lose its lease."""
+    """Yields a check to call before each write, because a suspended job can lose its lease."""
 
     def check() -> None:
         if getattr(lock, "compromise", None):

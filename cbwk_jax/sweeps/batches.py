@@ -26,15 +26,15 @@ from cbwk_jax.sweeps.reducing import play_reduced
 
 # The scan's blocks are sized to the device, so this many rounds of one take a few seconds.
 _BLOCK_ROUNDS = 2**14
-_MOST_BLOCKS = {True: 16, False: 1}  # on a CPU or not; this bounds the curves held at once
-# The kernel touches this many bytes in a few seconds. Few runs would leave its lanes empty.
+_MOST_BLOCKS = {True: 16, False: 1}  # by whether on a CPU; bounds the curves in memory
+# The kernel touches this many bytes in a few seconds. Too few runs would leave SIMD lanes idle.
 _KERNEL_BYTES, _KERNEL_RUNS = 2**36, (256, 8192)
 
 
 def runners_of(
     variants: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engines: dict[str, str]
 ) -> list[Runner]:
-    """One for each group of variants that run as one call, on the engine named for its first."""
+    """A runner for each group of variants that share a `vmap`, on its first variant's engine."""
     runners = []
     for members, policy in stack_alike(variants):
         rules = job.rules(stop, stacked=len(members) > 1)
@@ -44,7 +44,7 @@ def runners_of(
 
 @dataclass(frozen=True)
 class Entry:
-    """Policies that play as one call; or a tuned one, with a runner for each budget."""
+    """One runner for policies that share a `vmap`, or one for each budget of a tuned policy."""
 
     runners: list[Runner]
     is_tuned: bool = False
@@ -65,7 +65,7 @@ class Entry:
 
 
 def _joined(parts: list[Batch], axis: int) -> Batch:
-    """A policy gets NaN for a value that only others record."""
+    """Concatenate the parts. A policy gets NaN for a value that only other policies record."""
     joined = {}
     for name, like in {name: x for part in parts for name, x in part.items()}.items():
         if len({part[name].shape[2:] for part in parts if name in part}) > 1:
@@ -84,7 +84,7 @@ def _joined(parts: list[Batch], axis: int) -> Batch:
 def _tuned_entry(
     chosen: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engine: str
 ) -> Entry:
-    """A stored sweep names one engine for a policy, so its budgets share one."""
+    """A manifest names one engine for a policy, so all budgets use the scan if any does."""
     one, rules = replace(job, budgets=job.budgets[:1]), job.rules(stop)
     runners = [choose_runner(engine, one, point.policy, rules, devices) for point in chosen]
     if len({runner.engine for runner in runners}) > 1:
@@ -112,7 +112,7 @@ def entries_of(
 
 
 def default_batch_size(job: Job, runners: list[Runner], devices: tuple[Any, ...]) -> int:
-    """Trials per batch. It depends on no clock and no number of threads, so a resume repeats it."""
+    """Trials per batch. No timing or thread count enters, so that a resume gets the same size."""
     runs = [runner.n_variants * len(job.budgets) for runner in runners]
     if all(runner.stages for runner in runners):
         touched = sum(n * runner.bytes_per_trial for n, runner in zip(runs, runners, strict=True))

@@ -1,4 +1,4 @@
-"""From a sweep for each environment and horizon, to one set of labelled results."""
+"""Joining a study's cells, each a sweep of one environment and horizon, into one dataset."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ if TYPE_CHECKING:
 
 Cell = tuple[str, int]  # an environment's name, and a horizon
 _NOT_PLAYED: dict[str, Any] = {"finite": False, "played": False, "rounds": 0}
-_LISTED = ("engine", "versions", "device")
 
 
 def _by_name(sweep: xr.Dataset, budgets: Mapping[str, int]) -> xr.Dataset:
-    """`budgets` gives each name's place. Two may share one, where their amounts are equal."""
+    """Label the budget axis by name. `budgets` has each name's index, which equal amounts share."""
     named = sweep.isel(budget=list(budgets.values())).assign_coords(budget=list(budgets))
     return named.assign(played=("trial", np.ones(sweep.sizes["trial"], bool)))
 
@@ -27,7 +26,7 @@ def _attributes(cells: Mapping[Cell, xr.Dataset]) -> dict[str, Any]:
     each = [cell.attrs for cell in cells.values()]
     attrs = {key: each[0][key] for key in ("seed", "stop", "random_stream", "note")}
     attrs |= {key: each[0][key] for key in ("periods", "carry_over", "minimize") if key in each[0]}
-    for key in _LISTED:
+    for key in ("engine", "versions", "device"):
         attrs[key] = "; ".join(dict.fromkeys(own[key] for own in each))
     experiments = {env: json.loads(cell.experiment) for (env, _), cell in cells.items()}
     shared = {

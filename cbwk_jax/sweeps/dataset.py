@@ -1,4 +1,4 @@
-"""What a batch holds, and from batches to labelled results."""
+"""The arrays of a batch, and assembling batches into labelled results."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _averaged_dims(named: dict[str, Any]) -> dict[str, tuple[str, ...]]:
 
 
 def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int, ...]]:
-    """What every batch of a sweep holds."""
+    """The shapes of the arrays that every batch of this sweep must hold."""
     named = manifest["labels"]
     sizes = {dim: len(named[f"{dim}s"]) for dim in ("budget", "round", "resource", "arm")}
     sizes |= {"policy": len(named["policies"]), "trial": n_trials}
@@ -94,7 +94,7 @@ def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int
 
 
 class _WideInteger(float):
-    """netCDF 3 has no integer from 2³¹. This goes there as a float, and still serves as a seed."""
+    """An integer that is saved as a float, since netCDF 3 stops at 2³¹. It works as a seed."""
 
     def __index__(self) -> int:
         return int(float(self))
@@ -111,13 +111,13 @@ def _for_netcdf(value: Any) -> Any:
 
 
 def _coordinate(values: list[Any]) -> list[Any]:
-    """A grid's parameter for each policy. Those without it get NaN, or no text."""
+    """A grid parameter's value for each policy. Policies without it get NaN, or empty text."""
     if any(isinstance(value, str) for value in values):
         return ["" if value is None else str(value) for value in values]
     return [np.nan if value is None else _for_netcdf(value) for value in values]
 
 
-def engine_label(engines: dict[str, str]) -> str:
+def _engine_label(engines: dict[str, str]) -> str:
     """The engine's name, or each policy's where they differ."""
     used = set(engines.values())
     return used.pop() if len(used) == 1 else "; ".join(map(": ".join, engines.items()))
@@ -149,7 +149,7 @@ def _parameters(named: dict[str, Any]) -> dict[str, Any]:
 
 
 def _arm_names(names: list[str]) -> list[str]:
-    """A real arm may be named as the null arm is, which then gets more brackets."""
+    """If a real arm has the null arm's name, the null arm gets more brackets."""
     *others, last = names
     while last in others:
         last = f"({last})"
@@ -184,7 +184,7 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         data["regret"] = ((*runs, "trial"), regret)
     if "changing" in batches[0]:
         data["changing"] = ((), 1.0)
-    if scales := manifest["labels"].get("scales"):
+    if scales := named.get("scales"):
         data |= {"reward_scale": ((), scales[0]), "cost_scale": ("resource", scales[1:])}
     if (means := batches[0].get("arm_means")) is not None:
         data |= {
@@ -226,7 +226,7 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
         "n_trials_wanted": manifest["n_trials"],
         "note": named["note"],
         "format": manifest["format"],
-        "engine": engine_label(manifest["engines"]),
+        "engine": _engine_label(manifest["engines"]),
         "versions": "; ".join(dict.fromkeys(each["versions"] for each in made_by)),
         "device": "; ".join(dict.fromkeys(each["device"] for each in made_by)),
         "experiment": json.dumps(experiment),

@@ -47,7 +47,7 @@ def _policy_program(job: Job, policy: Policy, stop: str) -> str:
 
 
 def _means_program(job: Job, kind: str) -> str:
-    """What the benchmark is solved from."""
+    """The hash of the trace of the means that the benchmark is solved from."""
     draws = Draws(job.seed, job.seed, job.seed)
     return traced_hash(BenchmarkSpec(kind, job.horizon).table, job.env, draws)
 
@@ -109,7 +109,7 @@ class Experiment:
         return programs
 
     def edits(self, earlier: Manifest, programs: dict[str, str]) -> list[str]:
-        """Another build traces the same code otherwise, so then only a replay can tell."""
+        """The traces that the user's edits changed. After an upgrade only a replay can tell."""
         if earlier["build"] != identity.build() or not self.has_users_code:
             return []
         return [

@@ -16,9 +16,9 @@ from cbwk_jax.types import Policy
 
 @dataclass(frozen=True)
 class Variant:
-    """One policy of a sweep: its `family` is the name that the user gave it or its grid.
+    """One policy of a sweep. Its `family` is the name that the user gave to it or to its grid.
 
-    A tuned one stands for all the points of its `tuning`, and its `policy` is only the first.
+    A tuned variant may play any point of its `tuning`, and `policy` is only the first of those.
     """
 
     family: str
@@ -28,7 +28,7 @@ class Variant:
 
     @property
     def candidates(self) -> list[Variant]:
-        """Every policy that it may play."""
+        """Every policy that this variant may play."""
         if self.tuning is None:
             return [self]
         return [Variant(self.family, *point) for point in self.tuning.grid.points]
@@ -50,7 +50,7 @@ class Tuning:
 
 
 def grid(make: Callable[..., Policy], /, **values: Any) -> Grid:
-    """Every combination of the values, to stand in a `sweep` in place of one policy.
+    """A policy for every combination of the values. Pass it to `sweep` in place of one policy.
 
     Combinations that differ only in numbers run in one `vmap`, and compile once. In the result
     each is a policy, and each parameter a coordinate along `policy`.
@@ -96,7 +96,7 @@ def candidates(variants: list[Variant]) -> list[Variant]:
 
 
 def stack_alike(variants: list[Variant]) -> list[tuple[list[Variant], Policy]]:
-    """Runs of a grid's variants that differ only in their leaves, with the leaves stacked."""
+    """Group adjacent variants of a grid that differ only in their leaves, and stack the leaves."""
 
     def form(variant: Variant) -> Any:
         leaves, structure = jax.tree.flatten(variant.policy)

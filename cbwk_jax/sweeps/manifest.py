@@ -21,7 +21,7 @@ def hashed(contents: Any) -> str:
 
 
 def _checksum(manifest: Manifest) -> str:
-    """The note labels no number, so its owner may reword it."""
+    """The checksum leaves out the note, so that the user may reword it."""
     return hashed(manifest | {"labels": manifest["labels"] | {"note": ""}})
 
 
@@ -42,7 +42,7 @@ def _checked(stored: Manifest) -> Manifest:
 
 
 def read(folder: Path) -> Manifest:
-    """Any format, with the entries of the newest."""
+    """Read a manifest of any format, and give it the entries of the newest."""
     path = folder / NAME
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no sweep: it has no {NAME}")
@@ -65,7 +65,7 @@ def refuse_other_files(folder: Path) -> None:
 
 
 def earlier(folder: Path) -> Manifest:
-    """The stored manifest, or nothing. It refuses a folder that holds anything else."""
+    """The stored manifest, or {} for a new or empty folder. Any other folder is refused."""
     if (folder / NAME).exists():
         return read(folder)
     refuse_other_files(folder)
@@ -73,7 +73,7 @@ def earlier(folder: Path) -> Manifest:
 
 
 def extended(earlier: Manifest, wanted: Manifest) -> Manifest:
-    """Asking for no more trials than before changes neither their number nor the note."""
+    """The manifest to store. The number of trials and the note change only if trials are added."""
     if earlier and earlier["n_trials"] >= wanted["n_trials"]:
         return wanted | {key: earlier[key] for key in ("n_trials", "labels")}
     return wanted

@@ -1,4 +1,4 @@
-"""What is kept of a batch: totals for each trial, and of curves only sums over the finite trials.
+"""Reducing a batch to each trial's totals, and the curves' sums over the finite trials.
 
 A GPU takes those sums itself, since a batch's curves are too large to copy and gather.
 """
@@ -79,7 +79,7 @@ def _centred_sums(values: Array, counted: Array) -> tuple[Array, ...]:
 def on_one_device(
     outcome: Outcome, trials: Array, is_wanted: Array, given: Given, horizon: int
 ) -> tuple[Any, Any]:
-    """What to keep of each trial, and what this device adds to the rest."""
+    """The totals of this device's trials, and its share of the sums and the reference curves."""
     series = _averaged(outcome, (jax.tree.map(lambda x: x[:, trials], given[0]), given[1]), horizon)
     sums = {name: _centred_sums(x, outcome.finite & is_wanted) for name, x in series.items()}
     slots = jnp.clip(jnp.arange(REFERENCE_TRIALS) - trials[0], 0, len(trials) - 1)

@@ -1,4 +1,4 @@
-"""Running a sweep: first its checks, which change nothing, and then the missing trials."""
+"""Running a sweep: first the checks, which write nothing, and then the missing trials."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _ADVICE = "Read it with `load` or `cbwk report`, or run the sweep in a new folde
 
 @dataclass(frozen=True)
 class Options:
-    """As `sweep` describes them."""
+    """The options of `sweep` that are no part of the `Job`."""
 
     stop: str
     regret: bool | str
@@ -58,7 +58,7 @@ class Options:
 
 
 class SweepRunner:
-    """Making one raises ValueError for bad arguments, or if the folder holds another experiment."""
+    """The constructor raises ValueError for bad arguments, or a folder that it cannot resume."""
 
     def __init__(
         self, job: Job, variants: list[Variant], budgets: Any, folder: Path | None, options: Options
@@ -94,7 +94,7 @@ class SweepRunner:
             self.stored = sweep_folder.read_batches(folder, self.earlier)
             self._check_stored(folder, experiment.has_users_code)
         elif not any(variant.tuning for variant in variants):
-            _ = self._plan  # an engine's refusal, or a lack of memory, is known at once
+            _ = self._plan  # report an engine's refusal or a lack of memory at once
 
     @property
     def done(self) -> list[Batch]:
@@ -106,7 +106,7 @@ class SweepRunner:
 
     @property
     def _kept_from(self) -> int:
-        """Trials from this one on are in a stored batch that runs past those asked for."""
+        """The first trial of a stored batch that reaches past `n_trials`, or else `n_trials`."""
         later = self.stored[len(self.done) :]
         return later[0]["trials"][0] if later else self.job.n_trials
 
@@ -139,7 +139,7 @@ class SweepRunner:
             self.wanted["labels"]["choices"] = choices
         kept = self.earlier.get("engines", {}) if engine == "auto" else {}
         asked = {variant.name: kept.get(variant.name, engine) for variant in self.variants}
-        if not placing.on_cpu(where):  # a batch's size picks the layout, and is the scan's
+        if not placing.on_cpu(where):  # the GPU layout depends on the scan's batch size
             job = replace(
                 job, n_trials=self._entries(job, choices, dict.fromkeys(asked, "scan"))[1]
             )
@@ -156,7 +156,7 @@ class SweepRunner:
         return batches.play_batch(job, self._plan[0], start, end, self.options.benchmark)
 
     def _replayed_difference(self, has_users_code: bool) -> str:
-        """Equal traces settle it, unless the user's code may hide something, as in a callback."""
+        """Equal traces need no replay, except that a user's callback can change unseen."""
         is_same = self.earlier["programs"] == self.wanted["programs"]
         if not self.stored or (is_same and not has_users_code):
             return ""
@@ -177,7 +177,7 @@ class SweepRunner:
         named = {variant.name: variant.policy for variant in self.variants}
         fault = formats.changed_learner(self.stored, named)
         fault = fault or self._replayed_difference(has_users_code)
-        # With no code of the user's in it, a release made the change, and the folder still opens.
+        # If all parts are built in, a release made the change, and a finished sweep is returned.
         if fault and (self._missing or has_users_code):
             raise ValueError(f"{folder} {fault}. {_ADVICE}")
         if fault:
@@ -237,7 +237,7 @@ def _check_memory(job: Job, n_policies: int, batch_size: int, devices: tuple[Any
 
 
 def _check_processes_agree(wanted: Manifest, batch_size: int, stored: list[Batch]) -> None:
-    """Otherwise they would play different trials. No process writes until all have agreed."""
+    """Processes that disagree would play different trials, so none writes until all agree."""
     call = [wanted[key] for key in ("n_trials", "labels", "experiment", "engines")]
     plan = f"{call} {batch_size} {[batch['trials'].tolist() for batch in stored]}"
     multihost_utils.assert_equal(

@@ -1,7 +1,7 @@
 """Whether stored trials come out the same when they are played again.
 
-Rounding may flip a near tie, and that run then goes its own way. How often is measured, by
-playing the trials once more in a world that differs only in its last bits.
+Rounding may flip a near tie, after which the run diverges. To measure how often that happens, the
+trials are played once more in a world whose numbers differ only in their last bits.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ _SIGMAS = 3.0
 
 
 def _records(batches: list[Batch], has_curves: bool) -> np.ndarray:
-    """`[policy, budget, trial, point, series]`. Without curves, the one point is the end."""
+    """`[policy, budget, trial, point, series]`. Without curves, the only point is the end."""
     if has_curves:
         return np.concatenate([batch["reference"] for batch in batches], axis=2)
     ends = [np.concatenate([b["reward"][..., None], b["spent"]], axis=3) for b in batches]
     return np.concatenate(ends, axis=2)[..., None, :]
 
 
-def _share_parted(first: np.ndarray, second: np.ndarray, n_totals: int) -> np.ndarray:
-    """`[policy, budget, point]`: the share of trials that have differed by then."""
+def _share_diverged(first: np.ndarray, second: np.ndarray, n_totals: int) -> np.ndarray:
+    """`[policy, budget, point]`: the share of trials that have diverged by each point."""
     size = np.nan_to_num(abs(first)).max(axis=2, keepdims=True)
     is_total = np.arange(first.shape[-1]) < n_totals
     slack = np.where(is_total, _TOTALS * size, _PRICES * size.max(axis=3, keepdims=True))
@@ -62,9 +62,10 @@ def difference(
     labels: dict[str, Any],
     is_suspect: bool,
 ) -> str:
-    """What the first stored trials do otherwise now, in words, if anything.
+    """Describe how the first stored trials differ when they are replayed, or return "".
 
-    `job.n_trials` is the size of a batch. If `is_suspect`, any difference beyond rounding counts.
+    `job.n_trials` is the size of a batch. More trials must diverge than rounding explains, by a
+    margin for chance. If `is_suspect`, there is no such margin.
     """
     first = int(stored[0]["trials"][0])
     stored = [
@@ -82,20 +83,21 @@ def difference(
 
     again, n_totals = played(job, int(trials[-1]) + 1), 1 + job.env.spec.n_resources
     was = _records(stored, has_curves)[:, :, : len(trials)]
-    parted = _share_parted(was, _records(again, has_curves)[:, :, trials], n_totals)
-    if parted.any():
+    diverged = _share_diverged(was, _records(again, has_curves)[:, :, trials], n_totals)
+    if diverged.any():
         now = again if trials[-1] + 1 == REFERENCE_TRIALS else played(job)
         plain, nudged = (_records(x, has_curves) for x in (now, played(_nudged(job))))
-        by_rounding = _share_parted(plain, nudged, n_totals)
+        by_rounding = _share_diverged(plain, nudged, n_totals)
         n, m = len(trials), REFERENCE_TRIALS
-        pooled = (n * parted + m * by_rounding) / (n + m)
+        pooled = (n * diverged + m * by_rounding) / (n + m)
         chance = _SIGMAS * np.sqrt(pooled * (1 - pooled) * (1 / n + 1 / m))
-        for policy, budget, point in np.argwhere(parted > by_rounding + chance * (not is_suspect)):
+        allowed = by_rounding if is_suspect else by_rounding + chance
+        for policy, budget, point in np.argwhere(diverged > allowed):
             rounds = labels["rounds"][reference_points(job.horizon)[point] if has_curves else -1]
             amounts = "/".join(f"{x:g}" for x in dict.fromkeys(labels["budgets"][budget]))
             return (
                 f"{labels['policies'][policy]!r} now plays otherwise: at budget {amounts}, "
-                f"{round(n * parted[policy, budget, point])} of {n} stored trials differ by "
+                f"{round(n * diverged[policy, budget, point])} of {n} stored trials differ by "
                 f"round {rounds}, which is more than rounding explains"
             )
     return _other_fluid_value(stored[0], again[0]) if "fluid_value" in stored[0] else ""

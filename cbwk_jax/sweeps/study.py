@@ -51,7 +51,7 @@ def study(
 ) -> xr.Dataset:
     """Play every policy in every environment, at every horizon and budget.
 
-    Each environment and horizon is a `sweep` with this seed, whose other arguments these are too.
+    Each environment and horizon is a `sweep` with the same seed. See `sweep` for other arguments.
 
     Args:
         envs: By name.
@@ -75,7 +75,7 @@ def study(
     folder = None if out is None else Path(out).expanduser()
     earlier = study_folder.earlier(folder) if folder else {}
     stored = study_folder.budget_places(earlier)
-    # What is added must be the same experiment as all that is there, asked for or not.
+    # Before adding a cell, check every stored one, so that a folder never mixes experiments.
     checked = asked if {*asked} <= {*stored} else list(dict.fromkeys([*stored, *asked]))
 
     runners, places = {}, {}
@@ -135,7 +135,7 @@ def _naming(cell: Cell) -> Iterator[None]:
 def _amounts(
     budgets: Mapping[str, Any], env: Environment, horizon: int
 ) -> tuple[np.ndarray, dict[str, int]]:
-    """The different budgets `[n, K]`, and each name's place among them."""
+    """The distinct budgets `[n, K]`, and each name's index among them."""
     spec = checks.kind("each env", env, Environment, "envs.linear()").spec
     k, rows = spec.n_resources, {}
     for name, rule in budgets.items():

@@ -21,14 +21,14 @@ Index = dict[str, Any]
 
 
 def cell_folder(folder: Path, cell: Cell) -> Path:
-    """The hash keeps apart names that differ only in case or in signs."""
+    """The hash keeps apart names that differ only in case or punctuation."""
     env, horizon = cell
     readable = re.sub("[^a-z0-9]+", "-", env.lower())[:40].strip("-")
     return folder / f"{readable or 'env'}-{hashlib.sha256(env.encode()).hexdigest()[:8]}-T{horizon}"
 
 
 def budget_places(index: Index) -> dict[Cell, dict[str, int]]:
-    """For each cell, where each named budget lies in its sweep."""
+    """For each cell, the index of each named budget in the cell's sweep."""
     return {(cell["env"], cell["horizon"]): cell["budgets"] for cell in index.get("cells", [])}
 
 
@@ -62,7 +62,7 @@ def read(folder: Path) -> Index:
 
 
 def earlier(folder: Path) -> Index:
-    """The stored index, or nothing. It refuses a folder that holds anything else."""
+    """The stored index, or {} for a new or empty folder. Any other folder is refused."""
     if (folder / NAME).exists():
         return read(folder)
     manifest.refuse_other_files(folder)

@@ -1,4 +1,4 @@
-"""`sweep` and `load`."""
+"""`sweep` and `load`, and the warnings about their results, which `study` gives too."""
 
 from __future__ import annotations
 
@@ -14,10 +14,6 @@ from cbwk_jax.sweeps import dataset, study_folder, sweep_folder
 from cbwk_jax.sweeps.grids import Grid, Tuning, expand
 from cbwk_jax.sweeps.runner import Options, SweepRunner, progress_bar
 from cbwk_jax.types import Constraint, Environment, Policy
-
-if TYPE_CHECKING:
-    import xarray as xr
-
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -72,16 +68,16 @@ def sweep(
     Args:
         env: As in `run_trials`, like `horizon`, `budgets`, `n_trials`, `seed`, `stop`, `devices`,
             `periods`, `carry_over`, `constraints` and `minimize`.
-        policies: By name. A `grid`, or a `tune` of one, may stand in place of a policy.
+        policies: By name. Each is a policy, a `grid` of policies, or a `tune` of a grid.
         out: A folder that keeps each finished batch. The same call resumes there, and a larger
             `n_trials` extends it. A different experiment raises ValueError and changes nothing.
-        regret: True measures it against `fluid_value`, which takes time where every trial has its
+        regret: True measures regret against `fluid_value`, which takes time if every trial has its
             own instance. `"hindsight"` measures it against `hindsight_value`, which is solved for
-            every trial. False leaves it out.
+            every trial. False leaves regret out.
         batch_size: Trials per batch. By default, a few seconds' worth that fill the devices.
         note: Text to keep with the results. The command's figures show it.
         progress: Whether to show a bar.
-        engine: As in `run_trials`, chosen for each policy. A stored sweep resumes on its own.
+        engine: As in `run_trials`, chosen for each policy. A stored sweep keeps its engines.
 
     Returns:
         `reward`, `regret`, `spent`, `rounds` and `finite` over (policy, budget, trial), and the
@@ -104,9 +100,10 @@ def sweep(
 
 
 def load(folder: str | os.PathLike[str]) -> xr.Dataset:
-    """The results that `sweep` or `study` stored in a folder.
+    """The results that `sweep` or `study` stored in a folder, in any storage format.
 
-    An unfinished one gives its finished trials, with a warning that says how many they are.
+    It warns if the run is unfinished, and returns the finished trials. It also warns if the folder
+    is too old to resume and the release that wrote it had a fault that may affect the results.
     """
     path = Path(folder).expanduser()
     is_study = (path / study_folder.NAME).exists()

@@ -44,7 +44,7 @@ def _damaged(path: Path, cause: object) -> ValueError:
 def _read_batch(path: Path, trials: list[int]) -> Batch:
     try:
         data = path.read_bytes()
-    except OSError as error:  # this says nothing about what the file holds
+    except OSError as error:  # an unreadable file need not be damaged
         raise OSError(error.errno, f"could not read {path}: {error.strerror}") from error
     try:
         with np.load(io.BytesIO(data)) as stored:
@@ -92,9 +92,10 @@ def load(folder: Path) -> tuple[xr.Dataset | None, int]:
 def writing(
     folder: Path, earlier: Manifest, n_batches: int, wanted: Manifest
 ) -> Iterator[Callable[[Batch], None]]:
-    """Add batches to a folder in which `earlier` and `n_batches` were found.
+    """Lock the folder and yield a function that stores a batch.
 
-    The manifest is replaced before a batch is added, so that older releases keep out.
+    The folder must still hold the manifest `earlier` and `n_batches` batches. The manifest is
+    replaced before a batch is added, so that older releases refuse the folder.
     """
 
     def write(batch: Batch) -> None:

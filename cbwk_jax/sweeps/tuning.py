@@ -21,17 +21,17 @@ from cbwk_jax.sweeps.grids import Grid, Tuning, Variant
 FIRST_TRIAL = 2**31  # a sweep's own trials end before it
 # The share of the trials that each stage reaches, and of the points that may go on from it.
 _STAGES = ((1 / 8, 3 / 8), (1 / 4, 3 / 16), (1 / 2, 3 / 32), (1, 0))
-_FINALISTS = 4  # so many may always go on
+_FINALISTS = 4  # a stage may keep this many points, whatever its share
 _LEAST_TRIALS = 4
 
 
 def tune(grid: Grid, *, n_trials: int = 128) -> Tuning:
-    """The grid's point with the most reward at each budget, to stand in place of a policy.
+    """Choose the grid's point with the most reward at each budget. Use it in place of a policy.
 
-    It works in `sweep`, and in `study`, which tunes each cell. The points race on trials apart from
-    those reported. After an eighth, a quarter and half of them, those that are clearly behind or
-    far down the field drop out. The results name each `choice`, and `on_edge` the parameters whose
-    best value is the grid's least or greatest, which also gives a warning.
+    It works in `sweep`, and in `study`, which tunes each cell. The points are compared on separate
+    trials, which are not reported. After an eighth, a quarter and half of those, the points that
+    are clearly behind or rank low drop out. In the results, `choice` names the winner. `on_edge`
+    names the parameters whose best value is the grid's least or greatest, and a warning says so.
 
     With constraints, every point plays all the trials. The best objective wins among those that
     meet the constraints in 95% of them, or if none does, the point that comes closest. Under
@@ -39,7 +39,7 @@ def tune(grid: Grid, *, n_trials: int = 128) -> Tuning:
 
     Args:
         grid: From `grid`.
-        n_trials: How many the last points in the race are compared on.
+        n_trials: The number of trials on which the last remaining points are compared.
 
     Examples:
         >>> import cbwk_jax as cb
@@ -53,9 +53,9 @@ def tune(grid: Grid, *, n_trials: int = 128) -> Tuning:
 
 
 def contenders(rewards: np.ndarray, most: int) -> np.ndarray:
-    """The best rows of `[point, trial]`, up to `most`, that are not significantly behind the first.
+    """Up to `most` of the best rows of `[point, trial]` that do not significantly trail the first.
 
-    A point that went non-finite is out.
+    A point that went non-finite is dropped.
     """
     means = rewards.mean(axis=1)
     ranked = np.argsort(-means, kind="stable")[: min(most, np.isfinite(means).sum())]
@@ -63,7 +63,7 @@ def contenders(rewards: np.ndarray, most: int) -> np.ndarray:
         return ranked
     leads = rewards[ranked[0]] - rewards[ranked]
     is_close = leads.mean(axis=1) <= half_width(leads.std(axis=1, ddof=1), rewards.shape[1])
-    # Points that have played alike so far would most likely go on doing so.
+    # Points with equal rewards in every trial so far are probably equivalent, so keep only one.
     is_first_of_its_kind = np.isin(range(len(ranked)), np.unique(leads, True, axis=0)[1])
     return ranked[is_close & is_first_of_its_kind]
 
@@ -85,7 +85,10 @@ def race(
 
 
 def best_within(gains: np.ndarray, violations: np.ndarray) -> int | None:
-    """From gains `[point, trial]`, and violations `[point, trial, C]` that are of one scale."""
+    """The point that gains most among those that meet the constraints, or else comes closest.
+
+    `gains` are `[point, trial]`, and `violations` are `[point, trial, C]`, on a common scale.
+    """
     worst, means = violations.max(axis=2), gains.mean(axis=1)
     met = (worst == 0).mean(axis=1)
     shortfall = np.where(met >= USUALLY, 0, worst.mean(axis=1))
@@ -128,7 +131,7 @@ def _scores(
 def winners(
     variant: Variant, job: Job, stop: str, devices: tuple[Any, ...], engine: str
 ) -> list[int]:
-    """The place in the grid of the best point at each budget."""
+    """The index in the grid of the best point at each budget."""
     assert variant.tuning
     points, n_trials, found = variant.candidates, variant.tuning.n_trials, []
     for amounts in job.budgets:
@@ -151,7 +154,7 @@ def winners(
     return found
 
 
-def edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
+def _edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
     """The numeric parameters in which this point is the least or the greatest of several."""
     axes = {key: {other[key] for other in points} for key in point}
     return [
@@ -166,4 +169,4 @@ def edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
 def described(variant: Variant, places: list[int]) -> list[dict[str, Any]]:
     """The choice at each budget, as the manifest keeps it."""
     points = [candidate.parameters for candidate in variant.candidates]
-    return [{"place": i, "point": points[i], "edges": edges(points[i], points)} for i in places]
+    return [{"place": i, "point": points[i], "edges": _edges(points[i], points)} for i in places]

@@ -1,4 +1,4 @@
-"""An engine's trace beside a policy that is made to follow it in float64, with no engine."""
+"""Checking an engine's trace against a plain float64 loop that is forced to play the same arms."""
 
 from __future__ import annotations
 

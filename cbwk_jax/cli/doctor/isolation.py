@@ -1,6 +1,6 @@
-"""Running steps in turn, each in its own process, so that no crash or hang takes another along.
+"""Running each step in its own process, so that a crash or a hang does not stop the others.
 
-This process never touches a device.
+The parent process never touches a device.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Step:
     findings: Callable[[str], Any] = _last_line
 
 
-def _own(name: str, step: str, *arguments: str) -> Step:
+def _probe(name: str, step: str, *arguments: str) -> Step:
     return Step(name, ["-m", "cbwk_jax.cli.doctor.probes", step, *arguments])
 
 
@@ -49,16 +49,16 @@ def _paper(engine: str, folder: Path, data: Path | None) -> Step:
 
 
 def steps(engines: list[str], is_full: bool, work: Path, data: Path | None) -> Iterator[Step]:
-    """The most telling come first, in case time runs out."""
-    yield from (_own(f"float64 replay, {e}", "check", e) for e in engines)
-    yield from (_own(f"reference job, {e}", "speed", e) for e in engines)
+    """The most informative steps come first, in case time runs out."""
+    yield from (_probe(f"float64 replay, {e}", "check", e) for e in engines)
+    yield from (_probe(f"reference job, {e}", "speed", e) for e in engines)
     if is_full:
-        yield from (_own(f"float64 replay with refits, {e}", "check_refits", e) for e in engines)
+        yield from (_probe(f"float64 replay with refits, {e}", "check_refits", e) for e in engines)
         for engine in engines:
-            yield _own(f"stored sweep, {engine}", "store", engine, str(work / engine))
-            yield _own(f"resume, {engine}", "resume", engine, str(work / engine))
+            yield _probe(f"stored sweep, {engine}", "store", engine, str(work / engine))
+            yield _probe(f"resume, {engine}", "resume", engine, str(work / engine))
         yield from (_paper(e, work / f"paper-{e}", data) for e in engines)
-        yield from (_own(f"block sizes and layouts, {e}", "blocks", e) for e in engines)
+        yield from (_probe(f"block sizes and layouts, {e}", "blocks", e) for e in engines)
 
 
 def attempt(step: Step, seconds: float) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def run_steps(is_full: bool, seconds: float, data: Path | None) -> Iterator[dict
     def run(step: Step) -> dict[str, Any]:
         return attempt(step, min(deadline - time.monotonic(), _LONGEST_STEP * seconds))
 
-    yield (first := run(_own("setup", "setup")))
+    yield (first := run(_probe("setup", "setup")))
     engines = first.get("findings", {}).get("engines", ["scan", "kernel"])
     with tempfile.TemporaryDirectory(prefix="cbwk-doctor-") as work:
         yield from map(run, steps(engines, is_full, Path(work), data))

@@ -1,4 +1,4 @@
-"""The doctor's steps. Each gives its findings, or raises. `runner.py` runs each in a process."""
+"""The doctor's steps. Each returns its findings or raises, and `isolation.py` runs it."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ from cbwk_jax.sweeps.reducing import play_reduced
 from cbwk_jax.sweeps.sweep import load, sweep
 from cbwk_jax.types import Environment, Policy
 
+Findings = dict[str, Any]
 HORIZON, N_TRIALS = 2000, 1024
 BUDGET = 0.6 * HORIZON  # every trial stays within it
 _FILLS_A_CARD = 2**16
@@ -40,7 +41,10 @@ _BLOCKS = {True: (16, 128, 512), False: (2**12, 2**15, 2**16 - 256)}  # on a CPU
 
 
 def reference_job() -> tuple[Environment, Policy]:
-    """The textbook's AUPD and `ridge`, on 1000 contexts, 20 arms, 16 features and 2 resources."""
+    """The job that all figures for speed refer to: the textbook's AUPD with `ridge`.
+
+    Its table has 1000 contexts, 20 arms, 16 features and 2 resources.
+    """
     random = np.random.RandomState(0)
     features = random.dirichlet([0.3] * 16, (1000, 20))
     means = features @ random.uniform(size=(16, 3))
@@ -48,9 +52,6 @@ def reference_job() -> tuple[Environment, Policy]:
         features, means[..., 0], means[..., 1:], noise=0.1, reward_range=(0, 1), cost_range=(0, 1)
     )
     return env, policies.aupd(oracles.ridge(units="raw", prior=0), units="raw")
-
-
-Findings = dict[str, Any]
 
 
 def _runner(engine: str, n_trials: int = N_TRIALS) -> tuple[Runner, Job]:
@@ -169,7 +170,7 @@ def store(engine: str, folder: str) -> Findings:
 
 
 def resume(engine: str, folder: str) -> Findings:
-    """Play again all but the first batch that `store` left."""
+    """Delete and replay all but the first batch that `store` wrote, and demand the same bits."""
     unbroken = load(folder)
     for path in sorted(Path(folder).glob("trials-*"))[1:]:
         path.unlink()
