@@ -10,19 +10,9 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.policies._shared.composed import composed
-from cbwk_jax.policies._shared.queues import (
-    Queued,
-    target_with_margin,
-)
+from cbwk_jax.policies._shared.queues import Queued, target_with_margin
 from cbwk_jax.policies._shared.scales import step_unit, units
-from cbwk_jax.types import (
-    Oracle,
-    Policy,
-    Problem,
-    QueueLaw,
-    component,
-    static,
-)
+from cbwk_jax.types import Oracle, Policy, Problem, QueueLaw, component, static
 
 
 def trade_off(budgets: Array, horizon: int, v_scale: Array) -> Array:

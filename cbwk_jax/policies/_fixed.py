@@ -13,16 +13,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import action_labels
-from cbwk_jax.types import (
-    Decision,
-    Observation,
-    Policy,
-    Problem,
-    Sample,
-    State,
-    component,
-    static,
-)
+from cbwk_jax.types import Decision, Observation, Policy, Problem, Sample, State, component, static
 
 
 class Unchanging(Policy):

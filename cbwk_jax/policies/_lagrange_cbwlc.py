@@ -19,13 +19,7 @@ from cbwk_jax.policies._shared.inverse_gaps import (
 )
 from cbwk_jax.policies._shared.queues import checked_step
 from cbwk_jax.policies._shared.scales import units
-from cbwk_jax.types import (
-    Oracle,
-    Policy,
-    Problem,
-    Spec,
-    component,
-)
+from cbwk_jax.types import Oracle, Policy, Problem, Spec, component
 
 _ETA = 4.0  # η = 2/ζ, for a Slater margin ζ that is taken to be ½
 

@@ -13,16 +13,10 @@ from cbwk_jax.core.arrays import any_of
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._pacing import Pacing, plain
-from cbwk_jax.policies._pgd import (
-    ProjectedGradient,
-    checked_margin,
-)
+from cbwk_jax.policies._pgd import ProjectedGradient, checked_margin
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.policies._shared.composed import Composed, composed
-from cbwk_jax.policies._shared.queues import (
-    DualDescent,
-    checked_step,
-)
+from cbwk_jax.policies._shared.queues import DualDescent, checked_step
 from cbwk_jax.types import (
     Decision,
     Estimate,

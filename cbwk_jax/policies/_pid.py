@@ -11,15 +11,7 @@ from cbwk_jax.policies._paced import unit_rate
 from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.policies._shared.composed import composed
-from cbwk_jax.types import (
-    Decision,
-    Feedback,
-    Observation,
-    Oracle,
-    Policy,
-    Problem,
-    component,
-)
+from cbwk_jax.types import Decision, Feedback, Observation, Oracle, Policy, Problem, component
 
 
 @component

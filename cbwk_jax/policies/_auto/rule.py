@@ -45,12 +45,7 @@ from cbwk_jax.policies._auto.reserve import (
     margin_for_requests,
     reserve_penalty,
 )
-from cbwk_jax.policies._paced import (
-    adagrad_step,
-    bill_over_reward,
-    loosened,
-    unit_rate,
-)
+from cbwk_jax.policies._paced import adagrad_step, bill_over_reward, loosened, unit_rate
 from cbwk_jax.policies._selection import affordable, among, ties_to_null_arm
 from cbwk_jax.policies._shared.composed import lagrangian, one_period
 from cbwk_jax.policies._shared.learner import Learning, checked_learner

@@ -12,14 +12,7 @@ from jax import Array, lax
 from cbwk_jax.lp.solver import with_stand_ins
 from cbwk_jax.policies._pacing import optimistic
 from cbwk_jax.policies._shared.learner import Learning
-from cbwk_jax.types import (
-    Budget,
-    Observation,
-    Problem,
-    State,
-    component,
-    static,
-)
+from cbwk_jax.types import Budget, Observation, Problem, State, component, static
 
 
 def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> tuple[int, ...]:

@@ -13,15 +13,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.policies._pacing import Pacing, optimistic, plain
 from cbwk_jax.policies._shared.queues import checked_step
 from cbwk_jax.policies._shared.scales import units
-from cbwk_jax.types import (
-    Decision,
-    Estimate,
-    Feedback,
-    Observation,
-    Problem,
-    component,
-    static,
-)
+from cbwk_jax.types import Decision, Estimate, Feedback, Observation, Problem, component, static
 
 
 def simplex_weights(log_weights: Array) -> Array:

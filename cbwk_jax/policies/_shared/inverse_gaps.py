@@ -12,11 +12,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest
 from cbwk_jax.core.component import derived
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.policies._selection import (
-    ArmAndProbability,
-    Selection,
-    sample,
-)
+from cbwk_jax.policies._selection import ArmAndProbability, Selection, sample
 from cbwk_jax.policies._shared.scales import units
 from cbwk_jax.types import Estimate, Observation, Problem, Spec, component, static
 
