@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.envs._pool import Pool, pool_fields
+from cbwk_jax.envs._pool import Pool, pool_fields, pool_generator
 from cbwk_jax.types import Environment, component
 
 
@@ -22,17 +21,6 @@ class Linear(Pool):
 
     def mean(self, instance: Array, context: Array, arm: Array) -> Array:
         return (instance * take(self.features(instance, context), arm)).sum(axis=1)
-
-
-def pool_generator(n_contexts: int, numbers_per_context: int, seed: int) -> Any:
-    """A generator for a pool of this size. NumPy promises to keep `RandomState`'s stream."""
-    n_contexts = checks.count("n_contexts", n_contexts)
-    checks.fits_in_memory(
-        f"n_contexts={n_contexts}",
-        "use a smaller pool",
-        on_host=24 * n_contexts * numbers_per_context,
-    )
-    return np.random.RandomState(checks.word("seed", seed))
 
 
 @factory

@@ -12,10 +12,9 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.protocols.scaling import Scaling
 from cbwk_jax.data.tables.encoder import block_scaling, into_blocks
 from cbwk_jax.data.tables.ranges import read_noise
-from cbwk_jax.types import Environment, Spec, State, component, static
+from cbwk_jax.types import Environment, Scaling, Spec, State, component, static
 
 
 @component
@@ -73,6 +72,23 @@ class Table(Pool):
         return take(self.outcomes, context * self.spec.n_arms + arm)
 
 
+def _context_law(weights: Any, n_contexts: int) -> tuple[Array, Array]:
+    """Probabilities, and their running sum in 31 bits, which float32 would hold too coarsely."""
+    weights = checks.array("weights", weights, at_least=0)
+    if weights.ndim not in (1, 2) or weights.shape[-1] != n_contexts or not weights.size:
+        raise ValueError(
+            f"weights must have shape [{n_contexts}], or [rounds, {n_contexts}], "
+            f"got {list(weights.shape)}"
+        )
+    if not checks.traced(weights):
+        weights = weights.astype(np.float64)
+        for t in np.flatnonzero(~weights.any(axis=-1)):
+            raise ValueError(f"weights{f'[{t}]' * (weights.ndim - 1)} must not all be 0")
+    running = weights.cumsum(axis=-1)
+    cutoffs = (running / running[..., -1:] * 2.0**31).round().astype(np.uint32)
+    return jnp.asarray(weights / running[..., -1:], float), jnp.asarray(cutoffs)
+
+
 def pool_fields(
     features: Any, ranges: Any, noise: Any, null_arm: bool, weights: Any = None, **spec: Any
 ) -> dict[str, Any]:
@@ -94,36 +110,27 @@ def pool_fields(
     }
 
 
+def pool_generator(n_contexts: int, numbers_per_context: int, seed: int) -> Any:
+    """A generator for a pool of this size. NumPy promises to keep `RandomState`'s stream."""
+    n_contexts = checks.count("n_contexts", n_contexts)
+    checks.fits_in_memory(
+        f"n_contexts={n_contexts}",
+        "use a smaller pool",
+        on_host=24 * n_contexts * numbers_per_context,
+    )
+    return np.random.RandomState(checks.word("seed", seed))
+
+
 def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
     """`[X, A, A(1 + d)]`: 1 and the features, `[X, d]` or `[X, A, d]`, in each arm's own block.
 
     One linear model over these is a separate model for each arm. Norms are at most 1.
     """
-    rows = np.pad(
-        features if features.ndim == 3 else features[:, None],
-        ((0, 0), (0, 0), (1, 0)),
-        constant_values=1,
-    )
+    rows = features if features.ndim == 3 else features[:, None]
+    rows = np.pad(rows, ((0, 0), (0, 0), (1, 0)), constant_values=1)
     return into_blocks(rows / np.linalg.norm(rows, axis=2).max(), n_arms)
 
 
 def in_blocks(env: Any) -> Any:
     """The same table of `block_per_arm`'s features, saying so to oracles that can use that."""
     return replace(env, spec=replace(env.spec, scaling=block_scaling(env.pool, env.spec.n_arms)))
-
-
-def _context_law(weights: Any, n_contexts: int) -> tuple[Array, Array]:
-    """Probabilities, and their running sum in 31 bits, which float32 would hold too coarsely."""
-    weights = checks.array("weights", weights, at_least=0)
-    if weights.ndim not in (1, 2) or weights.shape[-1] != n_contexts or not weights.size:
-        raise ValueError(
-            f"weights must have shape [{n_contexts}], or [rounds, {n_contexts}], "
-            f"got {list(weights.shape)}"
-        )
-    if not checks.traced(weights):
-        weights = weights.astype(np.float64)
-        for t in np.flatnonzero(~weights.any(axis=-1)):
-            raise ValueError(f"weights{f'[{t}]' * (weights.ndim - 1)} must not all be 0")
-    running = weights.cumsum(axis=-1)
-    cutoffs = (running / running[..., -1:] * 2.0**31).round().astype(np.uint32)
-    return jnp.asarray(weights / running[..., -1:], float), jnp.asarray(cutoffs)

@@ -12,8 +12,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.envs._linear import pool_generator
-from cbwk_jax.envs._pool import Table, block_per_arm, in_blocks
+from cbwk_jax.envs._pool import Table, block_per_arm, in_blocks, pool_generator
 from cbwk_jax.envs._table import table
 from cbwk_jax.types import Environment, component
 

@@ -19,6 +19,14 @@ _SWAPS = 24
 ORDERS = ("random", "given", "shuffled")
 
 
+def check_rows_last(order: str, n_rows: int, horizon: int) -> None:
+    if order != "random" and horizon > n_rows:
+        raise ValueError(
+            f"order={order!r} plays no row twice, so horizon must be at most the table's "
+            f"{n_rows} rows, got {horizon}"
+        )
+
+
 def _folded(word: Array) -> Array:
     return word ^ (word >> 16)
 
@@ -33,7 +41,7 @@ def _mixed(word: Array) -> Array:
     return _folded(_multiplied(_folded(word)))
 
 
-def shuffled_row(t: Array, n: int, key: Array) -> Array:
+def _shuffled_row(t: Array, n: int, key: Array) -> Array:
     """By swap-or-not (Hoang, Morris and Rogaway 2012).
 
     Each step pairs all places off, and a coin for each pair swaps it.
@@ -54,7 +62,7 @@ def quickly_shuffled_row(t: Array, n: int, key: Array) -> Array:
     """By a Feistel network on a grid just larger than n, again until the place is a row (Black and
     Rogaway 2002). That takes a tenth of the steps, but mixes too little among few rows."""
     if n < _FEW_ROWS:
-        return shuffled_row(t, n, key)
+        return _shuffled_row(t, n, key)
     width = min(range(math.isqrt(n), math.isqrt(n) // 2, -1), key=lambda width: -n % width)
     sides = np.array([width, -(-n // width)], np.uint32)
     # A side is below 2¹⁶, so of `_mixed(key ^ cell)` only the key needs the first fold.
@@ -72,15 +80,7 @@ def quickly_shuffled_row(t: Array, n: int, key: Array) -> Array:
     return lax.while_loop(lambda place: place >= n, permuted, first).astype(jnp.int32)
 
 
-def check_rows_last(order: str, n_rows: int, horizon: int) -> None:
-    if order != "random" and horizon > n_rows:
-        raise ValueError(
-            f"order={order!r} plays no row twice, so horizon must be at most the table's "
-            f"{n_rows} rows, got {horizon}"
-        )
-
-
-def first_above(cutoffs: Array, t: Array, word: Array) -> Array:
+def _first_above(cutoffs: Array, t: Array, word: Array) -> Array:
     """`searchsorted` in row t, without copying the row out."""
     n, low = cutoffs.shape[1], jnp.int32(0)
     for bit in reversed(range((n - 1).bit_length())):
@@ -109,10 +109,10 @@ class Timetable(Table):
         if self.order == "given":
             return jnp.minimum(draws.round, len(self.pool) - 1).astype(jnp.int32)
         if self.order == "shuffled":
-            return shuffled_row(draws.round, len(self.pool), draws.at(0).bits("order"))
+            return _shuffled_row(draws.round, len(self.pool), draws.at(0).bits("order"))
         if self.cutoffs is not None and self._is_by_round:
             t = jnp.minimum(draws.round, len(self.cutoffs) - 1).astype(jnp.int32)
-            return first_above(self.cutoffs, t, draws.bits("context") >> 1)
+            return _first_above(self.cutoffs, t, draws.bits("context") >> 1)
         return super().context(instance, draws)
 
     def available_arms(self, instance: State, context: Array) -> Array:

@@ -82,11 +82,8 @@ class Bayes(Oracle):
         return Belief(models.prior(), *averages, Squares.guessed(len(models.odds), m), noise)
 
     def predict(self, task: Task, state: Belief, observation: Observation) -> Estimate:
-        models, levels, unit = (
-            models_for(task, self.has_products),
-            state.levels,
-            task.scales[:, None],
-        )
+        models = models_for(task, self.has_products)
+        levels, unit = state.levels, task.scales[:, None]
         forecasts = models.forecasts(state.fits, levels, models.features(observation.features))
         mean, variance = averaged(model_weights(models.odds, state.errors)[..., None], forecasts)
         mean = task.usual_ranges[:, :1] + unit * mean
@@ -112,10 +109,8 @@ class Bayes(Oracle):
 
         after = state.noise.after_error(values - mean, noise / (noise + variance), scale, steps)
         # With the noise from before, an outlier would outweigh the outcomes that follow it.
-        levels, step = (
-            replace(levels, noise=after.variance, widening=after.widening),
-            played / (state.counts + 1),
-        )
+        levels = replace(levels, noise=after.variance, widening=after.widening)
+        step = played / (state.counts + 1)
         return Belief(
             models.taught(state.fits, levels, x, values, arm, played),
             state.counts + played.astype(jnp.int32),
@@ -138,9 +133,8 @@ class Bayes(Oracle):
 
     def forget_arms(self, task: Task, state: Belief, arms: Array) -> Belief:
         fits = models_for(task, self.has_products).restarted(state.fits, arms)
-        return replace(
-            state, fits=fits, counts=~arms * state.counts, noise=state.noise.without(arms)
-        )
+        counts, noise = ~arms * state.counts, state.noise.without(arms)
+        return replace(state, fits=fits, counts=counts, noise=noise)
 
 
 @factory

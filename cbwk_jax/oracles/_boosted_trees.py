@@ -16,8 +16,7 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.oracles._arm_mean import shrinking_width
 from cbwk_jax.oracles._forest import Boosting, Forest, bin_numbers, quantile_edges
-from cbwk_jax.oracles._history import History, checked_schedule, geometric_rounds, map_rows
-from cbwk_jax.oracles._least_squares import need_features
+from cbwk_jax.oracles._history import History, Refitting, checked_schedule, map_rows
 from cbwk_jax.oracles._prior import count_pull, is_textbook, with_prior
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
 
@@ -31,9 +30,8 @@ class Trees:
 
 
 @component
-class BoostedTrees(Oracle):
-    with_shared_context = "split"
-    learns_apart = True
+class BoostedTrees(Refitting):
+    name = "boosted_trees"
 
     boosting: Boosting
     bonus: Array
@@ -42,26 +40,13 @@ class BoostedTrees(Oracle):
     growth: float = static()
     takes_turns: bool = static(default=False)
 
-    def check(self, task: Task) -> None:
-        need_features("boosted_trees", task)
-
-    def refit_rounds(self, horizon: int) -> tuple[int, ...]:
-        return geometric_rounds(self.first_refit, self.growth, horizon)
-
     def init(self, task: Task, draws: Draws) -> Trees:
         splits = (task.n_targets, self.boosting.n_trees, self.boosting.depth)
         leaves = jnp.zeros((*splits[:2], 2**self.boosting.depth))
-        return Trees(
-            History.empty(task, self.refit_rounds(task.horizon)),
-            Forest(
-                task.usual_ranges.mean(axis=1),
-                jnp.zeros(splits, jnp.int32),
-                jnp.zeros(splits),
-                leaves,
-            ),
-            jnp.bool_(False),
-            jnp.zeros(task.n_arms, jnp.int32),
-        )
+        middles = task.usual_ranges.mean(axis=1)
+        forests = Forest(middles, jnp.zeros(splits, jnp.int32), jnp.zeros(splits), leaves)
+        history = History.empty(task, self.refit_rounds(task.horizon))
+        return Trees(history, forests, jnp.bool_(False), jnp.zeros(task.n_arms, jnp.int32))
 
     def predict(self, task: Task, state: Trees, observation: Observation) -> Estimate:
         means = jax.vmap(Forest.predict, (0, None))(state.forests, observation.features)

@@ -11,18 +11,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core import checks
+from cbwk_jax.oracles._least_squares import Regressor
 from cbwk_jax.types import Sample, Task, component
 
 CHUNK = 64
 
 
-def geometric_rounds(first: int, growth: float, horizon: int) -> tuple[int, ...]:
-    """first, then each time the number of rounds has grown by this factor."""
-    rounds = []
-    while first < horizon:
-        rounds.append(first)
-        first = max(first + 1, math.ceil(first * growth - 1e-9))
-    return tuple(rounds)
+class Refitting(Regressor):
+    """An oracle that keeps a `History`, and refits on it at geometrically growing intervals."""
+
+    first_refit: int
+    growth: float
+
+    def refit_rounds(self, horizon: int) -> tuple[int, ...]:
+        rounds, due = [], self.first_refit
+        while due < horizon:
+            rounds.append(due)
+            due = max(due + 1, math.ceil(due * self.growth - 1e-9))
+        return tuple(rounds)
 
 
 def checked_schedule(first_refit: Any, growth: Any) -> tuple[int, float]:

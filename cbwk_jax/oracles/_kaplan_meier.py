@@ -17,50 +17,11 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.protocols.messages import NINETY_PERCENT
 from cbwk_jax.oracles._forgetting import forgetting
-from cbwk_jax.types import Auction, Estimate, Observation, Oracle, Sample, Task, component
+from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 # The values' own weight against the rewards: in clicks if they could be chances, else in wins.
 _TRUSTED_CLICKS, _TRUSTED_VALUES = 4.0, 200.0
 _FADE = 0.9  # of an auction for each new one, so that early shares, which were guesses, give way
-
-
-def wilson_lower(successes: Array, trials: Array, z: float) -> Array:
-    """The lower end of Wilson's score interval of z deviations. It is 0 without trials."""
-    variance = jnp.maximum(successes * (trials - successes), 0.0) / jnp.maximum(trials, 1e-9)
-    margin = z * jnp.sqrt(variance + z**2 / 4)
-    return jnp.maximum(successes + z**2 / 2 - margin, 0.0) / (trials + z**2)
-
-
-def rising_lower_bound(successes: Array, trials: Array) -> Array:
-    """For a chance that never falls, from windows of 1, 2, 4 and more levels that end at each."""
-    z = 1.5 + 0.22 * math.log(len(trials))  # so that the best of many bounds still holds in 95%
-    best, width = wilson_lower(successes, trials, z), 1
-    while width < len(trials):
-        successes, trials = (x + jnp.pad(x, (width, 0))[:-width] for x in (successes, trials))
-        best, width = jnp.maximum(best, wilson_lower(successes, trials, z)), 2 * width
-    return lax.cummax(best)
-
-
-@component
-class WinRates:
-    """For each level, its `bids` and their `wins`, and the bounds that follow."""
-
-    bids: Array
-    wins: Array
-    lower: Array
-    upper: Array
-
-    @staticmethod
-    def unknown(n_levels: int) -> WinRates:
-        zeros = jnp.zeros(n_levels)
-        return WinRates(zeros, zeros, zeros, zeros + 1)
-
-    def after(self, arm: Array, has_won: Array, weight: Array) -> WinRates:
-        added = weight * (jnp.arange(len(self.bids)) == arm)
-        bids, wins = self.bids + added, self.wins + added * has_won
-        lower = rising_lower_bound(wins, bids)
-        upper = 1 - rising_lower_bound((bids - wins)[::-1], bids[::-1])[::-1]
-        return WinRates(bids, wins, jnp.minimum(lower, upper), jnp.maximum(lower, upper))
 
 
 @component
@@ -108,9 +69,43 @@ def _chances_of_levels(loses: Array, hazard: Array) -> Array:
     return jnp.append(1.0, loses[:-1]) * hazard
 
 
-def _auction(task: Task) -> Auction:
-    assert task.auction
-    return task.auction
+def _wilson_lower(successes: Array, trials: Array, z: float) -> Array:
+    """The lower end of Wilson's score interval of z deviations. It is 0 without trials."""
+    variance = jnp.maximum(successes * (trials - successes), 0.0) / jnp.maximum(trials, 1e-9)
+    margin = z * jnp.sqrt(variance + z**2 / 4)
+    return jnp.maximum(successes + z**2 / 2 - margin, 0.0) / (trials + z**2)
+
+
+def _rising_lower_bound(successes: Array, trials: Array) -> Array:
+    """For a chance that never falls, from windows of 1, 2, 4 and more levels that end at each."""
+    z = 1.5 + 0.22 * math.log(len(trials))  # so that the best of many bounds still holds in 95%
+    best, width = _wilson_lower(successes, trials, z), 1
+    while width < len(trials):
+        successes, trials = (x + jnp.pad(x, (width, 0))[:-width] for x in (successes, trials))
+        best, width = jnp.maximum(best, _wilson_lower(successes, trials, z)), 2 * width
+    return lax.cummax(best)
+
+
+@component
+class WinRates:
+    """For each level, its `bids` and their `wins`, and the bounds that follow."""
+
+    bids: Array
+    wins: Array
+    lower: Array
+    upper: Array
+
+    @staticmethod
+    def unknown(n_levels: int) -> WinRates:
+        zeros = jnp.zeros(n_levels)
+        return WinRates(zeros, zeros, zeros, zeros + 1)
+
+    def after(self, arm: Array, has_won: Array, weight: Array) -> WinRates:
+        added = weight * (jnp.arange(len(self.bids)) == arm)
+        bids, wins = self.bids + added, self.wins + added * has_won
+        lower = _rising_lower_bound(wins, bids)
+        upper = 1 - _rising_lower_bound((bids - wins)[::-1], bids[::-1])[::-1]
+        return WinRates(bids, wins, jnp.minimum(lower, upper), jnp.maximum(lower, upper))
 
 
 @component
@@ -126,15 +121,17 @@ class KaplanMeier(Oracle):
             )
 
     def init(self, task: Task, draws: Draws) -> PriceCounts:
-        unpriced = WinRates.unknown(task.n_arms) if _auction(task).is_first_price else None
+        assert task.auction
+        unpriced = WinRates.unknown(task.n_arms) if task.auction.is_first_price else None
         zeros = jnp.zeros(task.n_arms)
         return PriceCounts(zeros, zeros, zeros, unpriced, jnp.zeros(2))
 
     def predict(self, task: Task, state: PriceCounts, observation: Observation) -> Estimate:
-        bids, (hazard, reached) = _auction(task).bids, hazards(state)
+        assert task.auction
+        bids, (hazard, reached) = task.auction.bids, hazards(state)
         loses, paid = chances_to_lose(hazard), bids
         wins = jnp.cumsum(levels := _chances_of_levels(loses, hazard))
-        if not _auction(task).is_first_price:
+        if not task.auction.is_first_price:
             prior = 1 / (task.n_arms + 1)
             paid = jnp.cumsum(levels * (state.prices + prior * bids) / (state.ended + prior)) / wins
         value = observation.features[0, 0] * reward_per_value(state.won, task.scales[0])
@@ -154,7 +151,8 @@ class KaplanMeier(Oracle):
         return Estimate(mean, lower, upper, size * deviation, size * jnp.sqrt(wins * loses))
 
     def update(self, task: Task, state: PriceCounts, sample: Sample) -> PriceCounts:
-        bids, is_covered = _auction(task).bids, jnp.arange(task.n_arms) <= sample.arm
+        assert task.auction
+        bids, is_covered = task.auction.bids, jnp.arange(task.n_arms) <= sample.arm
         if sample.revealed is not None:
             has_won, price = sample.revealed[0] > 0, sample.revealed[1]
         else:

@@ -5,18 +5,29 @@ With V = reg·I + Σxxᵀ, the state keeps S with SSᵀ = V⁻¹. All targets sh
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from cbwk_jax.core.arrays import inner_products, total
 from cbwk_jax.oracles._root import Root
-from cbwk_jax.types import Estimate, Task, component
+from cbwk_jax.types import Estimate, Oracle, Task, component
 
 
-def need_features(name: str, task: Task) -> None:
-    if not task.n_features:
-        raise ValueError(f"oracle {name} needs features, and this env has none; use arm_mean")
+class Regressor(Oracle):
+    """An oracle that predicts from features alone. Errors call it by its factory's `name`."""
+
+    with_shared_context = "split"
+    learns_apart = True
+    name: ClassVar[str]
+
+    def check(self, task: Task) -> None:
+        if not task.n_features:
+            raise ValueError(
+                f"oracle {self.name} needs features, and this env has none; use arm_mean"
+            )
 
 
 def is_lost_to_rounding(features: Array, root: Root, variance: Array) -> Array:
@@ -50,9 +61,8 @@ class LeastSquares:
 
     @staticmethod
     def prior(n_features: int, n_targets: int, reg: Array) -> LeastSquares:
-        return LeastSquares.of(
-            jnp.eye(n_features) / jnp.sqrt(reg), jnp.zeros((n_targets, n_features))
-        )
+        triangle = jnp.eye(n_features) / jnp.sqrt(reg)
+        return LeastSquares.of(triangle, jnp.zeros((n_targets, n_features)))
 
     @staticmethod
     def from_moments(gram: Array, moments: Array) -> LeastSquares:
@@ -79,9 +89,8 @@ class LeastSquares:
     def absorb_and_score(self, features: Array, values: Array) -> tuple[LeastSquares, Array]:
         """Also the errors e/√(1 + xᵀV⁻¹x) `[M]`, which have the variance of the noise."""
         whitened = self.root.whitened(features)
-        is_lost = is_lost_to_rounding(
-            features, self.root, 1 + total((w * w).sum() for w in whitened)
-        )
+        spread = 1 + total((w * w).sum() for w in whitened)
+        is_lost = is_lost_to_rounding(features, self.root, spread)
         root, gain, variance = self.root.absorb(whitened, jnp.where(is_lost, jnp.nan, 1))
         errors = values - self.coefficients @ features
         fit = LeastSquares(root, self.coefficients + (errors / variance)[:, None] * gain)

@@ -12,8 +12,8 @@ from jax import Array, lax
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
-from cbwk_jax.oracles._least_squares import LeastSquares, need_features
+from cbwk_jax.oracles._history import History, Refitting, checked_schedule, fold_chunks
+from cbwk_jax.oracles._least_squares import LeastSquares
 from cbwk_jax.oracles._prior import with_prior
 from cbwk_jax.oracles._rescaled import rescaled
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
@@ -53,21 +53,14 @@ class Fitted:
 
 
 @component
-class Logistic(Oracle):
-    with_shared_context = "split"
-    learns_apart = True
+class Logistic(Refitting):
+    name = "logistic"
 
     beta: Array
     reg: Array
     widening: Array
     first_refit: int = static()
     growth: float = static()
-
-    def check(self, task: Task) -> None:
-        need_features("logistic", task)
-
-    def refit_rounds(self, horizon: int) -> tuple[int, ...]:
-        return geometric_rounds(self.first_refit, self.growth, horizon)
 
     def init(self, task: Task, draws: Draws) -> Fitted:
         return Fitted(

@@ -15,8 +15,8 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles._history import History, checked_schedule, fold_chunks, geometric_rounds
-from cbwk_jax.oracles._least_squares import LeastSquares, need_features
+from cbwk_jax.oracles._history import History, Refitting, checked_schedule, fold_chunks
+from cbwk_jax.oracles._least_squares import LeastSquares
 from cbwk_jax.oracles._prior import with_prior
 from cbwk_jax.oracles._rescaled import rescaled
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
@@ -53,9 +53,8 @@ class Network:
 
 
 @component
-class Neural(Oracle):
-    with_shared_context = "split"
-    learns_apart = True
+class Neural(Refitting):
+    name = "neural"
 
     beta: Array
     reg: Array
@@ -71,12 +70,6 @@ class Neural(Oracle):
         import optax
 
         return self.optimiser or optax.adam(self.learning_rate)
-
-    def check(self, task: Task) -> None:
-        need_features("neural", task)
-
-    def refit_rounds(self, horizon: int) -> tuple[int, ...]:
-        return geometric_rounds(self.first_refit, self.growth, horizon)
 
     def init(self, task: Task, draws: Draws) -> Network:
         sizes = itertools.pairwise((task.n_features, *self.hidden, task.n_targets))

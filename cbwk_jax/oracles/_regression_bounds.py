@@ -13,7 +13,7 @@ from jax import Array, lax
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.oracles._least_squares import LeastSquares, need_features
+from cbwk_jax.oracles._least_squares import LeastSquares, Regressor
 from cbwk_jax.oracles._prior import with_prior
 from cbwk_jax.oracles._rescaled import rescaled
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, State, Task, component, static
@@ -128,15 +128,11 @@ class FiniteClass(FunctionClass):
 
 
 @component
-class RegressionBounds(Oracle):
-    with_shared_context = "split"
-    learns_apart = True
+class RegressionBounds(Regressor):
+    name = "regression_bounds"
 
     functions: FunctionClass
     beta: Array
-
-    def check(self, task: Task) -> None:
-        need_features("regression_bounds", task)
 
     def init(self, task: Task, draws: Draws) -> State:
         return jax.vmap(lambda _: self.functions.init(task.n_features))(task.ranges)

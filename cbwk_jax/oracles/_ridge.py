@@ -16,7 +16,7 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.oracles._forgetting import forgetting, restored
-from cbwk_jax.oracles._least_squares import LeastSquares, need_features
+from cbwk_jax.oracles._least_squares import LeastSquares, Regressor
 from cbwk_jax.oracles._prior import (
     check_per_target,
     checked_prior,
@@ -60,11 +60,10 @@ class RidgeState:
 
 
 @component
-class Ridge(Oracle):
+class Ridge(Regressor):
     """The penalty is reg ‖sizes · (θ − θ₀)‖², so neither the sizes nor θ₀ cost a round anything."""
 
-    with_shared_context = "split"
-    learns_apart = True
+    name = "ridge"
 
     beta: Array
     reg: Array
@@ -80,9 +79,6 @@ class Ridge(Oracle):
         if not self.is_optimistic:
             return jnp.zeros((task.n_targets, task.n_features))
         return jnp.outer(starting_point(task, None), starting_coefficients(task))
-
-    def check(self, task: Task) -> None:
-        need_features("ridge", task)
 
     def init(self, task: Task, draws: Draws) -> RidgeState:
         fit = LeastSquares.of(jnp.eye(task.n_features) / self._penalties(task), self._start(task))
@@ -128,17 +124,16 @@ Fit = tuple[LeastSquares, Sum]
 
 
 @component
-class SelfNormalisedRidge(Oracle):
+class SelfNormalisedRidge(Regressor):
     """Its state also holds ln det(V/reg), which each example raises by ln(1 + xᵀV⁻¹x)."""
 
-    with_shared_context = "split"
-    learns_apart = True
+    name = "ridge"
 
     bound: SelfNormalised
     reg: Array
 
     def check(self, task: Task) -> None:
-        need_features("ridge", task)
+        super().check(task)
         check_per_target("noise", self.bound.noise, task)
         check_per_target("norm", self.bound.norm, task)
 
@@ -170,11 +165,8 @@ class AroundPrior(OracleWrapper):
     def for_targets(self, rows: slice, n_targets: int) -> Oracle:
         return AroundPrior(self.oracle.for_targets(rows, n_targets), of_targets(self.prior, rows))
 
-    def _origin(self, task: Task) -> Array:
-        return starting_point(task, self.prior)
-
     def _shifted(self, task: Task) -> Task:
-        origin = self._origin(task)[:, None]
+        origin = starting_point(task, self.prior)[:, None]
         return with_ranges(task, task.ranges - origin, task.usual_ranges - origin)
 
     def check(self, task: Task) -> None:
@@ -186,10 +178,10 @@ class AroundPrior(OracleWrapper):
 
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
         estimate = self.oracle.predict(self._shifted(task), state, observation)
-        return jax.tree.map(lambda values: values + self._origin(task)[:, None], estimate)
+        return jax.tree.map(lambda x: x + starting_point(task, self.prior)[:, None], estimate)
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
-        sample = replace(sample, values=sample.values - self._origin(task))
+        sample = replace(sample, values=sample.values - starting_point(task, self.prior))
         return self.oracle.update(self._shifted(task), state, sample)
 
 

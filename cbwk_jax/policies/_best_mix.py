@@ -32,6 +32,47 @@ _STEPS = 32  # even ones, to which the ends of the world's phases are added
 _TIE = 1e-5  # of the best reward; among such mixes the one that lasts longest is taken
 
 
+def _allowed_rate(problem: Problem) -> Array:
+    """b, and next to nothing for a budget of 0."""
+    return jnp.where(problem.limits > 0, problem.rate, next_to_nothing(problem.spec))
+
+
+def _averaged(means: Array, weights: Array, null_arm: bool) -> Array:
+    """From means `[X, 1 + K, arms]` and weights `[X, arms]`, each action's `[A, 1 + K]`."""
+    return jnp.pad(jnp.einsum("xma,xa->am", means, weights), ((0, int(null_arm)), (0, 0)))
+
+
+def _lone_arm_values(means: Array, rate: Array) -> Array:
+    """r · min(1, b/c): what each arm earns a round if it is played until a budget is gone."""
+    return means[:, 0] / jnp.maximum((means[:, 1:] / rate).max(axis=1), 1.0)
+
+
+def _best_arm(means: Array, rate: Array) -> Array:
+    """As shares."""
+    return (jnp.arange(len(means)) == first_largest(_lone_arm_values(means, rate))).astype(float)
+
+
+def _best_shares(means: Array, rate: Array, null_arm: bool) -> Array:
+    shares = allocations.best_mix(means, rate)
+    if null_arm:
+        shares = shares.at[-1].add(jnp.maximum(1 - shares.sum(), 0.0))
+    # With no null arm, the rounds that go unplayed are the last ones.
+    return jnp.where(shares.sum() > 0, shares / shares.sum(), _best_arm(means, rate))
+
+
+def _within_constraints(problem: Problem, means: Array, one_arm: bool) -> Array:
+    """The best shares that keep to the budgets and the constraints, or else come closest."""
+    spec, rate = problem.spec, _allowed_rate(problem)
+    assert spec.constraints
+    if not one_arm:
+        return allocations.constrained_mix(spec, means, rate)
+    gains, uses = gain_and_uses(spec, means[:, 0], means[:, 1:].T)
+    excess = uses - jnp.append(rate, spec.constraints.rates)[:, None]
+    worst = (excess / jnp.append(spec.scales[1:], row_scales(spec))[:, None]).max(axis=0)
+    closest = among(worst <= jnp.maximum(worst.min(), 0.0), gains)
+    return (jnp.arange(len(means)) == first_largest(closest)).astype(float)
+
+
 def _sums_by(piece: Demand, means: Array, rounds: np.ndarray) -> Array:
     if piece.weights is None:  # a context for each round, and maybe millions of them
         steps = rounds.searchsorted(np.arange(piece.start, piece.end), "right")
@@ -73,22 +114,27 @@ class RunningTotals:
         return shares @ self.at(end)[:, 0], end
 
 
-def allowed_rate(problem: Problem) -> Array:
-    """b, and next to nothing for a budget of 0."""
-    return jnp.where(problem.limits > 0, problem.rate, next_to_nothing(problem.spec))
+def _best_until_the_stop(
+    problem: Problem, totals: RunningTotals, one_arm: bool
+) -> tuple[Array, Array]:
+    """The shares that earn most in a changing world, and the round at which their budget is gone.
+
+    Such a mix may do best to spend all in the first rounds, so it is solved for many last rounds.
+    """
+    budgets, candidates = _allowed_rate(problem) * problem.horizon, jnp.eye(problem.spec.n_actions)
+    if not one_arm:
+
+        def lasting(each: tuple[Array, Array]) -> Array:
+            return _best_shares(each[0] / each[1], budgets / each[1], problem.spec.null_arm)
+
+        mixes = lax.map(lasting, (totals.sums[:0:-1], totals.rounds[:0:-1]))
+        candidates = jnp.concatenate([mixes, candidates])
+    rewards, ends = lax.map(lambda shares: totals.until_the_stop(shares, budgets), candidates)
+    best = (rewards >= rewards.max() - _TIE * abs(rewards.max())).argmax()
+    return take(candidates, best), take(ends, best)
 
 
-def averaged(means: Array, weights: Array, null_arm: bool) -> Array:
-    """From means `[X, 1 + K, arms]` and weights `[X, arms]`, each action's `[A, 1 + K]`."""
-    return jnp.pad(jnp.einsum("xma,xa->am", means, weights), ((0, int(null_arm)), (0, 0)))
-
-
-def lone_arm_values(means: Array, rate: Array) -> Array:
-    """r · min(1, b/c): what each arm earns a round if it is played until a budget is gone."""
-    return means[:, 0] / jnp.maximum((means[:, 1:] / rate).max(axis=1), 1.0)
-
-
-def kept_to_pace(shares: Array, costs: Array, rate: Array, left: Array, rounds: Array) -> Array:
+def _kept_to_pace(shares: Array, costs: Array, rate: Array, left: Array, rounds: Array) -> Array:
     """The mix, moved to or from its cheapest action so that it spends what is `left` evenly.
 
     `costs` are `[A, K]`. If that action alone would pass the `rate`, the mix stays as it is.
@@ -103,52 +149,6 @@ def kept_to_pace(shares: Array, costs: Array, rate: Array, left: Array, rounds: 
     others *= jnp.clip(room, 0.0, 1 / jnp.maximum(others.sum(), 1e-9))
     moved = others + is_cheapest * jnp.maximum(1 - others.sum(), 0.0)
     return jnp.where(burn.min() <= 1, moved, shares)
-
-
-def _within_constraints(problem: Problem, means: Array, one_arm: bool) -> Array:
-    """The best shares that keep to the budgets and the constraints, or else come closest."""
-    spec, rate = problem.spec, allowed_rate(problem)
-    assert spec.constraints
-    if not one_arm:
-        return allocations.constrained_mix(spec, means, rate)
-    gains, uses = gain_and_uses(spec, means[:, 0], means[:, 1:].T)
-    excess = uses - jnp.append(rate, spec.constraints.rates)[:, None]
-    worst = (excess / jnp.append(spec.scales[1:], row_scales(spec))[:, None]).max(axis=0)
-    closest = among(worst <= jnp.maximum(worst.min(), 0.0), gains)
-    return (jnp.arange(len(means)) == first_largest(closest)).astype(float)
-
-
-def _best_arm(means: Array, rate: Array) -> Array:
-    """As shares."""
-    return (jnp.arange(len(means)) == first_largest(lone_arm_values(means, rate))).astype(float)
-
-
-def _best_shares(means: Array, rate: Array, null_arm: bool) -> Array:
-    shares = allocations.best_mix(means, rate)
-    if null_arm:
-        shares = shares.at[-1].add(jnp.maximum(1 - shares.sum(), 0.0))
-    # With no null arm, the rounds that go unplayed are the last ones.
-    return jnp.where(shares.sum() > 0, shares / shares.sum(), _best_arm(means, rate))
-
-
-def _best_until_the_stop(
-    problem: Problem, totals: RunningTotals, one_arm: bool
-) -> tuple[Array, Array]:
-    """The shares that earn most in a changing world, and the round at which their budget is gone.
-
-    Such a mix may do best to spend all in the first rounds, so it is solved for many last rounds.
-    """
-    budgets, candidates = allowed_rate(problem) * problem.horizon, jnp.eye(problem.spec.n_actions)
-    if not one_arm:
-
-        def lasting(each: tuple[Array, Array]) -> Array:
-            return _best_shares(each[0] / each[1], budgets / each[1], problem.spec.null_arm)
-
-        mixes = lax.map(lasting, (totals.sums[:0:-1], totals.rounds[:0:-1]))
-        candidates = jnp.concatenate([mixes, candidates])
-    rewards, ends = lax.map(lambda shares: totals.until_the_stop(shares, budgets), candidates)
-    best = (rewards >= rewards.max() - _TIE * abs(rewards.max())).argmax()
-    return take(candidates, best), take(ends, best)
 
 
 @component
@@ -175,7 +175,7 @@ class BestMix(Unchanging):
             )
         self.env.check_horizon(problem.horizon)
 
-    def _asked_for(self, problem: Problem, pieces: list[Demand]) -> tuple[Array, Array, Array]:
+    def _arm_means(self, problem: Problem, pieces: list[Demand]) -> tuple[Array, Array, Array]:
         """What asking for each arm gives in each context, `[X, 1 + K, arms]`; each action's mean
         of that, `[A, 1 + K]`; and how good a stand-in each is."""
         means = jnp.concatenate([piece.means() for piece in pieces])
@@ -183,19 +183,19 @@ class BestMix(Unchanging):
         shares, null_arm = shares[:, None] / problem.horizon, problem.spec.null_arm
         available = jnp.concatenate([piece.available() for piece in pieces])
         weights = shares * available
-        own = averaged(means, weights / jnp.maximum(weights.sum(axis=0), 1e-30), null_arm)
-        ranks = lone_arm_values(own, allowed_rate(problem))
+        own = _averaged(means, weights / jnp.maximum(weights.sum(axis=0), 1e-30), null_arm)
+        ranks = _lone_arm_values(own, _allowed_rate(problem))
         if not self.env.spec.restricts_arms:
             return means, own, ranks
         offered = jnp.pad(available, ((0, 0), (0, int(null_arm))), constant_values=True)
-        stand_in = among(offered, ranks).argmax(axis=1)[:, None] == jnp.arange(means.shape[2])
-        instead = (means * (stand_in & available)[:, None]).sum(axis=2, keepdims=True)
+        substitute = among(offered, ranks).argmax(axis=1)[:, None] == jnp.arange(means.shape[2])
+        instead = (means * (substitute & available)[:, None]).sum(axis=2, keepdims=True)
         played = jnp.where(available[:, None], means, instead)
-        return played, averaged(played, jnp.broadcast_to(shares, available.shape), null_arm), ranks
+        return played, _averaged(played, jnp.broadcast_to(shares, available.shape), null_arm), ranks
 
     def init(self, problem: Problem, draws: Draws) -> Mixture:
         pieces = self.env.demand_by_round(self.env.instance(draws), draws, 0, problem.horizon)
-        (played, means, ranks), rate = self._asked_for(problem, pieces), allowed_rate(problem)
+        (played, means, ranks), rate = self._arm_means(problem, pieces), _allowed_rate(problem)
         if problem.spec.constraints:
             return Mixture(_within_constraints(problem, means, self.one_arm), means, ranks)
         # Periods spread the budget over the horizon, and an agent's traffic keeps to no schedule.
@@ -215,7 +215,7 @@ class BestMix(Unchanging):
             end = jnp.maximum(state.end, t + 1)
             rounds, rate = end - t, problem.budgets / jnp.maximum(state.end, 1)
             means = (state.totals.at(end) - state.totals.at(t)) / rounds
-        return kept_to_pace(state.shares, means[:, 1:], rate, observation.remaining, rounds)
+        return _kept_to_pace(state.shares, means[:, 1:], rate, observation.remaining, rounds)
 
     def decide(
         self, problem: Problem, state: Mixture, observation: Observation, draws: Draws
@@ -223,8 +223,8 @@ class BestMix(Unchanging):
         is_paced = not self.one_arm and not problem.spec.constraints
         shares = self._paced(problem, state, observation) if is_paced else state.shares
         if (available := observation.available) is not None:
-            is_stand_in = jnp.arange(len(shares)) == first_largest(among(available, state.ranks))
-            shares = shares * available + is_stand_in * (shares * ~available).sum()
+            is_substitute = jnp.arange(len(shares)) == first_largest(among(available, state.ranks))
+            shares = shares * available + is_substitute * (shares * ~available).sum()
         arm, probability = sample(shares, draws, available)
         mean = take(state.means, jnp.maximum(arm, 0))
         return Decision(arm, mean[0], mean[1:], probability)

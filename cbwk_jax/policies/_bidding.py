@@ -39,9 +39,8 @@ def bid_up_to(problem: Problem, observation: Observation, amount: Array) -> Deci
     assert auction
     arm = auction.greatest_within(jnp.minimum(amount, observation.remaining[0]))
     if (available := observation.available) is not None:
-        lower = jnp.where(
-            available[:n] & (jnp.arange(n) <= arm) & (arm < n), jnp.arange(n), -1
-        ).max()
+        is_allowed = available[:n] & (jnp.arange(n) <= arm) & (arm < n)
+        lower = jnp.where(is_allowed, jnp.arange(n), -1).max()
         arm = jnp.where(lower < 0, n, lower)
     bid = jnp.where(arm < n, auction.bid(jnp.minimum(arm, n - 1)), 0.0)
     return Decision(arm, (arm < n) * observation.features[0, 0], bid[None], jnp.ones(()))
@@ -53,9 +52,6 @@ class LinearBid(Unchanging):
 
     def check(self, problem: Problem) -> None:
         _check_auction(problem)
-
-    def init(self, problem: Problem, draws: Draws) -> None:
-        return None
 
     def decide(
         self, problem: Problem, state: None, observation: Observation, draws: Draws

@@ -67,8 +67,8 @@ class ScaledPacing(Pacing):
     ) -> State:
         unit = problem.spec.scales
         seen, chosen = scaled_observation(observation, unit), decision_times(decision, 1 / unit)
-        heard = scaled_feedback(feedback, unit)
-        return self.rule.update(scaled_problem(problem), state, seen, chosen, heard)
+        known = scaled_feedback(feedback, unit)
+        return self.rule.update(scaled_problem(problem), state, seen, chosen, known)
 
     def outlook(
         self, problem: Problem, state: State, observation: Observation, estimate: Estimate

@@ -19,6 +19,9 @@ from cbwk_jax.types import Decision, Observation, Policy, Problem, Sample, State
 class Unchanging(Policy):
     takes_constraints = True
 
+    def init(self, problem: Problem, draws: Draws) -> State:
+        return None
+
     def advance(
         self, problem: Problem, state: State, *round: Any, **named: Any
     ) -> tuple[State, None]:
@@ -42,9 +45,6 @@ class Fixed(Unchanging):
     def check(self, problem: Problem) -> None:
         if not checks.traced(arm := self._arm(problem)):
             checks.count("arm", arm, at_least=0, at_most=problem.spec.n_actions - 1)
-
-    def init(self, problem: Problem, draws: Draws) -> None:
-        return None
 
     def decide(
         self, problem: Problem, state: None, observation: Observation, draws: Draws

@@ -70,12 +70,8 @@ class InUnitRanges(PolicyWrapper):
         self, problem: Problem, state: State, observation: Observation, draws: Draws
     ) -> Decision:
         unit = problem.spec.scales
-        return decision_times(
-            self.inner.decide(
-                scaled_problem(problem), state, scaled_observation(observation, unit), draws
-            ),
-            unit,
-        )
+        seen = scaled_observation(observation, unit)
+        return decision_times(self.inner.decide(scaled_problem(problem), state, seen, draws), unit)
 
     def advance(
         self,

@@ -11,42 +11,14 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
 from cbwk_jax.policies._shared.composed import composed
 from cbwk_jax.policies._shared.hedge import Hedge
-from cbwk_jax.policies._shared.inverse_gaps import (
-    InverseGap,
-    checked_gamma,
-    regression_error,
-    scaled_gaps,
-)
-from cbwk_jax.policies._shared.queues import checked_step
-from cbwk_jax.policies._shared.scales import units
+from cbwk_jax.policies._shared.scales import checked_step, units
+from cbwk_jax.policies._square_cbwk import InverseGap, regression_error, scaled_gaps
 from cbwk_jax.types import Oracle, Policy, Problem, Spec, component
 
 _ETA = 4.0  # η = 2/ζ, for a Slater margin ζ that is taken to be ½
 
 
-@component
-class LagrangeHedge(Hedge):
-    """Prices w_k/b_k, since LagrangeCBwLC scores r + Σ w_k (1 − c_k/b_k).
-
-    Hedge's payoffs are then c_k/b_k − 1. One step serves all, divided by their widest range.
-    With constraints, all prices are η times as high.
-    """
-
-    takes_constraints = True
-
-    def radius(self, problem: Problem) -> Array:
-        return units(problem, self.is_scaled)[0] / problem.rate * (_ETA if problem.n_soft else 1)
-
-    def step_size(self, problem: Problem) -> Array:
-        default = math.sqrt(8 * math.log(problem.spec.n_resources + 1) / problem.horizon)
-        ranges = problem.spec.scales[1:]
-        shares = problem.rate / ranges
-        return (default if self.step is None else self.step) / ranges * (shares.min() / shares)
-
-
-def log_barrier_weights(
-    scores: Array, gamma: Array | float, available: Array | None = None
-) -> Array:
+def log_barrier_weights(scores: Array, gamma: Array | float, available: Array | None) -> Array:
     """1/(ν + γ·gap), with ν in [1, A] such that they sum to 1 (LagrangeCBwLC)."""
     gaps, nu = scaled_gaps(scores, gamma, available), jnp.ones(())
     for _ in range(6):  # Newton's method on 1/Σp, which is concave and nearly linear in ν
@@ -69,6 +41,26 @@ class LogBarrier(InverseGap):
 
     def published_gamma(self, problem: Problem, share: Array) -> Array:
         return lagrange_cbwlc_gamma(problem.spec, problem.horizon, jnp.minimum(share, 1.0))
+
+
+@component
+class LagrangeHedge(Hedge):
+    """Prices w_k/b_k, since LagrangeCBwLC scores r + Σ w_k (1 − c_k/b_k).
+
+    Hedge's payoffs are then c_k/b_k − 1. One step serves all, divided by their widest range.
+    With constraints, all prices are η times as high.
+    """
+
+    takes_constraints = True
+
+    def radius(self, problem: Problem) -> Array:
+        return units(problem, self.is_scaled)[0] / problem.rate * (_ETA if problem.n_soft else 1)
+
+    def step_size(self, problem: Problem) -> Array:
+        default = math.sqrt(8 * math.log(problem.spec.n_resources + 1) / problem.horizon)
+        ranges = problem.spec.scales[1:]
+        shares = problem.rate / ranges
+        return (default if self.step is None else self.step) / ranges * (shares.min() / shares)
 
 
 @factory
@@ -94,5 +86,6 @@ def lagrange_cbwlc(
         units: As in `aupd`.
     """
     pacing = LagrangeHedge(checked_step(step), None, False, checks.is_scaled(units))
-    selection = LogBarrier(checked_gamma(gamma), pacing.is_scaled, as_published=bool(as_published))
+    greed = checks.optional_number("gamma", gamma, at_least=0)
+    selection = LogBarrier(greed, pacing.is_scaled, as_published=bool(as_published))
     return composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units)

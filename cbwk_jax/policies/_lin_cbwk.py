@@ -18,9 +18,5 @@ def lin_cbwk(
     units: str = "ranges",
 ) -> Policy:
     """Agrawal and Devanur 2016: play argmax r̂ − λ·č, with `square_cbwk`'s prices and options."""
-    return composed(
-        oracle,
-        checked_hedge(step, z, use_bounds=True, units=units),
-        cost_oracle=cost_oracle,
-        units=units,
-    )
+    pacing = checked_hedge(step, z, use_bounds=True, units=units)
+    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units)

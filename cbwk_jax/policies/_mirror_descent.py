@@ -16,17 +16,56 @@ from cbwk_jax.policies._pacing import Pacing, plain
 from cbwk_jax.policies._pgd import ProjectedGradient, checked_margin
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.policies._shared.composed import Composed, composed
-from cbwk_jax.policies._shared.queues import DualDescent, checked_step
+from cbwk_jax.policies._shared.queues import advance_queue, check_per_resource
+from cbwk_jax.policies._shared.scales import checked_step, price_step
 from cbwk_jax.types import (
     Decision,
     Estimate,
+    Feedback,
     Observation,
     Oracle,
     Policy,
     Problem,
     State,
     component,
+    static,
 )
+
+
+@component
+class DualDescent(Pacing):
+    """λ ← [λ + step (c − b)]⁺ on the oracle's means, where c is estimated or `observed`."""
+
+    step: Array | None
+    start: Array | None
+    observed: bool = static()
+    is_scaled: bool = static(default=False)
+
+    def check(self, problem: Problem) -> None:
+        check_per_resource("start", self.start, problem)
+
+    def init(self, problem: Problem) -> Array:
+        return jnp.zeros_like(problem.budgets) + (0.0 if self.start is None else self.start)
+
+    def prices(self, problem: Problem, state: Array) -> Array:
+        return state
+
+    def outlook(
+        self, problem: Problem, state: Array, observation: Observation, estimate: Estimate
+    ) -> tuple[Array, Array]:
+        return plain(estimate)
+
+    def update(
+        self,
+        problem: Problem,
+        state: Array,
+        observation: Observation,
+        decision: Decision,
+        feedback: Feedback,
+    ) -> Array:
+        step = price_step(problem, self.step, self.is_scaled)
+        cost = feedback.cost if self.observed else decision.cost_estimate
+        return advance_queue(state, step * cost, step * problem.rate)
 
 
 @component
@@ -46,11 +85,11 @@ class PassesWhenShort(Composed):
     def decide(
         self, problem: Problem, state: State, observation: Observation, draws: Draws
     ) -> Decision:
-        wish = super().decide(problem, state, observation, draws)
+        best = super().decide(problem, state, observation, draws)
         if not problem.spec.null_arm:
-            return wish
-        is_short = any_of(wish.cost_estimate > observation.remaining)
-        return replace(wish, arm=jnp.where(is_short, problem.spec.n_arms, wish.arm))
+            return best
+        is_short = any_of(best.cost_estimate > observation.remaining)
+        return replace(best, arm=jnp.where(is_short, problem.spec.n_arms, best.arm))
 
 
 @factory
@@ -77,16 +116,10 @@ def mirror_descent(
             no queue.
         units: As in `aupd`.
     """
-    is_scaled = checks.is_scaled(units)
-    pacing: Pacing = MirrorDescent(checked_step(step), checked_margin(0), is_scaled)
+    is_scaled, size = checks.is_scaled(units), checked_step(step)
+    pacing: Pacing = MirrorDescent(size, checked_margin(0), is_scaled)
     if start is not None:
-        pacing = DualDescent(
-            checked_step(step), checks.array("start", start, at_least=0), False, is_scaled
-        )
-    if as_published:
-        return PassesWhenShort(
-            **vars(composed(oracle, pacing, cost_oracle=cost_oracle, units=units))
-        )
-    return composed(
-        oracle, pacing, selection=BestAffordable(), cost_oracle=cost_oracle, units=units
-    )
+        pacing = DualDescent(size, checks.array("start", start, at_least=0), False, is_scaled)
+    selection = None if as_published else BestAffordable()
+    policy = composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units)
+    return PassesWhenShort(**vars(policy)) if as_published else policy

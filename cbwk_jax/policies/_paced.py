@@ -47,7 +47,12 @@ def adagrad_step(prices: Array, step: Array, excess: Array, squares: Array) -> A
     return jnp.clip(prices + step * excess / jnp.sqrt(squares), 0.0, HIGHEST_PRICE)
 
 
-def loosened(squares: Array, change: Array) -> Array:
+def pressure(even: Array, rate: Array) -> Array:
+    """b/target, which answers at once to a cost so large that steps would take too long."""
+    return 1 / jnp.clip(even / rate, 0.1, 10.0)
+
+
+def shrunk_squares(squares: Array, change: Array) -> Array:
     """Σg² after b has changed. A larger change shrinks it more, so that steps grow again."""
     return jnp.maximum(squares * jnp.minimum(change, 1 / change) ** 2, 1e-30)
 
@@ -57,7 +62,7 @@ def unit_rate(problem: Problem) -> Array:
     return problem.rate / problem.spec.scales[1:]
 
 
-def bill_over_reward(prices: Array, usual: Array) -> Array:
+def charge_ratio(prices: Array, usual: Array) -> Array:
     """ρ = λ·c/r for a usual round. Above 1 a round does not pay, so the prices are too high."""
     return total(prices * usual[1:]) / jnp.maximum(usual[0], 1e-9)
 
@@ -65,7 +70,7 @@ def bill_over_reward(prices: Array, usual: Array) -> Array:
 def early_end_target(prices: Array, usual: Array, remaining: Array) -> Array:
     """What is left, spread over the rounds that it will last. It fades while rounds pay well."""
     burn = total(prices * usual[1:]) / jnp.maximum(total(prices * remaining), 1e-9)
-    fade = jnp.clip(bill_over_reward(prices, usual), 0.0, 1.0) ** 4
+    fade = jnp.clip(charge_ratio(prices, usual), 0.0, 1.0) ** 4
     return remaining * jnp.minimum(burn * fade, 1.0)
 
 
@@ -104,7 +109,7 @@ class Paced(Pacing):
 
     def pressure(self, problem: Problem, target: Array) -> Array:
         """b/target, which answers at once to a cost so large that steps would take too long."""
-        return 1 / jnp.clip(target / problem.rate, 0.1, 10.0)
+        return pressure(target, problem.rate)
 
     def share_left(self, problem: Problem, observation: Observation) -> Array:
         """The share left of the scarcest budget: learning pays only while some is left."""
@@ -122,18 +127,17 @@ class Paced(Pacing):
     def init(self, problem: Problem) -> Pace:
         rate = unit_rate(problem)
         usual = jnp.zeros(1 + len(rate)) if self.may_end_early(problem) else None
-        return Pace(
-            self.first_prices(rate), jnp.maximum(rate**2, 1e-30), jnp.ones_like(rate), usual
-        )
+        squares = jnp.maximum(rate**2, 1e-30)
+        return Pace(self.first_prices(rate), squares, jnp.ones_like(rate), usual)
 
     def replan(self, problem: Problem, state: Pace, budget: Budget) -> Pace:
-        return replace(state, squares=loosened(state.squares, budget.change))
+        return replace(state, squares=shrunk_squares(state.squares, budget.change))
 
     def prices(self, problem: Problem, state: Pace) -> Array:
         unit = problem.spec.scales
         prices = state.prices * state.pressure
         if state.usual is not None:
-            prices /= jnp.maximum(bill_over_reward(prices, state.usual), 1.0)
+            prices /= jnp.maximum(charge_ratio(prices, state.usual), 1.0)
         return prices * (unit[0] / unit[1:])
 
     def outlook(

@@ -16,10 +16,9 @@ from cbwk_jax.policies._shared.queues import (
     Queued,
     advance_queue,
     check_per_resource,
-    checked_step,
     target_with_margin,
 )
-from cbwk_jax.policies._shared.scales import price_step, step_unit, units
+from cbwk_jax.policies._shared.scales import checked_step, price_step, step_unit, units
 from cbwk_jax.types import (
     Decision,
     Feedback,
@@ -33,9 +32,8 @@ from cbwk_jax.types import (
 )
 
 
-def regime_threshold(horizon: int) -> float:
-    """M = 4√T + 2√(T ln T) (AUPD, Table 2)."""
-    return 4 * math.sqrt(horizon) + 2 * math.sqrt(horizon * math.log(horizon))
+def checked_margin(margin: Any) -> Any:
+    return None if margin is None else checks.array("margin", margin, at_least=0)
 
 
 @component
@@ -55,6 +53,42 @@ class ProjectedGradient(Queued):
 
     def prices(self, problem: Problem, state: Array) -> Array:
         return state * price_step(problem, self.step, self.is_scaled)
+
+
+@factory
+def pgd(
+    oracle: Oracle,
+    *,
+    step: float | None = None,
+    margin: Any = None,
+    warmup: int | None = None,
+    cost_oracle: Oracle | None = None,
+    units: str = "ranges",
+) -> Policy:
+    """Chzhen et al. 2023: play argmax r̂ − λ·č, then λ ← [λ + step (č − b + margin)]⁺.
+
+    Its queue is λ/step.
+
+    Args:
+        oracle: As in `aupd`.
+        step: By default 1/√T.
+        margin: One number, or one per resource and then per constraint; by default 1/√T.
+        warmup: Play this many rounds uniformly first, with λ frozen.
+        cost_oracle: As in `aupd`.
+        units: As in `aupd`.
+    """
+    pacing = ProjectedGradient(checked_step(step), checked_margin(margin), checks.is_scaled(units))
+    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)
+
+
+def regime_threshold(horizon: int) -> float:
+    """M = 4√T + 2√(T ln T) (AUPD, Table 2)."""
+    return 4 * math.sqrt(horizon) + 2 * math.sqrt(horizon * math.log(horizon))
+
+
+def regime_ends(overspend: Array, threshold: Array | float) -> Array:
+    """‖[Σ (c − b')]⁺‖ > M, where the sum is over the rounds of the current regime."""
+    return jnp.linalg.norm(jnp.maximum(overspend, 0.0)) > threshold
 
 
 @component
@@ -99,43 +133,13 @@ class DoublingGradient(Pacing):
         overspend = state.overspend + feedback.cost - target
         threshold = regime_threshold(problem.horizon) if self.threshold is None else self.threshold
         unit = units(problem, self.is_scaled and self.threshold is None)[1]
-        ends = jnp.linalg.norm(jnp.maximum(overspend / unit, 0.0)) > threshold
+        ends = regime_ends(overspend / unit, threshold)
         return Regime(
             prices if self.carry_prices else jnp.where(ends, 0.0, prices),
             # An unreachable target would double the step until it overflowed.
             jnp.where(ends, jnp.minimum(2 * step, 2.0**60), step),
             jnp.where(ends, 0.0, overspend),
         )
-
-
-def checked_margin(margin: Any) -> Any:
-    return None if margin is None else checks.array("margin", margin, at_least=0)
-
-
-@factory
-def pgd(
-    oracle: Oracle,
-    *,
-    step: float | None = None,
-    margin: Any = None,
-    warmup: int | None = None,
-    cost_oracle: Oracle | None = None,
-    units: str = "ranges",
-) -> Policy:
-    """Chzhen et al. 2023: play argmax r̂ − λ·č, then λ ← [λ + step (č − b + margin)]⁺.
-
-    Its queue is λ/step.
-
-    Args:
-        oracle: As in `aupd`.
-        step: By default 1/√T.
-        margin: One number, or one per resource and then per constraint; by default 1/√T.
-        warmup: Play this many rounds uniformly first, with λ frozen.
-        cost_oracle: As in `aupd`.
-        units: As in `aupd`.
-    """
-    pacing = ProjectedGradient(checked_step(step), checked_margin(margin), checks.is_scaled(units))
-    return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)
 
 
 @factory
@@ -163,11 +167,8 @@ def pgd_adaptive(
         units: As in `aupd`.
     """
     limit = checks.optional_number("threshold", threshold, above=0)
+    is_scaled = checks.is_scaled(units)
     pacing = DoublingGradient(
-        checked_step(step),
-        checked_margin(margin),
-        limit,
-        bool(carry_prices),
-        checks.is_scaled(units),
+        checked_step(step), checked_margin(margin), limit, bool(carry_prices), is_scaled
     )
     return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)

@@ -10,31 +10,103 @@ from jax import Array, lax
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, if_due, select
+from cbwk_jax.core.component import derived
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.solver import fluid_rate, with_stand_ins
-from cbwk_jax.policies._selection import among
+from cbwk_jax.policies._selection import ArmAndProbability, Selection, among, sample
 from cbwk_jax.policies._shared.composed import Composed, composed
 from cbwk_jax.policies._shared.hedge import checked_hedge
-from cbwk_jax.policies._shared.inverse_gaps import (
-    InverseGap,
-    checked_gamma,
-    regression_error,
-    square_cbwk_gamma,
-)
 from cbwk_jax.policies._shared.scales import units
 from cbwk_jax.types import (
     Decision,
     EarlyFeedback,
+    Estimate,
     Observation,
     Oracle,
     Policy,
     Problem,
     Sample,
+    Spec,
     State,
     component,
     static,
 )
+
+
+def scaled_gaps(scores: Array, gamma: Array | float, available: Array | None) -> Array:
+    """γ·gap, which is ∞ for an arm that is not available even if γ is 0."""
+    gaps = gamma * (scores.max() - scores)
+    return gaps if available is None else jnp.where(available, gaps, jnp.inf)
+
+
+def inverse_gap_weights(scores: Array, gamma: Array | float, available: Array | None) -> Array:
+    """1/(A + γ·gap) for each arm but the best, which gets the rest (SquareCBwK)."""
+    is_best = jnp.arange(len(scores)) == first_largest(scores)
+    n = len(scores) if available is None else available.sum()
+    others = jnp.where(is_best, 0.0, 1 / (n + scaled_gaps(scores, gamma, available)))
+    return jnp.where(is_best, 1 - others.sum(), others)
+
+
+def regression_error(spec: Spec, rounds: int) -> float:
+    """U = d ln T, the order of a linear model's summed squared errors."""
+    return max(spec.n_features, 1) * max(math.log(rounds), 1)
+
+
+def default_gamma(problem: Problem) -> float:
+    """γ = 2√(AT/U), as in the SquareCBwK authors' code."""
+    spec, horizon = problem.spec, problem.horizon
+    return 2 * math.sqrt(spec.n_actions * horizon / regression_error(spec, horizon))
+
+
+def square_cbwk_gamma(spec: Spec, horizon: int, z: Array) -> Array:
+    """γ = √(AT/(U + z²KU + 4 ln 2T)) (Han et al., Theorem A.1; Theorem 3.1 has z = T/B + 1)."""
+    errors = regression_error(spec, horizon) * (1 + z**2 * spec.n_resources)
+    return jnp.sqrt(spec.n_actions * horizon / (errors + 4 * math.log(2 * horizon)))
+
+
+@component
+class InverseGap(Selection):
+    gamma: Array | None
+    is_scaled: bool = static(default=False)
+    as_published: bool = derived(False, is_static=True)
+
+    def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
+        return inverse_gap_weights(scores, gamma, available)
+
+    def published_gamma(self, problem: Problem, share: Array) -> Array:
+        return square_cbwk_gamma(problem.spec, problem.horizon, 1 / share + 1)
+
+    def _gamma(self, problem: Problem) -> Array:
+        if self.gamma is not None:
+            return self.gamma
+        reward_unit, cost_units = units(problem, self.is_scaled)
+        if not self.as_published:
+            return default_gamma(problem) / reward_unit
+        return self.published_gamma(problem, (problem.rate / cost_units).min()) / reward_unit
+
+    def choose(
+        self,
+        problem: Problem,
+        observation: Observation,
+        scores: Array,
+        estimate: Estimate,
+        draws: Draws,
+    ) -> ArmAndProbability:
+        gamma, available = self._gamma(problem), observation.available
+        return sample(self.weights(scores, gamma, available), draws, available)
+
+
+def default_error(problem: Problem, pulls: int) -> float:
+    """M = √(ln T/T₀), the estimation error that the first stage allows for by default."""
+    return math.sqrt(math.log(problem.horizon) / pulls)
+
+
+def published_error(problem: Problem, pulls: int) -> float:
+    """M = √(A(E + K²E) + 4 ln(TK)/T₀), where E = U ln T/T₀ is a fit's error (Han et al., eq. 6)."""
+    spec, horizon, k = problem.spec, problem.horizon, problem.spec.n_resources
+    fits = spec.n_actions * (1 + k**2) * regression_error(spec, pulls) * math.log(horizon)
+    return math.sqrt((fits + 4 * math.log(horizon * k)) / pulls)
 
 
 def estimated_z(problem: Problem, means: Array, error: Array | float, unit: Array) -> Array:
@@ -47,13 +119,6 @@ def estimated_z(problem: Problem, means: Array, error: Array | float, unit: Arra
         means.transpose(2, 1, 0), jnp.full(n, 1 / n), problem.rate + 2 * errors[1:], True
     )
     return (value + errors[0]) / (problem.rate / unit).min()
-
-
-def published_error(problem: Problem, pulls: int) -> float:
-    """M = √(A(E + K²E) + 4 ln(TK)/T₀), where E = U ln T/T₀ is a fit's error (Han et al., eq. 6)."""
-    spec, horizon, k = problem.spec, problem.horizon, problem.spec.n_resources
-    fits = spec.n_actions * (1 + k**2) * regression_error(spec, pulls) * math.log(horizon)
-    return math.sqrt((fits + 4 * math.log(horizon * k)) / pulls)
 
 
 @component
@@ -96,7 +161,7 @@ class TwoStage(Policy):
         warmup = jnp.asarray(self._length(problem))
         return replace(self.inner, pacing=pacing, selection=selection, warmup=warmup)
 
-    def _paced(self, problem: Problem) -> Problem:
+    def _second_problem(self, problem: Problem) -> Problem:
         """As published, the second stage spreads B − (A + 1)T₀ over the rounds that remain."""
         if not self._as_published:
             return problem
@@ -122,11 +187,11 @@ class TwoStage(Policy):
     ) -> Decision:
         t, n_arms = observation.round, problem.spec.n_arms
         means = self.inner.learner.predict(problem, state.inner.learned, observation).mean
-        thrift = among(observation.available, -((1 / problem.rate) @ means[1:]))
-        cheapest = n_arms if problem.spec.null_arm else thrift.argmax()
+        frugality = among(observation.available, -((1 / problem.rate) @ means[1:]))
+        cheapest = n_arms if problem.spec.null_arm else frugality.argmax()
         arm = jnp.where(t < n_arms * self.pulls, t % n_arms, cheapest).astype(jnp.int32)
         if observation.available is not None:
-            wait = (jnp.arange(len(thrift)) - arm) % len(thrift)
+            wait = (jnp.arange(len(frugality)) - arm) % len(frugality)
             arm = first_largest(among(observation.available, -wait.astype(float)))
         forced = Decision(arm, means[0, arm], means[1:, arm], jnp.ones(()))
         free = self._second_stage(problem, state).decide(problem, state.inner, observation, draws)
@@ -147,7 +212,7 @@ class TwoStage(Policy):
         means = with_stand_ins(means, observation.available)
         row = jnp.maximum(observation.round + 1 - problem.spec.n_arms * self.pulls, 0)
         inner, memo = self._second_stage(problem, state).advance(
-            self._paced(problem), state.inner, observation, decision, feedback
+            self._second_problem(problem), state.inner, observation, decision, feedback
         )
         gathered = lax.dynamic_update_index_in_dim(state.gathered, means, row, 0)
         return Staged(inner, gathered, state.z), memo
@@ -163,8 +228,7 @@ class TwoStage(Policy):
 
     def refit(self, problem: Problem, state: Staged, rounds: Array) -> Staged:
         schedule, inner = self.refit_rounds(problem), self.inner
-        default = math.sqrt(math.log(problem.horizon) / self.pulls)
-        default = published_error(problem, self.pulls) if self._as_published else default
+        default = (published_error if self._as_published else default_error)(problem, self.pulls)
         error, unit = default if self.error is None else self.error, self._cost_units(problem)
 
         def estimated(state: Staged) -> Staged:
@@ -208,7 +272,8 @@ def square_cbwk(
         units: As in `aupd`.
     """
     pacing = checked_hedge(step, z, use_bounds=False, units=units)
-    selection = InverseGap(checked_gamma(gamma), pacing.is_scaled, as_published=bool(as_published))
+    greed = checks.optional_number("gamma", gamma, at_least=0)
+    selection = InverseGap(greed, pacing.is_scaled, as_published=bool(as_published))
     policy = composed(oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units)
     if two_stage is None and two_stage_error is None:
         return policy

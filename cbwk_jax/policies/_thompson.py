@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import factory
+from cbwk_jax.policies._mirror_descent import DualDescent
 from cbwk_jax.policies._selection import BestAffordable
 from cbwk_jax.policies._shared.composed import composed
-from cbwk_jax.policies._shared.queues import DualDescent, checked_step
+from cbwk_jax.policies._shared.scales import checked_step
 from cbwk_jax.types import Oracle, Policy
 
 
@@ -31,10 +32,8 @@ def thompson(
         units: As in `aupd`.
     """
     checks.number("scale", scale, at_least=0)
-    pacing, selection = (
-        DualDescent(checked_step(step), None, True, checks.is_scaled(units)),
-        BestAffordable(),
-    )
+    pacing = DualDescent(checked_step(step), None, True, checks.is_scaled(units))
+    selection = BestAffordable()
     return composed(
         oracle, pacing, selection=selection, cost_oracle=cost_oracle, units=units, sample=scale
     )

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core.arrays import total
-from cbwk_jax.policies._paced import HIGHEST_PRICE, bill_over_reward
+from cbwk_jax.policies._paced import HIGHEST_PRICE, charge_ratio
 from cbwk_jax.types import Problem
 
 STEP = 0.2  # also the reward a round that all the budgets are first thought to be worth
@@ -43,13 +43,8 @@ def recent_squares(squares: Array, excess: Array, round: Array) -> Array:
     return jnp.maximum(squares * (round + 2) / (round + 1 + WINDOW) + WINDOW * excess**2, 1e-30)
 
 
-def pressure(even: Array, rate: Array) -> Array:
-    """b/target, which answers at once to a cost so large that steps would take too long."""
-    return 1 / jnp.clip(even / rate, 0.1, 10.0)
-
-
 def spending_target(prices: Array, usual: Array, remaining: Array, even: Array) -> Array:
     """Where rounds do not pay, the run will end early, so R is spread over those that it lasts."""
     burn = total(prices * usual[1:]) / jnp.maximum(total(prices * remaining), 1e-20)
     early = remaining * jnp.minimum(burn, 1.0)
-    return jnp.where(bill_over_reward(prices, usual) >= 1, jnp.maximum(even, early), even)
+    return jnp.where(charge_ratio(prices, usual) >= 1, jnp.maximum(even, early), even)

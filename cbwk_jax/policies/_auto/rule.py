@@ -32,7 +32,6 @@ from cbwk_jax.policies._auto.prices import (
     are_joint,
     draws_on,
     first_prices,
-    pressure,
     price_step,
     recent_squares,
     running_mean,
@@ -45,7 +44,7 @@ from cbwk_jax.policies._auto.reserve import (
     margin_for_requests,
     reserve_penalty,
 )
-from cbwk_jax.policies._paced import adagrad_step, bill_over_reward, loosened, unit_rate
+from cbwk_jax.policies._paced import adagrad_step, charge_ratio, pressure, shrunk_squares, unit_rate
 from cbwk_jax.policies._selection import affordable, among, ties_to_null_arm
 from cbwk_jax.policies._shared.composed import lagrangian, one_period
 from cbwk_jax.policies._shared.learner import Learning, checked_learner
@@ -133,7 +132,7 @@ class AutoState:
         prices = self.uncapped(problem.spec) * draws_on(problem)
         if self.usual is None:
             return prices
-        bill = bill_over_reward(prices, self.valued(problem, self.usual))
+        bill = charge_ratio(prices, self.valued(problem, self.usual))
         return prices / jnp.maximum(bill * are_joint(problem), 1.0)
 
 
@@ -354,7 +353,7 @@ class Auto(Learning):
         )
 
     def replan(self, problem: Problem, state: AutoState, budget: Budget) -> AutoState:
-        return replace(state, squares=loosened(state.squares, budget.change))
+        return replace(state, squares=shrunk_squares(state.squares, budget.change))
 
     def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
         return ()

@@ -16,8 +16,8 @@ from cbwk_jax.lp.allocations import constrained_plans, priced_plans
 from cbwk_jax.policies._auto.prices import running_mean
 from cbwk_jax.policies._pacing import optimistic
 from cbwk_jax.policies._resolving.on_forecast import Forecasting
-from cbwk_jax.policies._resolving.planner import Planner, even_rate
-from cbwk_jax.policies._selection import affordable, sample, spendable, ties_to_null_arm
+from cbwk_jax.policies._resolving.planner import Planner, even_rate, playable
+from cbwk_jax.policies._selection import sample
 from cbwk_jax.policies._shared.composed import lagrangian, one_period
 from cbwk_jax.policies._shared.learner import checked_learner
 from cbwk_jax.policies._shared.refusals import Refusals
@@ -81,13 +81,7 @@ class Resolving(Planner):
 
         def best_at(prices: Array) -> Array:
             scores = lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
-            scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
-            available = observation.available
-            if state.refusals is not None:
-                available = state.refusals.worth_asking(problem.spec, observation, scores, cost)
-            return first_largest(
-                affordable(scores, cost, spendable(problem, observation), available)
-            )
+            return first_largest(playable(problem, state, observation, scores, estimate))
 
         if self.bid_prices:
             arm, probability = best_at(state.rules[-1, 1:]), jnp.ones(())
@@ -112,9 +106,8 @@ class Resolving(Planner):
         feedback: EarlyFeedback,
     ) -> tuple[ResolvingState, None]:
         means = observation.means if self.sees_means else None
-        slot = (
-            observation.round + (0 if problem.overtime is None else problem.overtime)
-        ) % self.window
+        overtime = 0 if problem.overtime is None else problem.overtime
+        slot = (observation.round + overtime) % self.window
         features, means, available = jax.tree.map(
             lambda rows, new: lax.dynamic_update_index_in_dim(
                 rows, new.astype(rows.dtype), slot, 0
@@ -127,17 +120,16 @@ class Resolving(Planner):
             errors -= jnp.append(decision.reward_estimate, decision.cost_estimate)
             after = running_mean(state.optimism, constraints.uses(errors), observation.round)
             state = replace(state, optimism=if_played(feedback.played, after, state.optimism))
-        refusals = state.refusals and state.refusals.after(problem, observation, decision, feedback)
-        seen = {"features": features, "means": means, "available": available}
-        return replace(state, refusals=refusals, **seen), None
+        state = replace(state, features=features, means=means, available=available)
+        return super().advance(problem, state, observation, decision, feedback)
 
     def prices(self, problem: Problem, state: ResolvingState) -> Array:
         return state.rules[-1, 1:]
 
     def solved(self, problem: Problem, state: ResolvingState, budget: Budget) -> Array:
         rate = even_rate(problem, budget)
-        seen = state.features, state.means, state.available
-        means = self.outlooks(problem, state.learned, budget, *seen)
+        latest = state.features, state.means, state.available
+        means = self.outlooks(problem, state.learned, budget, *latest)
         is_seen = jnp.arange(self.window) < budget.round
         contexts = jnp.where(is_seen, means, 0.0), is_seen.astype(float)
         if budget.slack is None or state.optimism is None:

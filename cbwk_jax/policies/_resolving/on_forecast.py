@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,15 +13,14 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import released
 from cbwk_jax.lp.allocations import allocation
 from cbwk_jax.policies._pacing import optimistic
-from cbwk_jax.policies._resolving.planner import Planner, even_rate, solving_rounds
-from cbwk_jax.policies._selection import affordable, sample, spendable, ties_to_null_arm
+from cbwk_jax.policies._resolving.planner import Planner, even_rate, playable, solving_rounds
+from cbwk_jax.policies._selection import sample
 from cbwk_jax.policies._shared.composed import lagrangian
 from cbwk_jax.policies._shared.refusals import Refusals
 from cbwk_jax.types import (
     Budget,
     Decision,
     Demand,
-    EarlyFeedback,
     Environment,
     Observation,
     Problem,
@@ -77,9 +74,8 @@ class Forecasting(Planner):
     is_scaled: bool = static(default=False)
 
     def _demand(self, problem: Problem, draws: Draws) -> list[Demand]:
-        return self.forecast.demand_by_round(
-            self.forecast.instance(draws), draws, 0, problem.horizon
-        )
+        instance = self.forecast.instance(draws)
+        return self.forecast.demand_by_round(instance, draws, 0, problem.horizon)
 
     def check(self, problem: Problem) -> None:
         super().check(problem)
@@ -148,11 +144,7 @@ class Forecasting(Planner):
         estimate = self.learner.predict(problem, state.learned, observation)
         reward, cost = optimistic(estimate)
         scores = lagrangian(reward, cost, (1 - _TIE) * state.rules[1])
-        scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
-        available = observation.available
-        if state.refusals is not None:
-            available = state.refusals.worth_asking(problem.spec, observation, scores, cost)
-        scores = affordable(scores, cost, spendable(problem, observation), available)
+        scores = playable(problem, state, observation, scores, estimate)
         arm, probability = first_largest(scores), jnp.ones(())
         if not self.bid_prices:
             place = _place(self._demand(problem, state.draws), observation.round, observation.row)
@@ -164,17 +156,6 @@ class Forecasting(Planner):
             arm = jnp.where((place < 0) | (arm < 0), -1, drawn)
         index = jnp.maximum(arm, 0)
         return Decision(arm, take(reward, index), take(cost.T, index), probability)
-
-    def advance(
-        self,
-        problem: Problem,
-        state: Allotment,
-        observation: Observation,
-        decision: Decision,
-        feedback: EarlyFeedback,
-    ) -> tuple[Allotment, None]:
-        refusals = state.refusals and state.refusals.after(problem, observation, decision, feedback)
-        return replace(state, refusals=refusals), None
 
     def prices(self, problem: Problem, state: Allotment) -> Array:
         assert state.rules

@@ -11,8 +11,19 @@ from jax import Array, lax
 
 from cbwk_jax.lp.solver import with_stand_ins
 from cbwk_jax.policies._pacing import optimistic
+from cbwk_jax.policies._selection import affordable, spendable, ties_to_null_arm
 from cbwk_jax.policies._shared.learner import Learning
-from cbwk_jax.types import Budget, Observation, Problem, State, component, static
+from cbwk_jax.types import (
+    Budget,
+    Decision,
+    EarlyFeedback,
+    Estimate,
+    Observation,
+    Problem,
+    State,
+    component,
+    static,
+)
 
 
 def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> tuple[int, ...]:
@@ -29,6 +40,17 @@ def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> tup
 def even_rate(problem: Problem, budget: Budget) -> Array:
     """What remains, for each round that it has to last."""
     return jnp.maximum(budget.remaining / problem.rounds_left(budget.round), 1e-6 * problem.rate)
+
+
+def playable(
+    problem: Problem, state: State, observation: Observation, scores: Array, estimate: Estimate
+) -> Array:
+    """The scores, with −∞ for arms that are unavailable, too expensive or likely to be refused."""
+    cost, available = optimistic(estimate)[1], observation.available
+    scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
+    if state.refusals is not None:
+        available = state.refusals.worth_asking(problem.spec, observation, scores, cost)
+    return affordable(scores, cost, spendable(problem, observation), available)
 
 
 @component
@@ -48,6 +70,17 @@ class Planner(Learning):
             return with_stand_ins(jnp.vstack([reward, cost]), available)
 
         return lax.map(outlook, contexts).transpose(2, 1, 0)
+
+    def advance(
+        self,
+        problem: Problem,
+        state: State,
+        observation: Observation,
+        decision: Decision,
+        feedback: EarlyFeedback,
+    ) -> tuple[State, None]:
+        refusals = state.refusals and state.refusals.after(problem, observation, decision, feedback)
+        return replace(state, refusals=refusals), None
 
     def replan(self, problem: Problem, state: State, budget: Budget) -> State:
         return replace(state, rules=self.solved(problem, state, budget))

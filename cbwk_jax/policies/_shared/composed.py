@@ -103,20 +103,20 @@ class Composed(Learning):
         self, problem: Problem, state: ComposedState, observation: Observation, draws: Draws
     ) -> Decision:
         estimate = self.learner.predict(problem, state.learned, observation)
-        hidden, believed = hide_means(observation), estimate
+        # The true means are for the `exact` oracle alone.
+        hidden, believed = replace(observation, means=None), estimate
         if self.sample is not None:
             believed = posterior_draw(problem, estimate, draws, self.sample)
         period, round = in_period(problem, observation.round)
-        reward, cost = self._rule(problem).outlook(
-            period, state.pace, replace(hidden, round=round), believed
-        )
-        prices = self._rule(problem).prices(period, state.pace)
+        rule = self._rule(problem)
+        reward, cost = rule.outlook(period, state.pace, replace(hidden, round=round), believed)
+        prices = rule.prices(period, state.pace)
         scores = lagrangian(*gain_and_uses(problem.spec, reward, cost), prices)
         if not self.is_textbook:
             scores = ties_to_null_arm(problem.spec, scores, estimate.mean[1:])
         if state.refusals is not None:
-            known = problem.spec, observation, scores, cost
-            hidden = replace(hidden, available=state.refusals.worth_asking(*known))
+            available = state.refusals.worth_asking(problem.spec, observation, scores, cost)
+            hidden = replace(hidden, available=available)
         scores = among(hidden.available, scores)
         choice = self.selection.choose(problem, hidden, scores, estimate, draws)
         if self.warmup is not None:
@@ -135,10 +135,8 @@ class Composed(Learning):
         feedback: EarlyFeedback,
     ) -> tuple[ComposedState, None]:
         period, round = in_period(problem, observation.round)
-        seen, known = (
-            replace(hide_means(observation), round=round),
-            Feedback(feedback.reward, feedback.cost),
-        )
+        seen = replace(observation, means=None, round=round)
+        known = Feedback(feedback.reward, feedback.cost)
         pace = self._rule(problem).update(period, state.pace, seen, decision, known)
         if self.warmup is not None:
             pace = select(observation.round < self.warmup, state.pace, pace)
@@ -167,12 +165,7 @@ class Composed(Learning):
         law = self._rule(problem).queue_law(one_period(problem))
         if law is None or self.warmup is None:
             return law
-        return QueueLaw(law.gain, law.target, jnp.asarray(self.warmup))
-
-
-def hide_means(observation: Observation) -> Observation:
-    """The observation without the true means, which are for the `exact` oracle alone."""
-    return replace(observation, means=None)
+        return replace(law, start=jnp.asarray(self.warmup))
 
 
 def composed(

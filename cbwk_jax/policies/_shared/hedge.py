@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,7 @@ from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.policies._pacing import Pacing, optimistic, plain
-from cbwk_jax.policies._shared.queues import checked_step
-from cbwk_jax.policies._shared.scales import units
+from cbwk_jax.policies._shared.scales import checked_step, units
 from cbwk_jax.types import Decision, Estimate, Feedback, Observation, Problem, component, static
 
 
@@ -67,6 +65,6 @@ class Hedge(Pacing):
         return hedge_step(state, feedback.cost, problem.rate, self.step_size(problem))
 
 
-def checked_hedge(step: Any, z: Any, use_bounds: bool, units: str) -> Hedge:
+def checked_hedge(step: float | None, z: float | None, use_bounds: bool, units: str) -> Hedge:
     radius = checks.optional_number("z", z, at_least=0)
     return Hedge(checked_step(step), radius, use_bounds, checks.is_scaled(units))

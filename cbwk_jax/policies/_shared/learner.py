@@ -113,14 +113,14 @@ class Learner:
         return jax.tree.map(lambda rows: jnp.pad(rows, padding), estimate)
 
     def learn(self, problem: Problem, states: list[State], sample: Sample) -> list[State]:
-        def taught(oracle: Oracle, rows: slice, task: Task, state: State) -> State:
+        def updated(oracle: Oracle, rows: slice, task: Task, state: State) -> State:
             if sample.targets != "all" and rows != _ROWS[sample.targets]:
                 return state
             values = sample.values[rows]
             own = Sample(sample.features, sample.arm, values, sample.weight, sample.round)
             return oracle.update(task, state, replace(own, revealed=sample.revealed))
 
-        return [taught(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
+        return [updated(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
 
     def forget_costs(self, problem: Problem, states: list[State], actions: Array) -> list[State]:
         oracle, _, task = self._tasks(problem)[-1]
@@ -132,9 +132,7 @@ class Learner:
     def refit(self, problem: Problem, states: list[State], rounds: Array) -> list[State]:
         def refitted(oracle: Oracle, _: slice, task: Task, state: State) -> State:
             own, shared = oracle.refit_rounds(problem.horizon), self.refit_rounds(problem.horizon)
-            return if_due(
-                lambda state: oracle.refit(task, state, rounds), state, rounds, own, shared
-            )
+            return if_due(lambda x: oracle.refit(task, x, rounds), state, rounds, own, shared)
 
         return [refitted(*x, state) for x, state in zip(self._tasks(problem), states, strict=True)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
+from cbwk_jax.core import checks
 from cbwk_jax.types import Problem
 
 
@@ -25,3 +26,7 @@ def step_unit(problem: Problem, is_scaled: bool) -> Array:
 def price_step(problem: Problem, step: Array | None, is_scaled: bool) -> Array:
     """The step size that was given, or else 1/√T."""
     return problem.horizon**-0.5 * step_unit(problem, is_scaled) if step is None else step
+
+
+def checked_step(step: float | None) -> Array | None:
+    return checks.optional_number("step", step, at_least=0)

@@ -7,6 +7,7 @@ budget, as pacing rules assume. The objective takes the reward's place.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ from cbwk_jax.types import (
     span,
 )
 
+_Known = TypeVar("_Known", Observation, Budget)
 _LEAST_RATE = 1e-3  # of a row's scale, for a bound at or past the end of its range
 
 
@@ -57,11 +59,6 @@ def _raised_by(spec: Spec) -> Array:
     return jnp.append(jnp.zeros(spec.n_resources), lift)
 
 
-def _outcome(spec: Spec, reward: Array, cost: Array) -> tuple[Array, Array]:
-    gain, uses = gain_and_uses(spec, reward, cost)
-    return gain, uses + _raised_by(spec)
-
-
 def _problem(problem: Problem) -> Problem:
     spec, k = problem.spec, problem.spec.n_resources
     constraints, lift = _constraints(spec), _raised_by(spec)[k:]
@@ -75,15 +72,11 @@ def _problem(problem: Problem) -> Problem:
     return replace(problem, spec=own, budgets=budgets, n_soft=constraints.count)
 
 
-def _with_slack(problem: Problem, known: Observation | Budget) -> Array:
+def _with_slack(problem: Problem, known: _Known) -> _Known:
     """What remains of a constraint is its slack, and its rate for each round to come."""
     assert known.slack is not None
     k, assured = problem.spec.n_resources, _problem(problem).rate * problem.rounds_left(known.round)
-    return jnp.append(known.remaining, known.slack + assured[k:])
-
-
-def _observation(problem: Problem, observation: Observation) -> Observation:
-    return replace(observation, remaining=_with_slack(problem, observation))
+    return replace(known, remaining=jnp.append(known.remaining, known.slack + assured[k:]))
 
 
 def _estimate(spec: Spec, estimate: Estimate) -> Estimate:
@@ -125,26 +118,24 @@ class WithConstraints(Pacing):
         """A constraint is charged what was observed. Optimistic estimates would leave it short by
         their widths, and no stop makes up for that."""
         gain = gain_and_uses(problem.spec, decision.reward_estimate, decision.cost_estimate)[0]
-        heard, k = (
-            Feedback(*_outcome(problem.spec, feedback.reward, feedback.cost)),
-            len(feedback.cost),
-        )
-        uses = jnp.append(decision.cost_estimate, heard.cost[k:])
-        chosen = replace(decision, reward_estimate=gain, cost_estimate=uses)
-        seen = _observation(problem, observation)
-        return self.rule.update(_problem(problem), state, seen, chosen, heard)
+        objective, uses = gain_and_uses(problem.spec, feedback.reward, feedback.cost)
+        observed = Feedback(objective, uses + _raised_by(problem.spec))
+        charged = jnp.append(decision.cost_estimate, observed.cost[problem.spec.n_resources :])
+        chosen = replace(decision, reward_estimate=gain, cost_estimate=charged)
+        seen = _with_slack(problem, observation)
+        return self.rule.update(_problem(problem), state, seen, chosen, observed)
 
     def outlook(
         self, problem: Problem, state: State, observation: Observation, estimate: Estimate
     ) -> tuple[Array, Array]:
         """The rows follow from the rule's outlook on the reward and the real costs."""
-        seen, believed = _observation(problem, observation), _estimate(problem.spec, estimate)
+        seen, believed = _with_slack(problem, observation), _estimate(problem.spec, estimate)
         reward, costs = self.rule.outlook(_problem(problem), state, seen, believed)
         return reward, costs[: problem.spec.n_resources]
 
     def replan(self, problem: Problem, state: State, budget: Budget) -> State:
         change = jnp.append(budget.change, jnp.ones(_constraints(problem.spec).count))
-        own = replace(budget, remaining=_with_slack(problem, budget), change=change)
+        own = replace(_with_slack(problem, budget), change=change)
         return self.rule.replan(_problem(problem), state, own)
 
     def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
