@@ -125,7 +125,7 @@ def test_it_notices_a_new_price_within_a_few_periods(later, plays):
 def test_one_mispriced_call_or_a_long_tail_is_no_change_of_price():
     def alarms(costs):
         def step(state, cost):
-            return state.having_heard(0, cost[None], jnp.bool_(True), True)
+            return state.after_outcome(0, cost[None], jnp.bool_(True), True)
 
         return np.flatnonzero(jax.lax.scan(step, Rechecks.start(arms([1], [1]).spec), costs)[1])
 

@@ -1,4 +1,4 @@
-"""Worlds: each draws an instance per trial, then a context and an outcome per round."""
+"""Environments: each draws an instance per trial, then a context and an outcome per round."""
 
 from cbwk_jax.envs._auctions import auctions
 from cbwk_jax.envs._deferral import deferral

@@ -48,7 +48,7 @@ def outcome(auction: Auction, impression: Impression, arm: Array) -> Array:
 
 @component
 class Auctions(Environment):
-    """A context is one of the `rows` of a value and a price. A replayed outcome is its own mean."""
+    """Replays `rows` of a value and a price. The price is in the context, so there is no noise."""
 
     spec: Spec
     rows: Array
@@ -108,11 +108,11 @@ class Auctions(Environment):
 
 @component
 class PricesByValue:
-    """The prices, sorted within each group of rows that have one value.
+    """The prices, sorted within each group of rows that have the same value.
 
     Attributes:
         spans: `[X, 2]`, where each row's group starts and ends.
-        averages: Of each group's prices up to each place.
+        averages: The mean of each group's prices up to each place.
     """
 
     spans: Array
@@ -143,7 +143,7 @@ class PricesByValue:
 
 @component
 class DrawnAuctions(Auctions):
-    """The price is noise: a mean is over all the rows that have the context's value."""
+    """Draws rows at random. The price is noise, so means average all rows of the same value."""
 
     by_value: PricesByValue
     distinct: tuple[Array, Array]
@@ -169,7 +169,7 @@ class DrawnAuctions(Auctions):
 
 
 def _arm_costs(prices: np.ndarray, bids: np.ndarray, is_first_price: bool, most: float) -> Any:
-    """For an agent's holds. No bid can cost more than itself."""
+    """Each bid's mean, variance and greatest cost (the bid itself), for an agent's holds."""
     ordered, bids = np.sort(prices).astype(float), bids.astype(float)
     won = ordered.searchsorted(bids, "right")
     mean, square = (
@@ -199,7 +199,7 @@ def _checked_bids(given: Any) -> np.ndarray:
 
 
 def _on_the_bids(prices: np.ndarray, bids: np.ndarray) -> np.ndarray:
-    """A price that only rounding puts above a bid is that bid. Whole numbers are exact."""
+    """Lower a price to a bid that it exceeds only by rounding. Whole numbers are taken as exact."""
     below = bids[np.maximum(bids.searchsorted(prices, "right") - 1, 0)]
     is_exact = (prices % 1 == 0) & (below % 1 == 0)
     return np.where(
@@ -225,7 +225,7 @@ def auctions(
     Args:
         values: `[X]`, such as each impression's chance of a click; or one number for all.
         prices: `[X]`, the highest other bids. Two Series are paired by their labels.
-        bids: Rising, and at most 100,000.
+        bids: In increasing order; at most 100,000 of them.
         rule: A win pays the price under `"second_price"`, and the bid under `"first_price"`.
         order: `"given"` or `"shuffled"` replays the rows, none twice, and the benchmarks then know
             each one's price. `"random"` draws them, and the benchmarks know only which prices go

@@ -1,4 +1,4 @@
-"""A world whose feedback reaches the policy late."""
+"""An environment whose feedback reaches the policy late."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ LONGEST_DELAY = 1_000_000
 
 @component
 class Delayed(EnvironmentWrapper):
-    """The engine takes the delays from its spec."""
+    """Only its spec differs from that of `env`. The engine applies the delays."""
 
 
 def _delay(name: str, given: Any) -> Delay:
@@ -43,18 +43,18 @@ def _delay(name: str, given: Any) -> Delay:
 def delayed(
     env: Environment, *, reward: Any = 0, cost: Any = 0, observed: float = 1.0
 ) -> Environment:
-    """The same world, but a policy hears of each reward and cost so many rounds later.
+    """The same environment, but each reward and cost reaches the policy some rounds later.
 
-    The ledger counts both at once. Until a cost arrives, the `remaining` that the policy sees holds
-    its estimate.
+    The ledger counts both at once. Until a cost arrives, the `remaining` budget that the policy
+    sees has the cost's estimate deducted instead.
 
     Args:
         env: Any environment without delays.
         reward: A number of rounds, up to a million. Or a list to draw one from in each round, such
             as `range(50, 151)` or delays that you have measured.
-        cost: Likewise, drawn apart from the reward's. All resources' costs arrive together.
-        observed: The share of the rewards that ever arrives, as where a sample of answers is
-            graded. Chance picks them, and all costs arrive.
+        cost: Likewise, drawn independently. All resources' costs arrive together.
+        observed: The share of the rewards that ever arrives, as when only a sample of answers is
+            graded. They are picked at random. All costs arrive.
     """
     if checks.kind("env", env, Environment, "envs.linear()").spec.delays:
         raise ValueError("env already has delays; give reward=, cost= and observed= in one call")

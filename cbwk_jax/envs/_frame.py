@@ -1,4 +1,4 @@
-"""A `table` from a data frame."""
+"""`from_frame`, which makes a `table` from a data frame, and `encoder`, which encodes new rows."""
 
 from __future__ import annotations
 
@@ -54,26 +54,27 @@ def from_frame(
     Args:
         frame: A pandas data frame.
         context: The column, or columns, that say which context a row belongs to. With None, each
-            arm's nth row is the nth context. With `arms` every row is one, and none need be named.
+            arm's nth row is the nth context. With `arms`, each row is a context, so this is
+            optional.
         arm: The column of arms' names.
-        arms: The arms' names, where each has its own columns. `{arm}` in the name of a column then
-            stands for each of them.
+        arms: The arms' names, where each has its own columns. `{arm}` in the name of a column is
+            then replaced by each of them.
         reward: The column of rewards: by default `reward`, or with `arms`, `{arm}`.
         costs: For each resource a column, or a dict with each arm's price. By default `cost`, or
             with `arms`, `{arm}|cost`.
         features: Columns that the policy may see.
         categories: More such columns, to encode as categories even if they hold numbers or dates.
-        components: Keep at most so many principal components of each column of vectors.
+        components: Keep at most this many principal components of each column of vectors.
         per_arm: Give each arm its own block of features, so that a linear oracle fits each arm
             apart. False shares the features between arms and adds an indicator of the arm.
-        shared_context: True keeps one vector for each context in place of the blocks. It is the
-            same model, in time and memory that grow linearly in arms, but no feature may differ
-            between a context's arms. `"prefer"` does so where none does, and None only if the
-            blocks would also pass the limits.
+        shared_context: True keeps one vector for each context in place of the blocks. The model is
+            the same, and time and memory grow only linearly in arms, but no feature may differ
+            between a context's arms. `"prefer"` shares the context if no feature differs. None does
+            so only if the blocks would also exceed the size limits.
         blanks: `"unavailable"` takes a blank reward or cost, or a missing row, to mean that the arm
             cannot be played in that context.
-        **options: For `table`, such as `noise`, `null_arm` and `order`, in which contexts come as
-            they first appear. `weights` may name a column.
+        **options: For `table`, such as `noise`, `null_arm` and `order`. Contexts are ordered by
+            their first appearance. `weights` may name a column.
     """
     if not hasattr(frame, "iloc") or not hasattr(frame, "columns"):
         raise TypeError(f"frame must be a pandas DataFrame, got {type(frame).__name__}")

@@ -45,7 +45,7 @@ def linear(
         n_features: d.
         n_resources: K.
         n_contexts: The size of the pool.
-        concentration: Of the features' Dirichlet law; below 1, a few features carry each arm.
+        concentration: Of the features' Dirichlet distribution; below 1, a few dominate in each arm.
         noise: As in `table`.
         null_arm: As in `table`.
         seed: Draws the pool. The coefficients come from the run's own seed.

@@ -1,4 +1,4 @@
-"""Worlds that take turns."""
+"""An environment that switches between others at given rounds."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.envs._pool import Pool
 from cbwk_jax.types import Demand, Environment, Spec, State, component, static
 
-Context = tuple[Array, State]  # the phase, and its own world's context
+Context = tuple[Array, State]  # the phase, and the context that its environment drew
 
 
 @component
@@ -34,7 +34,7 @@ class Phases(Environment):
         return (draws.round >= np.array(self.starts[1:], np.uint32)).sum(dtype=jnp.int32)
 
     def _in(self, phase: Array, function: Callable[..., Any], instance: State = None) -> Any:
-        """`function(env, its instance)`. On a GPU a branch would wait for the host."""
+        """`function(env, instance)` for this phase. A GPU runs all, as a branch would stall it."""
         pairs = zip(self.envs, instance or [None] * len(self.envs), strict=True)
         branches = [functools.partial(function, *pair) for pair in pairs]
         return lax.platform_dependent(
@@ -45,7 +45,7 @@ class Phases(Environment):
         )
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-        """Each phase that meets these rounds, and where."""
+        """The index, start and end of each phase's overlap with these rounds."""
         for i, (first, last) in enumerate(itertools.pairwise((*self.starts, end))):
             if max(first, start) < min(last, end):
                 yield i, max(first, start), min(last, end)
@@ -80,7 +80,7 @@ class Phases(Environment):
         return self._in(context[0], lambda env, own: env.means(own, context[1]), instance)
 
     def noise(self, draws: Draws) -> Draws:
-        """Each world has its own kind of noise, so `observe` draws it."""
+        """Each phase has its own kind of noise, so pass the draws on for `observe` to use."""
         return draws
 
     def observe(self, mean: Array, arm: Array, noise: Draws) -> Array:
@@ -105,13 +105,15 @@ class Phases(Environment):
         ]
 
 
+def _values(part: Any) -> list[Any]:
+    return [np.asarray(x).tolist() for x in vars(part).values()]
+
+
 def _traits(env: Environment) -> dict[str, Any]:
     """What all phases must share."""
     spec, draws = env.spec, Draws.for_trial(0, 0)
     context = jax.eval_shape(lambda env: env.context(env.instance(draws), draws), env)
-    delays = spec.delays and [
-        [np.asarray(x).tolist() for x in vars(each).values()] for each in vars(spec.delays).values()
-    ]
+    delays = spec.delays and [_values(each) for each in vars(spec.delays).values()]
     return {
         "arms": spec.n_arms,
         "features": spec.n_features,
@@ -124,9 +126,7 @@ def _traits(env: Environment) -> dict[str, Any]:
         "the shape of a context": jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", context),
         "delays": delays or "none",
         "n_revealed": spec.n_revealed,
-        "the auction's bids and rule": [np.asarray(x).tolist() for x in vars(spec.auction).values()]
-        if spec.auction
-        else "none",
+        "the auction's bids and rule": _values(spec.auction) if spec.auction else "none",
     }
 
 
@@ -139,7 +139,7 @@ def _checked_starts(starts: Any, n: int) -> tuple[int, ...]:
     return tuple(rounds)
 
 
-def _holding(ranges: list[Array]) -> Array:
+def _enclosing(ranges: list[Array]) -> Array:
     xp = jnp if checks.traced(ranges) else np
     low, high = xp.stack(ranges).T
     return xp.stack([low.min(axis=1), high.max(axis=1)], axis=1)
@@ -147,10 +147,11 @@ def _holding(ranges: list[Array]) -> Array:
 
 @factory
 def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
-    """Each world in turn, from its start until the next one's. Policies are not told of a change.
+    """Play each environment from its start until the next one's. Policies are not told of changes.
 
-    All count rounds from 0, so a table in a given or shuffled order goes on where it was. They may
-    differ in means, noise, demand and available arms. The ranges are those that hold all of theirs.
+    Every environment counts rounds from the run's start, so a table in a given or shuffled order
+    continues at the same place. They may differ in means, noise, demand and available arms. The
+    result's ranges enclose all of theirs.
 
     Args:
         envs: With the same arms, features, resources and number of rows.
@@ -167,9 +168,9 @@ def phases(envs: Sequence[Environment], starts: Sequence[int]) -> Environment:
                     f"phases must agree in {name}, but envs[{i}] has {reprlib.repr(value)} and an "
                     f"earlier one {reprlib.repr(shared[name])}"
                 )
-    ranges = _holding([env.spec.ranges for env in worlds])
+    ranges = _enclosing([env.spec.ranges for env in worlds])
     spec = replace(
-        with_ranges(worlds[0].spec, ranges, _holding([env.spec.usual_ranges for env in worlds])),
+        with_ranges(worlds[0].spec, ranges, _enclosing([env.spec.usual_ranges for env in worlds])),
         arm_costs=None,
         arm_names=shared.get("arm_names"),
         resource_names=shared.get("resource_names"),

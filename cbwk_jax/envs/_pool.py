@@ -1,4 +1,4 @@
-"""Worlds with a finite pool of contexts."""
+"""Environments with a finite pool of contexts, and the helpers that build them."""
 
 from __future__ import annotations
 
@@ -132,5 +132,5 @@ def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
 
 
 def in_blocks(env: Any) -> Any:
-    """The same table of `block_per_arm`'s features, saying so to oracles that can use that."""
+    """Mark a table's features as those of `block_per_arm`, so that oracles can fit arms apart."""
     return replace(env, spec=replace(env.spec, scaling=block_scaling(env.pool, env.spec.n_arms)))

@@ -1,4 +1,4 @@
-"""`table`: a world from arrays of means."""
+"""`table`: an environment from arrays of means."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _names(name: str, given: Any, n: int) -> tuple[str, ...] | None:
 
 
 def _feature_rows(features: Any, rewards: Any) -> tuple[Any, bool]:
-    """`[X, A, d]`, or `[X, 1, d]` and True if the arms share it. No features are a shared 1."""
+    """Features `[X, A, d]` and False, or shared ones `[X, 1, d]` and True. None is a constant 1."""
     if features is None:
         features = np.ones((len(rewards) if rewards.ndim else 1, 1))
     features = checks.array("features", features)
@@ -70,7 +70,7 @@ def _columns_by_arm(rewards: Any, available: Any, arm_names: Any) -> list[Any]:
 
 
 def _filled_in(means: Any, mask: Any) -> Any:
-    """An available arm's means stand where there are none, so that they move no range."""
+    """Overwrite unavailable arms' means with an available arm's, so that they affect no range."""
     if mask is None:
         return means
     xp = jnp if checks.traced(means, mask) else np
@@ -100,7 +100,7 @@ def table(
     order: str = "random",
     available: Any = None,
 ) -> Environment:
-    """A world given by its means, with a context drawn from the rows in each round.
+    """An environment given by its means, with a context drawn from the rows in each round.
 
     Args:
         features: `[X, A, d]`, for one model of all arms; or `[X, d]`, a context that the arms
@@ -111,10 +111,10 @@ def table(
             one number, or `[1 + K]` for reward and then each resource. `"bernoulli"` in place
             of a number makes the outcome 0 or 1, as in `["bernoulli", 0.1]`.
         null_arm: Append a last arm, known to give exactly 0 reward and 0 cost.
-        reward_range: `(low, high)`. Policies take its length as the reward's scale. By default
-            the scale is that of the least interval that holds 0 and the means, without outliers,
-            and with noise or a single context the range goes further, so that it does not give
-            the best mean away. A Bernoulli target's range is (0, 1).
+        reward_range: `(low, high)`. Policies take its length as the reward's scale. By default the
+            scale is the length of the least interval that holds 0 and the means, without outliers.
+            With noise or a single context, the default range is wider than that, so that it does
+            not reveal the best mean. A Bernoulli target's range is (0, 1).
         cost_range: Likewise; one pair, or `[K, 2]`.
         weights: `[X]`, proportional to the contexts' probabilities, or `[T, X]` for demand that
             changes by round. By default, uniform.

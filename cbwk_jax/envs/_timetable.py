@@ -1,4 +1,7 @@
-"""A table whose rows come in an order, whose demand changes by round, or whose arms come and go."""
+"""Tables with ordered rows, demand that changes by round, or arms that are not always available.
+
+A shuffle computes the row of round t from a key, so that no permutation is stored.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ ORDERS = ("random", "given", "shuffled")
 
 
 def check_rows_last(order: str, n_rows: int, horizon: int) -> None:
+    """Raise if an order that plays no row twice would run out of rows."""
     if order != "random" and horizon > n_rows:
         raise ValueError(
             f"order={order!r} plays no row twice, so horizon must be at most the table's "
@@ -37,14 +41,14 @@ def _multiplied(word: Array) -> Array:
 
 
 def _mixed(word: Array) -> Array:
-    """MurmurHash3's finaliser, in which each bit moves all others."""
+    """MurmurHash3's finaliser, in which each input bit affects all output bits."""
     return _folded(_multiplied(_folded(word)))
 
 
 def _shuffled_row(t: Array, n: int, key: Array) -> Array:
-    """By swap-or-not (Hoang, Morris and Rogaway 2012).
+    """Element t of a random permutation, by swap-or-not (Hoang, Morris and Rogaway 2012).
 
-    Each step pairs all places off, and a coin for each pair swaps it.
+    Each step pairs up all places, and a coin flip for each pair decides whether it is swapped.
     """
 
     def swap(i: Array, place: Array) -> Array:
@@ -59,8 +63,11 @@ def _shuffled_row(t: Array, n: int, key: Array) -> Array:
 
 
 def quickly_shuffled_row(t: Array, n: int, key: Array) -> Array:
-    """By a Feistel network on a grid just larger than n, again until the place is a row (Black and
-    Rogaway 2002). That takes a tenth of the steps, but mixes too little among few rows."""
+    """Like `_shuffled_row` in a tenth of the steps, except for few rows, which it would mix poorly.
+
+    A Feistel network permutes a grid just larger than n, and is applied again until the result is
+    below n (Black and Rogaway 2002).
+    """
     if n < _FEW_ROWS:
         return _shuffled_row(t, n, key)
     width = min(range(math.isqrt(n), math.isqrt(n) // 2, -1), key=lambda width: -n % width)

@@ -53,8 +53,9 @@ def arm_mean(*, width: float | None = None, prior: Any = None, units: str = "ran
     Args:
         width: In the target's own units; one near the noise works well. By default 0.1 in `units`.
         prior: Where an untried arm's mean lies in each range, from 0 (low) to 1 (high): one number,
-            or one per target. By default it has the most reward and the least costs. In a reward
-            the point keeps the weight of one outcome. A plain 0 is the textbook's: no such point.
+            or one per target. By default it has the most reward and the least costs. For the
+            reward, this point counts as one observation. The number 0 gives the textbook form, with
+            no prior.
         units: `"ranges"` takes the default width as a share of each target's scale, and `"raw"`
             in the target's own units.
     """

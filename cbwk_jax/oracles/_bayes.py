@@ -23,7 +23,7 @@ from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, componen
 
 
 def model_weights(odds: list[float], errors: Squares) -> Array:
-    """In proportion to odds · (Σe²)^(−n/2), which is a likelihood at any noise. `[models, M]`."""
+    """`[models, M]`, ∝ odds · (Σe²)^(−n/2): the posterior odds when the noise is unknown."""
     fit = -errors.weight / 2 * jnp.log(errors.total + 1e-30)
     return jax.nn.softmax(jnp.log(jnp.array(odds))[:, None] + fit, axis=0)
 
@@ -37,7 +37,7 @@ def averaged(weights: Array, forecasts: list[Forecast]) -> Forecast:
 class Belief:
     """`fits` holds θ. Each arm has its `counts` `[A]`, and its mean `features` and `values`.
 
-    Values are shares of the way up their range. `errors` are each model's, as `[models, M]`.
+    Values are mapped so that their range is [0, 1]. `errors` are each model's, as `[models, M]`.
     """
 
     fits: Kalman
@@ -55,10 +55,10 @@ class Belief:
         )
 
 
-def _drawn_in(
+def _shrunk_outlier(
     belief: Belief, arm: Array, share: Array | float, features: Array, values: Array
 ) -> tuple[Array, Array]:
-    """A far outlier, moved towards its arm's averages. A linear truth still holds of it."""
+    """Move an outlier towards its arm's averages, which preserves any true linear relation."""
     usual_features = take(belief.features, arm)
     usual_values = jnp.where(take(belief.counts, arm) > 0, take(belief.values.T, arm), values)
     return (
@@ -96,9 +96,9 @@ class Bayes(Oracle):
         played = ((jnp.arange(task.n_arms) == arm) & (sample.weight > 0)).astype(float)
         values = (sample.values - task.usual_ranges[:, 0]) / task.scales
         is_below = sample.values < task.ranges[:, 0]
-        state = replace(state, noise=state.noise.having_seen(values, is_below, played))
+        state = replace(state, noise=state.noise.after_values(values, is_below, played))
         pull = influence(task, sample.features)
-        x, values = _drawn_in(state, arm, pull, models.features(sample.features), values)
+        x, values = _shrunk_outlier(state, arm, pull, models.features(sample.features), values)
 
         levels, steps = state.levels, Steps.of(played, state.counts)
         noise, scale = take(levels.noise.T, arm), take(levels.scale.T, arm)
@@ -108,11 +108,11 @@ class Bayes(Oracle):
         mean, variance = averaged(model_weights(models.odds, errors), forecasts)
 
         after = state.noise.after_error(values - mean, noise / (noise + variance), scale, steps)
-        # With the noise from before, an outlier would outweigh the outcomes that follow it.
+        # Use the updated noise, or an outlier would outweigh the outcomes that follow it.
         levels = replace(levels, noise=after.variance, widening=after.widening)
         step = played / (state.counts + 1)
         return Belief(
-            models.taught(state.fits, levels, x, values, arm, played),
+            models.updated(state.fits, levels, x, values, arm, played),
             state.counts + played.astype(jnp.int32),
             state.features + step[:, None] * (x - state.features),
             state.values + step * (values[:, None] - state.values),
@@ -146,9 +146,9 @@ def bayes(*, memory: float | None = None, prior: Any = None, products: bool = Tr
     estimates carry a `deviation` and a `noise`.
 
     Args:
-        memory: In rounds: an outcome so old counts 1/e as much as a new one. The prior stays.
-        prior: As in `arm_mean`, but only until an arm's first outcome. With a plain 0, an untried
-            arm has the model's own mean.
+        memory: An outcome this many rounds old counts 1/e as much. The prior does not fade.
+        prior: As in `arm_mean`, but only until an arm's first outcome. With the number 0, an
+            untried arm has the model's own mean.
         products: Where arms share 2 to 8 features, also fit their products. False is much faster,
             but cannot follow curved means.
     """

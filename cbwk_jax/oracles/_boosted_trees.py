@@ -36,8 +36,6 @@ class BoostedTrees(Refitting):
     boosting: Boosting
     bonus: Array
     n_bins: int = static()
-    first_refit: int = static()
-    growth: float = static()
     takes_turns: bool = static(default=False)
 
     def init(self, task: Task, draws: Draws) -> Trees:
@@ -50,7 +48,7 @@ class BoostedTrees(Refitting):
 
     def predict(self, task: Task, state: Trees, observation: Observation) -> Estimate:
         means = jax.vmap(Forest.predict, (0, None))(state.forests, observation.features)
-        # Bounds that all stood at the range's ends would tie, and one arm would get every round.
+        # Before the first fit, equal bounds would tie, and one arm would get every round.
         shrinking = shrinking_width(task.scales[:, None] / 2, state.pulls)
         unfitted = shrinking if self.takes_turns else jnp.inf
         width = jnp.where(state.fitted, shrinking_width(self.bonus, state.pulls), unfitted)
@@ -100,8 +98,8 @@ def boosted_trees(
         learning_rate: Multiplies each tree.
         l2: Added to each leaf's count, which shrinks small leaves.
         n_bins: Quantile bins per feature, at most 256.
-        n_candidates: Features that each tree weighs: half that gained most when last tried,
-            and half in rotation. With no more features than this, the search is exhaustive.
+        n_candidates: Features that each tree considers: half that gained most when last tried, and
+            half in rotation. With no more features than this, the search is exhaustive.
         bonus: Bounds are the prediction ± bonus/√n for an arm played n times.
         first_refit: The number of rounds before the first fit.
         growth: Refit from scratch whenever the rounds have grown by this factor.
@@ -117,10 +115,10 @@ def boosted_trees(
         checks.count("n_candidates", n_candidates, at_least=2),
     )
     oracle = BoostedTrees(
+        *checked_schedule(first_refit, growth),
         boosting,
         checks.number("bonus", bonus, at_least=0),
         checks.count("n_bins", n_bins, at_least=2, at_most=256),
-        *checked_schedule(first_refit, growth),
         takes_turns=not is_textbook(prior),
     )
     return with_prior(oracle, prior)

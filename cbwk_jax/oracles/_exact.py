@@ -1,4 +1,4 @@
-"""The true means: a reference that shows what pacing alone costs."""
+"""An oracle that knows the true means, to measure the regret that is due to pacing alone."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ def histograms(
 
 
 def running_totals(histogram: Array) -> tuple[Array, Array]:
-    """The sums and the counts of each bin and those below. They are whole, and so exact."""
+    """Cumulative sums and counts over the bins. They are whole numbers, and so exact."""
 
     def in_turn() -> tuple[Array, Array]:
         below = histogram.cumsum(axis=0)
@@ -97,9 +97,9 @@ def split_gains(histogram: Array, l2: Array) -> Array:
 
 
 def as_amounts(residuals: Array, used: Array) -> tuple[Array, Array]:
-    """Whole-number residuals plus 1j for each used row, and the size of their unit.
+    """Residuals rounded to whole units, plus 1j for each used row; and the size of that unit.
 
-    One addition then updates a sum and a count, exactly, in any order.
+    One complex addition then updates both a sum and a count, exactly and in any order.
     """
     unit = jnp.maximum(jnp.abs(residuals).sum(), 1e-20) * 2.0**-23
     return lax.complex(jnp.round(residuals / unit), used.astype(residuals.dtype)), unit
@@ -138,7 +138,7 @@ def grow_tree(
 
 @component
 class Boosting:
-    """How to fit a forest. Each tree weighs `n_candidates` columns, from `shortlist`."""
+    """The settings of a fit. Each tree considers `n_candidates` columns, from `shortlist`."""
 
     learning_rate: Array
     l2: Array
@@ -147,7 +147,7 @@ class Boosting:
     n_candidates: int = static()
 
     def fit(self, bins: Array, edges: Array, values: Array, used: Array, n_rows: Array) -> Forest:
-        """Fit each tree to what the earlier ones left over, on the `used` of the first rows."""
+        """Fit each tree to the residuals so far, on the `used` rows among the first `n_rows`."""
         n_bins = len(edges) + 1
         base = jnp.where(used, values, 0.0).sum() / jnp.maximum(used.sum(), 1)
         residuals = jnp.where(used, values - base, 0.0)

@@ -1,7 +1,7 @@
 """Discounting old examples by γ = 1 − 1/memory a round.
 
-In `ridge` and `bayes` the prior must not fade with them, or a direction without data would grow
-until it overflowed. Restoring it all would take d³ steps, so each round restores one coordinate.
+In `ridge` and `bayes` the prior must not fade too, or the variance in a direction without data
+would overflow. Restoring the whole prior takes O(d³) time, so each round restores one coordinate.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from cbwk_jax.types import Oracle, OracleWrapper, Sample, State, Task, component
 
 
 def restored(d: int, kept: Array, round: Array) -> Array:
-    """√(1 − γᵈ) in the coordinate whose turn it is: what the prior has lost since its last."""
+    """√(1 − γᵈ) in this round's coordinate: the root of what its prior has lost in d rounds."""
     return (jnp.arange(d) == round % max(d, 1)) * jnp.sqrt(-jnp.expm1(d * jnp.log(kept)))
 
 
@@ -38,7 +38,7 @@ class Forgetful(OracleWrapper):
             )
 
     def init(self, task: Task, draws: Draws) -> State:
-        """Forgetting nothing turns whole counts into weights."""
+        """Forgetting with γ = 1 turns integer counts into floats, as later states have them."""
         return self.oracle.forget(task, self.oracle.init(task, draws), jnp.ones(()), jnp.int32(0))
 
     def update(self, task: Task, state: State, sample: Sample) -> State:

@@ -12,16 +12,17 @@ from jax import Array, lax
 
 from cbwk_jax.core import checks
 from cbwk_jax.oracles._least_squares import Regressor
-from cbwk_jax.types import Sample, Task, component
+from cbwk_jax.types import Sample, Task, component, static
 
 CHUNK = 64
 
 
+@component
 class Refitting(Regressor):
     """An oracle that keeps a `History`, and refits on it at geometrically growing intervals."""
 
-    first_refit: int
-    growth: float
+    first_refit: int = static()
+    growth: float = static()
 
     def refit_rounds(self, horizon: int) -> tuple[int, ...]:
         rounds, due = [], self.first_refit
@@ -40,7 +41,7 @@ def checked_schedule(first_refit: Any, growth: Any) -> tuple[int, float]:
 class History:
     """A row per round up to the last refit. Rows not yet written have weight 0.
 
-    Later rounds overwrite the oldest, so an agent that runs on can refit on recent ones.
+    Later rounds overwrite the oldest rows, so an agent past its horizon refits on recent data.
     """
 
     features: Array
@@ -68,7 +69,7 @@ class History:
         )
 
     def filled_rows(self, places: Array) -> Array:
-        """The rows that lie at these places, from 0 to 1, among the rows with weight."""
+        """The indices at these quantiles, from 0 to 1, of the rows with a positive weight."""
         running = (self.weights > 0).cumsum()
         return jnp.minimum(jnp.searchsorted(running, places * running[-1]), len(running) - 1)
 
@@ -76,10 +77,10 @@ class History:
 def fold_chunks(
     step: Callable[[Any, Any], Any], start: Any, rows: Any, n_rows: Array, axis: int = 0
 ) -> Any:
-    """Fold over the chunks that hold the first `n_rows` rows: one program, work in proportion.
+    """Fold over just the chunks that hold the first `n_rows` rows, so early refits are cheap.
 
-    A GPU would wait for the host after each chunk, so there all rows are one chunk. Those past
-    `n_rows` must count for nothing.
+    A GPU would wait for the host after each chunk, so there all rows are one chunk. Rows past
+    `n_rows` must therefore contribute nothing.
     """
 
     def next_chunk(i: Array, carry: Any) -> Any:

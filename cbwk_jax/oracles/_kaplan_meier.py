@@ -1,7 +1,7 @@
 """`kaplan_meier`: the chance that each bid wins, from market prices that are seen only on a win.
 
-A price's level is the lowest bid that would win. A bid that loses still shows that the price was at
-none of the levels up to its own.
+A price's level is the lowest bid that would win. A losing bid shows that the level is above its
+own. Where even a win shows no price, `WinRates` bounds the chances from wins and losses alone.
 """
 
 from __future__ import annotations
@@ -19,17 +19,19 @@ from cbwk_jax.core.protocols.messages import NINETY_PERCENT
 from cbwk_jax.oracles._forgetting import forgetting
 from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
-# The values' own weight against the rewards: in clicks if they could be chances, else in wins.
+# The prior weight of reward = value: in clicks if values are at most 1, and otherwise in wins.
 _TRUSTED_CLICKS, _TRUSTED_VALUES = 4.0, 200.0
-_FADE = 0.9  # of an auction for each new one, so that early shares, which were guesses, give way
+_FADE = 0.9  # auctions forgotten per unpriced one, since early imputed levels were poor guesses
 
 
 @component
 class PriceCounts:
-    """For each level, the auctions known to have `reached` it, those `ended` there, and their
-    `prices`' sum. Under first price, `unpriced` counts the auctions that showed no price.
+    """Counts for each level. Under first price, `unpriced` counts auctions that showed no price.
 
-    `won` `[2]` sums the rewards of the wins, and their values.
+    Attributes:
+        reached: The auctions whose price is known to be at this level or above.
+        ended: Those whose price was at this level, and `prices` is the sum of their prices.
+        won: `[2]`, the summed rewards of all wins, and their summed values.
     """
 
     reached: Array
@@ -40,7 +42,7 @@ class PriceCounts:
 
 
 def hazards(counts: PriceCounts) -> tuple[Array, Array]:
-    """P(level j | level ≥ j), and the auctions behind it.
+    """h = P(level = j | level ≥ j), and the number n of auctions that it is estimated from.
 
     The prior is one auction, spread evenly over the levels and one more that no bid wins.
     """
@@ -77,7 +79,7 @@ def _wilson_lower(successes: Array, trials: Array, z: float) -> Array:
 
 
 def _rising_lower_bound(successes: Array, trials: Array) -> Array:
-    """For a chance that never falls, from windows of 1, 2, 4 and more levels that end at each."""
+    """A lower bound on a rising chance, pooled over the 1, 2, 4, ... levels that end at each."""
     z = 1.5 + 0.22 * math.log(len(trials))  # so that the best of many bounds still holds in 95%
     best, width = _wilson_lower(successes, trials, z), 1
     while width < len(trials):
@@ -88,7 +90,10 @@ def _rising_lower_bound(successes: Array, trials: Array) -> Array:
 
 @component
 class WinRates:
-    """For each level, its `bids` and their `wins`, and the bounds that follow."""
+    """The number of `bids` and `wins` at each level, and bounds on its chance of winning.
+
+    The chance rises with the bid, so lower bids bound it from below, and higher bids from above.
+    """
 
     bids: Array
     wins: Array
@@ -139,7 +144,7 @@ class KaplanMeier(Oracle):
         deviation = greenwood_deviation(loses, hazard, reached)
         lower, upper = wins - NINETY_PERCENT * deviation, wins + NINETY_PERCENT * deviation
         if (rates := state.unpriced) is not None:
-            # Greenwood's formula would take the shares of a win for prices that were seen.
+            # Greenwood's formula would treat imputed levels as observed, and be too narrow.
             inside = jnp.clip(wins, rates.lower, rates.upper)
             width = (rates.upper - rates.lower) / (2 * NINETY_PERCENT)
             own = inside, 1 - inside, rates.lower, rates.upper, width
@@ -159,7 +164,7 @@ class KaplanMeier(Oracle):
             has_won, price = (sample.values != 0).any(), sample.values[1]
         if (unpriced := state.unpriced) is not None and sample.revealed is None:
             unpriced = unpriced.after(sample.arm, has_won, sample.weight)
-            # A win shows only that the price was no higher, so it is shared out (Turnbull's EM).
+            # A win only bounds the price, so spread it over the levels below (Turnbull's EM).
             hazard = hazards(state)[0]
             shares = _chances_of_levels(chances_to_lose(hazard), hazard) * is_covered
             ended = shares / shares.sum()
@@ -191,11 +196,11 @@ class KaplanMeier(Oracle):
 def kaplan_meier(*, memory: float | None = None) -> Oracle:
     """For `envs.auctions`: one distribution of the market price, which every bid learns from.
 
-    It takes the price to be independent of the impression's value. Its bounds are 90% intervals of
-    the chance of winning. If the rewards of wins differ from their values, as clicks do from their
-    predicted chances, it learns the ratio.
+    It assumes that the price is independent of the impression's value. Its bounds are 90% intervals
+    of the chance of winning. If the rewards of wins differ from their values, as clicks do from
+    their predicted chances, it learns the ratio.
 
     Args:
-        memory: In rounds: an auction so old counts 1/e as much as a new one.
+        memory: An auction this many rounds old counts 1/e as much as a new one.
     """
     return KaplanMeier() if memory is None else forgetting(KaplanMeier(), memory)

@@ -1,4 +1,4 @@
-"""Recursive least squares in square-root form, for every oracle with an elliptical width.
+"""Recursive least squares in square-root form, and the base class of regression oracles.
 
 With V = reg·I + Σxxᵀ, the state keeps S with SSᵀ = V⁻¹. All targets share the one S.
 """
@@ -40,9 +40,10 @@ def is_lost_to_rounding(features: Array, root: Root, variance: Array) -> Array:
 
 
 def block_ends(d: int) -> list[int]:
-    """Wider blocks keep more zeros, and narrower ones take more steps. Saved agents have these.
+    """The columns at which S's blocks end. Saved agents store S in these blocks.
 
-    What is left over goes to the first block, which has the fewest rows.
+    Wider blocks store more zeros, and narrower ones take more steps. Leftover columns go to the
+    first block, which has the fewest rows.
     """
     width = 4 if d < 24 else 8 if d < 48 else 16 * -(-d // 160)
     return [*reversed(range(d, max(width // 2, 4), -width))] or [d]
@@ -83,11 +84,11 @@ class LeastSquares:
         return Estimate.around(self.means(features), radius[:, None] * self.norms(features), ranges)
 
     def absorb(self, features: Array, values: Array) -> LeastSquares:
-        """One more example. A fit that rounding would spoil becomes NaN, which flags its trial."""
+        """Add an example. A fit that rounding would spoil becomes NaN, which flags its trial."""
         return self.absorb_and_score(features, values)[0]
 
     def absorb_and_score(self, features: Array, values: Array) -> tuple[LeastSquares, Array]:
-        """Also the errors e/√(1 + xᵀV⁻¹x) `[M]`, which have the variance of the noise."""
+        """`absorb`, and the errors e/√(1 + xᵀV⁻¹x) `[M]`, which have the variance of the noise."""
         whitened = self.root.whitened(features)
         spread = 1 + total((w * w).sum() for w in whitened)
         is_lost = is_lost_to_rounding(features, self.root, spread)

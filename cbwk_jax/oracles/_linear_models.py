@@ -1,6 +1,7 @@
-"""The models that `bayes` averages. Ranges run from 0 to 1, and arrays are `[M, A]`.
+"""The linear models that `bayes` averages, and the Kalman filter that fits their slopes θ.
 
-Each arm has a level, which is its mean outcome drawn towards the middle of its scale.
+Ranges are mapped to [0, 1], and arrays are `[M, A]`. Each arm has a level, which is its mean
+outcome shrunk towards the middle of its scale.
 """
 
 from __future__ import annotations
@@ -17,12 +18,14 @@ from cbwk_jax.core.arrays import select, take, total
 from cbwk_jax.oracles._root import Root
 from cbwk_jax.types import Task, component
 
+Forecast = tuple[Array, Array]  # a model's mean, and the variance of that belief
+
 _MOST_BLOCKS, _LEAST_WIDTH = 4, 4
 # Prior standard deviations. Slopes are for features whose variances sum to 1.
 LEVEL, SLOPE = 0.3, 0.17
 ODDS = 0.1  # of the richest model against the linear one, before any data
-MANY_FEATURES = 20.0  # with so many, the odds are even that they explain nothing
-MOST_FOR_PRODUCTS = 8  # features; their products number half the square
+MANY_FEATURES = 20.0  # with this many features, the prior odds of no slopes are even
+MOST_FOR_PRODUCTS = 8  # the most features d whose d(d + 1)/2 products are fitted
 
 
 def _block_ends(start: int, end: int, most: int) -> list[int]:
@@ -32,10 +35,10 @@ def _block_ends(start: int, end: int, most: int) -> list[int]:
 
 @component
 class Kalman:
-    """The last of the `means` is θ `[d]`, with covariance scale² · SSᵀ for the caller's scale.
+    """A Kalman filter over one target's θ `[d]`, with covariance scale² · SSᵀ for a given scale.
 
-    One before it is the θ of a model with only the first block of features. The first block of a
-    triangular S is that smaller model's own root, so it needs no other.
+    θ is the last of the `means`. If there are two, the first belongs to a smaller model with only
+    the first block of features. S is triangular, so its first block is that model's root.
     """
 
     means: list[Array]
@@ -43,7 +46,7 @@ class Kalman:
 
     @staticmethod
     def prior(deviations: list[float], leading: int | None = None) -> Kalman:
-        """It also fits the `leading` features alone, if that is given."""
+        """Independent priors. With `leading`, also fit a model on that many first features."""
         d, root = len(deviations), jnp.diag(jnp.array(deviations, float))
         if leading is None:
             return Kalman([jnp.zeros(d)], Root.of(root, _block_ends(0, d, _MOST_BLOCKS)))
@@ -55,12 +58,12 @@ class Kalman:
         return [x[..., : len(mean)] @ mean for mean in self.means]
 
     def variances(self, x: Array) -> list[Array]:
-        """Theirs, at a scale of 1."""
+        """The variance of each model's θ·x, at a scale of 1."""
         parts = [(w * w).sum(axis=-1) for w in self.root.whitened(x)]
         return [parts[0], total(parts)][-len(self.means) :]
 
     def absorb(self, x: Array, value: Array, variance: Array, scale: Array | float) -> Kalman:
-        """θ·x was seen as `value`, with this `variance`. A zero `scale` changes nothing."""
+        """Observe θ·x as `value`, with noise of this `variance`. A zero `scale` changes nothing."""
         whitened = [scale * part for part in self.root.whitened(x)]
         steps = [self.root.absorb(whitened, variance)]
         if len(self.means) > 1:
@@ -70,18 +73,16 @@ class Kalman:
         return Kalman(means, steps[-1][0])
 
 
-Forecast = tuple[Array, Array]  # a model's mean, and the variance of that belief
-
-
 @component
 class Levels:
-    """Each arm's `mean` if θ were 0, its `doubt`, and the mean `features` `[A, d]` of its plays.
+    """Each arm's `mean` if θ were 0, that mean's `variance`, and its mean `features` `[A, d]`.
 
-    `trust` is k = nτ²/(nτ² + s²): the share of the way from the prior to the arm's own outcomes.
+    `trust` is k = nτ²/(nτ² + s²), the weight of the arm's n outcomes against a prior of variance
+    τ².
     """
 
     mean: Array
-    doubt: Array
+    variance: Array
     trust: Array
     noise: Array
     scale: Array
@@ -118,7 +119,7 @@ def _repeated(tree: Any, *shape: int) -> Any:
 
 
 class CommonSlopes:
-    """One θ for all arms, with an intercept. The models are the levels, θ·x, and both.
+    """One θ for all arms, with an intercept. The three models are levels alone, θ·x, and both.
 
     θ's covariance is SSᵀ times the square of the noise's `widening`.
     """
@@ -140,13 +141,13 @@ class CommonSlopes:
         [fit], [usual] = (jax.vmap(Kalman.fitted, (0, None))(fits, y) for y in (x, levels.features))
         [variance] = jax.vmap(Kalman.variances, (0, None))(fits, x)
         variance *= levels.widening**2
-        both = levels.mean + fit - levels.trust * usual, levels.doubt + variance
-        return [(levels.mean, levels.doubt), (0.5 + fit, variance), both]
+        both = levels.mean + fit - levels.trust * usual, levels.variance + variance
+        return [(levels.mean, levels.variance), (0.5 + fit, variance), both]
 
     def forecasts_of(self, fits: Kalman, levels: Levels, x: Array, arm: Array) -> list[Forecast]:
         return jax.tree.map(jnp.ravel, self.forecasts(fits, levels.only(arm), x[None]))
 
-    def taught(
+    def updated(
         self, fits: Kalman, levels: Levels, x: Array, values: Array, arm: Array, played: Array
     ) -> Kalman:
         noise, widening = take(levels.noise.T, arm), take(levels.widening.T, arm)
@@ -158,7 +159,7 @@ class CommonSlopes:
 
 
 class OwnSlopes:
-    """A θ for each arm. The models are the levels, with slopes, and with slopes on products too.
+    """A θ for each arm. The models are levels alone, with slopes, and with slopes on products too.
 
     Given θ, a level depends on its arm's averages alone, so a Kalman filter over θ is exact.
     """
@@ -185,21 +186,21 @@ class OwnSlopes:
     def forecasts(self, fits: Kalman, levels: Levels, x: Array) -> list[Forecast]:
         x = x - levels.trust[..., None] * levels.features
         each = (jax.vmap(jax.vmap(f))(fits, x) for f in (Kalman.fitted, Kalman.variances))
-        return [(levels.mean, levels.doubt)] + [
-            (levels.mean + fit, levels.doubt + levels.scale**2 * variance)
+        return [(levels.mean, levels.variance)] + [
+            (levels.mean + fit, levels.variance + levels.scale**2 * variance)
             for fit, variance in zip(*each, strict=True)
         ]
 
     def forecasts_of(self, fits: Kalman, levels: Levels, x: Array, arm: Array) -> list[Forecast]:
-        # Lanes of trials play different arms, so all arms are cheaper than a gather of one.
+        # Batched trials play different arms, so computing all is cheaper than gathering one.
         return jax.tree.map(lambda each: take(each.T, arm), self.forecasts(fits, levels, x))
 
-    def taught(
+    def updated(
         self, fits: Kalman, levels: Levels, x: Array, values: Array, arm: Array, played: Array
     ) -> Kalman:
         x, rest = x - levels.trust[..., None] * levels.features, values[:, None] - levels.mean
         absorb = jax.vmap(jax.vmap(Kalman.absorb))
-        return absorb(fits, x, rest, levels.noise + levels.doubt, played * levels.scale)
+        return absorb(fits, x, rest, levels.noise + levels.variance, played * levels.scale)
 
     def restarted(self, fits: Kalman, arms: Array) -> Kalman:
         return jax.vmap(select, (0, 1, 1), 1)(arms, self.prior(), fits)

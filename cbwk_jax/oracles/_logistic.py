@@ -16,7 +16,7 @@ from cbwk_jax.oracles._history import History, Refitting, checked_schedule, fold
 from cbwk_jax.oracles._least_squares import LeastSquares
 from cbwk_jax.oracles._prior import with_prior
 from cbwk_jax.oracles._rescaled import rescaled
-from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
+from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component
 
 
 def maximise_likelihood(
@@ -59,8 +59,6 @@ class Logistic(Refitting):
     beta: Array
     reg: Array
     widening: Array
-    first_refit: int = static()
-    growth: float = static()
 
     def init(self, task: Task, draws: Draws) -> Fitted:
         return Fitted(
@@ -114,9 +112,9 @@ def logistic(
         units: As in `ridge`.
     """
     oracle = Logistic(
+        *checked_schedule(first_refit, growth),
         checks.number("beta", beta, at_least=0),
         checks.number("reg", reg, above=0),
         checks.number("widening", widening, at_least=0),
-        *checked_schedule(first_refit, growth),
     )
     return with_prior(rescaled(oracle, units), prior)

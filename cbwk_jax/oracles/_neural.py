@@ -63,8 +63,6 @@ class Neural(Refitting):
     hidden: tuple[int, ...] = static()
     steps: int = static()
     batch_size: int = static()
-    first_refit: int = static()
-    growth: float = static()
 
     def _optimiser(self) -> optax.GradientTransformation:
         import optax
@@ -136,11 +134,11 @@ def neural(
 ) -> Oracle:
     """A network learns features; `ridge` on its last hidden layer gives the means and the widths.
 
-    The ridge head learns in every round. The network trains at each refit, from where it was.
+    The ridge head learns in every round. At each refit, training resumes from the last weights.
 
     Args:
         hidden: The size of each hidden layer.
-        beta: As in `ridge`, like `reg`.
+        beta: As in `ridge`, and so is `reg`.
         learning_rate: For the default optimiser, Adam.
         optimiser: Any optax optimiser that needs only gradients. Each new object compiles anew.
         steps: Gradient steps per refit.
@@ -155,6 +153,7 @@ def neural(
     if optimiser is not None and not hasattr(optimiser, "update"):
         raise TypeError(f"optimiser must be like optax.adam(0.01), got {optimiser!r}")
     oracle = Neural(
+        *checked_schedule(first_refit, growth),
         checks.number("beta", beta, at_least=0),
         checks.number("reg", reg, above=0),
         checks.number("learning_rate", learning_rate, above=0),
@@ -162,6 +161,5 @@ def neural(
         tuple(checks.count("hidden", size) for size in hidden),
         checks.count("steps", steps),
         checks.count("batch_size", batch_size),
-        *checked_schedule(first_refit, growth),
     )
     return with_prior(rescaled(oracle, units), prior)

@@ -1,4 +1,4 @@
-"""What `bayes` learns of each arm's noise and scale, as `[M, A]`. Ranges run from 0 to 1."""
+"""How `bayes` learns each arm's noise and scale, as `[M, A]`, with ranges mapped to [0, 1]."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from cbwk_jax.oracles._linear_models import SLOPE
 from cbwk_jax.types import component, static
 
 FIRST_NOISE = SLOPE  # before any data, noise is thought to matter as much as the features
-BORROWED = 16.0  # the observations that the other arms' noise is worth to an arm
-LEAST_NOISE = 1e-4  # as a share of the scale; float32 could not follow less
-_FAIR_COIN = 0.25  # its variance
+BORROWED = 16.0  # the pooled noise counts as this many observations of each arm
+LEAST_NOISE = 1e-4  # as a share of the scale; float32 cannot resolve less
+_FAIR_COIN = 0.25  # the variance of a fair coin
 
 
 @component
@@ -39,12 +39,13 @@ class Squares:
 
 @component
 class Noise:
-    """`pooled` `[M]` is over all arms, each in its own scale. The flags are `[M]` too.
+    """Squared errors: each arm's `own`, and `pooled` `[M]` over arms, each divided by its scale.
 
     Attributes:
-        is_two_valued: Every outcome has been 0, or the only other value that its arm has given.
-        has_ends: Some outcome has been 0 or 1.
-        is_bounded_cost: The target is a cost, and none has been below the range.
+        largest: Each arm's largest absolute outcome.
+        is_two_valued: `[M]`, whether each arm has given only 0 and one other value.
+        has_ends: `[M]`, whether some outcome has been 0 or 1.
+        is_bounded_cost: `[M]`, whether the target is a cost that has never been below its range.
         has_scales: Whether arms may differ in scale, as they may if each has its own slopes.
     """
 
@@ -69,10 +70,11 @@ class Noise:
 
     @property
     def scale(self) -> Array:
-        """An arm whose outcomes are all tiny varies by tiny amounts, unless noise is added on.
+        """Each arm's largest outcome, for all-or-nothing targets and bounded costs; otherwise 1.
 
-        That is not assumed of other rewards than coins, since one poor draw would then rule an arm
-        out. A cost that is underrated gets played, and so corrected.
+        Such targets have no additive noise, so tiny outcomes vary by tiny amounts. For other
+        rewards, one poor draw would rule an arm out. An underestimated cost gets played, and so
+        corrected.
         """
         if not self.has_scales:
             return jnp.ones_like(self.largest)
@@ -81,7 +83,7 @@ class Noise:
 
     @property
     def variance(self) -> Array:
-        """s². A few equal tosses look like no noise, so coins borrow that of a fair one."""
+        """s². All-or-nothing targets start from a fair coin's, as equal tosses look noiseless."""
         usual = jnp.where(self.is_coin, _FAIR_COIN, jnp.maximum(self.pooled.mean, LEAST_NOISE**2))
         borrowed = (BORROWED * usual)[:, None] * self.scale**2
         own = (borrowed + self.own.total) / (BORROWED + self.own.weight)
@@ -89,17 +91,17 @@ class Noise:
 
     @property
     def widening(self) -> Array:
-        """s/s₀, if the noise is above its first guess s₀. A covariance that grows with it gives
-        the outcomes from before the noise was known no more weight than later ones.
+        """max(s/s₀, 1), a factor on the slopes' deviation, where s₀ is the first guess of noise.
 
-        A coin's noise is known from its first toss.
+        It keeps outcomes from before the noise was known from weighing more than later ones. It is
+        1 for all-or-nothing targets, whose noise is known from the first outcome.
         """
         ratio = jnp.maximum(self.pooled.mean / FIRST_NOISE**2, 1.0)
         factor = jnp.where(self.is_coin, 1.0, jnp.sqrt(ratio))
         return jnp.broadcast_to(factor[:, None], self.largest.shape)
 
-    def having_seen(self, values: Array, is_below: Array, played: Array) -> Noise:
-        """What outcomes `[M]` say by themselves. `played` `[A]` marks their arm, if any."""
+    def after_values(self, values: Array, is_below: Array, played: Array) -> Noise:
+        """Update the flags and `largest` with outcomes `[M]`. `played` `[A]` marks their arm."""
         largest, is_idle = (played * self.largest).sum(axis=1), played.sum() == 0
         is_usual = (values == 0) | (values == largest) | ((largest == 0) & ~is_below)
         return replace(
@@ -115,7 +117,7 @@ class Noise:
         return replace(self, own=own, largest=~arms * self.largest)
 
     def after_error(self, error: Array, share: Array, scale: Array, steps: Steps) -> Noise:
-        """Take in errors `[M]`, of whose expected square this `share` is noise."""
+        """Add prediction errors `[M]`. `share` is the part of their variance that is noise."""
         square, weights, step = error**2, steps.repeated * share[:, None], steps.of_all
         own = self.own.plus((share * square)[:, None], weights, steps.of_each)
         pooled = self.pooled.plus(share * square / scale**2, steps.repeated.sum() * share, step)
@@ -124,9 +126,10 @@ class Noise:
 
 @component
 class Steps:
-    """An arm's first outcome says how arms differ, and nothing of noise, so only repeats count.
+    """The weights of an error. An arm's first outcome says nothing of noise, so it gets none.
 
-    `repeated` `[A]` marks the arm, if it was played before. The others are 1/n, or 0 if it was not.
+    `repeated` `[A]` marks the played arm if it was played before. `of_each` `[A]` and `of_all` are
+    then the steps 1/n of its own sum and of the pooled sum. Otherwise all are 0.
     """
 
     repeated: Array

@@ -1,4 +1,4 @@
-"""Where an oracle starts. By default that is the best end of each range, so every arm is tried."""
+"""An oracle's first estimates. By default they are optimistic, so that every arm is tried."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ def is_reward(task: Task) -> Array:
 
 
 def starting_point(task: Task, prior: Array | None) -> Array:
-    """That share of the way up each range; by default the most reward and the least costs."""
+    """The point `prior` of the way up each range; by default the most reward and least costs."""
     low, high = task.usual_ranges.T
-    # The usual range may end at the best mean, which a learner must not start from.
+    # The usual range may end at the best mean, so extend it to avoid giving that mean away.
     room = HEADROOM * task.scales
     low = jnp.where(is_reward(task), low, jnp.maximum(low - room, task.ranges[:, 0]))
     high = jnp.where(is_reward(task), jnp.minimum(high + room, task.ranges[:, 1]), high)
@@ -59,16 +59,17 @@ def starting_point(task: Task, prior: Array | None) -> Array:
 
 
 def count_pull(counts: Array, sample: Sample) -> Array:
-    """Each arm's number of observations, with this one."""
+    """Each arm's number of observations, including this sample."""
     return counts + ((jnp.arange(len(counts)) == sample.arm) & (sample.weight > 0))
 
 
 @component
 class WithPrior(OracleWrapper):
-    """An untried arm's estimates are the starting point. Its state also counts each arm's plays.
+    """Estimates an untried arm at the starting point. The state also counts each arm's plays.
 
-    In a reward the point keeps the weight of one outcome, so that one poor draw does not end an
-    arm's chances. A posterior has no need of that, and in a cost it would overspend.
+    For the reward, the point then counts as one observation, so that one poor draw does not rule an
+    arm out. An oracle with a posterior does not need that, and for a cost it would cause
+    overspending.
     """
 
     prior: Array | None

@@ -27,32 +27,15 @@ class FunctionClass(ABC):
 
     @abstractmethod
     def init(self, n_features: int) -> State:
-        """The state before any data.
-
-        Args:
-            n_features: d.
-
-        Returns:
-            Any pytree whose shapes and dtypes then stay fixed.
-        """
+        """The state before any data, as any pytree whose shapes and dtypes then stay fixed."""
 
     @abstractmethod
     def add(self, state: State, x: Array, y: Array, weight: Array) -> State:
-        """Take in one real example, whose weight is 0 or 1.
-
-        Args:
-            state: The latest.
-            x: `[d]`.
-            y: One number.
-            weight: One number.
-
-        Returns:
-            The next state.
-        """
+        """The state after one real example: `x` is `[d]`, `y` a number, and `weight` 0 or 1."""
 
     @abstractmethod
     def fit_with(self, state: State, x: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-        """Fit the real examples and this invented one.
+        """Fit the real examples together with one invented example.
 
         Args:
             state: The latest.
@@ -65,9 +48,10 @@ class FunctionClass(ABC):
         """
 
     def furthest(self, state: State, x: Array, target: Array, allowance: Array) -> Array:
-        """Bisect on the weight of the invented (x, target) until the real loss has risen by β.
+        """The prediction at `x` furthest towards `target`, within a rise in loss of `allowance`.
 
-        For a convex class this is the extreme prediction. For another it can fall short.
+        It bisects on the weight of an invented example (x, target). That is exact for a convex
+        class, and can fall short for another.
         """
 
         def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -121,7 +105,7 @@ class FiniteClass(FunctionClass):
         return predictions[best], state[best]
 
     def furthest(self, state: Array, x: Array, target: Array, allowance: Array) -> Array:
-        """A list is not convex, but it can be searched."""
+        """A finite class is not convex, so search all candidates instead of bisecting."""
         predictions = self._predictions(x)
         side = jnp.sign(target - predictions[state.argmin()])
         return side * jnp.where(state <= allowance, side * predictions, -jnp.inf).max()
@@ -191,7 +175,8 @@ def regression_bounds(
 ) -> Oracle:
     """The extreme predictions among models with squared loss within (beta · scale)² of the best.
 
-    This follows Foster et al. 2018. For `linear_class` its textbook form equals `ridge`'s.
+    This follows Foster et al. 2018. With `linear_class`, `prior=0` and raw units, it equals `ridge`
+    with the same options.
 
     Args:
         functions: `linear_class()` by default, `finite_class(...)`, or your own `FunctionClass`.

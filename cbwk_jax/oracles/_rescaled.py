@@ -1,4 +1,4 @@
-"""Features at a size that does not depend on their units."""
+"""Rescaling features, so that an oracle does not depend on their units or on outliers."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def feature_sizes(task: Task) -> Array:
 
 
 def starting_coefficients(task: Task) -> Array:
-    """With nothing known of the features, they are taken to sum to 1."""
+    """Coefficients that predict about 1. Without a scaling, features are assumed to sum to 1."""
     return _for_each_feature(task, "start")
 
 
@@ -40,7 +40,7 @@ def influence(task: Task, features: Array) -> Array | float:
 
 
 def narrowing(task: Task, features: Array) -> Array | float:
-    """The factor on each arm's width `[A]`: trying an outlier teaches little, so gains little."""
+    """A factor `[A]` on the widths. An outlier is learned from less, so it is explored less."""
     if task.scaling is None or task.scaling.has_outliers is None:
         return 1.0
     return jnp.where(task.scaling.has_outliers.any(), task.scaling.influence(features), 1.0)
@@ -48,9 +48,9 @@ def narrowing(task: Task, features: Array) -> Array | float:
 
 @component
 class Rescaled(OracleWrapper):
-    """An oracle that is shown features of norm 1 at most, but for outliers.
+    """Shows the oracle features with a norm of at most 1, except for outliers.
 
-    Those come with a weight below 1, which multiplies their row of a regression.
+    An outlier's sample gets a weight below 1, which multiplies its row of the regression.
     """
 
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:

@@ -43,7 +43,7 @@ BETA = 0.3
 
 @component
 class Residuals:
-    """Of the reward: the sum of `squares` e²/(1 + xᵀV⁻¹x), and the `count` of examples in it."""
+    """The reward's errors e: the sum of `squares` e²/(1 + xᵀV⁻¹x), and their `count`."""
 
     squares: Array
     count: Array
@@ -61,7 +61,7 @@ class RidgeState:
 
 @component
 class Ridge(Regressor):
-    """The penalty is reg ‖sizes · (θ − θ₀)‖², so neither the sizes nor θ₀ cost a round anything."""
+    """The penalty is reg ‖sizes · (θ − θ₀)‖², so the sizes and θ₀ add no work to a round."""
 
     name = "ridge"
 
@@ -158,7 +158,7 @@ class SelfNormalisedRidge(Regressor):
 
 @component
 class AroundPrior(OracleWrapper):
-    """Ridge on each target's distance from a point of its range, so that it shrinks to there."""
+    """Fits each target less a point of its range, so that predictions shrink towards that point."""
 
     prior: Array
 
@@ -222,18 +222,18 @@ def ridge(
     Args:
         beta: The width, as a share of each target's scale. 0 is valid. By default it is 0.3, and
             unless the units are raw, the reward's beta · scale is at least σ̂ √ln(1 + t) in round
-            t, where σ̂ is the noise that the model has seen.
+            t, where σ̂ is the estimated standard deviation of the noise.
         reg: The penalty on ‖θ‖², for features in these `units`.
-        radius: From `self_normalised`, to stand in place of beta · scale. Its theorem is about the
-            textbook estimator, so features are then as given, and θ by default starts at zero.
+        radius: From `self_normalised`; it replaces beta · scale. Its theorem is about the textbook
+            estimator, so features are then not rescaled, and θ by default starts at zero.
         prior: By default θ starts where it predicts the most reward and the least costs, so that
-            every arm is tried; or at half of that, in features that all arms draw on. Or give a
-            point of each range, from 0 (low) to 1 (high), as one number or one per target. The
-            model then becomes that point + θ·x, which suits features that can express a constant.
-            In raw units a plain 0 is the textbook's start at zero, whatever the range.
-        memory: In rounds: an example so old counts 1/e as much as a new one. The penalty stays.
-        units: `"ranges"` brings the features to one size and a norm of at most 1, and bounds the
-            pull of a far outlier. `"raw"` takes them as given.
+            every arm is tried; or at half of that, in features that are not specific to one arm. Or
+            give a point of each range, from 0 (low) to 1 (high), as one number or one per target.
+            The model is then that point + θ·x, which suits features that can express a constant. In
+            raw units, the number 0 gives the textbook's start at zero, whatever the range.
+        memory: An example this many rounds old counts 1/e as much. The penalty does not fade.
+        units: `"ranges"` brings the features to one size and a norm of at most 1, and limits the
+            influence of a far outlier. `"raw"` takes them as given.
     """
     penalty, is_scaled = checks.number("reg", reg, above=0), checks.is_scaled(units)
     oracle: Oracle

@@ -20,7 +20,7 @@ from cbwk_jax.types import component
 
 @component
 class Root:
-    """`blocks` are runs of S's columns, each without the rows below its last column."""
+    """S, as `blocks` of consecutive columns. Each omits the zero rows below its last column."""
 
     blocks: list[Array]
 
@@ -48,7 +48,7 @@ class Root:
     def absorb(self, whitened: list[Array], noise: Array) -> tuple[Root, Array, Array]:
         """Carlson's update, by blocks, for an outcome at x whose noise has this variance.
 
-        It also gives SSᵀx, and the outcome's whole variance. A zero x changes nothing.
+        It returns the new root, SSᵀx, and the outcome's total variance. A zero x changes nothing.
         """
         blocks, gain, variance = [], jnp.zeros(0), noise
         for block, w in zip(self.blocks, whitened, strict=True):
@@ -63,10 +63,10 @@ class Root:
             gain = earlier + own
         return Root(blocks), gain, variance
 
-    # On the host, for an agent's state. These allow leading axes.
+    # The methods below run on the host, on an agent's state, and allow leading axes.
 
     def whole(self) -> np.ndarray:
-        """S with its zeros."""
+        """S as a full matrix."""
         *lead, d, _ = self.blocks[-1].shape
         whole = np.zeros((*lead, d, d), self.blocks[-1].dtype)
         for block in self.blocks:
@@ -75,7 +75,7 @@ class Root:
         return whole
 
     def like(self, square: np.ndarray) -> Root:
-        """The root, in blocks like these, of the covariance that any other root stands for."""
+        """A triangular root with these block sizes, of the same covariance as the root `square`."""
         ends = [block.shape[-2] for block in self.blocks]
         if not np.array_equal(Root.of(square, ends).whole(), square):
             upper: Any = np.linalg.qr(square[..., ::-1, :].mT.astype(np.float64), "r")

@@ -1,4 +1,4 @@
-"""Policies: a pacing rule and a selection rule over oracles."""
+"""Policies. Most combine oracles, a pacing rule that sets prices, and a selection rule."""
 
 from cbwk_jax.policies._aupd import aupd
 from cbwk_jax.policies._auto.rule import auto

@@ -1,4 +1,8 @@
-"""`best_mix`: the baseline that knows each arm's means and ignores the context."""
+"""`best_mix`: the baseline that knows each arm's means and ignores the context.
+
+A mix gives each action a share of the rounds. In a steady world one linear program finds the best.
+In a changing world, candidates are compared on the `RunningTotals` of reward and cost.
+"""
 
 from __future__ import annotations
 
@@ -28,17 +32,17 @@ from cbwk_jax.types import (
     static,
 )
 
-_STEPS = 32  # even ones, to which the ends of the world's phases are added
-_TIE = 1e-5  # of the best reward; among such mixes the one that lasts longest is taken
+_STEPS = 32  # intervals of the running totals, which also break at the end of each phase
+_TIE = 1e-5  # the relative gap in reward within which the longest-lasting mix is preferred
 
 
 def _allowed_rate(problem: Problem) -> Array:
-    """b, and next to nothing for a budget of 0."""
+    """b = B/T, or a tiny positive rate for a budget of 0."""
     return jnp.where(problem.limits > 0, problem.rate, next_to_nothing(problem.spec))
 
 
 def _averaged(means: Array, weights: Array, null_arm: bool) -> Array:
-    """From means `[X, 1 + K, arms]` and weights `[X, arms]`, each action's `[A, 1 + K]`."""
+    """Average means `[X, 1 + K, arms]` over contexts, by weights `[X, arms]`, to `[A, 1 + K]`."""
     return jnp.pad(jnp.einsum("xma,xa->am", means, weights), ((0, int(null_arm)), (0, 0)))
 
 
@@ -48,7 +52,7 @@ def _lone_arm_values(means: Array, rate: Array) -> Array:
 
 
 def _best_arm(means: Array, rate: Array) -> Array:
-    """As shares."""
+    """The mix that plays only the arm with the highest `_lone_arm_values`."""
     return (jnp.arange(len(means)) == first_largest(_lone_arm_values(means, rate))).astype(float)
 
 
@@ -82,7 +86,7 @@ def _sums_by(piece: Demand, means: Array, rounds: np.ndarray) -> Array:
 
 @component
 class RunningTotals:
-    """The expected `sums` `[S, A, 1 + K]` by these `rounds` `[S]`, and even between them."""
+    """Each action's expected cumulative reward and costs, `sums` `[S, A, 1 + K]`, at S `rounds`."""
 
     rounds: Array
     sums: Array
@@ -98,7 +102,7 @@ class RunningTotals:
         return RunningTotals(jnp.asarray(rounds, float), jnp.pad(sums, padding))
 
     def at(self, round: Array) -> Array:
-        """`[A, 1 + K]`."""
+        """The totals `[A, 1 + K]` at any round, by linear interpolation."""
         step = (self.rounds[1:-1] <= round).sum()
         start, end = take(self.rounds, step), take(self.rounds, step + 1)
         first, last = take(self.sums, step), take(self.sums, step + 1)
@@ -119,7 +123,7 @@ def _best_until_the_stop(
 ) -> tuple[Array, Array]:
     """The shares that earn most in a changing world, and the round at which their budget is gone.
 
-    Such a mix may do best to spend all in the first rounds, so it is solved for many last rounds.
+    The best mix may spend everything early, so the program is solved for many possible last rounds.
     """
     budgets, candidates = _allowed_rate(problem) * problem.horizon, jnp.eye(problem.spec.n_actions)
     if not one_arm:
@@ -135,9 +139,9 @@ def _best_until_the_stop(
 
 
 def _kept_to_pace(shares: Array, costs: Array, rate: Array, left: Array, rounds: Array) -> Array:
-    """The mix, moved to or from its cheapest action so that it spends what is `left` evenly.
+    """Shift shares to or from the mix's cheapest action, so as to spend what is `left` evenly.
 
-    `costs` are `[A, K]`. If that action alone would pass the `rate`, the mix stays as it is.
+    `costs` are `[A, K]`. If even that action costs more than `rate`, the mix is unchanged.
     """
     burn = jnp.where(shares > 0, (costs / rate).max(axis=1), jnp.inf)
     is_cheapest = jnp.arange(len(shares)) == first_largest(-burn)
@@ -153,7 +157,10 @@ def _kept_to_pace(shares: Array, costs: Array, rate: Array, left: Array, rounds:
 
 @component
 class Mixture:
-    """In a changing world it keeps the `totals`, and the round that its budget is to last until."""
+    """`ranks` order the substitutes for an unavailable arm.
+
+    Only a changing world has `totals`, and the round `end` until which the budget should last.
+    """
 
     shares: Array
     means: Array
@@ -176,8 +183,10 @@ class BestMix(Unchanging):
         self.env.check_horizon(problem.horizon)
 
     def _arm_means(self, problem: Problem, pieces: list[Demand]) -> tuple[Array, Array, Array]:
-        """What asking for each arm gives in each context, `[X, 1 + K, arms]`; each action's mean
-        of that, `[A, 1 + K]`; and how good a stand-in each is."""
+        """Each arm's means by context `[X, 1 + K, arms]`, their averages, and the arms' ranks.
+
+        Where an arm is unavailable, it gets the means of the best-ranked available action.
+        """
         means = jnp.concatenate([piece.means() for piece in pieces])
         shares = jnp.concatenate([piece.visits(0, problem.horizon) for piece in pieces])
         shares, null_arm = shares[:, None] / problem.horizon, problem.spec.null_arm
@@ -234,12 +243,13 @@ class BestMix(Unchanging):
 def best_mix(env: Environment, *, one_arm: bool = False) -> Policy:
     """Draw arms from the best mix, knowing the means but ignoring the context.
 
-    It is solved for each trial's instance and budget. A policy that does not beat it gains nothing
-    from the context. When chance puts it ahead of or behind its budget, it leans to or from its
-    cheapest arm, so that the budget lasts. In a changing world it is the mix that earns most
-    before its budget is gone, which may be early. For an arm that is not available it plays the
-    best that is, by what each earns alone.
-    With constraints it draws from a mix that meets them on average, so in about half of the trials.
+    The mix is solved for each trial's instance and budget. A policy that does not beat it gains
+    nothing from the context. When spending drifts from the even pace, the mix shifts to or from its
+    cheapest arm, so that the budget lasts. In a changing world it is the mix that earns most before
+    the budget is gone, which may be early. An unavailable arm is replaced by the available arm that
+    would earn most if played alone.
+
+    With constraints, the mix meets them in expectation, and so in about half of the trials.
 
     Args:
         env: The environment of the run. It needs a `support`.

@@ -24,7 +24,7 @@ from cbwk_jax.types import (
     component,
 )
 
-_PRICE_LIMITS = 1e-6, 1e12  # in the scales' units: a price that moves by factors must stay within
+_PRICE_LIMITS = 1e-6, 1e12  # in scaled units; multiplicative steps could reach 0 or overflow
 
 
 def _check_auction(problem: Problem) -> None:
@@ -34,7 +34,7 @@ def _check_auction(problem: Problem) -> None:
 
 
 def bid_up_to(problem: Problem, observation: Observation, amount: Array) -> Decision:
-    """The greatest bid within the amount and the budget left. Its estimates are those of a win."""
+    """The greatest available bid within `amount` and the budget. The estimates assume a win."""
     auction, n = problem.spec.auction, problem.spec.n_arms
     assert auction
     arm = auction.greatest_within(jnp.minimum(amount, observation.remaining[0]))
@@ -113,8 +113,8 @@ def linear_bid(multiplier: float) -> Policy:
 def paced_bid(*, step: float | None = None) -> Policy:
     """For `envs.auctions`: bid value/λ, then λ ← λ (1 + step (cost − R/rounds left)).
 
-    Under the second-price rule that is the best bid at the price λ, whatever the market. It needs
-    no pass over the bids, so it is far faster than a policy with an oracle. λ starts where the
+    Under the second-price rule, value/λ is the best bid at the price λ, whatever the market. The
+    policy does not score every bid, so it is far faster than one with an oracle. λ starts where the
     greatest value would bid the most that a win can cost.
 
     Args:

@@ -1,4 +1,4 @@
-"""`compose`, and showing a user's pacing and selection rules values divided by their scales."""
+"""`compose`, and the wrappers that show a user's rules each value divided by its scale."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ def _scaled_estimate(estimate: Estimate, unit: Array) -> Estimate:
 
 @component
 class ScaledPacing(Pacing):
+    """Runs `rule` on scaled values, and converts its results back. The oracles are unaffected."""
+
     rule: Pacing
 
     @property
@@ -104,6 +106,8 @@ class ScaledPacing(Pacing):
 
 @component
 class ScaledSelection(Selection):
+    """Runs `rule` on scaled scores and estimates."""
+
     rule: Selection
 
     def choose(
@@ -136,16 +140,15 @@ def compose(
     Args:
         oracle: Models reward, and costs too unless `cost_oracle` is given.
         pacing: Sets the prices.
-        selection: Turns scores into an arm. By default the best, with ties to the lowest, unless
-            that arm would spend and ties with the null arm.
+        selection: Turns scores into an arm. By default the best score wins, and a tie goes to the
+            first arm. An arm that would spend loses a tie with the null arm.
         cost_oracle: Models costs.
         warmup: Play this many rounds uniformly first, with the prices frozen.
-        sample: Score a draw from the oracle's posterior, at this multiple of its deviation, in
-            place of its means and bounds. A `Selection` can also call `estimate.sample` itself.
-        units: With `"raw"` your `pacing` and `selection` see values as they are, so that a price
-            of 1.5 means 1.5. With `"ranges"` they see each divided by its scale, as the built-in
-            rules do, which suits a rule written for values from 0 to 1. Prices and a queue of costs
-            are still reported in your units.
+        sample: Score a draw from the oracle's posterior in place of its means and bounds, with the
+            standard deviation multiplied by this. A `Selection` can also call `estimate.sample`.
+        units: With `"raw"` your `pacing` and `selection` see values as they are. With `"ranges"`
+            they see each divided by its scale, like the built-in rules, which suits a rule written
+            for values from 0 to 1. Prices and a queue of costs are still reported in your units.
     """
     policy = composed(
         oracle, pacing, selection=selection, cost_oracle=cost_oracle, warmup=warmup, sample=sample

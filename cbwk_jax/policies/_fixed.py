@@ -1,4 +1,4 @@
-"""The baselines that learn nothing: one arm, or one mix of arms."""
+"""`fixed`, and the base class of the policies that learn nothing."""
 
 from __future__ import annotations
 
@@ -58,9 +58,9 @@ class Fixed(Unchanging):
 
 @factory
 def fixed(arm: int | str) -> Policy:
-    """Always play one arm, given by its index or its name. Its estimates are 0.
+    """Always play one arm, given by its index or its name. The reported estimates are 0.
 
-    Where that arm is not available it plays the null arm, or without one the first that is.
+    If the arm is unavailable, play the null arm, or without one the first available arm.
     """
     if isinstance(arm, str):
         return Fixed(None, arm)

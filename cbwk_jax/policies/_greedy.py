@@ -34,5 +34,5 @@ def greedy(oracle: Oracle, *, cost_oracle: Oracle | None = None) -> Policy:
 
 @factory
 def uniform(oracle: Oracle, *, cost_oracle: Oracle | None = None) -> Policy:
-    """Play every arm, the null arm too, with equal probability. The oracle only watches."""
+    """Play every arm, the null arm too, with equal probability. The oracle does not affect play."""
     return composed(oracle, Unpaced(), selection=Uniform(), cost_oracle=cost_oracle)

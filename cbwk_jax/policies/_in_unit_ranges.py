@@ -57,10 +57,12 @@ def scaled_feedback(feedback: _F, unit: Array) -> _F:
 
 @component
 class InUnitRanges(PolicyWrapper):
+    """Shows scaled values to the whole of `inner`, including its oracles."""
+
     takes_constraints = False
 
     def check(self, problem: Problem) -> None:
-        """An auction's values are features, which are not scaled, so its bids are just arms."""
+        """Hide any auction: its values are features, which are not scaled with the bids."""
         self.inner.check(replace(problem, spec=replace(problem.spec, auction=None)))
 
     def init(self, problem: Problem, draws: Draws) -> State:
@@ -115,13 +117,13 @@ class InUnitRanges(PolicyWrapper):
 
 @factory
 def in_unit_ranges(policy: Policy) -> Policy:
-    """Show a policy of your own rewards, costs and budgets divided by their scales.
+    """Wrap a policy of your own, so that it sees rewards, costs and budgets over their scales.
 
     A rule written for values in [0, 1] then applies to dollars or seconds. Results stay in your
     units, while the policy's parameters and queue are in the scaled ones. The built-in policies
     need no such wrapper.
     """
-    if isinstance(policy, BestMix):  # it holds means in your units, and depends on none
+    if isinstance(policy, BestMix):  # its means are unscaled, and its rule needs no units
         return policy
     if isinstance(policy, Forecasting):
         policy = replace(policy, is_scaled=True)

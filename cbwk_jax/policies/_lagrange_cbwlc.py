@@ -19,7 +19,7 @@ _ETA = 4.0  # η = 2/ζ, for a Slater margin ζ that is taken to be ½
 
 
 def log_barrier_weights(scores: Array, gamma: Array | float, available: Array | None) -> Array:
-    """1/(ν + γ·gap), with ν in [1, A] such that they sum to 1 (LagrangeCBwLC)."""
+    """p = 1/(ν + γ·gap), with the ν in [1, A] at which the probabilities sum to 1."""
     gaps, nu = scaled_gaps(scores, gamma, available), jnp.ones(())
     for _ in range(6):  # Newton's method on 1/Σp, which is concave and nearly linear in ν
         weights = 1 / (nu + gaps)
@@ -29,7 +29,7 @@ def log_barrier_weights(scores: Array, gamma: Array | float, available: Array | 
 
 
 def lagrange_cbwlc_gamma(spec: Spec, horizon: int, share: Array) -> Array:
-    """γ = (B/T) √(AT/((K + 2)U)) (Slivkins et al., Theorem 14, where time is a resource too)."""
+    """γ = (B/T) √(AT/((K + 2)U)) (Theorem 14, where time is a resource too). `share` is B/T."""
     errors = (spec.n_prices + 2) * regression_error(spec, horizon)
     return share * math.sqrt(spec.n_actions * horizon / errors)
 
@@ -45,10 +45,10 @@ class LogBarrier(InverseGap):
 
 @component
 class LagrangeHedge(Hedge):
-    """Prices w_k/b_k, since LagrangeCBwLC scores r + Σ w_k (1 − c_k/b_k).
+    """λ_k = w_k/b_k, since the paper scores r + Σ w_k (1 − c_k/b_k).
 
-    Hedge's payoffs are then c_k/b_k − 1. One step serves all, divided by their widest range.
-    With constraints, all prices are η times as high.
+    Hedge's payoffs are then c_k/b_k − 1. All share one step size, which is divided by the widest of
+    their ranges. With constraints, all prices are multiplied by η.
     """
 
     takes_constraints = True
@@ -78,7 +78,7 @@ def lagrange_cbwlc(
     Args:
         oracle: As in `aupd`. Its bounds go unused.
         gamma: As in `square_cbwk`.
-        step: Hedge's, for payoffs c_k/b_k − 1 divided by their widest range; by default
+        step: Hedge's step size, for payoffs c_k/b_k − 1 divided by their widest range; by default
             √(8 ln(K + 1)/T).
         as_published: Take the default γ from the paper's Theorem 14, for a linear model's error
             d ln T. It is in proportion to B/T.

@@ -17,6 +17,9 @@ def lin_cbwk(
     cost_oracle: Oracle | None = None,
     units: str = "ranges",
 ) -> Policy:
-    """Agrawal and Devanur 2016: play argmax r̂ − λ·č, with `square_cbwk`'s prices and options."""
+    """Agrawal and Devanur 2016: play argmax r̂ − λ·č, with prices λ = Z·w from Hedge.
+
+    Hedge's update is w ← w·exp(step (cost − b)). The arguments are as in `square_cbwk`.
+    """
     pacing = checked_hedge(step, z, use_bounds=True, units=units)
     return composed(oracle, pacing, cost_oracle=cost_oracle, units=units)

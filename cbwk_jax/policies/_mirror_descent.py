@@ -34,7 +34,10 @@ from cbwk_jax.types import (
 
 @component
 class DualDescent(Pacing):
-    """λ ← [λ + step (c − b)]⁺ on the oracle's means, where c is estimated or `observed`."""
+    """λ ← [λ + step (c − b)]⁺, from λ = `start`. Arms are scored on the oracle's means.
+
+    c is the played arm's observed cost if `observed` is set, and otherwise its estimated cost.
+    """
 
     step: Array | None
     start: Array | None
@@ -70,7 +73,7 @@ class DualDescent(Pacing):
 
 @component
 class MirrorDescent(ProjectedGradient):
-    """Projected gradient descent on the oracle's means."""
+    """The same rule from λ = 0 on estimated costs, stored as the queue Q = λ/step."""
 
     def outlook(
         self, problem: Problem, state: Array, observation: Observation, estimate: Estimate
@@ -80,7 +83,7 @@ class MirrorDescent(ProjectedGradient):
 
 @component
 class PassesWhenShort(Composed):
-    """Plays the null arm for one that it cannot pay for. The estimates stay that arm's."""
+    """Plays the null arm if the best arm is unaffordable, but reports the best arm's estimates."""
 
     def decide(
         self, problem: Problem, state: State, observation: Observation, draws: Draws
@@ -102,18 +105,19 @@ def mirror_descent(
     start: Any = None,
     units: str = "ranges",
 ) -> Policy:
-    """After Balseiro, Lu and Mirrokni: `pgd` with no margin, on means, among affordable arms.
+    """After Balseiro, Lu and Mirrokni: play argmax r̄ − λ·c̄, then λ ← [λ + step (c̄ − b)]⁺.
 
-    With `oracles.exact()` it shows what pacing alone costs.
+    This is `pgd` with no margin, on the oracle's means, among the affordable arms. With
+    `oracles.exact()` it shows the regret that is due to pacing alone.
 
     Args:
         oracle: As in `aupd`. Its bounds go unused.
         step: By default 1/√T.
         cost_oracle: As in `aupd`.
-        as_published: Take the best arm whether or not it can be paid for, and move the prices by
-            its cost. If it cannot, play the null arm in its place, where there is one.
-        start: The first prices: one number or one per resource; by default 0. With them it keeps
-            no queue.
+        as_published: Choose the best arm even if it is unaffordable, and move the prices by its
+            cost. The null arm, if there is one, is then played in its place.
+        start: The first prices: one number or one per resource; by default 0. If they are given,
+            the policy keeps no queue, and reports its prices instead.
         units: As in `aupd`.
     """
     is_scaled, size = checks.is_scaled(units), checked_step(step)

@@ -1,4 +1,8 @@
-"""`paced`, this project's own policy. Its rule works in units where every range has length 1."""
+"""`paced`, this project's own policy. docs/auto.md states its rule.
+
+Rewards and costs are divided by their scales. R is the remaining budget, b is B/T, p is a price
+before `pressure`, and g is a round's cost less its target. `auto` shares some of these functions.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ HIGHEST_PRICE = 1e15  # its square still fits float32
 
 
 def narrowed(estimate: Estimate, reward_share: Array, cost_share: Array) -> tuple[Array, Array]:
-    """The means, moved these shares of the way to their optimistic bounds."""
+    """r̃ and c̃: the means, moved these shares of the way to their optimistic bounds."""
     reward, cost = estimate.mean[0], estimate.mean[1:]
     return (
         reward + reward_share * (estimate.upper[0] - reward),
@@ -38,37 +42,37 @@ def narrowed(estimate: Estimate, reward_share: Array, cost_share: Array) -> tupl
 
 
 def price_scale(prices: Array, rate: Array) -> Array:
-    """How far each price moves: with its own size, and with what all the budgets are worth."""
+    """0.4 p + 0.6 (p·b)/b + 0.15: steps grow with the price, and with the value of all budgets."""
     return 0.4 * prices + 0.6 * total(prices * rate) / rate + 0.15
 
 
 def adagrad_step(prices: Array, step: Array, excess: Array, squares: Array) -> Array:
-    """p ← [p + step · g/√Σg²]⁺. Steps grow with p, so a debt that lasts needs the cap."""
+    """p ← [p + step · g/√Σg²]⁺, capped since lasting overspending makes p grow exponentially."""
     return jnp.clip(prices + step * excess / jnp.sqrt(squares), 0.0, HIGHEST_PRICE)
 
 
 def pressure(even: Array, rate: Array) -> Array:
-    """b/target, which answers at once to a cost so large that steps would take too long."""
+    """clip(b/target, 0.1, 10), a factor on p that reacts to a large cost faster than steps can."""
     return 1 / jnp.clip(even / rate, 0.1, 10.0)
 
 
 def shrunk_squares(squares: Array, change: Array) -> Array:
-    """Σg² after b has changed. A larger change shrinks it more, so that steps grow again."""
+    """Σg² after b has changed by this factor. It shrinks, so that the steps grow again."""
     return jnp.maximum(squares * jnp.minimum(change, 1 / change) ** 2, 1e-30)
 
 
 def unit_rate(problem: Problem) -> Array:
-    """b, as a share of each cost's range."""
+    """b, divided by each cost's scale."""
     return problem.rate / problem.spec.scales[1:]
 
 
 def charge_ratio(prices: Array, usual: Array) -> Array:
-    """ρ = λ·c/r for a usual round. Above 1 a round does not pay, so the prices are too high."""
+    """ρ = λ·c°/r°, for a `usual` round's reward r° and costs c°. Above 1, prices are too high."""
     return total(prices * usual[1:]) / jnp.maximum(usual[0], 1e-9)
 
 
 def early_end_target(prices: Array, usual: Array, remaining: Array) -> Array:
-    """What is left, spread over the rounds that it will last. It fades while rounds pay well."""
+    """R min(ρ, 1)⁴ (λ·c°)/(λ·R), at most R: R over the rounds that it will last, faded by ρ."""
     burn = total(prices * usual[1:]) / jnp.maximum(total(prices * remaining), 1e-9)
     fade = jnp.clip(charge_ratio(prices, usual), 0.0, 1.0) ** 4
     return remaining * jnp.minimum(burn * fade, 1.0)
@@ -76,7 +80,7 @@ def early_end_target(prices: Array, usual: Array, remaining: Array) -> Array:
 
 @component
 class Pace:
-    """`usual` averages the chosen arms' reward and costs, and is None with a null arm."""
+    """p, Σg² and the factor on p. `usual` is the running mean (r°, c°), or None with a null arm."""
 
     prices: Array
     squares: Array
@@ -96,23 +100,22 @@ class Paced(Pacing):
     takes_constraints = False
 
     def first_prices(self, rate: Array) -> Array:
-        """The tighter the budget, the higher its first price."""
+        """p = (0.3/b)^0.3/K, which is higher for a tighter budget."""
         return (0.3 / rate) ** 0.3 / len(rate)
 
     def target(self, problem: Problem, observation: Observation) -> Array:
-        """What is left, spread over the rounds that are left."""
+        """R/(T − t): the remaining budget, spread evenly over the remaining rounds."""
         return observation.remaining / jnp.maximum(problem.rounds_left(observation.round), 1)
 
     def charge(self, decision: Decision, feedback: Feedback) -> Array:
-        """What was really spent."""
+        """The cost that moves the prices, which is the observed one."""
         return feedback.cost
 
     def pressure(self, problem: Problem, target: Array) -> Array:
-        """b/target, which answers at once to a cost so large that steps would take too long."""
         return pressure(target, problem.rate)
 
     def share_left(self, problem: Problem, observation: Observation) -> Array:
-        """The share left of the scarcest budget: learning pays only while some is left."""
+        """s = min R/B. The bounds narrow with s, since exploring pays only while budget remains."""
         return jnp.clip((observation.remaining / problem.budgets).min(), 0.0, 1.0)
 
     def move(self, prices: Array, rate: Array, excess: Array, squares: Array) -> Array:
@@ -121,7 +124,7 @@ class Paced(Pacing):
         return adagrad_step(prices, step, excess, squares)
 
     def may_end_early(self, problem: Problem) -> bool:
-        """With no null arm to wait on, running out can earn more than lasting on poor arms."""
+        """Without a null arm, running out early can earn more than lasting on cheap, poor arms."""
         return not problem.spec.null_arm
 
     def init(self, problem: Problem) -> Pace:
@@ -177,16 +180,17 @@ def paced(
     cost_width: float = 0.15,
     cost_oracle: Oracle | None = None,
 ) -> Policy:
-    """Prices that track what is left, and bounds that narrow as it goes.
+    """Pace by adaptive price steps, and explore less as the budget runs down.
 
-    It is this project's own, and has no proved bound. Its defaults suit any units, but were fitted
-    on linear problems with little noise; elsewhere use `auto`. Without a null arm it may choose to
-    run out early, so under `stop="never"` it can overspend; `pgd` suits soft budgets.
+    This policy is the project's own, and has no proved bound. Its defaults suit any units, but were
+    fitted on linear problems with little noise; elsewhere use `auto`. Without a null arm it may
+    choose to run out early, so under `stop="never"` it can overspend; `pgd` suits soft budgets.
 
     Args:
         oracle: Models reward, and costs too unless `cost_oracle` is given.
         step: How fast prices move, relative to their size.
-        reward_width: The share of the oracle's width used on reward while the budget is whole.
+        reward_width: The share of the oracle's width that is used on reward while no budget is
+            spent.
         cost_width: Likewise on costs.
         cost_oracle: Models costs.
     """

@@ -32,11 +32,11 @@ def plain(estimate: Estimate) -> tuple[Array, Array]:
 class Pacing(ABC):
     """Sets a price on each resource. Subclasses define `init`, `prices` and `update`.
 
-    With periods, a rule's `problem` is one period and its `round` counts from that period's start.
-    Its state runs on from each period into the next.
+    With periods, `problem` describes one period, and `round` counts from that period's start. The
+    rule's state carries over from each period to the next.
 
-    In a run with constraints, it is shown each as one more resource, and the objective as the
-    reward. A rule that is not fit for that sets `takes_constraints` to False.
+    With constraints, the rule sees each constraint as one more resource, and the objective as the
+    reward. A rule that cannot handle that sets `takes_constraints` to False.
     """
 
     takes_constraints: ClassVar[bool] = True
@@ -68,7 +68,7 @@ class Pacing(ABC):
         decision: Decision,
         feedback: Feedback,
     ) -> State:
-        """Move the prices as a paid round ends, even if its outcome is late.
+        """The next state, after each round that was played, even if its outcome is late.
 
         Args:
             problem: As in `init`.
@@ -77,15 +77,12 @@ class Pacing(ABC):
             decision: Its `cost_estimate` `[K]` is the played arm's, from `outlook`.
             feedback: One `reward`, and a `cost` of `[K]`. A late one is the decision's estimate,
                 plus the errors of earlier estimates whose outcomes have just arrived.
-
-        Returns:
-            The next state.
         """
 
     def outlook(
         self, problem: Problem, state: State, observation: Observation, estimate: Estimate
     ) -> tuple[Array, Array]:
-        """The reward `[A]` and costs `[K, A]` to put prices on: by default r̂ and č.
+        """The reward `[A]` and costs `[K, A]` that arms are scored on: by default r̂ and č.
 
         Args:
             problem: As in `init`.
@@ -101,7 +98,7 @@ class Pacing(ABC):
 
     @property
     def replans_each_period(self) -> bool:
-        """Whether `replan` is due at each period's start. Without it, runs are faster."""
+        """Whether to call `replan` at each period's start. Runs are faster if this is False."""
         return type(self).replan is not Pacing.replan
 
     def recorded(self, problem: Problem, state: State) -> dict[str, Array]:

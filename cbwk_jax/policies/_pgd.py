@@ -32,13 +32,9 @@ from cbwk_jax.types import (
 )
 
 
-def checked_margin(margin: Any) -> Any:
-    return None if margin is None else checks.array("margin", margin, at_least=0)
-
-
 @component
 class ProjectedGradient(Queued):
-    """λ ← [λ + step (č − b')]⁺, kept as the queue Q = λ/step."""
+    """λ ← [λ + step (č − b')]⁺ with b' = b − margin, stored as the queue Q = λ/step."""
 
     step: Array | None
     margin: Array | None
@@ -53,6 +49,10 @@ class ProjectedGradient(Queued):
 
     def prices(self, problem: Problem, state: Array) -> Array:
         return state * price_step(problem, self.step, self.is_scaled)
+
+
+def checked_margin(margin: Any) -> Array | None:
+    return None if margin is None else checks.array("margin", margin, at_least=0)
 
 
 @factory
@@ -82,7 +82,7 @@ def pgd(
 
 
 def regime_threshold(horizon: int) -> float:
-    """M = 4√T + 2√(T ln T) (AUPD, Table 2)."""
+    """M = 4√T + 2√(T ln T), the overspending that ends a regime (AUPD, Table 2)."""
     return 4 * math.sqrt(horizon) + 2 * math.sqrt(horizon * math.log(horizon))
 
 
@@ -93,6 +93,8 @@ def regime_ends(overspend: Array, threshold: Array | float) -> Array:
 
 @component
 class Regime:
+    """The state during a stretch of rounds with one step size. `overspend` is its Σ (c − b')."""
+
     prices: Array
     step: Array
     overspend: Array
@@ -158,10 +160,10 @@ def pgd_adaptive(
 
     Args:
         oracle: As in `aupd`.
-        step: The first regime's; by default 1/√T.
+        step: The step of the first regime; by default 1/√T. Each doubling starts a new regime.
         margin: As in `pgd`.
         threshold: By default 4√T + 2√(T ln T), from the AUPD paper's Table 2.
-        carry_prices: Keep λ from one regime to the next, and not restart it at 0.
+        carry_prices: Keep λ from one regime to the next, instead of restarting it at 0.
         warmup: As in `pgd`.
         cost_oracle: As in `aupd`.
         units: As in `aupd`.

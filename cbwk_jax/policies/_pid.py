@@ -1,4 +1,4 @@
-"""A PID controller on spending, as ad pacing uses."""
+"""A PID controller on spending, as used in ad pacing."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cbwk_jax.types import Decision, Feedback, Observation, Oracle, Policy, Prob
 
 @component
 class Errors:
-    """What has been spent beyond the even pace, its sum over rounds, and its last change."""
+    """e, the spending so far beyond the even pace; Σe, its sum over rounds; and Δe."""
 
     now: Array
     summed: Array
@@ -49,7 +49,7 @@ class Controller(Pacing):
     ) -> Errors:
         change = (feedback.cost - problem.rate) / problem.spec.scales[1:]
         now = state.now + change
-        # A price cannot fall below 0, so neither does the sum: that stops it from winding up.
+        # Prices cannot be negative, so the sum is clipped at 0 too, which prevents windup.
         return Errors(now, jnp.maximum(state.summed + now, 0.0), change)
 
 
@@ -69,7 +69,7 @@ def pid(
     Args:
         oracle: As in `aupd`.
         kp: By default 1/√B.
-        ki: By default kp² b/4, which damps it critically if a unit of price saves b a round.
+        ki: By default kp² b/4: critical damping, if a unit of price cuts spending by b a round.
         kd: 0 makes it the usual PI controller.
         cost_oracle: As in `aupd`.
     """

@@ -35,9 +35,6 @@ class Selection(ABC):
                 `observation.available`.
             estimate: The oracle's, with arrays of `[1 + K, n_actions]`.
             draws: This round's.
-
-        Returns:
-            One integer and one number.
         """
 
 
@@ -47,14 +44,14 @@ def among(available: Array | None, scores: Array) -> Array:
 
 
 def ties_to_null_arm(spec: Spec, scores: Array, costs: Array) -> Array:
-    """The scores, in which an arm that would spend for no gain falls just behind the null arm."""
+    """Lower a score of 0 slightly if the arm would spend, so that the null arm wins the tie."""
     if not spec.null_arm:
         return scores
     return jnp.where((scores == 0) & any_of(costs > 0), -1e-30, scores)
 
 
 def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> ArmAndProbability:
-    """Draw an arm, or -1 if a probability is NaN. Even with rounding, it is `allowed`."""
+    """Draw an arm, or -1 if a probability is NaN. Rounding cannot pick one that isn't `allowed`."""
     running = probabilities.cumsum()
     arm = (running[:-1] < draws.uniform("action") * running[-1]).sum(dtype=jnp.int32)
     if allowed is not None:
@@ -63,7 +60,7 @@ def sample(probabilities: Array, draws: Draws, allowed: Array | None = None) -> 
 
 
 def any_allowed(allowed: Array, draws: Draws, stream: str) -> ArmAndProbability:
-    """Uniformly. If all arms are allowed, it is the one that `draws.integers` gives."""
+    """Draw an allowed arm uniformly. If all are allowed, this equals `draws.integers`."""
     n = jnp.maximum(allowed.sum(), 1)
     return (allowed.cumsum()[:-1] <= draws.integers(stream, n)).sum(dtype=jnp.int32), 1 / n
 
@@ -79,7 +76,7 @@ def affordable(
 
 
 def spendable(problem: Problem, observation: Observation) -> Array:
-    """What remains. Estimates that are held may take it below 0, yet a free arm is still free."""
+    """The remaining budgets. Holds for late costs can make them negative, so those count as 0."""
     return jnp.maximum(observation.remaining, 0.0) if problem.spec.delays else observation.remaining
 
 

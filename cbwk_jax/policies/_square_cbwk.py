@@ -1,4 +1,7 @@
-"""SquareCBwK (Han et al. 2023): inverse gap weighting, with prices from Hedge."""
+"""SquareCBwK (Han et al. 2023): inverse gap weighting, and a first stage that estimates Z.
+
+The prices come from Hedge, in `_shared/hedge.py`. A is the number of actions.
+"""
 
 from __future__ import annotations
 
@@ -35,13 +38,13 @@ from cbwk_jax.types import (
 
 
 def scaled_gaps(scores: Array, gamma: Array | float, available: Array | None) -> Array:
-    """γ·gap, which is ∞ for an arm that is not available even if γ is 0."""
+    """γ (best score − score), which is ∞ for an unavailable arm even if γ is 0."""
     gaps = gamma * (scores.max() - scores)
     return gaps if available is None else jnp.where(available, gaps, jnp.inf)
 
 
 def inverse_gap_weights(scores: Array, gamma: Array | float, available: Array | None) -> Array:
-    """1/(A + γ·gap) for each arm but the best, which gets the rest (SquareCBwK)."""
+    """p = 1/(A + γ·gap) for each arm but the best, which gets the remaining probability."""
     is_best = jnp.arange(len(scores)) == first_largest(scores)
     n = len(scores) if available is None else available.sum()
     others = jnp.where(is_best, 0.0, 1 / (n + scaled_gaps(scores, gamma, available)))
@@ -60,7 +63,7 @@ def default_gamma(problem: Problem) -> float:
 
 
 def square_cbwk_gamma(spec: Spec, horizon: int, z: Array) -> Array:
-    """γ = √(AT/(U + z²KU + 4 ln 2T)) (Han et al., Theorem A.1; Theorem 3.1 has z = T/B + 1)."""
+    """γ = √(AT/(U + z²KU + 4 ln 2T)) (Theorem A.1; Theorem 3.1 has z = T/B + 1)."""
     errors = regression_error(spec, horizon) * (1 + z**2 * spec.n_resources)
     return jnp.sqrt(spec.n_actions * horizon / (errors + 4 * math.log(2 * horizon)))
 
@@ -103,7 +106,7 @@ def default_error(problem: Problem, pulls: int) -> float:
 
 
 def published_error(problem: Problem, pulls: int) -> float:
-    """M = √(A(E + K²E) + 4 ln(TK)/T₀), where E = U ln T/T₀ is a fit's error (Han et al., eq. 6)."""
+    """M = √(A(E + K²E) + 4 ln(TK)/T₀), where E = U ln T/T₀ is a fit's error (eq. 6)."""
     spec, horizon, k = problem.spec, problem.horizon, problem.spec.n_resources
     fits = spec.n_actions * (1 + k**2) * regression_error(spec, pulls) * math.log(horizon)
     return math.sqrt((fits + 4 * math.log(horizon * k)) / pulls)
@@ -130,7 +133,10 @@ class Staged:
 
 @component
 class TwoStage(Policy):
-    """Pull each arm `pulls` times, then watch as many contexts while spending least."""
+    """The first stage plays each arm T₀ = `pulls` times, then the cheapest action for T₀ rounds.
+
+    The predictions that it gathers in those last rounds give Z, with which `inner` then plays.
+    """
 
     inner: Composed
     error: Array | None
@@ -162,7 +168,7 @@ class TwoStage(Policy):
         return replace(self.inner, pacing=pacing, selection=selection, warmup=warmup)
 
     def _second_problem(self, problem: Problem) -> Problem:
-        """As published, the second stage spreads B − (A + 1)T₀ over the rounds that remain."""
+        """As published, the second stage paces B − (n_arms + 1)T₀ over the rounds that remain."""
         if not self._as_published:
             return problem
         length, horizon = self._length(problem), problem.horizon
@@ -258,16 +264,16 @@ def square_cbwk(
 
     Args:
         oracle: As in `aupd`. Its bounds go unused.
-        gamma: How greedy it is; by default 2√(AT/(d ln T)).
-        step: Hedge's; by default 2 ln(K + 1)/√T.
+        gamma: γ, where a larger value explores less; by default 2√(AT/(d ln T)).
+        step: Hedge's step size; by default 2 ln(K + 1)/√T.
         z: The most that prices can sum to; by default T/B.
-        two_stage: T₀, to estimate Z instead: pull each arm T₀ times, then solve the estimated
-            program on T₀ more contexts. That alone costs more than a small budget.
-        two_stage_error: The error M that this allows for, as a share of each scale; by default
-            √(ln T/T₀).
-        as_published: Take the default γ from the paper's Theorem 3.1, and not from its authors'
-            code. With `two_stage`, take M and γ from its section 4, and pace on what the first
-            stage leaves at worst. The oracle's error is taken to be a linear model's, d ln T.
+        two_stage: T₀, to estimate Z instead: play each arm T₀ times, then solve the estimated
+            program on T₀ more contexts. This first stage alone can use up a small budget.
+        two_stage_error: The error M that the estimate of Z allows for, as a share of each scale; by
+            default √(ln T/T₀).
+        as_published: Take the default γ from the paper's Theorem 3.1 instead of its authors' code.
+            With `two_stage`, take M and γ from its section 4, and pace on the least that the first
+            stage can leave. The oracle's error is taken to be a linear model's, d ln T.
         cost_oracle: As in `aupd`.
         units: As in `aupd`.
     """

@@ -22,11 +22,11 @@ def thompson(
 ) -> Policy:
     """Play the best affordable arm for a posterior draw, then λ ← [λ + step (cost − b)]⁺.
 
-    Each arm's reward and costs are drawn apart. It charges observed costs.
+    Each arm's reward and costs are drawn independently. The update uses the observed cost.
 
     Args:
-        oracle: Best `oracles.bayes()`. Of another, the width stands for one standard deviation.
-        scale: Multiplies that deviation.
+        oracle: Preferably `oracles.bayes()`. Another's width is taken as one standard deviation.
+        scale: Multiplies the standard deviation of the draws.
         step: By default 1/√T.
         cost_oracle: As in `aupd`.
         units: As in `aupd`.

@@ -1,4 +1,8 @@
-"""How `auto` prices constraints. Every target and every row has a range of length 1."""
+"""How `auto` prices constraints. docs/constraints.md states the rule.
+
+A constraint is met if Σg ≤ 0, where g is divided by its scale. σ² is the running mean of g², n is
+the number of rounds left, and the slack is −Σg so far.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,13 @@ from cbwk_jax.types import Decision, Feedback, Observation, Problem, Spec, compo
 
 STEP, FIRST_STEP, FIRST_DEVIATION = 0.3, 0.1, 0.5
 RESERVE = 0.5
-SUFFICIENT = 0.25  # of the `least_sufficient` cost: the least size of a minimized objective
-MOST_FEATURES = 4  # that damp exploration, since one overlooked arm can put a bound out of reach
+SUFFICIENT = 0.25  # a minimized objective's size is at least this share of `least_sufficient`
+MOST_FEATURES = 4  # caps m in `radius`, since one overlooked arm can put a bound out of reach
 URGENCY, MOST_URGENT = 0.7, 3.0
 
 
 def reserve(problem: Problem, deviation: Array, rounds_left: Array) -> Array:
-    """σ(√n + √T)/2: slack to aim for, which chance is unlikely to undo. P periods need more."""
+    """σ(√n + √T)/2 · √(1 + ½ ln P) for P periods: a slack that chance is unlikely to use up."""
     rounds = jnp.sqrt(rounds_left) + math.sqrt(one_period(problem).horizon)
     return RESERVE * deviation * rounds * math.sqrt(1 + math.log(problem.periods or 1) / 2)
 
@@ -35,9 +39,9 @@ def urgency(spare: Array, deviation: Array, rounds_left: Array) -> Array:
 
 
 def constraint_step(prices: Array, size: Array, variance: Array, round: Array) -> Array:
-    """η: a price moves with its own size, and with the objective's for each deviation of g.
+    """η = 0.3 (μ + 0.1 u/σ), for the price μ and the objective's usual size u.
 
-    The first outcomes may lie on the bound by chance, so a guess at that deviation fades out.
+    The first outcomes may have g = 0 by chance, so σ² includes a first guess that fades as 1/t.
     """
     deviation = jnp.sqrt(variance + FIRST_DEVIATION**2 / (round + 1))
     return STEP * (prices + FIRST_STEP * (size + 1e-9) / deviation)
@@ -65,11 +69,11 @@ def is_reward_guessed(spec: Spec, awaited: Awaited | None, arm: Array) -> Array 
 
 @component
 class ConstraintPrices:
-    """`prices` and `squares` are `[C]`, and work as a budget's do. `urgency` is like its pressure.
+    """`prices`, `squares` and `urgency` are `[C]`, and act like a budget's p, G and pressure.
 
     Attributes:
-        variance: σ² `[C]`, the running mean of g².
-        size: That of the objective's absolute value.
+        variance: σ² `[C]`.
+        size: u, the running mean of the objective's absolute value.
     """
 
     prices: Array
@@ -84,11 +88,11 @@ class ConstraintPrices:
         return ConstraintPrices(zeros, zeros + 1e-30, zeros + 1, zeros, jnp.zeros(()))
 
     def in_own_units(self, spec: Spec) -> Array:
-        """As the objective for each unit of a row."""
+        """The prices in the user's units: objective per unit of each constraint."""
         return self.prices * self.urgency * (spec.objective_scale / row_scales(spec))
 
     def gain_unit(self, spec: Spec) -> Array | float:
-        """A cost that is minimized may lie far below its scale, and so must budgets' prices."""
+        """The factor on budgets' prices: u for a minimized cost, which may be far below 1."""
         return self.size if spec.constraints and spec.constraints.minimized else 1.0
 
     def worth(self, spec: Spec) -> Array:
@@ -107,9 +111,9 @@ class ConstraintPrices:
         means: Array,
         lasting: Array,
     ) -> ConstraintPrices:
-        """After a paid round. A reward that `is_guess` says nothing of the rows that read it.
+        """The state after a played round. A guessed reward moves no price that depends on it.
 
-        The budgets are to last for the share `lasting` of the rounds left.
+        The budgets are planned to last for the share `lasting` of the rounds left.
         """
         spec, constraints, unit = problem.spec, problem.spec.constraints, row_scales(problem.spec)
         assert constraints and observation.slack is not None
@@ -117,10 +121,9 @@ class ConstraintPrices:
         g = -constraints.slack(jnp.append(feedback.reward, feedback.cost), 1) / unit
         variance = running_mean(self.variance, g**2, age)
         size = abs(constraints.gain(expected))
-        if constraints.minimized:  # on free arms alone, the price would never find its size
-            size = jnp.maximum(
-                size, SUFFICIENT * least_sufficient(spec, means, observation.available)
-            )
+        if constraints.minimized:  # playing only free arms would leave u, and the step, at 0
+            sufficient = least_sufficient(spec, means, observation.available)
+            size = jnp.maximum(size, SUFFICIENT * sufficient)
         size = running_mean(self.size, size / spec.objective_scale, age)
 
         deviation = jnp.sqrt(variance + 1e-20)

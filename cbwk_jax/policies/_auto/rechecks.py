@@ -1,4 +1,4 @@
-"""How `auto` notices that an arm's price has changed, in an agent or a run with periods."""
+"""How `auto` detects that an arm's cost has changed, in an agent or a run with periods."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jax import Array
 from cbwk_jax.core.arrays import any_of, take
 from cbwk_jax.types import Spec, component
 
-SHARE = 0.01  # of the reward's range, that trying idle arms again may cost a round
+SHARE = 0.01  # retrying idle arms may lose this share of the reward's range per round
 # Page's CUSUM test, in standard deviations. One outcome alone cannot raise the alarm.
 _SLACK, _FURTHEST, _ALARM = 1.0, 4.0, 10.0
 _LEAST_VARIANCE = 0.25  # of a cost's logarithm, so that a factor below √e raises no alarm
@@ -18,9 +18,9 @@ _LEAST_VARIANCE = 0.25  # of a cost's logarithm, so that a factor below √e rai
 
 @component
 class LogCosts:
-    """Of the logarithms of an arm's positive costs: their `count`, `mean` and sum of `squares`.
+    """The `count`, `mean` and summed squared deviations of the logarithms of an arm's costs.
 
-    `fall` and `rise` are the test's evidence that they have moved.
+    Only positive costs count. `fall` and `rise` are the CUSUM statistics for each direction.
     """
 
     count: Array
@@ -29,14 +29,14 @@ class LogCosts:
     fall: Array
     rise: Array
 
-    def having_seen(self, costs: Array, is_seen: Array) -> LogCosts:
+    def after_values(self, costs: Array, is_seen: Array) -> LogCosts:
         error, n = jnp.log(jnp.maximum(costs, 1e-30)) - self.mean, jnp.maximum(self.count, 1)
         variance = (1 + self.squares) / n + _LEAST_VARIANCE
         z = jnp.clip(error / jnp.sqrt(variance), -_FURTHEST, _FURTHEST)
         is_tested = is_seen & (self.count > 0)
         fall = jnp.maximum(self.fall + is_tested * (-z - _SLACK), 0.0)
         rise = jnp.maximum(self.rise + is_tested * (z - _SLACK), 0.0)
-        # A cost that may be of the new price must not hide the change.
+        # Costs from after a suspected change stay out of the mean, or they would hide it.
         weight = is_seen & (jnp.maximum(fall, rise) <= _SLACK)
         step = weight / (self.count + 1)
         squares = self.squares + step * self.count * error**2
@@ -47,7 +47,7 @@ class LogCosts:
 class Rechecks:
     """`idle` `[A]` counts the rounds since each action was played, and `logs` are `[K, A]`.
 
-    An arm `is_suspect` from a cost that looks too low until its next play.
+    An arm whose last cost looked too low `is_suspect`, and is played again at once.
     """
 
     idle: Array
@@ -60,20 +60,20 @@ class Rechecks:
         return Rechecks(each[0], each[0] > 0, LogCosts(*[each] * 5))
 
     def bonus(self, spec: Spec, period: int) -> Array:
-        """For each arm's score, after a period unplayed. It grows until the arm is tried."""
+        """A bonus on the score of an arm that has been idle for a period. It grows each round."""
         is_due = (self.idle >= period) & (jnp.arange(spec.n_actions) < spec.n_arms)
         return jnp.where(self.is_suspect, 1e20, is_due * self.idle * (SHARE / spec.n_arms))
 
     def after_round(self, chosen: Array) -> Rechecks:
         return replace(self, idle=(self.idle + 1) * ~chosen, is_suspect=self.is_suspect & ~chosen)
 
-    def having_heard(
-        self, arm: Array, costs: Array, is_heard: Array, may_suspect: Array
+    def after_outcome(
+        self, arm: Array, costs: Array, is_observed: Array, may_suspect: Array
     ) -> tuple[Rechecks, Array]:
-        """Also the actions whose price has changed: that arm, or none."""
+        """The new state, and a mask `[A]` that marks this arm if its cost has changed."""
         own = LogCosts(*(take(x.T, arm) for x in vars(self.logs).values()))
-        own = own.having_seen(costs, is_heard & (costs > 0))
-        is_own = (jnp.arange(len(self.idle)) == arm) & is_heard
+        own = own.after_values(costs, is_observed & (costs > 0))
+        is_own = (jnp.arange(len(self.idle)) == arm) & is_observed
         has_changed = any_of(jnp.maximum(own.fall, own.rise) > _ALARM)
         each = zip(vars(own).values(), vars(self.logs).values(), strict=True)
         logs = LogCosts(*(jnp.where(is_own, ~has_changed * x[:, None], old) for x, old in each))

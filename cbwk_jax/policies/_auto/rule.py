@@ -1,4 +1,9 @@
-"""`auto`, the recommended policy. Its rule works in units where every range has length 1."""
+"""`auto`, the recommended policy. docs/auto.md states its rule.
+
+`decide` scores each arm by r̃ − λ·c̃, where r̃ and c̃ are optimistic estimates, and `advance` moves
+the prices λ. In this package, rewards and costs are divided by their scales. R is the remaining
+budget, b is B/T, and a target is the reward or one of the costs.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ from cbwk_jax.policies._auto.optimism import (
     Beliefs,
     correlation,
     error_products,
-    has_much_to_lose,
+    has_good_arm,
     optimistic_point,
     untried_as_free,
 )
@@ -70,7 +75,7 @@ def best_by_rank(scores: Array, ranks: Array) -> Array:
 
 
 def bid_scores(spec: Spec, means: Array, worth: Array, observation: Observation) -> Array:
-    """No bid is above what remains. Pacing raises the bids until they spend, which explores."""
+    """Score affordable bids on their means. Pacing explores, by raising bids until they win."""
     assert spec.auction
     bids = jnp.pad(spec.auction.bids, (0, int(spec.null_arm)), constant_values=-jnp.inf)
     scores = lagrangian(worth[0] * means[0], means[1:], -worth[1:])
@@ -79,13 +84,14 @@ def bid_scores(spec: Spec, means: Array, worth: Array, observation: Observation)
 
 @component
 class AutoState:
-    """Each of the last six is None in a run that has no use for it.
+    """Each of the last six fields is None in a run that does not need it.
 
     Attributes:
-        ranks: Drawn for each trial, so that the arms' order decides nothing.
-        products: A fading sum of the products of the targets' errors, `[1 + K, 1 + K]`.
-        usual: The running mean of the best-looking arm's reward and costs, with no null arm.
-        fallback: Likewise, of the cheapest arm's.
+        ranks: A random order of the actions for each trial, which breaks ties.
+        prices: p, which `pressure` multiplies to give λ. `squares` is G, which scales its steps.
+        products: A discounted sum of the products of the targets' errors, `[1 + K, 1 + K]`.
+        usual: (r°, c°): running means of the arm that scores best on its means, with no null arm.
+        fallback: Likewise, of the cheapest arm.
         refused: What each arm would have cost when it was last refused, `[K, A]`.
     """
 
@@ -104,7 +110,7 @@ class AutoState:
     constraints: ConstraintPrices | None = None
 
     def worth(self, problem: Problem) -> Array:
-        """`[1 + K]`, the weights of an arm's score; (1, −λ) without constraints."""
+        """w `[1 + K]`, for which an arm's score is w·(r, c). Without constraints it is (1, −λ)."""
         if self.constraints is None:
             return jnp.append(1.0, -self.charged(problem))
         return self.constraints.worth(problem.spec) - jnp.append(0.0, self.charged(problem))
@@ -113,11 +119,11 @@ class AutoState:
         prices = self.prices * self.pressure
         return prices if self.constraints is None else prices * self.constraints.gain_unit(spec)
 
-    def valued(self, problem: Problem, usual: Array) -> Array:
-        """A `usual` round, with all that it gains in place of its reward.
+    def with_gain(self, problem: Problem, usual: Array) -> Array:
+        """Under constraints, `usual` with its score before budgets' prices in place of its reward.
 
-        Ending early is the cheapest way to meet a floor, but not what someone who minimizes a cost
-        has asked for. So there rounds always pay, while the cheapest arm would last.
+        Ending early is the cheapest way to meet a floor, but not what a user who minimizes a cost
+        wants. So the gain is then ∞, which rules out an early end, if the cheapest arm would last.
         """
         if self.constraints is None or self.fallback is None:
             return usual
@@ -128,18 +134,18 @@ class AutoState:
         return usual.at[0].set(gain)
 
     def charged(self, problem: Problem) -> Array:
-        """λ, capped where a usual round would stop paying."""
+        """λ, scaled down if need be so that a usual round's λ·c° does not exceed its reward r°."""
         prices = self.uncapped(problem.spec) * draws_on(problem)
         if self.usual is None:
             return prices
-        bill = charge_ratio(prices, self.valued(problem, self.usual))
-        return prices / jnp.maximum(bill * are_joint(problem), 1.0)
+        ratio = charge_ratio(prices, self.with_gain(problem, self.usual))
+        return prices / jnp.maximum(ratio * are_joint(problem), 1.0)
 
 
 def is_never_spent(problem: Problem) -> Array:
-    """`[K]`. Every paid round is free in a resource that has no budget and no income.
+    """`[K]`: the resources with a budget of 0 and no negative costs, which no played round uses.
 
-    A model's near-zero estimates would bar the free arms there, so `auto` goes by refusals.
+    Estimates just above 0 would rule out the free arms, so `auto` relies on refusals there instead.
     """
     is_empty = False if problem.is_empty is None or problem.stop == "never" else problem.is_empty
     return jnp.asarray(is_empty & (problem.spec.ranges[1:, 0] >= 0))
@@ -152,7 +158,7 @@ def _left(problem: Problem, observation: Observation) -> tuple[Array, Array]:
 
 
 def _left_in_all(problem: Problem, observation: Observation) -> tuple[Array, Array]:
-    """The same over all periods to come, since what is learned now still pays in them."""
+    """`_left` with the later periods included, since what is learned now also pays in them."""
     remaining, rounds = _left(problem, observation)
     if problem.periods is None:
         return remaining, rounds
@@ -183,7 +189,7 @@ class Auto(Learning):
             None if spec.constraints and problem.stop == "never" else usual,
             usual,
             jnp.full((k, n), -jnp.inf, float) if keeps_refusals else None,
-            Awaited.nothing(spec) if tries_arms and spec.delays else None,
+            Awaited.start(spec) if tries_arms and spec.delays else None,
             Rechecks.start(spec) if tries_arms and (problem.periods or is_live) else None,
             ConstraintPrices.start(spec.constraints.count) if spec.constraints else None,
         )
@@ -202,10 +208,12 @@ class Auto(Learning):
     def _outlook(
         self, problem: Problem, state: AutoState, observation: Observation, beliefs: Beliefs
     ) -> tuple[Array, Array]:
-        """Each arm's score, and the costs c̃ that went into it."""
+        """Each arm's optimistic score r̃ − λ·c̃, and the costs c̃."""
         spec, scaling = problem.spec, problem.spec.scaling
         if state.awaited is not None:
-            deviation = state.awaited.once_heard(beliefs.deviation, beliefs.noise, state.plays)
+            deviation = state.awaited.deviation_on_arrival(
+                beliefs.deviation, beliefs.noise, state.plays
+            )
             beliefs = replace(beliefs, deviation=deviation)
         is_apart = spec.shared_context or (scaling is not None and scaling.in_blocks)
         costs = untried_as_free(beliefs) if is_apart else beliefs.mean[1:]
@@ -224,7 +232,7 @@ class Auto(Learning):
     def _scores(
         self, problem: Problem, state: AutoState, observation: Observation, beliefs: Beliefs
     ) -> Array:
-        """They are −∞ for arms that are not available, or that it does not dare to pay for."""
+        """Optimistic scores less the reserve's penalty; −∞ if unavailable or too risky to try."""
         spec = problem.spec
         scores, needs = self._outlook(problem, state, observation, beliefs)
         remaining, rounds = _left(problem, observation)
@@ -236,17 +244,17 @@ class Auto(Learning):
             costs = jnp.where(beliefs.plays > 0, beliefs.mean[1:], needs)
             if (greatest := problem.greatest_cost) is not None:
                 greatest = greatest / spec.scales[1:, None]
-                costs = jnp.where(jnp.isfinite(greatest), greatest, costs)  # so much may be taken
+                costs = jnp.where(jnp.isfinite(greatest), greatest, costs)  # the worst case
                 least = take(greatest.T, arm)
                 spare -= margin_for_requests(least, observation.round, rounds, unit_rate(problem))
             scores -= reserve_penalty(costs, arm, state.charged(problem), fallback, spare)
         if problem.stop in ("strict", "paper") and problem.periods is None:
-            # One try may end the run, so an arm of unknown cost needs room for the greatest.
+            # An overdraft ends the run, so an untried arm needs R to cover the greatest cost.
             is_unknown = (state.plays == 0) & (beliefs.deviation[1:] > 0)
-            is_feared = is_unknown & has_much_to_lose(beliefs, remaining, rounds)
-            needs = jnp.where(is_feared, beliefs.ranges[1:, 1:], needs)
+            is_risky = is_unknown & has_good_arm(beliefs, remaining, rounds)
+            needs = jnp.where(is_risky, beliefs.ranges[1:, 1:], needs)
         if state.awaited is not None:
-            needs = jnp.where(state.awaited.is_unheard(state.plays), beliefs.mean[1:], needs)
+            needs = jnp.where(state.awaited.awaits_all_costs(state.plays), beliefs.mean[1:], needs)
             remaining = jnp.maximum(remaining, 0.0)
         return affordable(scores, needs, remaining, observation.available)
 
@@ -271,7 +279,7 @@ class Auto(Learning):
         feedback: EarlyFeedback,
         beliefs: Beliefs,
     ) -> dict[str, Any]:
-        """The prices and running means after a paid round."""
+        """The fields that change after a played round: the prices and the running means."""
         unit = problem.spec.scales
         t, rate, moved = observation.round, unit_rate(problem), dict[str, Any]()
         t = t if self.memory is None else jnp.minimum(t, self.memory)
@@ -286,7 +294,7 @@ class Auto(Learning):
             scores = lagrangian(worth[0] * beliefs.mean[0], beliefs.mean[1:], -worth[1:])
             best = jnp.maximum(best_by_rank(among(observation.available, scores), state.ranks), 0)
             moved["usual"] = usual = running_mean(state.usual, take(beliefs.mean.T, best), t)
-            usual, prices = state.valued(problem, usual), state.uncapped(problem.spec)
+            usual, prices = state.with_gain(problem, usual), state.uncapped(problem.spec)
             target = spending_target(prices * are_joint(problem), usual, remaining, even)
         if state.constraints is not None:
             is_guess = is_reward_guessed(problem.spec, state.awaited, decision.arm)
@@ -319,12 +327,12 @@ class Auto(Learning):
             refused = jnp.where((actions == decision.arm) & refusal.occurred, cost, refused)
         if awaited is not None:
             asked = (chosen & (actions < problem.spec.n_arms)).astype(float)
-            awaited = awaited.asking(state.plays, asked, feedback.is_cost_observed)
+            awaited = awaited.after_play(state.plays, asked, feedback.is_cost_observed)
             memo = asked.sum(), awaited.guesses
             if problem.greatest_cost is not None:
-                # One team's refusal is a round in which the others spend nothing.
+                # With separate budgets, a refused round still moves the other budgets' prices.
                 played |= jnp.logical_not(are_joint(problem))
-            # While guesses are held against the budget, what remains says nothing of prices.
+            # R is unreliable while it includes guessed costs, so the prices wait for those.
             played &= awaited.settled == awaited.guesses
         moved = self._moved(problem, state, observation, decision, feedback, beliefs)
         moved = if_played(played, moved, {name: vars(state)[name] for name in moved})
@@ -335,8 +343,8 @@ class Auto(Learning):
     def learn(self, problem: Problem, state: AutoState, sample: Sample) -> AutoState:
         if state.rechecks is not None and sample.has_costs:
             may_suspect = sample.round >= one_period(problem).horizon
-            heard = sample.arm, sample.values[1:], sample.weight > 0, may_suspect
-            rechecks, changed = state.rechecks.having_heard(*heard)
+            outcome = sample.arm, sample.values[1:], sample.weight > 0
+            rechecks, changed = state.rechecks.after_outcome(*outcome, may_suspect)
             learned = self.learner.forget_costs(problem, state.learned, changed)
             state = replace(state, learned=learned, rechecks=rechecks)
         state = super().learn(problem, state, sample)
@@ -346,11 +354,10 @@ class Auto(Learning):
         asked, guesses = (0.0, 0.0) if sample.is_past else sample.memo
         if sample.is_repeat is not None:
             asked *= ~sample.is_repeat
-        # A choice that expired leaves its arm as untried as it was, until its cost comes after all.
+        # An expired choice is taken out of its arm's plays, and counts again if its cost arrives.
         plays = state.plays + sample.has_costs * (sample.weight - asked) * is_own
-        return replace(
-            state, plays=plays, awaited=state.awaited.having_heard(sample, asked, guesses)
-        )
+        awaited = state.awaited.after_outcome(sample, asked, guesses)
+        return replace(state, plays=plays, awaited=awaited)
 
     def replan(self, problem: Problem, state: AutoState, budget: Budget) -> AutoState:
         return replace(state, squares=shrunk_squares(state.squares, budget.change))
@@ -370,22 +377,23 @@ class Auto(Learning):
 def auto(
     *, oracle: Oracle | None = None, cost_oracle: Oracle | None = None, memory: float | None = None
 ) -> Policy:
-    """The recommended policy. It needs nothing set, and depends on no units and no order of arms.
+    """The recommended policy. It needs no settings, and is unaffected by units and the arms' order.
 
-    It learns the noise, and explores by what is left to gain. In an `Agent`, or with periods, it
-    also notices when an arm's price changes. It is this project's own, and has no proved bound.
-    Without a null arm it may choose to run out early, so under `stop="never"` it can overspend.
+    It learns the noise, and explores an arm more while more plays of it are still possible. In an
+    `Agent`, or with periods, it also detects a change in an arm's cost. It is the project's own,
+    and has no proved bound. Without a null arm it may choose to run out early, so under
+    `stop="never"` it can overspend.
 
     Args:
-        oracle: In place of `oracles.bayes()`, for which its constants were fitted, or in an auction
-            of `oracles.kaplan_meier()`.
-        cost_oracle: Models costs apart.
-        memory: In rounds, for a world that changes: an outcome so old counts 1/e as much as a new
-            one. The oracles must define `forget`, as `bayes` and `ridge` do. One that has a memory
-            of its own keeps that.
+        oracle: Replaces the default, which is `oracles.bayes()`, or `oracles.kaplan_meier()` in an
+            auction. The rule's constants were fitted for `bayes`.
+        cost_oracle: A separate model of the costs.
+        memory: For a changing world: an outcome this many rounds old counts 1/e as much as a new
+            one. The oracles must define `forget`, as `bayes` and `ridge` do. An oracle that already
+            has a memory keeps it.
     """
     given = [bayes() if oracle is None else oracle, cost_oracle]
-    # It tries every arm by its own rule, which needs the model's means.
+    # `auto` adds its own optimism, so it needs the model's means without an optimistic prior.
     given = [without_default_prior(each) for each in given]
     given.append(kaplan_meier() if oracle is None and cost_oracle is None else None)
     if memory is not None:

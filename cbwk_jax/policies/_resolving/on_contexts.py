@@ -1,4 +1,4 @@
-"""Solve the estimated program again as the run goes, and follow its solution."""
+"""The `resolving` factory, and its default form, which plans on the most recent contexts."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ _MARGIN = 0.1  # times √T and a constraint's scale: how far inside its bound a
 
 @component
 class ResolvingState:
-    """`rules` are from `priced_plans`. The next three are those of the last contexts.
+    """`rules` are from `priced_plans`. The next three fields hold the last `window` contexts.
 
-    `optimism` `[C]` is the running mean of how far the constraints' rows passed their estimates.
+    `optimism` `[C]` is the running mean of how far the constraints' rows exceeded their estimates.
     """
 
     learned: list[State]
@@ -150,22 +150,22 @@ def resolving(
     cost_oracle: Oracle | None = None,
     forecast: Environment | None = None,
 ) -> Policy:
-    """Solve the fluid program on r̂ and č with what is left, and play as its solution does.
+    """Repeatedly solve the fluid program on r̂, č and the remaining budget, and play its solution.
 
     The solution is a mix of K + 1 price vectors. Each round draws one, and plays the best
-    affordable arm at those prices. Until it first solves, everything is free. It aims inside a
-    constraint's bound, by a small margin and by how optimistic its estimates have been.
+    affordable arm at those prices. Before the first solve, all prices are 0. The program tightens
+    each constraint by a small margin, and by how optimistic the estimates have been.
 
     Args:
         oracle: As in `aupd`.
         every: Rounds between solves. By default, a quarter of those played or of those left,
             and with a forecast at most a fiftieth of the horizon. Each period also starts with one.
-        window: How many of the last contexts stand for all.
+        window: How many recent contexts are taken as the distribution of contexts.
         bid_prices: Play the best arm at the program's duals instead. That cannot mix tied arms.
         cost_oracle: As in `aupd`.
-        forecast: A world with the rows of the run's, and most often that same one. The program is
-            then on the demand that it still expects in this period, from round 0, and the policy
-            sees each context's row. Only `oracles.exact()` is shown the forecast's means.
+        forecast: An environment with the same rows as the run's, usually the same one. From round
+            0, the program is then solved on its expected demand for the rest of the period, and the
+            policy sees each context's row. Only `oracles.exact()` is shown the forecast's means.
     """
     learner, window = checked_learner(oracle, cost_oracle), checks.count("window", window)
     every = None if every is None else checks.count("every", every)

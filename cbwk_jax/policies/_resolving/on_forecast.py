@@ -1,4 +1,4 @@
-"""`resolving` on known demand: a program over a forecast's rows, followed row by row."""
+"""`resolving` with a forecast: the program gives each of the forecast's rows a mix of arms."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ from cbwk_jax.types import (
 )
 
 _FEWEST_SOLVES = 50
-_TIE = 1e-5  # of the bid prices: a fare that equals them is accepted, whatever the rounding
+_TIE = 1e-5  # bid prices are cut by this share, so that rounding cannot reject an equal reward
 
 
 def surest_first(shares: Array, reach: Array) -> Array:
-    """Each context's largest share, brought forward into the part of its rounds within `reach`.
+    """Play each context's largest share first, in the fraction `reach` before the next solve.
 
-    The smaller shares wait for the next solve, which will know better whether they still pay.
+    The smaller shares are postponed, since the next solve will know better whether they still pay.
     """
     top = shares.max(axis=1, keepdims=True)
     is_top = jnp.arange(shares.shape[1]) == shares.argmax(axis=1)[:, None]
@@ -45,7 +45,7 @@ def surest_first(shares: Array, reach: Array) -> Array:
 
 
 def _place(pieces: list[Demand], t: Array, row: Array) -> Array:
-    """Among all the pieces' contexts; or -1 for a row that the forecast does not have."""
+    """The index of this round's context among those of all pieces, or -1 for an unknown row."""
     place, offset = jnp.int32(-1), 0
     for piece in pieces:
         own = t - piece.start if piece.weights is None else row
@@ -66,7 +66,7 @@ class Allotment:
 
 @component
 class Forecasting(Planner):
-    """It `is_scaled` inside `in_unit_ranges`, where the forecast's means have to be too."""
+    """`in_unit_ranges` sets `is_scaled`, so that the forecast's means are scaled like the run's."""
 
     sees_row = True
 

@@ -1,4 +1,4 @@
-"""What both kinds of `resolving` share: when they solve, with what is left, and on what beliefs."""
+"""What both forms of `resolving` share: the schedule, the program's inputs and the scores."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from cbwk_jax.types import (
 
 
 def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> tuple[int, ...]:
-    """Evenly, or else whenever the rounds played or the period's rest change by a quarter."""
+    """By default, each gap is a quarter of the rounds played, or of those left in the period."""
     if every is not None:
         return tuple(sorted({*range(every, problem.horizon, every), *problem.period_starts}))
     rounds = [1]
@@ -38,7 +38,7 @@ def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> tup
 
 
 def even_rate(problem: Problem, budget: Budget) -> Array:
-    """What remains, for each round that it has to last."""
+    """The remaining budget, divided by the rounds that it has to last."""
     return jnp.maximum(budget.remaining / problem.rounds_left(budget.round), 1e-6 * problem.rate)
 
 
@@ -55,7 +55,7 @@ def playable(
 
 @component
 class Planner(Learning):
-    """Its state also holds the `rules` from the last solve."""
+    """The state of a subclass holds `refusals`, and the `rules` from the last solve."""
 
     every: int | None = static()
     bid_prices: bool = static()
@@ -90,4 +90,4 @@ class Planner(Learning):
 
     @abstractmethod
     def solved(self, problem: Problem, state: State, budget: Budget) -> Any:
-        """The new `rules`."""
+        """Solve the program on the remaining `budget`, and return the new `rules`."""

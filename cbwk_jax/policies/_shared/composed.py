@@ -32,7 +32,7 @@ from cbwk_jax.types import (
 
 
 def posterior_draw(problem: Problem, estimate: Estimate, draws: Draws, scale: Array) -> Estimate:
-    """One draw, as the mean and both bounds. No cost is drawn below its range."""
+    """One posterior draw, used as the mean and both bounds. No cost is drawn below its range."""
     drawn = estimate.sample(draws, scale)
     least = jnp.minimum(problem.spec.ranges[1:, :1], estimate.mean[1:])
     drawn = jnp.concatenate([drawn[:1], jnp.maximum(drawn[1:], least)])
@@ -45,7 +45,7 @@ def lagrangian(reward: Array, cost: Array, prices: Array) -> Array:
 
 
 def one_period(problem: Problem) -> Problem:
-    """⌈T/P⌉ rounds at the same rate."""
+    """The problem of one period: ⌈T/P⌉ rounds, with the same budget per round."""
     if problem.periods is None:
         return problem
     length = -(-problem.horizon // problem.periods)
@@ -71,9 +71,9 @@ class ComposedState:
 
 @component
 class Composed(Learning):
-    """In the first `warmup` rounds, if any, arms are uniform and the prices stand still.
+    """In the first `warmup` rounds, if any, arms are drawn uniformly and the prices are frozen.
 
-    A rule that `is_textbook` ignores refusals, and gives every tie to the first arm.
+    With `is_textbook`, the policy ignores refusals and gives every tie to the first arm.
     """
 
     pacing: Pacing
@@ -178,7 +178,7 @@ def composed(
     sample: float | None = None,
     units: str = "ranges",
 ) -> Composed:
-    """In raw `units` a published rule is left exactly as it was published."""
+    """Check the parts and build the policy. Raw `units` select a rule's textbook form."""
     return Composed(
         checked_learner(oracle, cost_oracle),
         checks.kind("pacing", pacing, Pacing, "a subclass of policies.Pacing"),

@@ -1,4 +1,4 @@
-"""Pacing by exponential weights over the resources and one slack."""
+"""Hedge: exponential weights over the K resources and one slack entry, which costs nothing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cbwk_jax.types import Decision, Estimate, Feedback, Observation, Problem, c
 
 
 def simplex_weights(log_weights: Array) -> Array:
-    """The resources' shares of a simplex of K + 1 entries; the slack's log-weight stays 0."""
+    """w: the resources' shares of a simplex of K + 1 entries. The slack's log-weight stays 0."""
     return jax.nn.softmax(jnp.pad(log_weights, (0, 1)))[:-1]
 
 
@@ -26,7 +26,7 @@ def hedge_step(log_weights: Array, cost: Array, rate: Array, step: Array | float
 
 @component
 class Hedge(Pacing):
-    """λ = Z·w, with Z = T/B unless given (SquareCBwK, LinCBwK)."""
+    """λ = Z·w, with Z = T/B unless given. LinCBwK sets `use_bounds`, and SquareCBwK uses means."""
 
     step: Array | None
     z: Array | None

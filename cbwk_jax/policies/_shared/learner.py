@@ -1,4 +1,4 @@
-"""One oracle for reward and costs together, or one for each."""
+"""How a policy runs its oracles: one for reward and costs together, or one for each."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ _ROWS = {"reward": slice(0, 1), "costs": slice(1, None)}
 
 @component
 class Learner:
-    """Gives a policy estimates for every action, the null arm's being exactly 0.
+    """Gives a policy estimates for every action. Those of the null arm are exactly 0.
 
-    An oracle that is given for `in_auctions` stands in for the others there.
+    In an auction, the oracle `in_auctions` replaces the others if it is given.
     """
 
     oracle: Oracle
@@ -50,7 +50,7 @@ class Learner:
         return [(self.oracle, _ROWS["reward"]), (self.cost_oracle, _ROWS["costs"])]
 
     def _apart(self, problem: Problem) -> Learner:
-        """One oracle becomes two where it would otherwise sit on a cost until its reward came."""
+        """The oracles to run. If delays differ, one becomes two, so that costs need not wait."""
         spec, oracle = problem.spec, self.oracle
         if spec.auction and self.in_auctions:
             return Learner(self.in_auctions, None)
@@ -64,7 +64,7 @@ class Learner:
         return bool(delays and delays.differ) and self._apart(problem).cost_oracle is not None
 
     def knows_all_bids(self, problem: Problem) -> bool:
-        """Whether it is in an auction, and need not try a bid to judge it."""
+        """Whether the world is an auction, and the oracles can estimate bids that are untried."""
         oracles = (oracle for oracle, _ in self._apart(problem)._parts())
         return bool(problem.spec.auction) and all(x.learns_across_arms for x in oracles)
 

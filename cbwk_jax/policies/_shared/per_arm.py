@@ -1,4 +1,4 @@
-"""A model for each arm, from any oracle, where all arms are shown the same features."""
+"""Wrappers that give each arm its own copy of an oracle, where all arms share their features."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CACHED_BYTES = 2**19
 
 @component
 class Copied(OracleWrapper):
-    """A copy for each arm. Each sees the whole task, and is believed about its own arm alone."""
+    """Each copy predicts for all arms, but only its prediction for its own arm is used."""
 
     def own(self, task: Task) -> Task:
         return replace(task, shared_context=False)
@@ -85,7 +85,7 @@ class Copied(OracleWrapper):
 
 @component
 class Split(Copied):
-    """Each copy is told of one arm, so time grows linearly in arms."""
+    """Each copy sees a task with one arm, so time grows linearly in the number of arms."""
 
     def own(self, task: Task) -> Task:
         return replace(task, n_arms=1, shared_context=False)
@@ -101,13 +101,13 @@ class Split(Copied):
         return super().update_arm(task, state, replace(sample, arm=jnp.int32(0)))
 
     def updates_all(self, task: Task, state: State) -> bool:
-        """Taking one copy out would move its whole history, or cost more than updating all."""
+        """Updating all copies costs less than extracting one if they are small or keep history."""
         is_small = n_bytes(state) <= _CACHED_BYTES
         return self.forgets or is_small or bool(self.refit_rounds(task.horizon))
 
 
 def per_arm(oracle: Oracle, task: Task) -> Oracle:
-    """The oracle as it must be run for this task."""
+    """The oracle, wrapped as its `with_shared_context` asks if the task has a shared context."""
     if not task.shared_context:
         return oracle
     ways = {"copied": Copied(oracle), "split": Split(oracle), "whole": oracle}

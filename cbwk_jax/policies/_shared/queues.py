@@ -1,4 +1,4 @@
-"""Pacing by a virtual queue: AUPD, and projected gradient descent with a fixed or doubling step."""
+"""The virtual queue that AUPD and projected gradient descent share."""
 
 from __future__ import annotations
 
@@ -7,13 +7,7 @@ from jax import Array
 
 from cbwk_jax.policies._pacing import Pacing
 from cbwk_jax.policies._shared.scales import units
-from cbwk_jax.types import (
-    Decision,
-    Feedback,
-    Observation,
-    Problem,
-    QueueLaw,
-)
+from cbwk_jax.types import Decision, Feedback, Observation, Problem, QueueLaw
 
 
 def advance_queue(queue: Array, cost_estimate: Array, budget_rate: Array) -> Array:
@@ -22,7 +16,7 @@ def advance_queue(queue: Array, cost_estimate: Array, budget_rate: Array) -> Arr
 
 
 def target_with_margin(problem: Problem, margin: Array | None, is_scaled: bool) -> Array:
-    """b' = b − margin, by default 1/√T (Chzhen et al.; AUPD, Table 2)."""
+    """b' = b − margin, where the margin is by default 1/√T (Chzhen et al.; AUPD, Table 2)."""
     default = problem.horizon**-0.5 * units(problem, is_scaled)[1]
     return problem.rate - (default if margin is None else margin)
 
@@ -34,7 +28,7 @@ def check_per_resource(name: str, value: Array | None, problem: Problem) -> None
 
 
 class Queued(Pacing):
-    """The state is Q, which follows `queue_law`."""
+    """A pacing rule whose state is the queue Q, which it updates as its `queue_law` says."""
 
     def queue_law(self, problem: Problem) -> QueueLaw:
         raise NotImplementedError

@@ -11,11 +11,13 @@ from cbwk_jax.types import Decision, EarlyFeedback, Observation, Problem, Spec, 
 
 @component
 class Refusals:
-    """How far each action's costs passed their estimates when it was last refused, as `[K, A]`.
+    """`excess` `[K, A]` is how far each action's costs exceeded the estimates when last refused.
 
-    Such an `excess` may be noise, or belong to one context. So it counts only once an arm has been
-    refused twice in a row, and `until` a round. The `wait` then doubles with each refusal, so an
-    arm that never fits is asked for about log₂ T times. It ends when the arm fits after all.
+    One excess may be noise, or belong to one context. So it is added to the estimates only after
+    two refusals in a row, and only up to the round `until`. `wait` is the length of that pause. It
+    doubles with each refusal, so an arm that never fits is requested about log₂ T times, and is
+    reset if the arm proves affordable. `is_latest` marks an action whose refusal was the last
+    event.
     """
 
     excess: Array
@@ -25,7 +27,7 @@ class Refusals:
 
     @staticmethod
     def start(problem: Problem) -> Refusals | None:
-        """None where nothing is refused, as in an agent, which offers only what it can pay for."""
+        """None if the run refuses nothing, as in an agent, which offers only affordable arms."""
         if not problem.may_refuse or problem.overtime is not None:
             return None
         k, n = problem.spec.n_resources, problem.spec.n_actions
@@ -33,17 +35,17 @@ class Refusals:
             jnp.zeros((k, n)), jnp.full(n, -1.0, float), jnp.zeros(n), jnp.zeros(n, bool)
         )
 
-    def _are_too_dear(self, observation: Observation, costs: Array) -> Array:
+    def _are_too_expensive(self, observation: Observation, costs: Array) -> Array:
         return any_of(costs + self.excess > jnp.maximum(observation.remaining, 0.0)[:, None])
 
     def worth_asking(
         self, spec: Spec, observation: Observation, scores: Array, costs: Array
     ) -> Array:
-        """`[A]`: the available actions, less those that would be refused again.
+        """`[A]`: the available actions, less those that would probably be refused again.
 
-        If no other arm is worth playing, all stay: asking in vain loses no more than passing.
+        If no other arm is worth playing, all stay, since a refusal loses no more than passing.
         """
-        fits = ~self._are_too_dear(observation, costs) | (observation.round > self.until)
+        fits = ~self._are_too_expensive(observation, costs) | (observation.round > self.until)
         available = True if observation.available is None else observation.available
         is_other = fits & available & (scores >= 0 if spec.null_arm else True)
         return (fits | ~is_other[: spec.n_arms].any()) & available
@@ -59,7 +61,9 @@ class Refusals:
             return self
         is_own, estimate = jnp.arange(len(self.wait)) == decision.arm, decision.cost_estimate
         is_refused = is_own & refusal.occurred
-        was_wrong = is_own & feedback.played & self._are_too_dear(observation, estimate[:, None])
+        was_wrong = (
+            is_own & feedback.played & self._are_too_expensive(observation, estimate[:, None])
+        )
         # Under the strict rule a refusal loses the rest of a period.
         first = problem.horizon / (problem.periods or 1) if problem.stop == "strict" else 1.0
         wait = jnp.maximum(2 * self.wait, first * self.is_latest).clip(0, 2.0**31)

@@ -1,7 +1,8 @@
 """Constraints as further resources, so that any pacing rule can price them.
 
-Each row is raised by its least value. It is then a cost that is never negative, with a positive
-budget, as pacing rules assume. The objective takes the reward's place.
+A constraint's row is its linear function of the reward and costs. Pacing rules assume costs that
+are not negative and budgets that are positive, so each row and its bound are raised by a constant.
+The objective takes the reward's place.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from cbwk_jax.types import (
 )
 
 _Known = TypeVar("_Known", Observation, Budget)
-_LEAST_RATE = 1e-3  # of a row's scale, for a bound at or past the end of its range
+_LEAST_RATE = 1e-3  # the least raised bound, as a share of its row's scale
 
 
 def _constraints(spec: Spec) -> Constraints:
@@ -39,7 +40,7 @@ def _constraints(spec: Spec) -> Constraints:
 
 
 def row_scales(spec: Spec) -> Array:
-    """`[C]`, the units that defaults are stated in for constraints."""
+    """`[C]`: the length of each row's range, which is the unit of its defaults."""
     return span(_constraints(spec).ranges(spec.usual_ranges))
 
 
@@ -52,7 +53,7 @@ def gain_and_uses(spec: Spec, reward: Array, cost: Array) -> tuple[Array, Array]
 
 
 def _raised_by(spec: Spec) -> Array:
-    """`[K + C]`."""
+    """`[K + C]`: the constant that is added to each row, and 0 for the real resources."""
     constraints = _constraints(spec)
     least = constraints.ranges(spec.usual_ranges)[:, 0]
     lift = jnp.maximum(-least, _LEAST_RATE * row_scales(spec) - constraints.rates)
@@ -73,14 +74,14 @@ def _problem(problem: Problem) -> Problem:
 
 
 def _with_slack(problem: Problem, known: _Known) -> _Known:
-    """What remains of a constraint is its slack, and its rate for each round to come."""
+    """Append each constraint's remaining budget: its slack, plus its rate for each round left."""
     assert known.slack is not None
     k, assured = problem.spec.n_resources, _problem(problem).rate * problem.rounds_left(known.round)
     return replace(known, remaining=jnp.append(known.remaining, known.slack + assured[k:]))
 
 
 def _estimate(spec: Spec, estimate: Estimate) -> Estimate:
-    """The rows' bounds are the furthest that the targets' bounds allow."""
+    """Append the rows' estimates, with the widest bounds that the targets' bounds allow."""
     constraints, lift = _constraints(spec), _raised_by(spec)[spec.n_resources :, None]
     weights = constraints.uses(jnp.eye(len(estimate.mean)))[..., None]
     ends = jnp.stack([weights * estimate.lower, weights * estimate.upper])
@@ -94,7 +95,7 @@ def _estimate(spec: Spec, estimate: Estimate) -> Estimate:
 
 @component
 class WithConstraints(Pacing):
-    """It shows the `rule` K + C resources."""
+    """Shows `rule` the K resources and the C constraints as K + C resources."""
 
     rule: Pacing
 
@@ -115,8 +116,7 @@ class WithConstraints(Pacing):
         decision: Decision,
         feedback: Feedback,
     ) -> State:
-        """A constraint is charged what was observed. Optimistic estimates would leave it short by
-        their widths, and no stop makes up for that."""
+        """Charge constraints the observed outcome: no stop would make up for optimistic errors."""
         gain = gain_and_uses(problem.spec, decision.reward_estimate, decision.cost_estimate)[0]
         objective, uses = gain_and_uses(problem.spec, feedback.reward, feedback.cost)
         observed = Feedback(objective, uses + _raised_by(problem.spec))
@@ -128,7 +128,7 @@ class WithConstraints(Pacing):
     def outlook(
         self, problem: Problem, state: State, observation: Observation, estimate: Estimate
     ) -> tuple[Array, Array]:
-        """The rows follow from the rule's outlook on the reward and the real costs."""
+        """Only the reward and the real costs, from which the caller computes the rows."""
         seen, believed = _with_slack(problem, observation), _estimate(problem.spec, estimate)
         reward, costs = self.rule.outlook(_problem(problem), state, seen, believed)
         return reward, costs[: problem.spec.n_resources]
