@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -41,6 +42,16 @@ def component(cls: type[_T]) -> type[_T]:
     # then sometimes runs one policy's program for another.
     jax.tree_util.register_pytree_with_keys(made, flatten, unflatten)
     return made
+
+
+def forwarded(field: str, method: _T) -> _T:
+    """A wrapper's method that calls the same `method` of the part in its `field`."""
+
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        return getattr(getattr(self, field), forward.__name__)(*args, **named)
+
+    # Copying the method's attributes too would make the result abstract.
+    return functools.update_wrapper(forward, method, updated=())  # type: ignore[arg-type, return-value]
 
 
 def parts_of(tree: Any, kind: type) -> list[Any]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbwk_jax.core.component import State, component
+from cbwk_jax.core.component import State, component, forwarded
 from cbwk_jax.core.dependence import RANDOM, ROUND, sources
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.protocols.specs import Spec
@@ -272,32 +273,24 @@ class EnvironmentWrapper(Environment):
     spec: Spec
     env: Environment
 
+    contexts_ahead = property(attrgetter("env.contexts_ahead"))
+    instance = forwarded("env", Environment.instance)
+    context = forwarded("env", Environment.context)
+    features = forwarded("env", Environment.features)
+    available_arms = forwarded("env", Environment.available_arms)
+    mean = forwarded("env", Environment.mean)
+    noise = forwarded("env", Environment.noise)
+    observe = forwarded("env", Environment.observe)
+    reveal = forwarded("env", Environment.reveal)
+    row = forwarded("env", Environment.row)
+
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), x) is not getattr(EnvironmentWrapper, x) for x in names)
-
-    @property
-    def contexts_ahead(self) -> int:
-        return self.env.contexts_ahead
 
     def check_horizon(self, horizon: int) -> None:
         if self._overrides("available_arms"):
             super().check_horizon(horizon)
         self.env.check_horizon(horizon)
-
-    def instance(self, draws: Draws) -> State:
-        return self.env.instance(draws)
-
-    def context(self, instance: State, draws: Draws) -> State:
-        return self.env.context(instance, draws)
-
-    def features(self, instance: State, context: State) -> Array:
-        return self.env.features(instance, context)
-
-    def available_arms(self, instance: State, context: State) -> Array:
-        return self.env.available_arms(instance, context)
-
-    def mean(self, instance: State, context: State, arm: Array) -> Array:
-        return self.env.mean(instance, context, arm)
 
     def means(self, instance: State, context: State) -> Array:
         if self._overrides("mean"):
@@ -307,18 +300,6 @@ class EnvironmentWrapper(Environment):
     def extreme_arms(self, instance: State, context: State) -> Array | None:
         is_changed = self._overrides("mean", "means")
         return None if is_changed else self.env.extreme_arms(instance, context)
-
-    def noise(self, draws: Draws) -> State:
-        return self.env.noise(draws)
-
-    def observe(self, mean: Array, arm: Array, noise: State) -> Array:
-        return self.env.observe(mean, arm, noise)
-
-    def reveal(self, instance: State, context: State, arm: Array, noise: State) -> Array:
-        return self.env.reveal(instance, context, arm, noise)
-
-    def row(self, context: State) -> Array:
-        return self.env.row(context)
 
     def support(self, instance: State) -> tuple[State, Array]:
         if self._overrides("context"):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from operator import attrgetter
 from typing import ClassVar
 
 from jax import Array
 
-from cbwk_jax.core.component import State, component
+from cbwk_jax.core.component import State, component, forwarded
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.protocols.messages import Estimate, Observation, Sample
 from cbwk_jax.core.protocols.specs import Task
@@ -134,46 +135,18 @@ class OracleWrapper(Oracle):
 
     oracle: Oracle
 
-    @property
-    def with_shared_context(self) -> str:  # type: ignore[override]
-        return self.oracle.with_shared_context
-
-    @property
-    def forgets(self) -> bool:  # type: ignore[override]
-        return self.oracle.forgets
-
-    @property
-    def learns_apart(self) -> bool:  # type: ignore[override]
-        return self.oracle.learns_apart
-
-    @property
-    def learns_across_arms(self) -> bool:  # type: ignore[override]
-        return self.oracle.learns_across_arms
-
-    @property
-    def sees_means(self) -> bool:  # type: ignore[override]
-        return self.oracle.sees_means
+    sees_means = property(attrgetter("oracle.sees_means"))
+    with_shared_context = property(attrgetter("oracle.with_shared_context"))
+    learns_apart = property(attrgetter("oracle.learns_apart"))
+    learns_across_arms = property(attrgetter("oracle.learns_across_arms"))
+    forgets = property(attrgetter("oracle.forgets"))
+    check = forwarded("oracle", Oracle.check)
+    init = forwarded("oracle", Oracle.init)
+    predict = forwarded("oracle", Oracle.predict)
+    update = forwarded("oracle", Oracle.update)
+    forget_arms = forwarded("oracle", Oracle.forget_arms)
+    refit_rounds = forwarded("oracle", Oracle.refit_rounds)
+    refit = forwarded("oracle", Oracle.refit)
 
     def for_targets(self, rows: slice, n_targets: int) -> Oracle:
         return replace(self, oracle=self.oracle.for_targets(rows, n_targets))
-
-    def check(self, task: Task) -> None:
-        self.oracle.check(task)
-
-    def init(self, task: Task, draws: Draws) -> State:
-        return self.oracle.init(task, draws)
-
-    def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
-        return self.oracle.predict(task, state, observation)
-
-    def update(self, task: Task, state: State, sample: Sample) -> State:
-        return self.oracle.update(task, state, sample)
-
-    def forget_arms(self, task: Task, state: State, arms: Array) -> State:
-        return self.oracle.forget_arms(task, state, arms)
-
-    def refit_rounds(self, horizon: int) -> tuple[int, ...]:
-        return self.oracle.refit_rounds(horizon)
-
-    def refit(self, task: Task, state: State, rounds: Array) -> State:
-        return self.oracle.refit(task, state, rounds)

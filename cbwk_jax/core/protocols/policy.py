@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core.arrays import if_played
-from cbwk_jax.core.component import State, component
+from cbwk_jax.core.component import State, component, forwarded
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.protocols.messages import (
     Budget,
@@ -222,70 +223,24 @@ class PolicyWrapper(Policy):
 
     inner: Policy
 
-    @property
-    def sees_means(self) -> bool:
-        return self.inner.sees_means
-
-    @property
-    def sees_row(self) -> bool:
-        return self.inner.sees_row
-
-    @property
-    def takes_constraints(self) -> bool:
-        return self.inner.takes_constraints
-
-    @property
-    def moves_at_once(self) -> bool:
-        return self.inner.moves_at_once
-
-    def check(self, problem: Problem) -> None:
-        return self.inner.check(problem)
-
-    def init(self, problem: Problem, draws: Draws) -> State:
-        return self.inner.init(problem, draws)
-
-    def decide(
-        self, problem: Problem, state: State, observation: Observation, draws: Draws
-    ) -> Decision:
-        return self.inner.decide(problem, state, observation, draws)
-
-    def advance(
-        self,
-        problem: Problem,
-        state: State,
-        observation: Observation,
-        decision: Decision,
-        feedback: EarlyFeedback,
-    ) -> tuple[State, Any]:
-        return self.inner.advance(problem, state, observation, decision, feedback)
-
-    def learn(self, problem: Problem, state: State, sample: Sample) -> State:
-        return self.inner.learn(problem, state, sample)
-
-    def learns_apart(self, problem: Problem) -> bool:
-        return self.inner.learns_apart(problem)
-
-    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
-        return self.inner.replan(problem, state, budget)
+    sees_means = property(attrgetter("inner.sees_means"))
+    sees_row = property(attrgetter("inner.sees_row"))
+    takes_constraints = property(attrgetter("inner.takes_constraints"))
+    moves_at_once = property(attrgetter("inner.moves_at_once"))
+    check = forwarded("inner", Policy.check)
+    init = forwarded("inner", Policy.init)
+    decide = forwarded("inner", Policy.decide)
+    advance = forwarded("inner", Policy.advance)
+    learn = forwarded("inner", Policy.learn)
+    learns_apart = forwarded("inner", Policy.learns_apart)
+    replan = forwarded("inner", Policy.replan)
+    recorded = forwarded("inner", Policy.recorded)
+    prices = forwarded("inner", Policy.prices)
+    queue = forwarded("inner", Policy.queue)
+    queue_law = forwarded("inner", Policy.queue_law)
+    refit_rounds = forwarded("inner", Policy.refit_rounds)
+    refit = forwarded("inner", Policy.refit)
 
     def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
         own = () if type(self).replan is PolicyWrapper.replan else problem.period_starts
         return tuple(sorted({*own, *self.inner.replan_rounds(problem)}))
-
-    def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
-        return self.inner.recorded(problem, state)
-
-    def prices(self, problem: Problem, state: State) -> Array:
-        return self.inner.prices(problem, state)
-
-    def queue(self, problem: Problem, state: State) -> Array:
-        return self.inner.queue(problem, state)
-
-    def queue_law(self, problem: Problem) -> QueueLaw | None:
-        return self.inner.queue_law(problem)
-
-    def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return self.inner.refit_rounds(problem)
-
-    def refit(self, problem: Problem, state: State, rounds: Array) -> State:
-        return self.inner.refit(problem, state, rounds)
