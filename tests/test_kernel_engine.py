@@ -280,7 +280,7 @@ def test_ctrl_c_ends_a_run_that_would_take_days():
     script = """
 import signal
 import cbwk_jax as cb
-from cbwk_jax.engine.chunks import Worker
+from cbwk_jax.runners.cpu.chunks import Worker
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 drop = Worker._drop_stopped
 Worker._drop_stopped = lambda self, runs, t: (t > 1000 and print(flush=True)) or drop(self, runs, t)
