@@ -93,8 +93,9 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def zeros_like(tree: Any) -> Any:
-    return jax.tree.map(jnp.zeros_like, tree)
+def cast_like(tree: Any, like: Any) -> Any:
+    """The leaves of `tree`, in the dtypes of the matching leaves of `like`."""
+    return jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), tree, like)
 
 
 def if_played(played: Array | bool, new: Any, old: Any) -> Any:

@@ -40,9 +40,8 @@ def _lower(context: Any, *args: Any, call_jaxpr: Any) -> Any:
 
 
 def _batched(arrays: Any, axes: Any, *, call_jaxpr: Any) -> Any:
-    return _bind(jax.vmap(jaxpr_as_fun(call_jaxpr), tuple(axes)), arrays), [0] * len(
-        call_jaxpr.out_avals
-    )
+    results = _bind(jax.vmap(jaxpr_as_fun(call_jaxpr), tuple(axes)), arrays)
+    return results, [0] * len(results)
 
 
 def _derivative(arrays: Any, tangents: Any, *, call_jaxpr: Any) -> Any:

@@ -37,7 +37,7 @@ class Grades:
         self.squares += weighted * error
 
     @property
-    def _unheard_for_each(self) -> Any:
+    def _ungraded_per_graded(self) -> Any:
         """(n − g)/g, or 0 before the first grade."""
         is_known = (self.graded > 0) & (self.asked > self.graded)
         return is_known * (self.asked - self.graded) / (self.graded + (self.graded == 0))
@@ -45,7 +45,7 @@ class Grades:
     @property
     def unheard_error(self) -> Any:
         """(n − g) ē: what the other rewards are expected to add to their estimates."""
-        return self._unheard_for_each * self.errors
+        return self._ungraded_per_graded * self.errors
 
     def standard_error(self, scale: Any) -> Any:
         """s √(n (n − g)/g), of the period's total reward.
@@ -54,7 +54,7 @@ class Grades:
         """
         graded = self.graded + (self.graded == 0)
         variance = (abs(self.squares - self.errors**2 / graded) + scale**2 / 4) / graded
-        return (variance * self.asked * self._unheard_for_each) ** 0.5
+        return (variance * self.asked * self._ungraded_per_graded) ** 0.5
 
     def tell(self, is_played: Any = True) -> Any:
         """The share g/n of what is still untold. All at once, a first grade would count n times."""

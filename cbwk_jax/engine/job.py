@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -193,17 +194,14 @@ def recorded_size(job: Job, policy: Policy) -> int:
     """How many numbers the policy names to be recorded."""
     if not has_users_code(policy):
         return 0
-    return sum(
-        x.size for x in jax.tree.leaves(_carried.eval_shape(job.env, policy, job.horizon)[0])
-    )
+    recorded = _carried.eval_shape(job.env, policy, job.horizon)[0]
+    return sum(x.size for x in jax.tree.leaves(recorded))
 
 
-def _carry(env: Environment, policy: Policy, horizon: int) -> Any:
+@partial(jax.jit, static_argnums=2)  # for its cache of shapes; it is never run
+def _carried(env: Environment, policy: Policy, horizon: int) -> Any:
     draws = Draws.for_trial(0, 0)
     problem = Problem(env.spec, jnp.ones(env.spec.n_resources), horizon)
     state = policy.init(problem, draws)
     buffer = empty_buffer(policy, problem, state, draws)
     return policy.recorded(problem, state), env.instance(draws), state, buffer
-
-
-_carried = jax.jit(_carry, static_argnums=2)  # for its cache of shapes; it is never run

@@ -46,7 +46,7 @@ def overdraws(spent_with_round: Array, budgets: Array) -> Array:
     return any_of(spent_with_round > budgets)
 
 
-def exhausted(mean_spent: Array, budgets: Array) -> Array:
+def _exhausted(mean_spent: Array, budgets: Array) -> Array:
     """Σ c(x, a) ≥ B for some resource (AUPD, eq. 8)."""
     return any_of(mean_spent >= budgets)
 
@@ -58,7 +58,7 @@ def _stopping(
     entries = [mean[:1], seen[1:], *([mean[1:]] if stop == "paper" else [])]
     sums = ledger.sums + jnp.concatenate(entries)
     paid = ~overdraws(sums.value[1:], budgets) if stop == "strict" else jnp.bool_(True)
-    live = ~exhausted(sums.value[1 + k :], budgets) if stop == "paper" else paid
+    live = ~_exhausted(sums.value[1 + k :], budgets) if stop == "paper" else paid
     after = Ledger(select(paid, sums, ledger.sums), ledger.rounds + paid, live, ledger.finite)
     return after, jnp.where(paid, seen[1:], 0.0)
 
@@ -148,5 +148,5 @@ def reopened(period: Ledger, problem: Problem, t: Array, begins: Array, stop: st
     if period.debt is not None:
         period = replace(period, debt=jnp.where(begins, 0.0, period.debt))
     if stop == "paper":
-        begins &= ~exhausted(sums.value[1 + k :], allowance(problem, t))
+        begins &= ~_exhausted(sums.value[1 + k :], allowance(problem, t))
     return replace(period, sums=sums, live=period.live | begins)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import Sum, any_of, counted, if_played, select, take, zeros_like
+from cbwk_jax.core.arrays import Sum, any_of, counted, if_played, select, take
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import period_of
 from cbwk_jax.engine.delays import DelayBuffer, LateRound, empty_buffer
@@ -172,7 +173,7 @@ def respond(
     return mean, seen
 
 
-def reveal(env: Environment, instance: State, context: State, noise: State, arm: Array) -> Any:
+def _reveal(env: Environment, instance: State, context: State, noise: State, arm: Array) -> Any:
     """None in a world that reveals nothing, and zeros for the null arm."""
     if not (spec := env.spec).n_revealed:
         return None
@@ -181,7 +182,7 @@ def reveal(env: Environment, instance: State, context: State, noise: State, arm:
     return jnp.where(arm < spec.n_arms, jnp.asarray(revealed, float), 0.0)
 
 
-def book(
+def _book(
     problem: Problem,
     trial: TrialState,
     observation: Observation,
@@ -197,10 +198,8 @@ def book(
     probe = seen[0] + decision.reward_estimate + decision.cost_estimate + prices
     is_valid, idle = (arm >= 0) & (arm < n_actions) & ~any_of(~jnp.isfinite(probe)), None
     if (available := observation.available) is not None:
-        is_valid, idle = (
-            is_valid & take(available, jnp.clip(arm, 0, n_actions - 1)),
-            ~available.any(),
-        )
+        is_valid &= take(available, jnp.clip(arm, 0, n_actions - 1))
+        idle = ~available.any()
     limit = allowance(problem, observation.round)
     own, cost = settle(trial.period or trial.ledger, mean, seen, is_valid, limit, stop, idle)
     if trial.period is None:
@@ -210,7 +209,7 @@ def book(
     return ledger, own, jnp.where(ledger.live, cost, 0.0)
 
 
-def refusal_of(trial: TrialState, observation: Observation, seen: Array, paid: Array) -> Refusal:
+def _refusal(trial: TrialState, observation: Observation, seen: Array, paid: Array) -> Refusal:
     """A period that is over, and a round with no arm to play, ask for nothing."""
     occurred = (trial.period or trial.ledger).live & ~paid
     if observation.available is not None:
@@ -231,15 +230,16 @@ def absorb(
     revealed: Array | None = None,
 ) -> tuple[TrialState, Array, Array]:
     """Book a round and tell the policy. Also return whether the round was paid, and its cost."""
-    ledger, period, cost = book(problem, trial, observation, decision, mean, seen, stop)
+    ledger, period, cost = _book(problem, trial, observation, decision, mean, seen, stop)
     paid, arm = ledger.rounds > trial.ledger.rounds, jnp.asarray(decision.arm, jnp.int32)
-    refusal = refusal_of(trial, observation, seen, paid) if problem.may_refuse else None
+    refusal = _refusal(trial, observation, seen, paid) if problem.may_refuse else None
     seen = jnp.append(seen[0], cost) if stop == "skip" else seen
     round = policy, problem, trial.state, observation, decision
     costs, buffer = trial.pending_costs, trial.delayed
+    zeros = jax.tree.map(jnp.zeros_like, (seen, revealed))
     if buffer:
-        heard, revealed = if_played(paid, (seen, revealed), zeros_like((seen, revealed)))
-        late = LateRound(problem, observation, decision, heard, paid, draws, revealed)
+        outcome, revealed = if_played(paid, (seen, revealed), zeros)
+        late = LateRound(problem, observation, decision, outcome, paid, draws, revealed)
         feedback, buffer, costs = late.early_feedback(buffer, costs)
         state, pending = take_outcome(*round, replace(feedback, refusal=refusal), is_observed=False)
         state, buffer = late.deliver(policy, state, buffer, pending)
@@ -248,7 +248,7 @@ def absorb(
     else:
         may_skip = stop == "skip" or problem.periods or observation.available is not None
         played: Any = paid if may_skip else True
-        seen, revealed = if_played(played, (seen, revealed), zeros_like((seen, revealed)))
+        seen, revealed = if_played(played, (seen, revealed), zeros)
         extras: Any = {"refusal": refusal, "revealed": revealed}
         feedback = EarlyFeedback(seen[0], seen[1:], played, True, **extras)
         state, _ = take_outcome(*round, feedback, is_observed=True)
@@ -257,9 +257,8 @@ def absorb(
     pulls = counted(trial.pulls, arm, paid)
     if tally := trial.tally:
         rewards = jnp.where(paid, jnp.stack([seen[0], feedback.reward]), 0.0)
-        tally = tally.after(
-            problem, observation.round, rewards, (period or ledger).spent(len(cost))
-        )
+        spent = (period or ledger).spent(len(cost))
+        tally = tally.after(problem, observation.round, rewards, spent)
     after = TrialState(state, ledger, pulls, queue, prices, recorded, period, costs, buffer, tally)
     return after, paid, cost
 
@@ -288,7 +287,7 @@ def play_context(
     decision = decide(policy, problem, trial.state, observation, draws)
     arm = jnp.asarray(decision.arm, jnp.int32)
     mean, seen = respond(env, instance, context, noise, arm)
-    revealed = reveal(env, instance, context, noise, arm)
+    revealed = _reveal(env, instance, context, noise, arm)
     trial, paid, cost = absorb(
         policy, problem, trial, observation, decision, mean, seen, draws, rules.stop, revealed
     )

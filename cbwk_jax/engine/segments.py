@@ -32,10 +32,9 @@ class Schedule(NamedTuple):
 
 def due_rounds(policy: Policy, problem: Problem) -> tuple[set[int], set[int]]:
     """The rounds at which `refit` is due, and those at which `replan` is."""
-    refits, replans = policy.refit_rounds(problem), policy.replan_rounds(problem)
-    return {int(t) for t in refits if t < problem.horizon}, {
-        int(t) for t in replans if 0 < t < problem.horizon
-    }
+    refits = {int(t) for t in policy.refit_rounds(problem) if t < problem.horizon}
+    replans = {int(t) for t in policy.replan_rounds(problem) if 0 < t < problem.horizon}
+    return refits, replans
 
 
 def schedule(policy: Policy, problem: Problem) -> Schedule:

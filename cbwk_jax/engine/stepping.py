@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import cast_like
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Rules, checked_job, one_budget
 from cbwk_jax.engine.ledger import STOPS
@@ -40,13 +41,9 @@ class _Given(Policy):
     """It plays the arm that the caller chose, so that a step is the engines' own round."""
 
     arm: Array
-    shows_means: bool = static(default=False)
+    sees_means: bool = static(default=False)
 
     sees_row = True
-
-    @property
-    def sees_means(self) -> bool:
-        return self.shows_means
 
     def init(self, problem: Problem, draws: Draws) -> None:
         return None
@@ -147,9 +144,7 @@ class Simulator:
         t = jnp.minimum(t + 1, last)
         context = self.env.context(inputs.instance, inputs.draws.at(t))
         if next_context is not None:
-            context = jax.tree.map(
-                lambda new, own: jnp.asarray(new, own.dtype), next_context, context
-            )
+            context = cast_like(next_context, context)
         state = SimulatorState(t, context, inputs, replace(trial, ledger=ledger))
         reward = jnp.where(ledger.finite, row.reward_seen, jnp.nan)
         return self._observe(state), state, reward, ~ledger.live, row

@@ -55,10 +55,8 @@ def try_kernel(
         if isinstance(error, KernelFault):
             warnings.warn(f"{error}, so the scan plays instead; please report this", stacklevel=4)
         elif isinstance(error, Refused):
-            advice = (
-                'The scan plays instead, and is often ten times slower. engine="scan" is silent'
-            )
-            warnings.warn(f"{error}. {advice}", stacklevel=4)
+            slower = "The scan plays instead, and is often ten times slower"
+            warnings.warn(f'{error}. {slower}. engine="scan" is silent', stacklevel=4)
         return None
 
 
@@ -86,17 +84,16 @@ class Runner:
 
     def play(self, job: Job, n_wanted: int) -> Outcome:
         """The job's first `n_wanted` trials, as `[variant, budget, trial, ...]`."""
-
         if self.stages is None:
-            return self._simulate(job, self.policy, n_wanted)[0]
+            return self.play_condensed(job, n_wanted)[0]
         # XLA may wait for ever if another thread calls it while it is calling us.
         is_alone = self.stages.calls_xla and is_tracing(job, self.policy)
         n_threads = 0 if is_alone else threads_for(self.bytes_per_trial)
-
         shape = self.n_variants, len(job.budgets), n_wanted
 
         def by_scan(inputs: tuple[Job, Policy]) -> Outcome:
-            return replace(self._simulate(*inputs, n_wanted)[0], by_scan=jnp.ones(shape, bool))
+            scan = replace(self, policy=inputs[1], stages=None)
+            return replace(scan.play(inputs[0], n_wanted), by_scan=jnp.ones(shape, bool))
 
         def by_kernel(inputs: tuple[Job, Policy], batch: tuple[int, ...]) -> Outcome:
             play_trials = partial(self._play_in_lanes, *inputs, batch, n_threads)
@@ -107,15 +104,10 @@ class Runner:
         results = stacked(shape, replace(one, by_scan=one.finite))
         return Work(by_kernel, by_scan, results)((job, self.policy))
 
-    def play_condensed(
-        self, job: Job, n_wanted: int, condense: blocks.Condense, given: Any
-    ) -> tuple[Any, Any]:
-        """Only what `condense` keeps leaves the devices. This is not for the CPU's kernel."""
-        return self._simulate(job, self.policy, n_wanted, condense, given)
-
-    def _simulate(self, job: Job, policy: Policy, n_wanted: int, *condensing: Any) -> Any:
+    def play_condensed(self, job: Job, n_wanted: int, *condensing: Any) -> tuple[Any, Any]:
+        """Play through XLA, with the `condense` and `given` of `blocks.simulate`, if any."""
         how = self.rules, self.config, self.devices
-        return blocks.simulate(job, policy, n_wanted, *how, *condensing)
+        return blocks.simulate(job, self.policy, n_wanted, *how, *condensing)
 
     def _play_in_lanes(
         self, job: Job, policy: Policy, batch: tuple[int, ...], n_threads: int, first: int, n: int

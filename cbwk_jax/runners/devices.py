@@ -17,7 +17,7 @@ from cbwk_jax.core.machine import device_memory, usable_cores
 from cbwk_jax.runners.compiler_options import compiler_options
 from cbwk_jax.runners.host import in_threads, is_tracing
 
-AXIS = "trials"
+_AXIS = "trials"
 # The bytes that a block should touch on a CPU, and its fewest and most trials on each device.
 # cuBLAS may refuse a batch of 2¹⁶.
 CORE_CACHE, _CPU_BLOCK, _GPU_BLOCK = 2**20, (8, 128), (1, 2**15)
@@ -147,16 +147,16 @@ def _spread(
     if len(devices) > 1:
         share = jax.shard_map(
             share,
-            mesh=Mesh(np.array(devices), (AXIS,)),
-            in_specs=(PartitionSpec(), PartitionSpec(AXIS)),
-            out_specs=PartitionSpec(None, None, AXIS),
+            mesh=Mesh(np.array(devices), (_AXIS,)),
+            in_specs=(PartitionSpec(), PartitionSpec(_AXIS)),
+            out_specs=PartitionSpec(None, None, _AXIS),
             check_vma=False,
         )
     return share(inputs, positions)
 
 
 def _replicate(tree: Any, devices: Sequence[Any]) -> Any:
-    everywhere = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec())
+    everywhere = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec())
     if not on_cpu(devices) and not spans_processes(devices):
         return jax.device_put(tree, everywhere)
 

@@ -53,6 +53,20 @@ def in_threads(
         pool.shutdown(wait=False)
 
 
+def across_processes(
+    play: Callable[[int, int], Any], n_trials: int, devices: Sequence[Any], axis: int
+) -> Any:
+    """Each process calls `play(first, n)` for its own trials, and gets everyone's results."""
+    ranks = sorted({device.process_index for device in devices})
+    if len(ranks) == 1:
+        return play(0, n_trials)
+    each = -(-n_trials // len(ranks))
+    shares = multihost_utils.process_allgather(play(each * ranks.index(jax.process_index()), each))
+    return jax.tree.map(
+        lambda x: np.concatenate(x[ranks], axis).take(range(n_trials), axis), shares
+    )
+
+
 def is_tracing(*values: Any) -> bool:
     """Under a caller's jit even a constant comes back traced."""
     return traced(values, jax.device_put(np.int32(0)))
@@ -82,20 +96,6 @@ class Work:
         leaves, tree = jax.tree.flatten(inputs)
         made = _work_p.bind(*map(jnp.asarray, leaves), work=self, tree=tree, batch=())
         return jax.tree.unflatten(jax.tree.structure(self.results), made)
-
-
-def across_processes(
-    play: Callable[[int, int], Any], n_trials: int, devices: Sequence[Any], axis: int
-) -> Any:
-    """Each process calls `play(first, n)` for its own trials, and gets everyone's results."""
-    ranks = sorted({device.process_index for device in devices})
-    if len(ranks) == 1:
-        return play(0, n_trials)
-    each = -(-n_trials // len(ranks))
-    shares = multihost_utils.process_allgather(play(each * ranks.index(jax.process_index()), each))
-    return jax.tree.map(
-        lambda x: np.concatenate(x[ranks], axis).take(range(n_trials), axis), shares
-    )
 
 
 def _on_host(*leaves: Any, work: Work, tree: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
@@ -159,24 +159,10 @@ def _derivative(primals: Any, tangents: Any, **call: Any) -> Any:
 
 
 _work_p = Primitive("cbwk_kernel")
-
-
 _work_p.multiple_results = True
-
-
 _work_p.def_impl(lambda *leaves, **call: [*map(jnp.asarray, _on_host(*leaves, **call))])
-
-
 _work_p.def_abstract_eval(_shapes)
-
-
 mlir.register_lowering(_work_p, mlir.lower_fun(_in_jax))
-
-
 mlir.register_lowering(_work_p, _lower_for_cpu, platform="cpu")
-
-
 batching.primitive_batchers[_work_p] = _batched
-
-
 ad.primitive_jvps[_work_p] = _derivative

@@ -9,9 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from cbwk_jax.core.arrays import n_bytes
 from cbwk_jax.engine.job import Job
 
 _ALIGNMENT = 64  # lets XLA read an array where it lies
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,8 @@ class Column:
 
     @staticmethod
     def empty(n: int, rows: np.ndarray, like: Any) -> Column:
-        size = n * math.prod(like.shape) * like.dtype.itemsize
-        raw = np.empty(size + _ALIGNMENT, np.uint8)
-        aligned = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
-        return Column(aligned.view(like.dtype).reshape(n, *like.shape), rows)
+        memory = aligned_bytes(n * n_bytes(like))
+        return Column(memory.view(like.dtype).reshape(n, *like.shape), rows)
 
 
 def job_columns(job: Job, grid: tuple[int, ...], first: int) -> list[Any]:

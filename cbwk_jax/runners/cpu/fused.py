@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbwk_jax.core.arrays import abstract, take
+from cbwk_jax.core.arrays import abstract, cast_like, take
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome, Totals, Trace
@@ -54,7 +54,7 @@ def opening(run: Run, rules: Rules) -> Any:
 
 
 def _start(like: Any, run: Run, rules: Rules) -> Any:
-    return jax.tree.map(lambda x, like: x.astype(like.dtype), opening(run, rules), like)
+    return cast_like(opening(run, rules), like)
 
 
 def _context(run: Run, instance: State, t: Array) -> State:
@@ -91,7 +91,6 @@ def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules
     """Play from round `chunk[0]` up to `chunk[1]`. The first of them is in segment `chunk[2]`."""
     points, _, ends = schedule(run.policy, run.problem(rules))
     put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
-
     draw = partial(_context, run, instance)
 
     def step(t: Array, context: State, carry: Any) -> Any:
@@ -107,14 +106,13 @@ def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules
         curve = jax.tree.map(partial(put, index=point), curve, totals(trial))
         return until, i + 1, (trial, curve, trace)
 
-    return lax.while_loop(lambda place: place[0] < chunk[1], segment, (chunk[0], chunk[2], carry))[
-        2
-    ]
+    start = chunk[0], chunk[2], carry
+    return lax.while_loop(lambda place: place[0] < chunk[1], segment, start)[2]
 
 
 def _refit(state: State, run: Run, trial: TrialState, rounds: Array, rules: Rules) -> State:
     refitted = between_rounds(run.policy, run.problem(rules), state, trial, rounds, rules.stop)
-    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), refitted, state)
+    return cast_like(refitted, state)
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbwk_jax.core.arrays import abstract
+from cbwk_jax.core.arrays import abstract, cast_like
 from cbwk_jax.core.keys import keys_as_words
 from cbwk_jax.kernel import KernelCall
-from cbwk_jax.runners.cpu.arguments import Column
+from cbwk_jax.runners.cpu.arguments import Column, aligned_bytes
 from cbwk_jax.runners.cpu.stages import Stage, cached_like_jit
 
 _ONLY_RUN = np.zeros(1, int)
-_ALIGNMENT = 64
 
 
 class PackedBuffer:
@@ -31,18 +30,13 @@ class PackedBuffer:
         leaves, structure = jax.tree.flatten(keys_as_words(abstract(shapes)))
         codes = [f"{x.size}{x.dtype.char}" for x in leaves]
         layout = struct.Struct("".join(codes))
-        raw = np.zeros(layout.size + _ALIGNMENT, np.uint8)
-        self.memory = raw[-raw.ctypes.data % _ALIGNMENT :][: layout.size].data
-        starts = (
-            struct.calcsize("".join(codes[:i]) + f"0{x.dtype.char}") for i, x in enumerate(leaves)
-        )
-        self.arrays = jax.tree.unflatten(
-            structure,
-            (
-                np.ndarray(x.shape, x.dtype, self.memory, start)
-                for x, start in zip(leaves, starts, strict=True)
-            ),
-        )
+        self.memory = aligned_bytes(layout.size).data
+        self.memory[:] = bytes(layout.size)
+        arrays = []
+        for i, x in enumerate(leaves):
+            start = struct.calcsize("".join(codes[:i]) + f"0{x.dtype.char}")
+            arrays.append(np.ndarray(x.shape, x.dtype, self.memory, start))
+        self.arrays = jax.tree.unflatten(structure, arrays)
         self.write = functools.partial(layout.pack_into, self.memory, 0)
         self.read = functools.partial(layout.unpack_from, self.memory)
 
@@ -58,18 +52,13 @@ def blank(shapes: Any) -> Any:
 
 @cached_like_jit
 def stage_of(shapes: Any, step: Callable[[Any], Any]) -> Stage:
-    def typed(before: Any) -> Any:
-        return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), step(before), before)
-
-    return Stage(typed, shapes)
+    return Stage(lambda before: cast_like(step(before), before), shapes)
 
 
 def bound(step: Callable[[Any], Any], arrays: Any) -> Callable[[], None]:
     """What replaces `arrays` by `step(arrays)`: a kernel if it can be one, and else XLA."""
     columns = jax.tree.map(lambda x: Column(x[None], _ONLY_RUN), arrays)
     run = stage_of(abstract(arrays), step).bind(columns, lanes=1)
-    return (
-        run.prepared(_ONLY_RUN)
-        if isinstance(run, KernelCall)
-        else functools.partial(run, _ONLY_RUN)
-    )
+    if isinstance(run, KernelCall):
+        return run.prepared(_ONLY_RUN)
+    return functools.partial(run, _ONLY_RUN)

@@ -69,9 +69,8 @@ class Reference:
     def _nudged(self, x: np.ndarray) -> np.ndarray:
         if x.dtype.kind != "f":
             return x
-        return (np.asarray(x) * (1 + _NUDGE * self._random.choice([-1, 1], x.shape))).astype(
-            x.dtype
-        )
+        factors = 1 + _NUDGE * self._random.choice([-1, 1], x.shape)
+        return (np.asarray(x) * factors).astype(x.dtype)
 
     def disputes(self, args: list[np.ndarray], ours: TrialState) -> bool:
         """A difference counts only where JAX's own result does not hang on rounding."""

@@ -34,8 +34,6 @@ from cbwk_jax.runners.scan.refits import Refit, refit_in_turn
 from cbwk_jax.types import Environment, Policy, State
 
 Carry = tuple[TrialState, Trace | None]
-
-
 # From a device's outcome, its trials' places, which are wanted, something given and the horizon,
 # to what is kept of each trial and what is kept of the device.
 Condense = Callable[[Outcome, Array, Array, Any, int], tuple[Any, Any]]
@@ -117,7 +115,7 @@ class Block:
     def segment(self, carry: Carry, bounds: Any, refits: bool) -> tuple[Carry, Totals]:
         start, end, is_checked, is_refitted = bounds
         if not self.rules.outlasts_stop(self.env):
-            end = jnp.where(any_across_vmaps(carry[0].ledger.live), end, start)
+            end = jnp.where(_any_across_vmaps(carry[0].ledger.live), end, start)
         trial, trace = self.rounds(carry, start, end)
         trial = jax.vmap(flag_nan_state, (0, None))(trial, is_checked)
         if refits:
@@ -154,14 +152,14 @@ class Block:
 
 
 @jax.custom_batching.custom_vmap
-def any_across_vmaps(flags: Array) -> Array:
+def _any_across_vmaps(flags: Array) -> Array:
     """`flags.any()`, taken over a caller's `vmap` as well, which keeps the round unbatched."""
     return flags.any()
 
 
-@any_across_vmaps.def_vmap
-def _any_across_vmaps(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return any_across_vmaps(flags), False
+@_any_across_vmaps.def_vmap
+def _any_batched(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _any_across_vmaps(flags), False
 
 
 def _whole(outcome: Outcome, *_: Any) -> tuple[Outcome, None]:

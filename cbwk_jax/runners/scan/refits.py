@@ -56,16 +56,14 @@ def refit_together(refit: Refit, fixed: Any, states: State, waiting: Array, room
     n, each = len(waiting), _LIVE_ARRAYS * _largest_array(traced.jaxpr) + n_bytes(one)
     n_groups = -(-n // max(room // each, 1))
 
+    def refit_group(group: Array) -> dict[int, Array]:
+        return jax.vmap(changed)(*jax.tree.map(lambda x: take(x, group), (fixed, states)))
+
     def in_groups() -> dict[int, Array]:
         if n_groups == 1:
             return jax.vmap(changed)(fixed, states)
         groups = np.minimum(np.arange(n_groups * -(-n // n_groups)), n - 1).reshape(n_groups, -1)
-        made = lax.map(
-            lambda group: jax.vmap(changed)(
-                *jax.tree.map(lambda x: take(x, group), (fixed, states))
-            ),
-            groups,
-        )
+        made = lax.map(refit_group, groups)
         return {i: x.reshape(groups.size, *x.shape[2:])[:n] for i, x in made.items()}
 
     new = lax.cond(waiting.any(), in_groups, lambda: {i: leaves[i] for i in shapes})
