@@ -1,8 +1,8 @@
-"""What crosses a boundary in a round, and the three protocols.
+"""The protocols of environments, oracles and policies, and the objects that their methods pass.
 
-Component code is written for one trial; the engine batches it. Arrays that cover reward
-and costs together have a *target* axis of length 1 + K: reward first, then each resource.
-`n_arms` leaves out the null arm, and `n_actions` counts it, as the last.
+Write a component for one trial; the engine batches it. Arrays that cover reward and costs together
+have a *target* axis of length 1 + K: the reward first, then each of the K resources. `n_arms`
+leaves out the null arm. `n_actions` counts it, and it is the last action.
 """
 
 from cbwk_jax.core.component import State, component, static

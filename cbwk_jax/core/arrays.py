@@ -14,25 +14,26 @@ from jax import Array
 
 from cbwk_jax.core.component import component
 
-# Up to these lengths, a loop written out beats a reduction, or a matrix product, in the scan.
+# In the scan, an unrolled loop beats a reduction up to the first length, and a matrix product up to
+# the second.
 _SHORT, _THIN = 32, 4
 
 
 def by_compiler(kernel: Callable[[], Any], xla: Callable[[], Any]) -> Any:
-    """One value in two forms, where what the kernel does fastest is slow in XLA."""
+    """Compute one value with the code that suits the compiler: the kernel's, or XLA."""
     return jax.lax.platform_dependent(cbwk_kernel=kernel, default=xla)
 
 
 def take(table: Array, *index: Array | int) -> Array:
-    """table[index], for indices known to be in range: the checks cost more than the copy."""
+    """`table[index]`, for indices known to be in range. Bounds checks cost more than the read."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def counted(counts: Array, index: Array, is_counted: Array) -> Array:
-    """One more at this index, if it `is_counted`. Among many, only that entry is touched."""
+    """Add 1 at this index, if it `is_counted`. In a long array, only that entry is touched."""
     if len(counts) <= 2 * _SHORT:
         return counts + (jnp.arange(len(counts)) == jnp.where(is_counted, index, -1))
-    one = is_counted.astype(counts.dtype)  # the address must not wait for it, or later reads do
+    one = is_counted.astype(counts.dtype)  # masking the index instead would stall later reads
     return counts.at[index].add(one, mode="clip", wrap_negative_indices=False)
 
 
@@ -72,7 +73,7 @@ def vector_matrix(x: Array, matrix: Array) -> Array:
 
 
 def matrix_vector(matrix: Array, x: Array) -> Array:
-    """`matrix @ x`, likewise."""
+    """`matrix @ x`. With few columns it is written out, so that it fuses."""
     return (matrix * x).sum(axis=1) if len(x) <= _THIN else matrix @ x
 
 
@@ -82,7 +83,7 @@ def n_bytes(tree: Any) -> int:
 
 
 def abstract(tree: Any, axes_dropped: int = 0) -> Any:
-    """Shapes and dtypes, with plain numbers in the working precision."""
+    """Shapes and dtypes, without the first `axes_dropped` axes, in the working precision."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[axes_dropped:], jnp.result_type(x)), tree
     )
@@ -99,12 +100,12 @@ def cast_like(tree: Any, like: Any) -> Any:
 
 
 def if_played(played: Array | bool, new: Any, old: Any) -> Any:
-    """`select`, which costs nothing where no round is skipped and `played` is a plain True."""
+    """`select`, but free of cost if `played` is Python's True, as in a run that never skips."""
     return new if played is True else select(jnp.asarray(played), new, old)
 
 
 def if_due(work: Callable[[Any], Any], state: Any, round: Array, own: Any, shared: Any) -> Any:
-    """Do the `work` only in its `own` rounds, when called in each of the `shared` ones."""
+    """Apply `work` if the round is one of `own`. The caller calls this in every `shared` round."""
     if not own:
         return state
     if set(own) == set(shared):

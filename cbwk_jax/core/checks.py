@@ -1,4 +1,4 @@
-"""Argument checks that name the argument and the value. Traced values pass on shape alone."""
+"""Argument checks whose errors name the argument. A traced value is checked by its shape alone."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def array(
             f"{name} must be a number or a rectangular array of numbers, got {reprlib.repr(value)}"
         ) from None
     with np.errstate(over="ignore"):
-        # A part must not change with a small array that the caller later overwrites.
+        # Copy a small array, so that a part does not change if the caller later overwrites it.
         cast = given.astype(jnp.result_type(float), copy=given.size < 2**16)
     is_bad = ~np.isfinite(cast) & ~(may_be_infinite & np.isinf(given))
     refuse_entries(name, given, is_bad, f"finite in {cast.dtype}{', or inf' * may_be_infinite}")
@@ -73,9 +73,8 @@ def amounts(name: str, value: Any) -> Any:
     checked = array(name, value, at_least=0, may_be_infinite=True)
     if not traced(value):
         given = np.asarray(value)
-        refuse_entries(
-            name, given, (checked == 0) & (given > 0), f"0 or above 0 in {checked.dtype}"
-        )
+        underflows = (checked == 0) & (given > 0)
+        refuse_entries(name, given, underflows, f"0 or above 0 in {checked.dtype}")
     return checked
 
 
@@ -88,7 +87,7 @@ def number(name: str, value: Any, **limits: Any) -> Array:
 
 
 def optional_number(name: str, value: Any, **limits: float) -> Array | None:
-    """`number`, with None standing for a default that depends on the problem."""
+    """`number`, or None, which asks for a default that depends on the problem."""
     return None if value is None else number(name, value, **limits)
 
 
@@ -133,7 +132,7 @@ def kind(name: str, value: Any, cls: type, example: str) -> Any:
 
 
 def shapes(what: str, arrays: Any, expected: tuple[int, ...]) -> None:
-    """A wrong shape from a user's part could otherwise broadcast in silence."""
+    """Check the results of a user's part, since a wrong shape could broadcast unnoticed."""
     for found in map(jnp.shape, jax.tree.leaves(arrays)):
         if found != expected:
             raise AssertionError(f"{what} must have shape {list(expected)}, got {list(found)}")

@@ -13,12 +13,12 @@ State = Any  # any pytree
 
 
 def static(**options: Any) -> Any:
-    """Mark a field of a `component` as a shape or a mode: a new value compiles anew."""
+    """Mark a field of a `component` as a shape or a mode. Each new value causes a recompilation."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 def derived(default: Any = None, *, is_static: bool = False) -> Any:
-    """Mark an optional field that follows from other settings, so a stored sweep leaves it out."""
+    """Mark an optional field that follows from other settings, so that descriptions omit it."""
     marks = {"derived": True, "static": is_static}
     return dataclasses.field(default=default, kw_only=True, metadata=marks)
 
@@ -38,7 +38,7 @@ def component(cls: type[_T]) -> type[_T]:
     def unflatten(statics: Any, children: Any) -> Any:
         return made(**dict(zip(fixed + traced, (*statics, *children), strict=True)))
 
-    # Under `register_dataclass`, classes with like fields compare as one structure, and `jit`
+    # With `register_dataclass`, classes with the same fields compare as one structure, and `jit`
     # then sometimes runs one policy's program for another.
     jax.tree_util.register_pytree_with_keys(made, flatten, unflatten)
     return made

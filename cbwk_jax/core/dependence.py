@@ -15,7 +15,7 @@ _NONE: Sources = frozenset()
 
 
 def _is_generator(equation: Any) -> bool:
-    """Ours, or one of `jax.random`'s."""
+    """Whether the equation draws random numbers, with `Draws` or with `jax.random`."""
     name = equation.primitive.name
     return equation.params.get("name") == "threefry" or name.startswith(("random_", "threefry"))
 

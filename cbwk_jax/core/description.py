@@ -1,4 +1,4 @@
-"""Describing a part's settings as a flat dict, so that a resume can name what differs.
+"""A part's settings as a flat dict, so that a resumed sweep can name what differs.
 
 A built-in part is described as the public call that made it, and so its classes can change freely.
 A user's part is described by its class's name and its fields.
@@ -30,9 +30,9 @@ class Default(str):
 
 
 class Call(NamedTuple):
-    """A factory's name, and its arguments: parts as they are, and all else already described.
+    """A factory's name and arguments. Parts are kept as they are, and other values `Described`.
 
-    The `defaults` are the arguments that the caller left out.
+    `defaults` names the arguments that the caller left out.
     """
 
     name: str
@@ -41,9 +41,9 @@ class Call(NamedTuple):
 
 
 class Described(NamedTuple):
-    """A plain argument, described at once, since the caller may overwrite an array afterwards.
+    """An argument that is no part. It is described at once, since an array may be overwritten.
 
-    Only a small `value` is kept.
+    The `value` itself is kept only if it is small.
     """
 
     entries: dict[str, str]
@@ -51,12 +51,12 @@ class Described(NamedTuple):
 
 
 def call_of(part: Any) -> Call | None:
-    """None for a user's part, and for a built-in one that was rebuilt, as by `jax.tree.map`."""
+    """The call that made a part. None for a user's part, or one rebuilt by `jax.tree.map`."""
     return getattr(part, "__dict__", {}).get("_call")
 
 
 def made_by(call: Call, part: _T) -> _T:
-    """The call is no field, or every new argument would compile anew."""
+    """Attach the call to the part. As a field, it would make each new argument recompile."""
     vars(part)["_call"] = call
     return part
 
@@ -93,7 +93,7 @@ def argument(value: Any) -> Any:
 
 
 def factory(make: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Have the part that `make` returns remember the call."""
+    """Decorate a public factory, so that the part which it returns remembers the call."""
     signature = inspect.signature(make)
 
     @functools.wraps(make)

@@ -51,7 +51,7 @@ class Draws:
 
     @staticmethod
     def for_trial(seed: Array | int, trial: Array | int) -> Draws:
-        """The draws made before round 0: the instance and initial states."""
+        """The trial's draws before round 0, from which the instance and first states are made."""
         return Draws(*(jnp.asarray(x, jnp.uint32) for x in (seed, trial, _BEFORE_PLAY)))
 
     def at(self, round: Array | int) -> Draws:
@@ -77,5 +77,5 @@ class Draws:
         return math.sqrt(2) * lax.erf_inv(2 * self.uniform(stream, shape) - 1)
 
     def integers(self, stream: str, n: Array | int, shape: tuple[int, ...] = ()) -> Array:
-        """Uniform on 0, ..., n − 1, to within n/2³² relatively."""
+        """Uniform on 0, ..., n − 1. Each probability has a relative error of at most n/2³²."""
         return (self.bits(stream, shape) % jnp.asarray(n, jnp.uint32)).astype(jnp.int32)

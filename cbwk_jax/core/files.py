@@ -14,7 +14,7 @@ PARTIAL = ".partial"
 
 
 def sync_folder(folder: Path) -> None:
-    """A new name is on the disk only after this. Windows and some file systems cannot do it."""
+    """Make a folder's new file names durable. Windows and some file systems cannot do it."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -25,7 +25,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[BinaryIO]:
-    """Write beside the file that `path` leads to, and rename once the bytes are on the disk."""
+    """Write a temporary file, sync it, and rename it to `path`, or to what that links to."""
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:

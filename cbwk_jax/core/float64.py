@@ -1,7 +1,7 @@
-"""A function that works in float64, inside a program that may not.
+"""Running one function in float64, inside a program that may be in float32.
 
-`jax.enable_x64` around the tracing is not enough, because JAX traces some operations again when
-it batches, differentiates or lowers them. This primitive turns it on for each of those steps.
+`jax.enable_x64` around the tracing is not enough, because JAX traces some operations again when it
+batches, differentiates or lowers them. This primitive turns it on for each of those steps.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Means with 95% intervals, for `summary` and for printing `Trials`."""
+"""Tables of results: means over trials with 95% intervals, for `summary` and printed `Trials`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def budget_labels(amounts: np.ndarray) -> Any:
-    """The budget itself where each is equal across resources, and else text like '100/250'."""
+    """One number for each budget if all resources have the same, and else text like '100/250'."""
     if (amounts == amounts[:, :1]).all():
         return amounts[:, 0]
     return ["/".join(f"{amount:.12g}" for amount in row) for row in amounts]
@@ -36,7 +36,7 @@ def interval(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
 
 
 def with_violations(results: xr.Dataset, violation: np.ndarray, labels: dict[str, Any]) -> Any:
-    """With each trial's `violation`, and the share of trials that `met` each constraint."""
+    """Add each trial's `violation`, and the share of trials that `met` each constraint."""
     results = results.assign_coords(constraint=labels["constraints"])
     results["violation"] = (*results.reward.dims, "constraint"), violation
     results["met"] = (results.violation == 0).where(results.finite).mean("trial")
@@ -44,12 +44,12 @@ def with_violations(results: xr.Dataset, violation: np.ndarray, labels: dict[str
 
 
 def _any(flags: xr.DataArray, axis: str) -> xr.DataArray:
-    """The caller may have selected one label on that axis."""
+    """`flags.any(axis)`. The axis is missing if the caller has selected one label on it."""
     return flags.any(axis) if axis in flags.dims else flags
 
 
 def greatest_violation(results: xr.Dataset) -> xr.DataArray:
-    """Each trial's, over the constraints."""
+    """Each trial's greatest violation of any constraint."""
     values = results.violation.astype(float)
     return values.max("constraint") if "constraint" in values.dims else values
 
@@ -57,7 +57,7 @@ def greatest_violation(results: xr.Dataset) -> xr.DataArray:
 def share_met(results: xr.Dataset) -> xr.DataArray | None:
     """The share of trials that met all constraints; None without any.
 
-    Under `stop="never"` the budgets count among them, since nothing else holds a policy to them.
+    Under `stop="never"` the budgets count as constraints too, since nothing else enforces them.
     """
     missed: Any = _any(results.violation > 0, "constraint") if "violation" in results else None
     if results.attrs.get("stop") == "never" and "amount" in results.coords:
@@ -72,7 +72,7 @@ def objective(results: xr.Dataset) -> str:
 
 
 def totals_of(results: xr.Dataset, of: str) -> xr.DataArray:
-    """Each finite trial's. `"spent"` is that of the minimized resource."""
+    """Each trial's total, or NaN if it is flagged. `"spent"` means the minimized resource."""
     known = [name for name in ("reward", "regret", "rounds") if name in results]
     values = results[choice("of", of, known + ["spent"] * ("minimize" in results.attrs))]
     if "resource" in values.dims:
@@ -81,7 +81,7 @@ def totals_of(results: xr.Dataset, of: str) -> xr.DataArray:
 
 
 def flagged(results: xr.Dataset) -> xr.DataArray:
-    """The runs that went non-finite. Those that an unfinished study has yet to play did not."""
+    """The runs that met a NaN or an infinity, without those that a study has yet to play."""
     return ~results.finite & results.get("played", True)
 
 
@@ -99,7 +99,7 @@ def parameter_names(results: xr.Dataset) -> list[str]:
 
 
 def with_parameters(table: pd.DataFrame, results: xr.Dataset) -> pd.DataFrame:
-    """Each row's `family` and parameters, where there are any and they are the same all through."""
+    """Add columns for `family` and each parameter, unless it varies within a row of the table."""
     names = parameter_names(results)
     for name in ["family", *names] if names and "family" in results.coords else []:
         values = results[name]
@@ -128,6 +128,5 @@ def totals_table(data: xr.Dataset, more: dict[str, xr.DataArray] | None = None) 
             columns[f"violation of {name}"] = violation.sel(constraint=name, drop=True)
             columns[f"met {name}"] = data.met.sel(constraint=name, drop=True)
     columns |= more or {}
-    return as_frame(
-        columns | {"trials": data.finite.sum("trial"), "flagged": flagged(data).sum("trial")}
-    )
+    counts = {"trials": data.finite.sum("trial"), "flagged": flagged(data).sum("trial")}
+    return as_frame(columns | counts)

@@ -1,4 +1,4 @@
-"""`jax.random`'s keys as plain words, since NumPy and the kernel's arguments have no such type."""
+"""`jax.random`'s keys as arrays of 32-bit words, since NumPy and the kernel have no key type."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _words(key: Any) -> KeyWords:
 
 
 def keys_as_words(tree: Any) -> Any:
-    """For arrays or shapes."""
+    """Replace each key in a pytree of arrays or shapes by its `KeyWords`."""
     return jax.tree.map(lambda x: _words(x) if is_key(x) else x, tree)
 
 

@@ -1,4 +1,4 @@
-"""What a spec's arms and resources are called, and reading labelled input by those names."""
+"""The names of arms, resources and policy variants, and reading labelled input by name."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def resource_labels(spec: Spec) -> list[str]:
 
 
 def is_labelled(given: Any) -> bool:
-    """A dict, a Series or a data frame, unless pandas numbered its entries itself."""
+    """Whether it is a dict, or a Series or data frame with other labels than pandas' default."""
     return hasattr(given, "keys") and type(given.keys()).__name__ != "RangeIndex"
 
 
@@ -45,7 +45,7 @@ def by_name(what: str, given: Any, names: Sequence[str], default: Any = None) ->
 def by_row(**given: Any) -> list[Any]:
     """The values, with every Series and data frame in the row order of the first.
 
-    One whose rows pandas numbered itself goes by position, unless the other has those numbers too.
+    If two have different labels and either is labelled 0, 1, 2, ..., their rows pair by position.
     """
     frames = {name: x for name, x in given.items() if hasattr(x, "reindex")}
     first = next(iter(frames), "")
@@ -64,7 +64,7 @@ def by_row(**given: Any) -> list[Any]:
 
 
 def by_resource(what: str, given: Any, names: Sequence[str] | None, k: int) -> Any:
-    """As `by_name`. Resources without names go by number, and a single one by any name."""
+    """`by_name` for resources. Unnamed ones match by number, and a single one matches any name."""
     if names is None and is_labelled(given):
         keys = [str(key) for key in given.keys()]  # noqa: SIM118
         prefix = "resource " * ("resource 0" in keys)

@@ -16,7 +16,7 @@ MEMBERSHIP, MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def _control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
-    """The folders of this process's groups and of those above, and whether each is version 1."""
+    """The folders of this process's cgroups and their parents, and whether each is version 1."""
     lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if not controllers or controller in controllers.split(","):
@@ -52,7 +52,7 @@ def _room_in_groups() -> Iterator[int]:
 
 
 def _room_in_slurm_job() -> Iterator[int]:
-    """Some clusters set no control group, and kill a job that they see above its request."""
+    """Some clusters set no cgroup limit, but kill a job that uses more memory than it requested."""
     per_node, per_cpu, cpus = (
         int(os.environ.get(f"SLURM_{name}", 0))
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
@@ -62,7 +62,7 @@ def _room_in_slurm_job() -> Iterator[int]:
 
 
 def free_memory(needed: float = math.inf) -> int:
-    """In bytes, on the host. Asking takes a millisecond, so a small need is taken to be met."""
+    """The host's free bytes. Asking takes a millisecond, so a small need is assumed to fit."""
     if needed <= _SMALL_NEED:
         return _SMALL_NEED
     limits = psutil.virtual_memory().available, *_room_in_groups(), *_room_in_slurm_job()
@@ -70,7 +70,7 @@ def free_memory(needed: float = math.inf) -> int:
 
 
 def device_memory(device: Any) -> tuple[int, int] | None:
-    """The bytes that JAX may use on a card, and those of them that are free. A CPU has none."""
+    """The bytes that JAX may use on a GPU, and how many of them are free. None for a CPU."""
     stats = device.memory_stats() or {}
     if "bytes_limit" not in stats:
         return None

@@ -1,4 +1,4 @@
-"""Telling a few outlying rows from the bulk of a table, so that they set no scale."""
+"""Separating a few outlying rows from the bulk of a table, so that they do not set its scale."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from cbwk_jax.core.checks import traced
 
 _MOST_OUTLIERS = 0.05  # as a share of the rows
-_FEATURE_GAP = 3.0  # times as far out as the furthest of the bulk
+_FEATURE_GAP = 3.0  # an outlier is at least so many times as far out as the bulk's edge
 _LEAST_OUTCOME_GAP = 1.05
 
 
@@ -21,15 +21,15 @@ def _far_feature(edge: Any, quartile: Any) -> Any:
 
 
 def _far_outcome(edge: Any, quartile: Any) -> Any:
-    """Past the bulk by the width of its top quarter. Prices hang on this scale, so it is strict."""
+    """The bulk's edge plus the width of its top quarter. Prices depend on it, so it is strict."""
     return (2 * edge - quartile).clip(_LEAST_OUTCOME_GAP * edge)
 
 
 def fence(distances: Any, weights: Any = None, far: Callable[..., Any] = _far_feature) -> Any:
     """For each column of `[rows, n]`, the distance past which a row is an outlier.
 
-    Only a gap makes one, so a long tail does not. Rows at distance 0 do not count, or every rare
-    event would be an outlier.
+    Outliers must be separated from the bulk by a gap, so a long tail has none. Rows at distance 0
+    are ignored, since otherwise every rare event would be an outlier.
     """
     xp = jnp if traced(distances, weights) else np
     order = distances.argsort(axis=0)
@@ -50,7 +50,7 @@ def is_in_bulk(values: np.ndarray) -> np.ndarray:
 
 
 def bulk_shares(means: Any, weights: Any = None) -> Any:
-    """`Spec.bulk` for means `[X, A, M]`, whose ranges are the least that hold them and 0."""
+    """`Spec.bulk` for means `[X, A, M]`, relative to the tightest ranges that hold them and 0."""
     xp = jnp if traced(means, weights) else np
     bulk = xp.where(abs(means) <= fence(abs(means).max(axis=1), weights, _far_outcome), means, 0)
 

@@ -1,4 +1,4 @@
-"""The horizon in P periods, each with an even share of the budgets."""
+"""Splitting the horizon into P periods, each with an equal share of the budgets."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from cbwk_jax.core.float64 import in_float64
 
-MOST_PERIODS = 10**6  # so that float32 places a round to within one period
+MOST_PERIODS = 10**6  # so that float32 finds a round's period to within one
 
 
 def period_start(number: Any, horizon: int, periods: int) -> Any:
@@ -25,7 +25,7 @@ def period_starts(horizon: int, periods: int | None) -> np.ndarray:
 
 
 def period_of(round: Array, horizon: int, periods: int) -> tuple[Array, Array, Array]:
-    """The number, start and end of the round's period. (t + 1)P would overflow 32 bits."""
+    """The number, start and end of the round's period. Exact (t + 1)P would overflow 32 bits."""
     starts = jnp.asarray(period_starts(horizon, periods))
     near = jnp.clip(((round + 0.5) * (periods / horizon)).astype(jnp.int32), 0, periods - 1)
     number = jnp.minimum(near + (round >= starts[near + 1]) - (round < starts[near]), periods - 1)
@@ -33,10 +33,10 @@ def period_of(round: Array, horizon: int, periods: int) -> tuple[Array, Array, A
 
 
 def released(budgets: Array, shares: Array | int, periods: int) -> Array:
-    """The budgets of so many periods, B·n/P."""
+    """The budgets of n = `shares` periods, B·n/P."""
 
     def part(budgets: Array, shares: Array) -> Array:
-        # XLA would multiply by 1/P, and a GPU divides loosely: 41 seats over 41 periods must be 1.
+        # 41/41 must be exactly 1, but XLA would multiply by 1/P, and a GPU divides inexactly.
         wide = budgets.astype(jnp.float64)
         return wide * shares / lax.optimization_barrier(0 * wide + periods)
 

@@ -1,7 +1,7 @@
 """A hash of what a function computes, from its trace.
 
-Comments, names, the order of statements and dead code leave it as it is. Another release of JAX
-or of this package may not.
+Comments, names, the order of statements and dead code do not affect the hash. Another release of
+JAX or of this package may change it.
 """
 
 from __future__ import annotations

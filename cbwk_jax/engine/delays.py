@@ -1,4 +1,4 @@
-"""Feedback on its way to the policy, in rings as long as the longest delay."""
+"""Late feedback. It waits in ring buffers, which have a row for each round of the longest delay."""
 
 from __future__ import annotations
 
@@ -50,16 +50,16 @@ def _get(ring: Any, t: Array) -> Any:
 
 @component
 class Arrivals:
-    """For random delays, a linked list of the rounds whose outcome is due in each coming round.
+    """For random delays: for each coming round, a linked list of the rounds whose outcome is due.
 
-    `links` `[2n]` are the first of each list, and then each round's next. A round that lies n or
-    more before the list's own is from an earlier turn of the ring, and ends the list.
+    The first n `links` are the heads of the lists, and the other n give each round's successor. An
+    entry that is n or more rounds old is left from an earlier turn of the ring, and ends its list.
     """
 
     links: Array
 
     def adding(self, t: Array, due: Array) -> Arrivals:
-        """One write for both links lets either engine make it in place."""
+        """Put round t on the list of round `due`. With a single write, it happens in place."""
         n = len(self.links) // 2
         places, links = jnp.stack([due % n, n + t % n]), jnp.stack([t, self.first(due)])
         return Arrivals(self.links.at[places].set(links.astype(jnp.int32), **_IN_RANGE))
@@ -74,17 +74,17 @@ class Arrivals:
 
 @component
 class DelayBuffer:
-    """What is on its way to the policy.
+    """The feedback that has yet to reach the policy.
 
     Attributes:
-        rounds: A ring of each round's pending sample, outcome and reward estimate, whether it was
-            played, what it revealed, and with sampled rewards whether its own is to arrive.
+        rounds: A ring that holds for each round its pending sample, outcome and reward estimate,
+            whether it was played, what it revealed, and whether a sampled reward will arrive.
         arrivals: For each kind of sample that the policy takes; None if its delay is fixed.
-        cost_errors: `[n, 2, K]`, the errors of cost estimates by the round in which they come to
-            light: all of them, and those from the same period. None if costs are not late.
-        reward_correction: The errors of reward estimates that have come to light since the last
-            paid round. None if rewards are not late.
-        grades: This period's, if rewards are sampled and there are constraints.
+        cost_errors: `[n, 2, K]`, the errors of cost estimates, by the round in which the cost
+            arrives: all errors, and those from that round's period. None if costs are not late.
+        reward_correction: The summed errors of the estimates whose rewards have arrived since the
+            last paid round. None if rewards are not late.
+        grades: This period's sampled rewards, if rewards are sampled and there are constraints.
     """
 
     rounds: Any
@@ -100,7 +100,7 @@ class DelayBuffer:
 
 
 def _delays(delays: Delays, draws: Draws, horizon: int) -> dict[str, Any]:
-    """What would arrive after the horizon never does, however late it is."""
+    """This round's delay for each kind of sample. Capping it at the horizon changes no result."""
     own = {
         "reward": delays.reward.drawn(draws, "reward delay"),
         "costs": delays.cost.drawn(draws, "cost delay"),
@@ -142,7 +142,7 @@ def empty_buffer(
 
 
 def _errors_found(ring: Array, t: Array, due: Array, errors: Array) -> tuple[Array, Array]:
-    """Add this round's `errors` to the ring, and return it with those that come to light now."""
+    """Store this round's `errors` under round `due`. Return the ring, and the errors due now."""
     # Every write comes before the read, or XLA would copy the whole ring in each round.
     ring = _put(ring, t + len(ring) - 1, jnp.zeros_like(errors))
     ring = ring.at[due % len(ring)].add(errors, **_IN_RANGE)
@@ -151,7 +151,7 @@ def _errors_found(ring: Array, t: Array, due: Array, errors: Array) -> tuple[Arr
 
 @dataclass(frozen=True)
 class LateRound:
-    """A round whose outcome the policy has yet to hear. `seen` is 0 unless it was `played`."""
+    """A round whose outcome reaches the policy late. `seen` is 0 unless it was `played`."""
 
     problem: Problem
     observation: Observation
@@ -169,6 +169,7 @@ class LateRound:
     def early_feedback(
         self, buffer: DelayBuffer, costs: PendingCosts | None
     ) -> tuple[EarlyFeedback, DelayBuffer, PendingCosts | None]:
+        """The feedback for `policy.advance`, with corrected estimates for whatever is late."""
         problem, t, delay = self.problem, self.observation.round, self.delays["costs"]
         reward, cost = self.seen[0], self.seen[1:]
         is_real = self.played & (self.decision.arm < problem.spec.n_arms)
@@ -214,16 +215,15 @@ class LateRound:
                 correction += jnp.where(observed, seen[0] - estimate, 0.0)
             if grades is not None and sample.has_reward:
                 grades = replace(grades)
-                grades.add(
-                    seen[0] - estimate, sample.weight * (round >= t - rounds_counted(problem, t))
-                )
+                is_in_period = round >= t - rounds_counted(problem, t)
+                grades.add(seen[0] - estimate, sample.weight * is_in_period)
             return policy.learn(problem, state, sample), correction, grades
 
         carry = state, correction, buffer.grades
         for targets, arrivals in buffer.arrivals.items():
             delay = self.delays[targets]
             if arrivals is None:
-                # At first nothing is due. The ring then gives an unplayed round in its place.
+                # Before round `delay` nothing is due, and the ring gives an unplayed round.
                 stored = own if delay == 0 else _get(rounds, t - delay)
                 carry = learn(carry, stored, jnp.where(t < delay, t, t - delay), targets)
                 continue

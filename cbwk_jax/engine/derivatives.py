@@ -1,4 +1,4 @@
-"""Refusing a derivative that would come out as a silent 0."""
+"""Raising an error for a derivative that would otherwise be a misleading 0."""
 
 from __future__ import annotations
 

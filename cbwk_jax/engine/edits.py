@@ -1,6 +1,6 @@
 """Noticing that a user's code, or a value that it reads, has changed since JAX compiled it.
 
-JAX keys what it has compiled on a part's class and shapes, so it would go on with the old code.
+JAX caches compiled code by a part's class and shapes, so it would keep running the old code.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _LAST_SEEN: dict[Any, Any] = {}
 
 
 def has_users_code(part: Any) -> bool:
-    """Whether it holds a function, or an object whose class is not this package's."""
+    """Whether the part holds a function, or a dataclass from outside this package."""
     if isinstance(part, dict | list | tuple):
         return any(map(has_users_code, part.values() if isinstance(part, dict) else part))
     if dataclasses.is_dataclass(part) and type(part).__module__.startswith("cbwk_jax."):
@@ -47,7 +47,7 @@ def recompile_if_changed(key: Any, now: Any) -> None:
 
 
 def _may_be_stale(jaxpr: Any) -> bool:
-    """JAX keeps the traces of a user's jitted helpers and loop bodies too."""
+    """Whether the trace includes a user's jitted helper or loop body, which JAX caches too."""
     return any(
         not (inner.debug_info.func_filename or __file__).startswith(_LIBRARIES)
         or _may_be_stale(inner)
@@ -56,7 +56,7 @@ def _may_be_stale(jaxpr: Any) -> bool:
 
 
 def _notice_edits(calls: Callable[..., Any], part: Any, *others: Any) -> list[Any]:
-    """Trace `calls(part, *others)`, and return the traced values that the part closes over."""
+    """Clear JAX's caches if `calls(part, *others)` has changed. Return the tracers it captures."""
     if not has_users_code(part):
         return []
     leaves, structure = jax.tree.flatten(shapes := abstract((part, *others)))
@@ -67,9 +67,9 @@ def _notice_edits(calls: Callable[..., Any], part: Any, *others: Any) -> list[An
     try:
         fresh = jaxpr = trace()
         if _may_be_stale(jaxpr.jaxpr):
-            with set_xla_metadata(unique=uuid.uuid4().hex):  # no cache holds this context
+            with set_xla_metadata(unique=uuid.uuid4().hex):  # a new context misses every cache
                 fresh = trace()
-    except Exception:  # the run meets it again, and says more about it
+    except Exception:  # the run will raise it again, with a better message
         return []
     if not traced(jaxpr.consts, fresh.consts):
         now = program_hash(fresh)
@@ -84,7 +84,7 @@ def _env_calls(env: Environment, draws: Draws) -> Any:
     context, arm = env.context(instance, draws), jnp.int32(0)
     seen = env.observe(env.mean(instance, context, arm), arm, env.noise(draws))
     support: Any = None
-    with contextlib.suppress(ValueError):  # it has none
+    with contextlib.suppress(ValueError):  # the env defines no support
         support = env.support(instance)
     shown = env.features(instance, context), env.means(instance, context), env.row(context)
     available = env.available_arms(instance, context) if env.spec.restricts_arms else None

@@ -18,7 +18,7 @@ from cbwk_jax.types import Environment, Oracle, Policy
 
 @partial(jax.jit, static_argnums=2)
 def _has_free_gain(env: Environment, is_empty: Array, horizon: int) -> Array:
-    """Whether a sample of rounds has an arm that earns, and uses none of these resources."""
+    """Whether, in a sample of rounds, some arm earns a reward and uses no empty resource."""
 
     def has_one(means: Array, draws: Draws) -> Array:
         return ((means[0] > 0) & ((means[1:] <= 0) | ~is_empty[:, None]).all(axis=0)).any()
@@ -31,7 +31,7 @@ def _learns_costs(policy: Policy) -> bool:
 
 
 def check_empty_budgets(job: Job, policies: list[Policy], stop: str) -> None:
-    """Bids are known, and a new period would let a learner go on."""
+    """Auctions are exempt since bids are known, and periods since each one resumes the run."""
     is_final = stop in ("strict", "paper") and not job.periods and not job.env.spec.auction
     if not is_final or not any(map(_learns_costs, policies)) or checks.traced(job.env, job.budgets):
         return

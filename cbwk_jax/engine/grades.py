@@ -1,4 +1,4 @@
-"""What the rewards that have come say of those that have not, if chance picks which ones come."""
+"""Estimating a period's total reward when only a random sample of the rewards arrives."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from cbwk_jax.types import Constraints
 @jax.tree_util.register_dataclass
 @dataclass(slots=True)
 class Grades:
-    """Of the n rewards that a period has `asked` for, g are `graded`.
+    """A period has `asked` for n rewards, of which g have arrived and so are `graded`.
 
     Like `PendingCosts`, it holds arrays or plain numbers, and its methods change it in place.
 
     Attributes:
         errors: Σe, for the errors e of the graded rewards' estimates. `squares` is Σe².
-        told: How much of the `unheard_error` the policy has been told.
+        told: How much of the `unheard_error` has been added to the policy's feedback so far.
     """
 
     asked: Any = 0
@@ -44,20 +44,23 @@ class Grades:
 
     @property
     def unheard_error(self) -> Any:
-        """(n − g) ē: what the other rewards are expected to add to their estimates."""
+        """(n − g) ē: by how much the ungraded rewards are expected to exceed their estimates."""
         return self._ungraded_per_graded * self.errors
 
     def standard_error(self, scale: Any) -> Any:
-        """s √(n (n − g)/g), of the period's total reward.
+        """The standard error of the period's total reward, s √(n (n − g)/g).
 
-        A few equal grades look like no noise, so s² also counts one error of half the `scale`.
+        A few equal grades would suggest no noise, so s² also counts one error of half the `scale`.
         """
         graded = self.graded + (self.graded == 0)
         variance = (abs(self.squares - self.errors**2 / graded) + scale**2 / 4) / graded
         return (variance * self.asked * self._ungraded_per_graded) ** 0.5
 
     def tell(self, is_played: Any = True) -> Any:
-        """The share g/n of what is still untold. All at once, a first grade would count n times."""
+        """The correction to add to this round's feedback: g/n of the untold `unheard_error`.
+
+        If all of it were added at once, the first grade would count n times.
+        """
         share = self.graded / (self.asked + (self.asked == 0))
         part = is_played * share * (self.unheard_error - self.told)
         self.told += part

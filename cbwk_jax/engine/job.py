@@ -25,11 +25,11 @@ from cbwk_jax.types import Environment, EnvironmentWrapper, Policy, Problem, Spe
 
 @component
 class Constrained(EnvironmentWrapper):
-    """Its spec has the run's constraints."""
+    """An environment whose spec has been given the run's constraints."""
 
 
 def as_given(env: Environment) -> Environment:
-    """Without what a job has added to its spec."""
+    """The user's environment, without the wrappers that `checked_job` added."""
     return as_given(env.env) if isinstance(env, Constrained | Measured) else env
 
 
@@ -56,14 +56,14 @@ class Job:
 
     @property
     def problem(self) -> Problem:
-        """With budgets of 1, for checks that go by shapes."""
+        """The problem with budgets of 1, for checks that depend only on shapes."""
         budgets: Any = np.ones(self.env.spec.n_resources, self.budgets.dtype)
         return self.rules("never").problem(self.env, budgets)
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The static side of a run. With `stacked`, each policy leaf has a leading axis of variants."""
+    """A run's static settings. With `stacked`, each policy leaf has a leading axis of variants."""
 
     horizon: int
     stop: str
@@ -74,23 +74,23 @@ class Rules:
 
     def problem(self, env: Environment, budgets: Array) -> Problem:
         rules: Any = {"periods": self.periods, "carry_over": self.carry_over, "stop": self.stop}
-        spec = replace(env.spec, arm_costs=None)  # those are the true means
+        spec = replace(env.spec, arm_costs=None)  # they would reveal the true means
         return Problem(spec, budgets, self.horizon, **rules).given(budgets)
 
     def outlasts_stop(self, env: Environment) -> bool:
-        """A trace has the contexts of unpaid rounds, and constraints count those rounds too."""
+        """Whether rounds after the stop must be played: traces and constraints cover them too."""
         return self.trace or env.spec.constraints is not None
 
 
 def _is_list_of_budgets(series: Any, spec: Spec) -> bool:
-    """A Series may name its budgets in place of the resources, as in small and large."""
+    """Whether a Series is labelled by budget, such as small and large, and not by resource."""
     keys, k = list(series.keys()), spec.n_resources
     could_be_resources = len(keys) == k > 1 and all(isinstance(key, str) for key in keys)
     return not could_be_resources and not set(map(str, keys)) & set(spec.resource_names or ())
 
 
 def budgets_by_name(budgets: Any, spec: Spec) -> Any:
-    """Budgets that are labelled by resource as rows in the spec's order, and others as they are."""
+    """Put budgets that are labelled by resource in the spec's order. Others are unchanged."""
     resources = spec.resource_names, spec.n_resources
     if isinstance(budgets, list | tuple):
         return [by_resource("budgets", row, *resources) for row in budgets]
@@ -106,7 +106,7 @@ def budgets_by_name(budgets: Any, spec: Spec) -> Any:
 
 
 def checked_budgets(budgets: Any, spec: Spec) -> Any:
-    """`[n, K]`."""
+    """The n budgets of a job, as `[n, K]`."""
     amounts, k = checks.amounts("budgets", budgets_by_name(budgets, spec)), spec.n_resources
     if amounts.ndim not in (1, 2) or amounts.shape[1:] not in ((), (k,)) or not amounts.size:
         raise ValueError(
@@ -117,7 +117,7 @@ def checked_budgets(budgets: Any, spec: Spec) -> Any:
 
 
 def one_budget(budgets: Any, spec: Spec) -> list[Any]:
-    """`[K]`, for one run. They stay in float64, so that an agent can count exactly."""
+    """The budgets `[K]` of one run. They stay in float64, so that an agent can count exactly."""
     budgets = by_resource("budgets", budgets, spec.resource_names, spec.n_resources)
     shape = checks.amounts("budgets", budgets).shape
     if shape not in ((spec.n_resources,), ()):
@@ -133,7 +133,7 @@ def one_budget(budgets: Any, spec: Spec) -> list[Any]:
 def checked_problem(
     spec: Any, horizon: Any, budgets: Any, periods: Any = None, carry_over: Any = False
 ) -> Problem:
-    """What a run, an agent and an evaluation all need. Its budgets are still stacked, `[n, K]`."""
+    """Check the arguments that runs, agents and evaluations share. The budgets are `[n, K]`."""
     amounts = checked_budgets(budgets, checks.kind("spec", spec, Spec, "env.spec"))
     horizon = checks.count("horizon", horizon)
     most = min(horizon, MOST_PERIODS)
@@ -171,7 +171,7 @@ def checked_job(
 
 
 def check_policy(name: str, policy: Any, problem: Problem, *, has_means: bool = True) -> None:
-    """Real traffic and logs do not have the true means."""
+    """Raise if the policy cannot play the problem. Real traffic and logs have no true means."""
     checks.kind(name, policy, Policy, "policies.aupd(oracles.ridge())")
     if policy.sees_means and not has_means:
         raise ValueError(f"{name} sees true means, which only a simulation has; drop oracles.exact")
@@ -184,14 +184,14 @@ def check_policy(name: str, policy: Any, problem: Problem, *, has_means: bool = 
 
 
 def bytes_per_trial(job: Job, policy: Policy) -> int:
-    """What one trial touches in a round: its state, instance, late feedback and estimates."""
+    """The bytes that one trial touches in a round: state, instance, late feedback and estimates."""
     spec = job.env.spec
     scratch = 4 * spec.n_actions * (2 * spec.n_features + 4 * (1 + spec.n_resources))
     return n_bytes(_carried.eval_shape(job.env, policy, job.horizon)) + scratch
 
 
 def recorded_size(job: Job, policy: Policy) -> int:
-    """How many numbers the policy names to be recorded."""
+    """How many numbers the policy's `recorded` returns. Built-in policies return none."""
     if not has_users_code(policy):
         return 0
     recorded = _carried.eval_shape(job.env, policy, job.horizon)[0]

@@ -16,9 +16,12 @@ STOPS = ("strict", "paper", "never", "skip")
 
 @component
 class Ledger:
-    """`sums` holds mean reward, then observed costs, then (equation 8 only) mean costs.
+    """The totals of the paid rounds.
 
-    Only a run that skips has a `debt`: what a noisy cost came to beyond the budget.
+    Attributes:
+        sums: The mean reward, the observed costs and, under `stop="paper"`, the mean costs.
+        live: False once the run has stopped. `finite` is False if an invalid round stopped it.
+        debt: Under `stop="skip"`, the amount by which noisy costs have exceeded the budget.
     """
 
     sums: Sum
@@ -64,11 +67,12 @@ def _stopping(
 
 
 def _skipping(ledger: Ledger, mean: Array, seen: Array, budgets: Array) -> tuple[Ledger, Array]:
-    """An arm is skipped if its mean cost does not fit, so no policy can keep only cheap draws.
+    """Book a round under `stop="skip"`.
 
-    If the mean fits and the draw does not, the round earns nothing and takes what is left. The rest
-    is a debt that later income repays first. A resource that is gone charges the mean, which is
-    then at most 0, so that free arms go on.
+    The round is skipped if its mean cost does not fit. Testing the observed cost instead would let
+    a policy keep only the cheap draws. If the mean fits and the observed cost does not, the round
+    earns nothing and takes what is left. The excess is a debt, which negative costs repay first. An
+    empty resource is charged the mean, which is then at most 0, so free arms can still be played.
     """
     assert ledger.debt is not None
     spent = ledger.sums.value[1:]
@@ -97,7 +101,7 @@ def settle(
 ) -> tuple[Ledger, Array]:
     """Book one round, if the trial is live and the round `is_valid`. Also return its cost `[K]`.
 
-    An `idle` round changes nothing.
+    An invalid round flags the trial. An `idle` one, which has no available arm, changes nothing.
     """
     if stop == "skip":
         booked, cost = _skipping(ledger, mean, seen, budgets)
@@ -114,7 +118,7 @@ def settle(
 def add_to_totals(
     ledger: Ledger, before: Ledger, after: Ledger, mean: Array, cost: Array
 ) -> Ledger:
-    """The trial's ledger, once a round has taken its period's from `before` to `after`."""
+    """Add a round to the trial's ledger, given its period's ledger `before` and `after` it."""
     paid = after.rounds > before.rounds
     sums = ledger.sums + jnp.append(jnp.where(paid, mean[0], 0.0), cost)
     is_valid = after.finite & ~any_of(~jnp.isfinite(sums.value))
@@ -123,13 +127,13 @@ def add_to_totals(
 
 
 def held_to(ledger: Ledger, budgets: Array) -> Ledger:
-    """Cap the totals, since periods that each spend their exact share may round up in sum."""
+    """Cap the spending, since rounding can make the periods' shares sum to more than the budget."""
     value = jnp.minimum(ledger.sums.value, jnp.append(jnp.inf, budgets))
     return replace(ledger, sums=replace(ledger.sums, value=value))
 
 
 def allowance(problem: Problem, t: Array) -> Array:
-    """The budgets that this round's ledger is held to: B/P, or with carry-over (i + 1)B/P."""
+    """The budgets that apply in round t: B/P, or with carry-over (i + 1)B/P in period i."""
     if problem.periods is None:
         return problem.limits
     number = period_of(t, problem.horizon, problem.periods)[0]
@@ -137,13 +141,13 @@ def allowance(problem: Problem, t: Array) -> Array:
 
 
 def cleared(spent: Sum, problem: Problem, begins: Array) -> Sum:
-    """Spending counts from the period's start, unless what is left carries over."""
+    """Reset a sum to 0 if a period `begins`, unless budgets carry over."""
     zeros = jnp.zeros_like(spent.value)
     return spent if problem.carry_over else select(begins, Sum(zeros, zeros), spent)
 
 
 def reopened(period: Ledger, problem: Problem, t: Array, begins: Array, stop: str) -> Ledger:
-    """The ledger of round t's period. Under equation 8, overspending can use up a new period."""
+    """The ledger of round t's period. Under equation 8, earlier overspending can keep it closed."""
     sums, k = cleared(period.sums, problem, begins), len(problem.budgets)
     if period.debt is not None:
         period = replace(period, debt=jnp.where(begins, 0.0, period.debt))

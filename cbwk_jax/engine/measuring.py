@@ -1,4 +1,4 @@
-"""What a sample of an environment's rounds shows, such as the `Scaling` of one that states none."""
+"""Sampling an environment's rounds, to measure its features' `Scaling` or to test its means."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _PROBES = 1024
 
 @component
 class Measured(EnvironmentWrapper):
-    """Its spec has the scaling that `env`'s lacks."""
+    """An environment whose spec has been given a measured `scaling`."""
 
 
 @partial(jax.jit, static_argnums=1)
 def _sample(env: Environment, horizon: int) -> Array:
-    """`[X, A, d]`, from rounds all over the horizon. They are the same for every seed and batch."""
+    """Features `[X, A, d]` from all over the horizon, the same for every seed and batch."""
     shape = env.spec.n_arms, env.spec.n_features
     n = int(np.clip(_MOST_NUMBERS // (_TRIALS * np.prod(shape)), 1, _ROUNDS))
 
@@ -48,7 +48,7 @@ def _sample(env: Environment, horizon: int) -> Array:
 
 
 def in_any_round(test: Callable[[Array, Draws], Array], env: Environment, horizon: int) -> Array:
-    """Whether it holds of the means `[1 + K, A]` and draws of a round, in one of many trials."""
+    """Whether `test(means, draws)` holds in any of many sampled rounds. Means are `[1 + K, A]`."""
 
     def in_trial(trial: Array) -> Array:
         draws = Draws.for_trial(0, trial)

@@ -26,7 +26,7 @@ def curve_rounds(horizon: int) -> np.ndarray:
 
 @component
 class Curve:
-    """Running totals at the rounds in `round` `[point]`. They stand still once a trial stops.
+    """Running totals at the rounds in `round` `[point]`. They are constant after a stop.
 
     Attributes:
         reward: `[budget, trial, point]`.
@@ -35,7 +35,7 @@ class Curve:
         recorded: The values that the policy's `recorded` names, each `[budget, trial, point, ...]`;
             None if it names none.
         violation: `[budget, trial, point, C]`, as if the run ended there; None without constraints.
-            It goes on after a stop, since rounds that are not played count too.
+            It keeps changing after a stop, since rounds that are not played count too.
     """
 
     round: Array
@@ -56,12 +56,12 @@ class Trace:
     Attributes:
         context: The row of the table, or -1 where there is none. Drawn in unpaid rounds too.
         action: The arm, or -1 in an unpaid round. The null arm is the last.
-        reward_seen: Observed, with noise, like `cost_seen` `[..., K]`.
+        reward_seen: The observed reward, with noise, like `cost_seen` `[..., K]`.
         reward_mean: The true mean, like `cost_mean` `[..., K]`.
         reward_estimate: What the decision used, like `cost_estimate` `[..., K]`, in your units.
         queue: `[..., K]`, or with constraints `[..., K + C]`, after the round.
-        probability: With which the action was chosen.
-        available: `[..., arm]` booleans, or None in a world where all arms always are.
+        probability: The probability with which the policy chose the action.
+        available: `[..., arm]` booleans, or None if all arms are always available.
         recorded: The values that the policy's `recorded` names, after the round; or None.
     """
 
@@ -95,7 +95,7 @@ class Totals:
 class Outcome:
     """What either engine gives for each run, as in `Trials`.
 
-    `by_scan` says that the scan stood in for the kernel, as in an exported function.
+    `by_scan` is True where the scan ran in place of the kernel, as in an exported function.
     """
 
     curve: Totals
@@ -133,7 +133,7 @@ class Trials:
         curve: See `Curve`.
         trace: See `Trace`; None unless asked for.
         budgets: `[budget, K]`.
-        queue_law: What the policy promises of its queue at each budget, if anything.
+        queue_law: The recursion that the policy's queue follows at each budget, if it states one.
         engine: `"kernel"` or `"scan"`: the one that ran.
         scales: `[1 + K]`, the units of reward and of each cost that defaults are stated in.
         feature_scales: `[d]`, what oracles divide the features by; for blocks, one block's.
@@ -172,7 +172,7 @@ class Trials:
         return (self.violation == 0).sum(axis=-2) / self.finite.sum(axis=-1, keepdims=True)
 
     def __post_init__(self) -> None:
-        """Only running a jitted function shows whether it was exported or differentiated."""
+        """Correct `engine`, since only running a jitted function shows if the scan stood in."""
         flag = self._scan_stood_in if self.engine == "kernel" else None
         if isinstance(flag, Array) and not traced(flag) and np.asarray(flag).any():
             object.__setattr__(self, "engine", "scan")
@@ -187,7 +187,7 @@ class Trials:
 
 
 def labelled(trials: Trials) -> xr.Dataset:
-    """The totals, named as a sweep names them."""
+    """The trials' totals as a dataset, with the names that a sweep uses."""
     import xarray as xr
 
     runs = ("budget", "trial")

@@ -1,4 +1,10 @@
-"""One round of one trial: environment → policy → ledger → updates → record."""
+"""One round of one trial. Every engine, and the `Simulator`, plays this same code.
+
+`play_context` is the outline: the policy observes the context and decides, the environment
+responds, and `absorb` books the outcome in the ledger and passes it to the policy. Throughout,
+`mean` is the arm's true mean reward and costs, and `seen` the observed ones. A round is *paid* if
+the stopping rule accepts it.
+"""
 
 from __future__ import annotations
 
@@ -54,10 +60,13 @@ class TrialInputs:
 class TrialState:
     """What changes in a trial.
 
-    After the stop `state` runs on unread, since freezing it would copy it every round, while
-    `queue`, `prices` and `recorded` keep their last paid values. With periods, the stopping rule
-    applies to the ledger of the `period`. `pending_costs` and `delayed` are for late feedback, and
-    the `tally` is for constraints.
+    Attributes:
+        state: The policy's state. Freezing it at the stop would copy it in every round, so it keeps
+            changing, but no result reads it.
+        queue: As of the last paid round, like `prices` and `recorded`.
+        period: With periods, the current period's ledger, to which the stopping rule applies.
+        delayed: Feedback that has yet to arrive. `pending_costs` is the spending known so far.
+        tally: The running totals of the constraints, if there are any.
     """
 
     state: State
@@ -73,7 +82,7 @@ class TrialState:
 
 
 def _reports(policy: Policy, problem: Problem, state: State) -> tuple[Array, Array, Any]:
-    """The policy's queue, its prices, and the values that it names."""
+    """The policy's queue, its prices, and its `recorded` values."""
     queue, prices = policy.queue(problem, state), policy.prices(problem, state)
     checks.shapes("prices", prices, (problem.spec.n_prices,))
     named = policy.recorded(problem, state)
@@ -84,7 +93,7 @@ def _reports(policy: Policy, problem: Problem, state: State) -> tuple[Array, Arr
 
 
 def promised_law(policy: Policy, problem: Problem) -> QueueLaw | None:
-    """A queue that waits for late outcomes does not follow its law round by round."""
+    """The policy's `QueueLaw`. None if the queue waits for late outcomes, and so cannot obey it."""
     law = policy.queue_law(problem) if policy.moves_at_once or not problem.spec.delays else None
     if law is not None and jnp.ndim(law.start):
         raise ValueError(
@@ -122,18 +131,19 @@ def in_its_period(problem: Problem, trial: TrialState, t: Array, stop: str) -> T
 
 
 def _known_costs(problem: Problem, trial: TrialState) -> Array:
+    """The period's spending as the policy knows it, with estimates for late costs."""
     if trial.pending_costs:
         return trial.pending_costs.spent.value
     return (trial.period or trial.ledger).spent(len(problem.budgets))
 
 
 def remaining(problem: Problem, trial: TrialState, t: Array) -> Array:
-    """As far as the policy can know."""
+    """The budgets left before round t, as far as the policy can know."""
     return allowance(problem, t) - _known_costs(problem, trial)
 
 
 def slack(problem: Problem, trial: TrialState, t: Array) -> Array | None:
-    """Likewise."""
+    """The constraints' slack before round t, as far as the policy can know."""
     if trial.tally is None:
         return None
     grades = trial.delayed.grades if trial.delayed else None
@@ -174,7 +184,7 @@ def respond(
 
 
 def _reveal(env: Environment, instance: State, context: State, noise: State, arm: Array) -> Any:
-    """None in a world that reveals nothing, and zeros for the null arm."""
+    """The result of `env.reveal`: zeros for the null arm, and None if the env reveals nothing."""
     if not (spec := env.spec).n_revealed:
         return None
     revealed = env.reveal(instance, context, jnp.clip(arm, 0, spec.n_arms - 1), noise)
@@ -191,9 +201,9 @@ def _book(
     seen: Array,
     stop: str,
 ) -> tuple[Ledger, Ledger | None, Array]:
-    """The trial's ledger after this round, the period's, and what the round cost."""
+    """Apply the stopping rule. Return the trial's ledger, the period's, and the cost paid."""
     arm, n_actions = jnp.asarray(decision.arm, jnp.int32), problem.spec.n_actions
-    # One sum stands for several checks: it is finite only if every term is.
+    # One check covers all these values, since a sum is finite only if every term is.
     prices = trial.prices.sum() if trial.tally else trial.prices
     probe = seen[0] + decision.reward_estimate + decision.cost_estimate + prices
     is_valid, idle = (arm >= 0) & (arm < n_actions) & ~any_of(~jnp.isfinite(probe)), None
@@ -210,7 +220,7 @@ def _book(
 
 
 def _refusal(trial: TrialState, observation: Observation, seen: Array, paid: Array) -> Refusal:
-    """A period that is over, and a round with no arm to play, ask for nothing."""
+    """An unpaid round is no refusal if its period had already stopped, or no arm was available."""
     occurred = (trial.period or trial.ledger).live & ~paid
     if observation.available is not None:
         occurred &= observation.available.any()
@@ -229,7 +239,7 @@ def absorb(
     stop: str,
     revealed: Array | None = None,
 ) -> tuple[TrialState, Array, Array]:
-    """Book a round and tell the policy. Also return whether the round was paid, and its cost."""
+    """Book a round and update the policy. Return the trial, whether it paid, and the cost."""
     ledger, period, cost = _book(problem, trial, observation, decision, mean, seen, stop)
     paid, arm = ledger.rounds > trial.ledger.rounds, jnp.asarray(decision.arm, jnp.int32)
     refusal = _refusal(trial, observation, seen, paid) if problem.may_refuse else None
@@ -243,7 +253,7 @@ def absorb(
         feedback, buffer, costs = late.early_feedback(buffer, costs)
         state, pending = take_outcome(*round, replace(feedback, refusal=refusal), is_observed=False)
         state, buffer = late.deliver(policy, state, buffer, pending)
-        if costs and stop == "skip":  # what an overdraft took is known at once
+        if costs and stop == "skip":  # an overdraft's cost is known at once, despite the delay
             costs.add(jnp.where(paid, 0.0, cost))
     else:
         may_skip = stop == "skip" or problem.periods or observation.available is not None
@@ -279,6 +289,7 @@ def play_context(
     rules: Rules,
     context: State,
 ) -> tuple[TrialState, Trace]:
+    """Play round t in this context. Return the trial after it, and the round's row of the trace."""
     problem, instance = rules.problem(env, inputs.budgets), inputs.instance
     draws, trial = inputs.draws.at(t), in_its_period(problem, trial, t, rules.stop)
     noise = env.noise(draws)

@@ -18,12 +18,12 @@ from cbwk_jax.engine.results import Totals, curve_rounds
 from cbwk_jax.engine.round import TrialState, in_its_period, remaining, slack
 from cbwk_jax.types import Budget, Policy, Problem, State
 
-# Larger leaves are histories of values that were checked as they came in.
+# Larger leaves are not searched for NaN: they are histories, whose values were checked on arrival.
 _LARGEST_CHECKED_LEAF = 4096
 
 
 class Schedule(NamedTuple):
-    """The numbers of rounds after which a point is recorded, the policy pauses, or either."""
+    """Numbers of rounds: the curve's `points`, `pauses` to refit or replan, and their union."""
 
     points: np.ndarray
     pauses: tuple[int, ...]
@@ -64,14 +64,14 @@ def between_rounds(
 
 
 def with_settled_types(first: TrialState, later: TrialState) -> TrialState:
-    """As in a scan, a plain number in the first state takes the type that a round gives it."""
+    """Give each Python number in the `first` state its dtype after a round, as `lax.scan` does."""
     return jax.tree.map(
         lambda a, b: jnp.asarray(a, b.dtype) if jax.typeof(a).weak_type else a, first, later
     )
 
 
 def flag_nan_state(trial: TrialState, due: Array | bool = True) -> TrialState:
-    """Catch a NaN that a policy hides from the round's own checks, as `argmax` does."""
+    """Flag a trial whose state holds a NaN. `argmax` can hide one from the round's own checks."""
     is_valid = jnp.isfinite(trial.queue + trial.prices).all()
     for leaf in jax.tree.leaves(trial.state):
         if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size <= _LARGEST_CHECKED_LEAF:

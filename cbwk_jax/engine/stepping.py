@@ -38,7 +38,7 @@ from cbwk_jax.types import (
 
 @component
 class _Given(Policy):
-    """It plays the arm that the caller chose, so that a step is the engines' own round."""
+    """A policy that plays the caller's arm, so that `step` can use the engines' own round."""
 
     arm: Array
     sees_means: bool = static(default=False)
@@ -57,7 +57,7 @@ class _Given(Policy):
 
 @component
 class SimulatorState:
-    """Where a trial stands.
+    """The state of a trial between two steps.
 
     Attributes:
         round: The round that the next `step` plays.
@@ -97,7 +97,7 @@ class Simulator:
 
     @property
     def problem(self) -> Problem:
-        """To give to a policy's methods."""
+        """The `Problem` to pass to a policy's methods."""
         return self.rules.problem(self.env, self.budgets)
 
     def _observe(self, state: SimulatorState) -> Observation:

@@ -1,4 +1,7 @@
-"""The policy's side of a round. Both engines, the agent and the replay of logs all call these."""
+"""The calls that a round makes to the policy: show it an observation, then give it the outcome.
+
+The simulator, the agent and the replay of logs share them, so a policy acts alike in all three.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,10 @@ def build_observation(
     row: Array | None = None,
     slack: Array | None = None,
 ) -> Observation:
-    """What this policy may see. A shared context's `features` may be one row, and `available` may
-    leave out the null arm."""
+    """The observation, with `means` and `row` only for a policy that asks for them.
+
+    A shared context's `features` may be a single row, and `available` may leave out the null arm.
+    """
     if available is not None and len(available) < spec.n_actions:
         available = jnp.append(available, True)
     return Observation(
@@ -60,8 +65,10 @@ def take_outcome(
     *,
     is_observed: bool,
 ) -> tuple[State, PendingSample]:
-    """End a round. Unless the feedback `is_observed`, the caller later completes the sample and
-    gives it to `policy.learn`."""
+    """End a round: call `policy.advance`, and `policy.learn` too if the outcome `is_observed`.
+
+    Otherwise the caller passes the pending sample to `policy.learn` once the outcome arrives.
+    """
     state, memo = policy.advance(problem, state, observation, decision, feedback)
     pending = PendingSample.of(problem.spec, observation, decision.arm, memo)
     if is_observed:
@@ -76,7 +83,7 @@ def sample_targets(policy: Policy, problem: Problem) -> tuple[str, ...]:
 
 
 def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws, learns: bool) -> Any:
-    """A round on zeros, to trace: the decision, the next state and the pending sample."""
+    """Play a dummy round, for tracing. Return the decision, next state and pending sample."""
     spec, zero = problem.spec, jnp.int32(0)
     observation = build_observation(
         policy,
@@ -101,12 +108,13 @@ def blank_round(policy: Policy, problem: Problem, state: State, draws: Draws, le
 class PendingCosts:
     """Spending as a policy knows it, while some costs have yet to arrive.
 
-    The engines keep it in arrays, and an agent in exact integers. Its methods change it in place,
-    which saves an agent a tenth of its time, so traced code works on a copy.
+    The simulator keeps it in arrays, and an agent in exact integers. The methods change it in
+    place, which saves an agent a tenth of its time, so traced code must work on a copy.
 
     Attributes:
-        spent: The period's costs, with its estimate in place of each that is late.
-        correction: The errors of estimates that have come to light since the last paid round.
+        spent: The period's costs, in which each late one counts as its estimate.
+        correction: The summed errors of the estimates whose costs arrived since the last paid
+            round.
     """
 
     spent: Any = 0
@@ -116,12 +124,12 @@ class PendingCosts:
         self.spent += estimate
 
     def correct(self, error: Any, error_in_period: Any) -> None:
-        """A cost arrived. One from an earlier period does not count against this one."""
+        """Replace an estimate by its cost. An earlier period's error leaves `spent` unchanged."""
         self.spent += error_in_period
         self.correction += error
 
     def charge(self, estimate: Any, skipped: Any = False) -> Any:
-        """What the policy is told that this round cost. A skipped one leaves the correction."""
+        """The cost to tell the policy. It uses up the correction, unless the round is `skipped`."""
         told = estimate + self.correction
         self.correction *= skipped
         return told

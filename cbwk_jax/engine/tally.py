@@ -1,4 +1,4 @@
-"""The running account of a trial's constraints. They count what was observed, as budgets do."""
+"""The running totals of a trial's constraints. Like budgets, they count observed outcomes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cbwk_jax.types import Problem, component
 
 
 def rounds_counted(problem: Problem, t: Array) -> Array:
-    """Before round t. They count from the period's start, unless what is left carries over."""
+    """The rounds that constraints count before round t: the period's, or with carry-over all."""
     if problem.periods is None or problem.carry_over:
         return t
     return t - period_of(t, problem.horizon, problem.periods)[1]
@@ -23,12 +23,12 @@ def rounds_counted(problem: Problem, t: Array) -> Array:
 
 @component
 class Tally:
-    """The ledger holds the costs, so this needs only the rewards.
+    """What constraints need besides the costs, which the ledger holds.
 
     Attributes:
-        rewards: `[2]`, the period's: as observed, and as the policy has been told them.
+        rewards: `[2]`, the period's total reward as observed, and as reported to the policy.
         earlier: `[C]`, the `violation` when this period began.
-        violation: `[C]`, so far. Those of the periods add up; with carry-over the worst counts.
+        violation: `[C]`, the sum of the periods' violations so far, or with carry-over the worst.
     """
 
     rewards: Sum
@@ -54,7 +54,7 @@ class Tally:
         return sure_slack(constraints, known, rounds, grades.standard_error(problem.spec.scales[0]))
 
     def after(self, problem: Problem, t: Array, rewards: Array, costs: Array) -> Tally:
-        """Once round t has brought these `rewards`, and the period's `costs` have come to these."""
+        """The tally after round t, given the round's `rewards` and the period's total `costs`."""
         assert problem.spec.constraints
         sums, rounds = self.rewards + rewards, rounds_counted(problem, t) + 1
         own = problem.spec.constraints.violation(jnp.append(sums.value[0], costs), rounds)

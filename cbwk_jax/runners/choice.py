@@ -1,4 +1,4 @@
-"""Which engine plays a job, and playing it there."""
+"""Choosing the engine for a job, and playing the job on it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _T = TypeVar("_T")
 def try_kernel(
     engine: str, devices: Sequence[Any], inputs: Any, make: Callable[[], _T]
 ) -> _T | None:
-    """What `make` compiles, or None for the scan. `"kernel"` raises ValueError instead."""
+    """The result of `make`, or None if the scan is to play. `"kernel"` raises instead of None."""
     if checks.choice("engine", engine, ENGINES) == "scan":
         return None
     if placing.is_debugging() and engine == "auto":
@@ -62,9 +62,9 @@ def try_kernel(
 
 @dataclass(frozen=True)
 class Runner:
-    """A policy, or a stack of its variants, on an engine.
+    """A policy, or a stack of its variants, with the engine that was chosen for it.
 
-    `stages` are the kernel for a CPU. Without them XLA drives the devices, in this `config`.
+    `stages` holds the CPU's kernel. If it is None, XLA drives the devices as `config` says.
     """
 
     policy: Policy
@@ -86,7 +86,7 @@ class Runner:
         """The job's first `n_wanted` trials, as `[variant, budget, trial, ...]`."""
         if self.stages is None:
             return self.play_condensed(job, n_wanted)[0]
-        # XLA may wait for ever if another thread calls it while it is calling us.
+        # XLA may deadlock if another thread calls it during one of its callbacks.
         is_alone = self.stages.calls_xla and is_tracing(job, self.policy)
         n_threads = 0 if is_alone else threads_for(self.bytes_per_trial)
         shape = self.n_variants, len(job.budgets), n_wanted
@@ -105,7 +105,7 @@ class Runner:
         return Work(by_kernel, by_scan, results)((job, self.policy))
 
     def play_condensed(self, job: Job, n_wanted: int, *condensing: Any) -> tuple[Any, Any]:
-        """Play through XLA, with the `condense` and `given` of `blocks.simulate`, if any."""
+        """`blocks.simulate`, with its `condense` and `given`. It never uses the CPU's kernel."""
         how = self.rules, self.config, self.devices
         return blocks.simulate(job, self.policy, n_wanted, *how, *condensing)
 
@@ -156,7 +156,7 @@ def choose_runner(
             return _on_gpu_kernel(runner, Segment.of(run, rules), engine, job, runs_at_once)
         stages = Stages.of(run, rules)
         if engine == "auto" and stages.calls_xla and is_tracing(job, policy):
-            return None  # it would have one thread
+            return None  # the kernel would be limited to one thread
         verify(stages, job, policy, chunks.lanes_for(stages, n_runs, threads_for(n_bytes)))
         return replace(runner, stages=stages)
 

@@ -1,4 +1,4 @@
-"""The compiler's options for the engine's own programs. They change no global setting."""
+"""XLA's options for this package's own programs. They change no global setting."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _FOR_TINY_PRODUCTS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_multi_thread_eigen": False,
 }
-# Timing would pick other kernels in another process. Without timing, Triton has no kernel for
-# the smallest products, and cuBLAS has one for all.
+# Autotuning picks kernels by timing, so results would differ between processes. Without it, Triton
+# has no kernel for the smallest products, so cuBLAS does them all.
 _FOR_THE_SAME_BITS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
@@ -32,12 +32,12 @@ def compiler_options(device: Any) -> dict[str, Any] | None:
 
 @functools.cache
 def quick_options() -> dict[str, Any] | None:
-    """For a program that is run only a few times."""
+    """Options that compile quickly, for a program that runs only a few times."""
     return _known({"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False})
 
 
 def _known(options: dict[str, Any]) -> dict[str, Any] | None:
-    """XLA renames options. That may cost what one gave, but not the others or the run."""
+    """The options that this XLA accepts. It renames them at times, which must not fail a run."""
     nothing, known = jax.jit(lambda: 0).lower(), {}
     for name, value in options.items():
         with contextlib.suppress(jax.errors.JaxRuntimeError):

@@ -18,10 +18,10 @@ from cbwk_jax.runners.compiler_options import compiler_options
 from cbwk_jax.runners.host import in_threads, is_tracing
 
 _AXIS = "trials"
-# The bytes that a block should touch on a CPU, and its fewest and most trials on each device.
-# cuBLAS may refuse a batch of 2¹⁶.
+# The bytes that a block should touch on a CPU, and a block's fewest and most trials on a CPU and on
+# a GPU. cuBLAS may refuse a batch of 2¹⁶.
 CORE_CACHE, _CPU_BLOCK, _GPU_BLOCK = 2**20, (8, 128), (1, 2**15)
-_UNREPORTED_CARD = 2**34
+_UNREPORTED_CARD = 2**34  # bytes assumed for a GPU that does not report its memory
 
 
 def use_all_cores() -> int:
@@ -70,9 +70,9 @@ def _power_of_two(n: int) -> int:
 
 
 def card_room(devices: Sequence[Any]) -> int:
-    """A quarter of the least free memory, rounded down so that few changes in it compile anew.
+    """A quarter of the fullest GPU's free bytes, rounded down so that recompiling is rare.
 
-    Processes must agree on it, so across them it leaves out what is in use.
+    All processes must get the same number, so with several it ignores the memory in use.
     """
     reports = (device_memory(d) for d in devices if d.process_index == jax.process_index())
     free = (report[not spans_processes(devices)] for report in reports if report)
@@ -113,7 +113,7 @@ def spread(
 
 
 def _in_threads(inputs: Any, shares: list[np.ndarray], work: Any, options: Any, cpu: Any) -> Any:
-    """A CPU device runs one thread's programs in turn, and those of several threads at once."""
+    """One thread for each share. A CPU device runs the programs of different threads at once."""
     (inputs, placed), x64 = _replicate((inputs, shares), [cpu]), jax.enable_x64.value
     compiled = _jitted(cpu).lower(inputs, placed[0], work, options, (cpu,)).compile()
     results = [None] * len(shares)

@@ -1,4 +1,4 @@
-"""Calling work on the host from anywhere, the user's own `jit` and `vmap` included."""
+"""Running work on the host: on threads, across processes, and from a user's `jit` or `vmap`."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ from cbwk_jax.core.keys import keys_as_words, words_as_keys
 def in_threads(
     worker: Callable[[threading.Event], Callable[[Any], None]], tasks: Sequence[Any], n_threads: int
 ) -> None:
-    """Each thread calls `worker(cancelled)` once, and gives tasks to the function that it gets.
+    """Share out the tasks. Each thread calls `worker(cancelled)` once, and the result on each task.
 
-    The caller only waits, so Ctrl-C reaches it at once; long tasks should then stop too.
-    With no threads, the caller does the work.
+    The caller only waits, so Ctrl-C reaches it at once. It then sets `cancelled`, which long tasks
+    should check. With `n_threads` = 0, the caller does the work itself.
     """
     cancelled, waiting = threading.Event(), collections.deque(tasks)
 
@@ -68,19 +68,19 @@ def across_processes(
 
 
 def is_tracing(*values: Any) -> bool:
-    """Under a caller's jit even a constant comes back traced."""
+    """Whether a value is traced, or a caller's `jit` is active, which traces even a constant."""
     return traced(values, jax.device_put(np.int32(0)))
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """One function of a pytree, in two forms.
+    """A function of a pytree, with one implementation on the host and one in JAX.
 
     Attributes:
-        on_host: Takes NumPy leaves that lead with an axis for each of a caller's `vmap`s, of
-            size 1 where the leaf is not mapped. It also takes the sizes of those `vmap`s.
-        in_jax: Takes no batch. It serves for derivatives, for export and for other devices.
-        results: The shapes that `in_jax` gives.
+        on_host: Takes NumPy leaves and the sizes of the caller's `vmap`s. Each leaf has a leading
+            axis for each `vmap`, of size 1 where the leaf is not mapped.
+        in_jax: Takes unbatched leaves. It is used for derivatives, for export and on other devices.
+        results: The shapes that `in_jax` returns.
     """
 
     on_host: Callable[[Any, tuple[int, ...]], Any]
@@ -90,9 +90,8 @@ class Work:
     def __call__(self, inputs: Any) -> Any:
         inputs = keys_as_words(inputs)
         if not is_tracing(inputs):
-            return self.on_host(
-                jax.tree.map(lambda x: np.asarray(x, jnp.result_type(x)), inputs), ()
-            )
+            arrays = jax.tree.map(lambda x: np.asarray(x, jnp.result_type(x)), inputs)
+            return self.on_host(arrays, ())
         leaves, tree = jax.tree.flatten(inputs)
         made = _work_p.bind(*map(jnp.asarray, leaves), work=self, tree=tree, batch=())
         return jax.tree.unflatten(jax.tree.structure(self.results), made)
@@ -115,7 +114,7 @@ def _shapes(*leaves: Any, work: Work, tree: Any, batch: tuple[int, ...]) -> list
 
 
 def _called_back(*leaves: Any, **call: Any) -> list[Any]:
-    """Arrays cross as pairs of words if they are wider: XLA's thread may have float64 off."""
+    """Call the host from XLA, whose thread may have float64 off, so 64 bits pass as two words."""
     types, results = [x.dtype for x in leaves], _shapes(**call)
 
     def carrier(dtype: np.dtype) -> np.dtype:
@@ -146,7 +145,7 @@ def _lower_for_cpu(context: Any, *args: Any, **call: Any) -> Any:
 
 
 def _batched(leaves: Any, axes: Any, *, batch: tuple[int, ...], **call: Any) -> Any:
-    """A `vmap` adds runs to the one call, and so fills its lanes."""
+    """A `vmap` adds its runs to the same call, so that they fill the kernel's vector lanes."""
     pairs = list(zip(leaves, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     leaves = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]

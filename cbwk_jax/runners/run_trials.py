@@ -52,7 +52,7 @@ def run_trials(
             Series or a data frame that is labelled by resource is read by name.
         n_trials: Trials per budget. Every budget and policy meets the same draws.
         seed: From 0 to 2³² − 1.
-        first_trial: The number of the first trial; draws depend on it and not on the batch.
+        first_trial: The first trial's number. A trial's draws depend on its number, not its batch.
         stop: `"strict"`: the first round whose observed cost would overdraw a resource is
             neither paid nor rewarded, and ends the trial. `"paper"`: equation 8; mean costs
             are counted, and so is the crossing round. `"never"`: play on, and overspend.
@@ -62,7 +62,7 @@ def run_trials(
         devices: Where to spread the trials. By default, all of `jax.devices()`.
         engine: `"kernel"`: one native loop, on all the CPU's cores or on GPUs; it raises
             ValueError if it cannot play the job. `"scan"`: XLA, on `devices`. `"auto"`: the
-            kernel where it applies and pays. Both meet the same draws.
+            kernel where it applies and is faster. Both meet the same draws.
         periods: Split the budgets evenly over so many periods, the ith starting at round ⌊iT/P⌋.
             The stopping rule then ends a period, and not the trial.
         carry_over: Add what a period leaves to the next.
@@ -120,7 +120,7 @@ def _check_results_fit(job: Job, rules: Rules, devices: tuple[Any, ...], recorde
     k, runs = job.env.spec.n_prices, len(job.budgets) * job.n_trials
 
     def check(what: str, numbers_per_run: int, advice: str) -> None:
-        # Each device writes its share and rearranges it. The host hands the whole to the first.
+        # Each device holds its share twice. The host and the first device hold all the results.
         whole = runs * numbers_per_run * jnp.result_type(float).itemsize
         shares = 2 * whole / len(devices)
         checks.fits_in_memory(what, advice, on_host=whole, on_each=shares, devices=devices)

@@ -1,4 +1,4 @@
-"""What policies are told of a world whose arms are bids."""
+"""What a policy knows about an environment whose arms are bids."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ _EXACT = 2**24  # float32 holds every whole number up to here
 
 
 def rounding_of(amounts: Any) -> Any:
-    """How far below its true value an amount may have fallen: in float32, 0.53 × 100 is not 53."""
+    """The most that rounding may have taken off each amount: in float32, 0.53 × 100 is not 53."""
     return 3 * np.finfo(amounts.dtype).eps * amounts
 
 
 @component
 class Auction:
-    """Says that the arms are these rising `bids`, and that the one feature is the value of a win.
+    """The rules of an auction. The arms are rising `bids`, and the one feature is a win's value.
 
-    A bid wins if it is at least the market price. It pays itself if `is_first_price`, and else that
-    price, in the one resource. `Auction.of` makes one, and notes the `first` bid if they are
-    consecutive whole numbers, which need no search.
+    A bid wins if it is at least the market price. The winner pays its bid if `is_first_price`, and
+    otherwise the market price, from the one resource. Make one with `Auction.of`. If the bids are
+    consecutive whole numbers, that sets `first` to the lowest, so that look-ups need no search.
     """
 
     bids: Array
@@ -39,7 +39,7 @@ class Auction:
         return Auction(bids.copy(), is_first_price, first)  # type: ignore[arg-type]
 
     def bid(self, arm: Array) -> Array:
-        """That of a real arm."""
+        """The bid that this arm places. The arm must not be the null arm."""
         if self.first is None:
             return take(self.bids, arm)
         return jnp.asarray(arm + self.first, self.bids.dtype)

@@ -17,12 +17,12 @@ from jax import Array
 from cbwk_jax.core import checks
 from cbwk_jax.core.component import component, static
 
-USUALLY = 0.95  # of the trials: a policy that meets its constraints less often is not ranked
+USUALLY = 0.95  # a policy is ranked only if it meets its constraints in this share of trials
 
 
 @component
 class Constraint:
-    """What `at_least` and `at_most` return."""
+    """A floor or a cap, as `at_least` and `at_most` return it."""
 
     bound: Any
     outcome: str = static()
@@ -50,7 +50,7 @@ def at_least(outcome: str, bound: float, *, per: str | None = None) -> Constrain
 
     Args:
         outcome: `"reward"`, or a resource's name.
-        bound: In the outcome's units; with `per`, for each unit of that.
+        bound: In the outcome's units per round or, with `per`, per unit of that other outcome.
         per: Another outcome, whose sum should not be negative.
 
     Examples:
@@ -64,12 +64,12 @@ def at_least(outcome: str, bound: float, *, per: str | None = None) -> Constrain
 
 
 def at_most(outcome: str, bound: float, *, per: str | None = None) -> Constraint:
-    """A cap, as `at_least` is a floor. Unlike a budget, it never stops a run."""
+    """A cap, with the same arguments as `at_least`. Unlike a budget, it never stops a run."""
     return _constraint(outcome, bound, per, False)
 
 
 class Row(NamedTuple):
-    """Which targets a constraint reads. The reward is target 0."""
+    """A constraint's targets, of which the reward is number 0. The `sign` is −1 for a floor."""
 
     outcome: int
     per: int | None
@@ -84,7 +84,7 @@ class Constraints:
 
     Attributes:
         bounds: `[C]`, as they were given.
-        minimized: The target whose sum is to be least, or None if the reward's is to be most.
+        minimized: The target whose sum is minimized, or None if the reward is maximized.
     """
 
     bounds: Array
@@ -93,12 +93,12 @@ class Constraints:
 
     @property
     def count(self) -> int:
-        """C."""
+        """C, the number of constraints."""
         return len(self.rows)
 
     @property
     def rates(self) -> Array:
-        """`[C]`: what each row may come to in a round."""
+        """`[C]`: the most that row·y may average per round. It is 0 for a ratio."""
         return self.bounds * np.array([row.sign * (row.per is None) for row in self.rows], np.int8)
 
     def uses(self, outcome: Any) -> Any:
@@ -116,23 +116,23 @@ class Constraints:
         return outcome[0] if self.minimized is None else -outcome[self.minimized]
 
     def slack(self, sums: Array, rounds: Any) -> Array:
-        """−Σg `[C]`, from the `sums` `[1 + K]` of so many rounds; or of `[1 + K, runs]`."""
+        """−Σg `[C]`, from the `sums` of so many `rounds`: `[1 + K]`, or `[1 + K, runs]`."""
         return (self.rates * rounds - self.uses(sums).T).T
 
     def violation(self, sums: Any, rounds: Any) -> Array:
-        """[Σg]⁺ `[C]`. What the rounding of the sums alone could explain counts as 0."""
+        """[Σg]⁺ `[C]`. An excess within the rounding error of the sums counts as 0."""
         excess, xp = -self.slack(sums, rounds), np if isinstance(sums, np.ndarray) else jnp
         size = xp.stack([abs(sums[row.outcome]) for row in self.rows])
         return xp.where(excess <= 2 * jnp.finfo(self.bounds.dtype).eps * size, 0.0, excess)
 
     def ranges(self, ranges: Array) -> Array:
-        """`[C, 2]`, the least and greatest of each row, for targets within these ranges or at 0."""
+        """`[C, 2]`, bounds on each row·y, if each target is 0 or lies within these ranges."""
         ends = self.uses(jnp.eye(len(ranges)))[..., None] * ranges
         low, high = ends.min(axis=2).sum(axis=1), ends.max(axis=2).sum(axis=1)
         return jnp.stack([jnp.minimum(low, 0.0), jnp.maximum(high, 0.0)], axis=1)
 
     def spelled(self, resources: Sequence[str]) -> list[Constraint]:
-        """As the user stated them, with bounds to the working precision."""
+        """The constraints as the user stated them, with bounds in the working precision."""
         names, bounds = ["reward", *resources], np.asarray(self.bounds).astype(str).astype(float)
         return [
             Constraint(float(bound), names[own], None if per is None else names[per], sign < 0)
@@ -140,12 +140,12 @@ class Constraints:
         ]
 
     def labels(self, resources: Sequence[str]) -> dict[str, Any]:
-        """What results call them, as JSON holds it."""
+        """The names that results give to the constraints and the objective, ready for JSON."""
         minimized = None if self.minimized is None else resources[self.minimized - 1]
         return {"constraints": list(map(str, self.spelled(resources))), "minimize": minimized}
 
     def only(self, n: int, last_bound: float) -> Constraints:
-        """The first n, with another bound on the last of them."""
+        """The first n constraints, with another bound on the last of them."""
         bounds: Any = np.append(self.bounds[: n - 1], last_bound).astype(self.bounds.dtype)
         return replace(self, bounds=bounds, rows=self.rows[:n])
 
@@ -160,7 +160,7 @@ def _target(what: str, name: Any, resources: Sequence[str], has_reward: bool = T
 
 
 def checked_constraints(given: Any, minimize: Any, resources: Sequence[str]) -> Constraints | None:
-    """From the arguments `constraints` and `minimize`, for resources with these names."""
+    """Check the user's `constraints` and `minimize`, for resources with these names."""
     given = [] if given is None else [given] if isinstance(given, Constraint) else given
     if not isinstance(given, list | tuple) or not all(isinstance(x, Constraint) for x in given):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""How late feedback comes. With a delay of D, round t's is known when round t + D + 1 decides."""
+"""Delays of feedback. With a delay of D, round t's outcome is known before round t + D + 1."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from cbwk_jax.core.draws import Draws
 
 @component
 class Delay:
-    """`longest` rounds, or one of the `choices`, each as likely as the others.
+    """A delay of `longest` rounds or, if there are `choices`, one of them drawn uniformly.
 
-    Only the share `observed` of the outcomes ever comes; None is all of them.
+    Only the share `observed` of the outcomes ever arrives. None means that all do.
     """
 
     longest: int = static()
@@ -22,11 +22,11 @@ class Delay:
 
     @property
     def is_late(self) -> bool:
-        """Whether an outcome may be unknown as its round ends."""
+        """Whether an outcome may still be unknown when its round ends."""
         return self.longest > 0 or self.observed is not None
 
     def arrives(self, draws: Draws, stream: str) -> Array | None:
-        """None if every outcome does."""
+        """Draw whether this round's outcome ever arrives. None if every outcome does."""
         return None if self.observed is None else draws.uniform(stream) < self.observed
 
     def drawn(self, draws: Draws, stream: str) -> Array | int:

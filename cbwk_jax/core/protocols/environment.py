@@ -29,9 +29,10 @@ class Demand:
         contexts: X contexts, stacked along a first axis.
         weights: Their probabilities. Give `[X]` if they hold in every round, `[end − start, X]` if
             they change by round, or None if round `start + i` always has context i.
-        is_doubtful: True if the `weights` may not hold in each round. The fluid value then refuses.
-        outer_contexts: If `env` is a part of the world that gives this piece, the same contexts as
-            that world's own `context` would draw them. A wrapper around the world reads these.
+        is_doubtful: True if the `weights` may be wrong in some rounds. The fluid value then raises.
+        outer_contexts: Set it if `env` is only a part, such as one phase, of the environment that
+            returns this demand. It holds the same contexts in the form that the outer environment's
+            `context` draws, which is what a wrapper around that one needs.
     """
 
     start: int
@@ -45,20 +46,20 @@ class Demand:
 
     @property
     def size(self) -> int:
-        """X."""
+        """X, the number of contexts."""
         return self.end - self.start if self.weights is None else self.weights.shape[-1]
 
     @property
     def drawn_contexts(self) -> State:
-        """As the world that gives this piece draws them."""
+        """The contexts, in the form that the environment which returned this demand draws."""
         return self.contexts if self.outer_contexts is None else self.outer_contexts
 
     def means(self) -> Array:
-        """`[X, 1 + K, n_arms]`."""
+        """Each context's mean reward and costs, `[X, 1 + K, n_arms]`."""
         return jax.vmap(self.env.means, (None, 0))(self.instance, self.contexts)
 
     def extreme_means(self) -> Array | None:
-        """The `means` of the env's `extreme_arms`, if it names any."""
+        """The `means` of only the `extreme_arms`. None without any, or if arms are restricted."""
 
         def of(context: State) -> Array | None:
             arms = self.env.extreme_arms(self.instance, context)
@@ -69,7 +70,7 @@ class Demand:
         return jax.vmap(of)(self.contexts)
 
     def available(self) -> Array:
-        """`[X, n_arms]`."""
+        """Which arms may be played in each context, `[X, n_arms]`."""
         if not self.env.spec.restricts_arms:
             return jnp.ones((self.size, self.env.spec.n_arms), bool)
         return jax.vmap(self.env.available_arms, (None, 0))(self.instance, self.contexts)
@@ -85,20 +86,23 @@ class Demand:
 
 
 def is_steady(pieces: list[Demand]) -> bool:
+    """Whether every round has the same distribution of contexts."""
     return len(pieces) == 1 and pieces[0].weights is not None and pieces[0].weights.ndim == 1
 
 
 def as_drawn(env: Environment, instance: State, draws: Draws, start: int, end: int) -> Demand:
-    """The contexts that one trial meets."""
+    """The demand that consists of exactly the contexts which one trial draws."""
     rounds = jnp.arange(start, end, dtype=jnp.int32)
     contexts = jax.vmap(lambda t: env.context(instance, draws.at(t)))(rounds)
     return Demand(start, end, env, instance, contexts, None)
 
 
 class Environment(ABC):
-    """A world: an instance per trial, then a context and an outcome per round.
+    """A simulated world. It draws an instance for each trial, and a context for each round.
 
-    Subclasses have a `spec` field or property. Their methods never meet the null arm.
+    A subclass has a `spec` field or property, and defines `context`, `features` and `mean`. The
+    arguments `instance`, `context`, `mean` and `noise` are what the methods of those names
+    returned. An `arm` is one integer below `n_arms`, since the engine itself handles the null arm.
     """
 
     if TYPE_CHECKING:
@@ -110,18 +114,15 @@ class Environment(ABC):
     def contexts_ahead(self) -> int:
         """How many rounds' contexts the kernel draws at once. It changes no result.
 
-        More than 1 pays if rounds are light, and `context` reads a table that outgrows the cache.
+        More than 1 is faster if rounds are cheap and `context` reads a table larger than the cache.
         """
         return 1
 
     def instance(self, draws: Draws) -> State:
-        """Draw what stays fixed through a trial. None means that all trials share one world.
+        """Draw what stays fixed through a trial: any pytree, or None if all trials share a world.
 
         Args:
-            draws: The trial's own, which all policies and budgets share.
-
-        Returns:
-            Any pytree. The methods below get it as `instance`.
+            draws: The trial's random numbers, which are the same for every policy and budget.
         """
         return None
 
@@ -130,56 +131,30 @@ class Environment(ABC):
         """Draw this round's context, as any pytree.
 
         Args:
-            instance: From `instance`.
-            draws: This round's. Use a stream name of your own for each draw.
+            draws: This round's random numbers. Use a stream name of your own for each draw.
         """
 
     @abstractmethod
     def features(self, instance: State, context: State) -> Array:
-        """What the policy is shown, `[n_arms, d]`.
-
-        Args:
-            instance: From `instance`.
-            context: From `context`.
-        """
+        """The features that the policy is shown, `[n_arms, d]`."""
 
     @abstractmethod
     def mean(self, instance: State, context: State, arm: Array) -> Array:
-        """The arm's mean reward and costs, `[1 + K]`.
-
-        Args:
-            instance: From `instance`.
-            context: From `context`.
-            arm: One integer, below `n_arms`.
-        """
+        """The arm's mean reward and costs, `[1 + K]`."""
 
     def noise(self, draws: Draws) -> State:
         """Draw whatever `observe` needs in this round, as any pytree.
 
-        Args:
-            draws: This round's. The arm is not yet known, so all policies meet the same noise.
+        It is drawn before the arm is chosen, so all policies meet the same noise.
         """
         return None
 
     def observe(self, mean: Array, arm: Array, noise: State) -> Array:
-        """The observed reward and costs, `[1 + K]`, whose expectation is `mean`.
-
-        Args:
-            mean: `[1 + K]`, from `mean`.
-            arm: One integer, below `n_arms`.
-            noise: From `noise`.
-        """
+        """The observed reward and costs `[1 + K]`. Their expectation must be the arm's `mean`."""
         return mean
 
     def reveal(self, instance: State, context: State, arm: Array, noise: State) -> Array:
-        """What a policy learns besides the outcome, `[n_revealed]`. Set that in the spec too.
-
-        Args:
-            instance: From `instance`.
-            context: From `context`.
-            arm: One integer, below `n_arms`.
-            noise: From `noise`.
-        """
+        """What a policy is shown besides the outcome, `[n_revealed]`. Set that in the spec too."""
         raise ValueError(f"env {type(self).__name__} sets n_revealed, so it needs reveal()")
 
     def row(self, context: State) -> Array:
@@ -187,13 +162,10 @@ class Environment(ABC):
         return jnp.int32(-1)
 
     def support(self, instance: State) -> tuple[State, Array]:
-        """All contexts, stacked, and their probabilities. Only the fluid value needs them.
-
-        Args:
-            instance: From `instance`.
+        """All contexts and their probabilities. Only the fluid value needs them.
 
         Returns:
-            A context whose leaves have a first axis of length X, and `[X]` that sums to 1.
+            X contexts, stacked along a first axis, and probabilities `[X]` that sum to 1.
         """
         raise ValueError(
             f"env {type(self).__name__} has no support(), which the fluid value needs; "
@@ -206,23 +178,15 @@ class Environment(ABC):
         return jax.vmap(lambda arm: self.mean(instance, context, arm), out_axes=1)(arms)
 
     def extreme_arms(self, instance: State, context: State) -> Array | None:
-        """A few arms whose mixes, with any null arm, give every other arm's means; None is all.
+        """A few arms whose mixes, with any null arm, give the means of all other arms.
 
-        The benchmarks look only at these, which saves time where there are very many arms.
-
-        Args:
-            instance: From `instance`.
-            context: From `context`.
+        The benchmarks then consider only these, which saves time where there are very many arms.
+        With None, they consider every arm.
         """
         return None
 
     def available_arms(self, instance: State, context: State) -> Array:
-        """Which arms may be played, as `[n_arms]` booleans. Set `restricts_arms` in the spec too.
-
-        Args:
-            instance: From `instance`.
-            context: From `context`.
-        """
+        """Which arms may be played, `[n_arms]` booleans. Set `restricts_arms` in the spec too."""
         raise ValueError(
             f"env {type(self).__name__} sets restricts_arms, so it needs available_arms()"
         )
@@ -230,12 +194,11 @@ class Environment(ABC):
     def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
         """The distribution of contexts from round `start` up to `end`, in consecutive pieces.
 
-        Define it if that distribution changes by round. By default every round has the `support`.
-        Means that follow the round and no random number are taken as they come.
+        Define it if that distribution changes by round. By default every round has the `support`,
+        but if the means depend on the round and on no random number, each has its own context.
 
         Args:
-            instance: From `instance`.
-            draws: The trial's own.
+            draws: The trial's random numbers.
             start: A plain integer, like `end`.
         """
 
@@ -250,7 +213,7 @@ class Environment(ABC):
         return [Demand(start, end, self, instance, contexts, weights, is_doubtful)]
 
     def check_horizon(self, horizon: int) -> None:
-        """Raise ValueError if it cannot be played for so many rounds."""
+        """Raise ValueError if this environment cannot be played for `horizon` rounds."""
         own = type(self).available_arms
         if inspect.isfunction(own) and own is not Environment.available_arms:
             if not self.spec.restricts_arms:
@@ -266,8 +229,8 @@ class Environment(ABC):
 class EnvironmentWrapper(Environment):
     """An environment with its own `spec`, which passes every call on to `env`.
 
-    What follows from a method that a subclass overrides follows that override: `means` and the
-    benchmarks follow `mean`, and a new `context` needs its own `support`.
+    Subclass it, and override what should differ. If you override `mean`, then `means` and the
+    benchmarks use your version. If you override `context`, define `support` too.
     """
 
     spec: Spec
@@ -312,5 +275,5 @@ class EnvironmentWrapper(Environment):
         pieces = self.env.demand_by_round(instance, draws, start, end)
         own, inner = ((x.spec.n_arms, x.spec.restricts_arms) for x in (self, self.env))
         if own == inner and not self._overrides(*_READ_FROM_A_DEMAND):
-            return pieces  # their own envs may be faster, as one phase is than all
+            return pieces  # a piece's env, such as a single phase, may be faster than this one
         return [replace(x, env=self, instance=instance, contexts=x.drawn_contexts) for x in pieces]

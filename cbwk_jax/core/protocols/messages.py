@@ -1,4 +1,4 @@
-"""What passes between the engine and the parts in a round."""
+"""The objects that pass between the engine and a policy or an oracle in a round."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cbwk_jax.core.component import component, static
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.protocols.specs import Spec
 
-NINETY_PERCENT = 1.645  # deviations on either side of a 90% interval
+NINETY_PERCENT = 1.645  # standard deviations on either side of a 90% interval
 
 
 @component
@@ -24,14 +24,14 @@ class Observation:
     Attributes:
         features: `[n_arms, d]`. The null arm has no row.
         round: Counted from 0.
-        remaining: `[K]`, the budgets less the observed costs so far. With periods it is what this
-            one has left, and a cost that has yet to arrive counts as its `cost_estimate`.
-        means: `[targets, n_arms]` for components that set `sees_means`, else None.
-        available: `[n_actions]` booleans, or None in a world where all arms always are.
+        remaining: `[K]`, the budgets less the observed costs so far. With periods it is what the
+            current period has left. A cost that has yet to arrive counts as its `cost_estimate`.
+        means: The true means `[targets, n_arms]` for components that set `sees_means`, else None.
+        available: `[n_actions]` booleans, or None if all arms are always available.
         row: The context's row of the table for a policy that sets `sees_row`, else None.
-        slack: `[C]`, how far each constraint is ahead so far in this period, which is −Σg. Late
-            outcomes count as their estimates. Where rewards may be sampled, as in an `Agent`, it is
-            the unfavourable end of a 90% interval. It is None in a run without constraints.
+        slack: `[C]`, the margin −Σg by which each constraint is met so far in this period, or None
+            without constraints. Late outcomes count as their estimates. If only a sample of the
+            rewards may arrive, as in an `Agent`, it is the unfavourable end of a 90% interval.
     """
 
     features: Array
@@ -47,8 +47,8 @@ class Observation:
 class Estimate:
     """An oracle's `mean`, `lower` and `upper` bound, each `[targets, arms]`.
 
-    One with a posterior also gives two standard deviations of that shape: `deviation`, of its
-    belief about the mean, and `noise`, of an outcome around that mean.
+    An oracle with a posterior also gives two standard deviations of that shape: `deviation` is
+    that of the posterior of the mean, and `noise` that of an outcome around the mean.
     """
 
     mean: Array
@@ -65,11 +65,11 @@ class Estimate:
         return jnp.maximum(self.upper - self.mean, self.mean - self.lower)
 
     def sample(self, draws: Draws, scale: Array | float = 1.0) -> Array:
-        """mean + scale · uncertainty · N(0, 1), drawn apart for each target and arm."""
+        """mean + scale · uncertainty · N(0, 1), drawn independently for each target and arm."""
         return self.mean + scale * self.uncertainty * draws.normal("posterior", self.mean.shape)
 
     def at_most(self, greatest: Array) -> Estimate:
-        """For outcomes that cannot pass these values, none of which is negative."""
+        """Cap every field at `greatest`, a bound on the outcomes that must not be negative."""
         return jax.tree.map(lambda each: jnp.minimum(each, greatest), self)
 
     @staticmethod
@@ -83,7 +83,7 @@ class Estimate:
 class Sample:
     """One observed outcome, to learn from.
 
-    An oracle reads only the first five fields and `revealed`. It always gets all of its targets.
+    An oracle needs only the first five fields and `revealed`. Its samples hold all of its targets.
 
     Attributes:
         features: `[d]`, those of the arm that was played.
@@ -92,14 +92,14 @@ class Sample:
         weight: 1, or 0 if there is nothing to learn: the null arm was played, the round was
             skipped, the reward was never observed, or an agent's choice expired.
         round: The round in which the arm was played. Past data has negative rounds.
-        targets: Which of the `values` it holds: `"all"`, or for a policy that `learns_apart`,
+        targets: Which of the `values` are filled in: `"all"`, or for a policy that `learns_apart`,
             `"reward"` or `"costs"`. The others are 0.
         observed: Whether there was an outcome. Unlike the `weight`, it is true for the null arm.
         memo: What `Policy.advance` returned in that round.
-        revealed: As in `Feedback`. It comes with the costs.
+        revealed: As in `Feedback`. It arrives with the costs.
         is_past: True for an `Agent`'s past data, which has no `memo`.
-        is_repeat: In an `Agent`, whether the outcome came after its choice had expired, when a
-            sample of these targets was given already. Elsewhere it is None.
+        is_repeat: In an `Agent`, whether this outcome arrived after its choice had expired, so that
+            the policy has already had a sample of these targets. Elsewhere it is None.
     """
 
     features: Array
@@ -129,8 +129,8 @@ class Sample:
 class Decision:
     """The `arm` to play, the estimates it was chosen on, and its `probability` of being chosen.
 
-    `cost_estimate` is `[K]`, and the others are single numbers. An arm outside 0 to
-    `n_actions` − 1, one that is not available, or an estimate that is not finite, flags the trial.
+    `cost_estimate` is `[K]`, and the others are single numbers. The trial is flagged and ends if
+    the arm is unavailable or outside 0 to `n_actions` − 1, or if an estimate is not finite.
     """
 
     arm: Array
@@ -143,8 +143,8 @@ class Decision:
 class Feedback:
     """The observed `reward` and `cost` `[K]` of the arm played.
 
-    `revealed` `[n_revealed]` is what else the environment's `reveal` showed. It is None if there
-    is nothing, while it is late, and on real traffic or a log.
+    `revealed` `[n_revealed]` is the result of the environment's `reveal`. It is None if the
+    environment reveals nothing, while the outcome is late, and on real traffic or a log.
     """
 
     reward: Array
@@ -154,7 +154,7 @@ class Feedback:
 
 @component
 class Refusal:
-    """Whether a refusal `occurred`, and the `cost` `[K]` that the arm asked for; else that is 0."""
+    """Whether the round was refused (`occurred`), and if so its `cost` `[K]`, which is else 0."""
 
     occurred: Array
     cost: Array
@@ -162,17 +162,18 @@ class Refusal:
 
 @component
 class EarlyFeedback(Feedback):
-    """What is known as a round ends, when its outcome may still be on its way.
+    """What is known when a round ends, although its outcome may be late.
 
-    A late `reward` or `cost` is the decision's estimate, plus the errors of earlier estimates whose
-    outcomes have arrived since the last paid round. So over a run they add up to what was observed.
+    A late `reward` or `cost` is replaced by the decision's estimate, plus the errors of earlier
+    estimates whose outcomes have arrived since the last paid round. Over a run, these values
+    therefore add up to what was observed.
 
     Attributes:
-        played: False if the round was skipped, and then prices should stand still. It is a plain
-            True in a run that cannot skip.
+        played: False if the round was skipped, in which case prices should not change. It is
+            Python's True in a run that cannot skip.
         is_cost_observed: Whether this round's own cost is known already.
         refusal: Whether the round was refused for its cost, and that cost, even where costs are
-            late. It is None unless the problem `may_refuse`, and in an `Agent`.
+            late. It is None in an `Agent`, and wherever `problem.may_refuse` is False.
     """
 
     played: Array | bool
@@ -182,7 +183,7 @@ class EarlyFeedback(Feedback):
 
 @component
 class PendingSample:
-    """A `Sample` that waits for its values."""
+    """The fields of a `Sample` that are known before the outcome arrives."""
 
     features: Array
     arm: Array
@@ -216,14 +217,13 @@ class PendingSample:
 
 @component
 class Budget:
-    """What a policy has to plan with, just before a round.
+    """What `Policy.replan` is told about the budgets, just before a round.
 
     Attributes:
         round: The round that is about to begin.
-        remaining: `[K]`, as that round's `Observation` will have it.
+        remaining: `[K]`, the same as in that round's `Observation`, like `slack`.
         change: `[K]`, the factor by which `problem.rate` has changed since the last plan. It is 1
             unless an `Agent` was refilled or its forecast revised.
-        slack: As that round's `Observation` will have it.
     """
 
     round: Array
@@ -236,7 +236,7 @@ class Budget:
 class QueueLaw:
     """A policy's promise that Q ← [Q + gain·(cost_estimate − target)]⁺ from round `start` on.
 
-    A constraint's queue has its row of the observed outcome in place of the `cost_estimate`.
+    For a constraint's queue, row·y of the observed outcome y replaces the `cost_estimate`.
     """
 
     gain: Array

@@ -16,17 +16,20 @@ from cbwk_jax.core.protocols.specs import Task
 
 
 class Oracle(ABC):
-    """Learns the means of one or more targets, with bounds (AUPD, assumption 2).
+    """Learns the means of one or more targets, with confidence bounds (AUPD, assumption 2).
+
+    A subclass defines `init`, `predict` and `update`. Every method gets the same `task` as `init`,
+    and the latest `state`. `update`, `forget`, `forget_arms` and `refit` return the next state.
 
     Attributes:
-        with_shared_context: How it gets a model for each arm where all arms share their features.
-            `"copied"` suits any oracle: each arm has a copy, which learns from that arm alone.
-            `"split"` is faster: each copy is told of one arm only, and may get the other arms'
+        with_shared_context: How each arm gets a model of its own where all arms share their
+            features. `"copied"` suits any oracle: each arm has a copy, which learns from that arm
+            alone. `"split"` is faster: each copy has a task of one arm, and may get the other arms'
             samples with weight 0. `"whole"` is for an oracle that tells arms apart itself.
         learns_apart: Set it if a copy of the oracle can model the reward alone, and another the
             costs. Each is then learned when it arrives. Otherwise the oracle waits for both.
-        learns_across_arms: Set it if, in an auction, one bid's outcome teaches it about the others.
-            `auto` then bids by its means, and does not try each bid.
+        learns_across_arms: Set it if, in an auction, the oracle learns about all bids from the
+            outcome of one. `auto` then bids by the estimated means, and does not try each bid.
         forgets: Set it if `update` discounts old examples. It then gets a sample in every round.
         sees_means: Set it to be shown the true means, as `oracles.exact` is.
     """
@@ -42,44 +45,27 @@ class Oracle(ABC):
 
     @abstractmethod
     def init(self, task: Task, draws: Draws) -> State:
-        """The state before any data.
+        """The state before any data, as any pytree whose shapes and dtypes then stay fixed.
 
         Args:
-            task: It has 1 + K targets, or 1 or K where the reward and the costs are learned apart.
-            draws: The trial's own.
-
-        Returns:
-            Any pytree whose shapes and dtypes then stay fixed.
+            task: It has M = 1 + K targets, or 1 or K if the reward and the costs are learned apart.
+            draws: The trial's random numbers.
         """
 
     @abstractmethod
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
-        """Estimate every target for every arm.
-
-        Args:
-            task: As in `init`.
-            state: The latest.
-            observation: Its `features` are `[n_arms, d]`.
-
-        Returns:
-            Arrays of `[M, n_arms]`.
-        """
+        """Estimate every target for every arm, `[M, n_arms]`, from features `[n_arms, d]`."""
 
     @abstractmethod
     def update(self, task: Task, state: State, sample: Sample) -> State:
-        """Take in one example. This runs every round, so keep it cheap.
+        """Learn from one example. This runs in every round, so keep it cheap.
 
         Args:
-            task: As in `init`.
-            state: The latest.
             sample: Its `features` are `[d]`, and its `values` `[M]`. Ignore one of `weight` 0.
-
-        Returns:
-            The next state.
         """
 
     def for_targets(self, rows: slice, n_targets: int) -> Oracle:
-        """The copy that models these `rows` of the targets. Define it for settings per target."""
+        """The copy that models these `rows` of the targets. Define it for per-target settings."""
         return self
 
     def forget(self, task: Task, state: State, kept: Array, round: Array) -> State:
@@ -88,23 +74,16 @@ class Oracle(ABC):
         An oracle that defines it works with `oracles.forgetting` and `auto(memory=...)`.
 
         Args:
-            task: As in `init`.
-            state: The latest. It is called on the first state too, with `kept` = 1.
-            kept: A number from ½ to 1.
-            round: That of the sample which `update` gets next.
+            kept: A number from ½ to 1. The method is also called on the first state, with 1.
+            round: The round of the sample that `update` gets next.
         """
         raise NotImplementedError
 
     def forget_arms(self, task: Task, state: State, arms: Array) -> State:
-        """Start afresh on these arms. `auto` asks it of the model of costs, when a price changes.
+        """Forget all about these arms. `auto` calls it on the model of costs when a price changes.
 
         Args:
-            task: As in `init`.
-            state: The latest.
             arms: `[n_arms]` booleans, which in most calls are all False.
-
-        Returns:
-            The next state; by default the same.
         """
         return state
 
@@ -113,25 +92,23 @@ class Oracle(ABC):
         return ()
 
     def refit(self, task: Task, state: State, rounds: Array) -> State:
-        """Costly work on the first `rounds` rounds, scheduled for live trials only.
+        """Do costly fitting on the first `rounds` rounds. It is scheduled only for live trials.
 
-        Past its horizon, an `Agent` repeats the last refit four times a horizon. Its samples'
-        rounds count on, so a history should then overwrite its oldest rows.
+        Past its horizon, an `Agent` repeats the last refit four times per horizon. The rounds of
+        its samples keep growing, so a stored history should then overwrite its oldest rows.
 
         Args:
-            task: As in `init`.
-            state: The latest.
             rounds: One of `refit_rounds`, as a traced integer.
-
-        Returns:
-            The next state.
         """
         return state
 
 
 @component
 class OracleWrapper(Oracle):
-    """It passes every call on to `oracle`. Subclass it, and override what should differ."""
+    """An oracle that passes its calls on to `oracle`. Subclass it, and override what differs.
+
+    Only `forget` is not passed on, since `oracles.forgetting` applies it to the inner oracle.
+    """
 
     oracle: Oracle
 

@@ -27,11 +27,14 @@ from cbwk_jax.core.protocols.specs import Problem
 
 
 class Policy(ABC):
-    """Picks arms and learns from what they return. `policies.compose` builds one from parts.
+    """Picks arms and learns from their outcomes. `policies.compose` builds one from parts.
 
     A subclass defines `init` and `decide`, and takes in outcomes in one of two ways. With `update`,
     it gets each round's whole outcome once that has arrived. With `advance` and `learn`, it moves
-    its prices as each round ends, and learns from outcomes whenever they come.
+    its prices as each round ends, and learns from outcomes whenever they arrive.
+
+    Every method gets the same `problem` as `init`, and the latest `state`. `update`, `learn`,
+    `replan` and `refit` return the next state.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -72,8 +75,8 @@ class Policy(ABC):
         """The state before round 0, as any pytree whose shapes and dtypes then stay fixed.
 
         Args:
-            problem: Its `budgets` are `[K]`. Every method gets the same one.
-            draws: The trial's own.
+            problem: Its `budgets` are `[K]`.
+            draws: The trial's random numbers.
         """
 
     @abstractmethod
@@ -83,10 +86,8 @@ class Policy(ABC):
         """Choose this round's arm.
 
         Args:
-            problem: As in `init`.
-            state: The latest.
             observation: Its `features` are `[n_arms, d]`, and `remaining` is `[K]`.
-            draws: This round's.
+            draws: This round's random numbers.
 
         Returns:
             One arm below `n_actions`, with a `cost_estimate` of `[K]`.
@@ -100,19 +101,15 @@ class Policy(ABC):
         decision: Decision,
         feedback: Feedback,
     ) -> State:
-        """Take in a round's whole outcome, once it has arrived. A skipped round has none.
+        """Take in a round's whole outcome, once it has arrived. Skipped rounds are left out.
 
         By default this is `advance` and then `learn`, so your own loop can call it on any policy.
 
         Args:
-            problem: As in `init`.
-            state: The latest, which without delays is the one that `decide` got.
+            state: Without delays, this is the state that `decide` got.
             observation: What `decide` got, so this round's cost is not yet taken from `remaining`.
             decision: What `decide` returned.
             feedback: One `reward` and a `cost` of `[K]`; both are 0 for the null arm.
-
-        Returns:
-            The next state.
         """
         if type(self).advance is Policy.advance:
             raise TypeError(f"{type(self).__name__} must define update(), or advance() and learn()")
@@ -134,11 +131,9 @@ class Policy(ABC):
         """Move queues and prices as a round ends. It is called in every round, even a skipped one.
 
         Args:
-            problem: As in `init`.
-            state: The latest.
             observation: What `decide` got.
             decision: What `decide` returned.
-            feedback: What is known so far. It holds estimates for what is late.
+            feedback: What is known so far. A late reward or cost is replaced by its estimate.
 
         Returns:
             The next state, and a memo: any pytree, or None, which `learn` gets with the outcome.
@@ -148,13 +143,7 @@ class Policy(ABC):
     def learn(self, problem: Problem, state: State, sample: Sample) -> State:
         """Learn from an observed outcome: this round's, an earlier round's, or one from past data.
 
-        Args:
-            problem: As in `init`.
-            state: The latest.
-            sample: Ignore one of `weight` 0.
-
-        Returns:
-            The next state.
+        Ignore a `sample` of `weight` 0.
         """
         if sample.is_past:
             raise ValueError(
@@ -168,14 +157,14 @@ class Policy(ABC):
         return if_played(True if sample.observed is None else sample.observed, updated, state)
 
     def learns_apart(self, problem: Problem) -> bool:
-        """Whether `learn` takes a reward and its costs each as it arrives, in two samples."""
+        """Whether `learn` takes a reward and its costs as two samples, each when it arrives."""
         return False
 
     def replan(self, problem: Problem, state: State, budget: Budget) -> State:
-        """Plan again with what is left.
+        """Plan again with the remaining budget.
 
         It is called before each of the `replan_rounds`. An `Agent` also calls it after `refill`
-        and `revise`, and from time to time once its traffic has left the schedule.
+        and `revise`, and from time to time once its traffic departs from the forecast.
         """
         return state
 
@@ -184,19 +173,19 @@ class Policy(ABC):
         return () if type(self).replan is Policy.replan else problem.period_starts
 
     def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
-        """Values to keep by name, in `trials.trace.recorded` and `trials.curve.recorded`."""
+        """Extra values to record, by name, in `Trace.recorded` and `Curve.recorded`."""
         return {}
 
     def prices(self, problem: Problem, state: State) -> Array:
-        """Reward per unit of each resource, `[K]`, for the record."""
+        """The price of each resource, in reward per unit, `[K]`. Results record it."""
         return jnp.zeros(problem.spec.n_prices)
 
     def queue(self, problem: Problem, state: State) -> Array:
-        """The virtual queue `[K]`, for the record. A policy without one reports its prices."""
+        """The virtual queue `[K]`, which results record. By default it is the prices."""
         return self.prices(problem, state)
 
     def queue_law(self, problem: Problem) -> QueueLaw | None:
-        """The recursion that `invariants.check` should hold the queue to, if any."""
+        """The recursion that `invariants.check` should verify for the queue, if any."""
         return None
 
     def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
@@ -204,22 +193,17 @@ class Policy(ABC):
         return ()
 
     def refit(self, problem: Problem, state: State, rounds: Array) -> State:
-        """Costly work, scheduled for live trials only.
+        """Do costly fitting. It is scheduled only for trials that have not stopped.
 
         Args:
-            problem: As in `init`.
-            state: The latest.
             rounds: One of `refit_rounds`, as a traced integer.
-
-        Returns:
-            The next state.
         """
         return state
 
 
 @component
 class PolicyWrapper(Policy):
-    """It passes every call on to `inner`. Subclass it, and override what should differ."""
+    """A policy that passes every call on to `inner`. Subclass it, and override what differs."""
 
     inner: Policy
 

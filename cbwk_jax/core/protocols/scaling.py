@@ -1,4 +1,4 @@
-"""Where a table's features lie, so that one prior suits features in any units."""
+"""The location and spread of a table's features, so that one prior suits features in any units."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from cbwk_jax.core.checks import traced
 from cbwk_jax.core.component import component, static
 from cbwk_jax.core.outliers import fence
 
-_ROUNDING = 1e-6  # a column that varies by less, beside its size, is constant
-_MOST_NUMBERS = 2**22  # that the statistics are taken over
-# In half-ranges from the centre, past which an example counts for less.
+_ROUNDING = 1e-6  # a column that varies by less than this share of its size is constant
+_MOST_NUMBERS = 2**22  # the statistics come from a sample of about this size
+# Examples count for less beyond so many half-ranges from the centre: with outliers, and without.
 _PAST_THE_BULK, _FAR = 2.0, 8.0
 
 
@@ -29,8 +29,11 @@ def _constant(rows: Any, xp: Any) -> Any:
 
 
 def _optimism(features: Any, xp: Any) -> Any:
-    """From ½ for a feature that contexts bring to every arm, which is learned in passing, to 1 for
-    one that marks an arm or is mostly 0, which is learned only by trying."""
+    """A factor from ½ to 1 on each feature's initial coefficient.
+
+    It is ½ for a feature that varies by context alike for all arms, since any play teaches it. It
+    is 1 for one that identifies an arm or is mostly 0, since only trying that arm teaches it.
+    """
     if features.shape[1] == 1:
         return 1.0
     between_arms = features.mean(axis=0).var(axis=0) / (features.var(axis=(0, 1)) + 1e-20)
@@ -40,16 +43,16 @@ def _optimism(features: Any, xp: Any) -> Any:
 
 @component
 class Scaling:
-    """Statistics of each feature, with outliers left out. `Scaling.of` works them out.
+    """Statistics of each feature, with outliers left out. `Scaling.of` computes them.
 
     Attributes:
-        centre: (x − `centre`) · `gain` has columns of one range, whose variances sum to 1.
-        in_blocks: Each arm's features are 0 outside a block of its own, and these describe it.
-        sizes: x / `sizes` has columns of one size, and a norm of at most 1.
+        centre: The columns of (x − `centre`) · `gain` have equal ranges and a total variance of 1.
+        in_blocks: If True, each arm's features are 0 outside its own block, which these describe.
+        sizes: x / `sizes` has columns of equal size, and a norm of at most 1.
         start: Coefficients that predict about 1 for an arm with features of its own, and ½ where
-            all arms draw on the same ones. `ridge` starts from a multiple.
-        limits: How far from the `centre` an example counts in full.
-        has_outliers: Whether the table had any in that feature; None, which is faster, if in none.
+            all arms share the same ones. `ridge` starts from a multiple of them.
+        limits: The distance from the `centre` up to which an example has its full weight.
+        has_outliers: Which features had outliers in the table. None, which is faster, if none had.
     """
 
     centre: Array
@@ -109,10 +112,10 @@ class Scaling:
         return (self._own_block(features) - self.centre) * self.gain
 
     def influence(self, features: Array) -> Array | float:
-        """1, or for features `[..., d]` past the `limits`, the factor on their row of a regression.
+        """The factor on an example `[..., d]` in a regression: 1, or less beyond the `limits`.
 
-        Where the table had outliers, their pull fades with distance. Elsewhere a far value may be
-        drift, so its pull is only bounded.
+        In a feature that had outliers, the example's influence falls to 0 with distance. In other
+        features a far value may be drift, so its influence is only bounded.
         """
         if self.limits is None:
             return 1.0

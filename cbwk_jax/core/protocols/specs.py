@@ -1,4 +1,4 @@
-"""What a part is told before round 0."""
+"""What environments, policies and oracles know about a run before round 0."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from cbwk_jax.core.protocols.constraints import Constraints
 from cbwk_jax.core.protocols.delays import Delays
 from cbwk_jax.core.protocols.scaling import Scaling
 
-_AMPLE = 1e15  # times a cost's scale; its square still fits float32
-_IDLE_RATE = 0.1  # of a cost's scale
-HEADROOM = 0.25  # of a scale: how far past the best mean a table's default range goes, at least
+_AMPLE = 1e15  # replaces an infinite budget, in units of the cost's scale; its square fits float32
+_IDLE_RATE = 0.1  # replaces a budget of 0, per round and in units of the cost's scale
+HEADROOM = 0.25  # a table's default range extends at least so many scales past its best mean
 
 
 @component
@@ -31,20 +31,19 @@ class Spec:
         n_arms: Arms, not counting the null arm.
         n_features: Features per arm.
         null_arm: Whether the engine appends an arm with no reward and no cost.
-        arm_names: Names for results and plots, not counting the null arm.
-        resource_names: Likewise.
+        arm_names: Names for results and plots, like `resource_names`. The null arm has none.
         shared_context: True if every arm is shown the same features, so each needs its own model.
-        scaling: Where the features lie. Tables work it out, and a run measures it if it is None.
-        bulk: `[1 + K, 2]`, the share of each end of the ranges that a table's means reach, without
-            their outliers; None is all of it.
-        arm_costs: `[K, A, 4]`, what a table or a log knows of each arm's costs, for an `Agent`'s
-            holds: their mean, standard deviation and greatest, each over the length of the range,
-            and the number of costs that these stand for. A simulated policy is not shown it.
+        scaling: The features' location and spread. Tables compute it; if None, a run measures it.
+        bulk: `[1 + K, 2]`, the factor on each end of the `ranges` that gives the range of a table's
+            means without their outliers. None means 1.
+        arm_costs: `[K, A, 4]`, each arm's costs in a table or a log: their mean, standard deviation
+            and maximum, each divided by the length of the range, and their number. An `Agent` sizes
+            its holds by them. A simulated policy is not shown them.
         restricts_arms: True if the environment defines `available_arms`.
-        delays: From `envs.delayed`; None if feedback comes at once.
+        delays: Set by `envs.delayed`; None if feedback is immediate.
         n_revealed: How many numbers the environment's `reveal` adds to each outcome.
-        auction: From `envs.auctions`; None in other worlds.
-        constraints: The run's own, which it puts here; None if it has none.
+        auction: Set by `envs.auctions`; None in other environments.
+        constraints: Set by a run that has constraints; otherwise None.
     """
 
     ranges: Array
@@ -65,7 +64,7 @@ class Spec:
 
     @property
     def n_resources(self) -> int:
-        """K."""
+        """K, the number of resources."""
         return self.ranges.shape[-2] - 1
 
     @property
@@ -94,7 +93,7 @@ class Spec:
         return span(self.usual_ranges)
 
     def worth(self, prices: Array) -> Array:
-        """`[1 + K]`, what a unit of each target adds to an arm's score; (1, −λ) under budgets."""
+        """Each target's weight in an arm's score, `[1 + K]`. Without constraints it is (1, −λ)."""
         if self.constraints is None:
             return jnp.append(1.0, -prices)
         each, k = jnp.eye(1 + self.n_resources), self.n_resources
@@ -102,12 +101,12 @@ class Spec:
         return self.constraints.gain(each) - charges - jnp.append(0.0, prices[:k])
 
     def finite(self, budgets: Any) -> Any:
-        """The budgets, with more than any run can spend in place of ∞."""
+        """The budgets, with ∞ replaced by 10¹⁵ times the cost's scale, which no run can spend."""
         ample = self.scales[1:].clip(None, 1e37 / _AMPLE) * _AMPLE
         return (jnp if traced(budgets, ample) else np).where(budgets == np.inf, ample, budgets)
 
     def positive(self, budgets: Any, horizon: int) -> Any:
-        """The `finite` budgets, with a modest one in place of 0, so that a rule can divide."""
+        """The `finite` budgets, with 0 replaced by 0.1·T times the cost's scale."""
         idle = _IDLE_RATE * horizon * self.scales[1:]
         return (jnp if traced(budgets, idle) else np).where(budgets > 0, self.finite(budgets), idle)
 
@@ -117,21 +116,22 @@ class Problem:
     """What a policy knows before round 0.
 
     Attributes:
-        spec: The environment's.
-        budgets: `[K]`, for the whole horizon. They are positive and finite, so that any rule can
-            use them: a huge amount stands for ∞, and a modest one for 0.
-        horizon: T.
+        spec: The environment's spec.
+        budgets: `[K]`, for the whole horizon. They are always finite and positive, so you can
+            divide by them. In units of the cost's scale, ∞ is replaced by 10¹⁵, and 0 by 0.1·T.
+        horizon: T, the number of rounds.
         periods: As in `run_trials`, like `carry_over`; None if there is one period.
         stop: As in `run_trials`. An `Agent` refuses what it cannot pay for, so there it is "skip".
         period_end: The round at which the current period is expected to end. An `Agent` sets it,
             since real traffic need not keep to the schedule. Read it through `rounds_left`.
         overtime: How many rounds an `Agent` has played past the horizon, while the round of its
             observations stays at T − 1. It is None in a simulation.
-        is_empty: `[K]` booleans, for the budgets that are really 0, or None. Of those, an
-            observation shows that nothing remains.
-        greatest_cost: `[K, n_arms]`, what the present request of an `Agent` may cost at most, or ∞
-            if it did not say. It is None in a simulation.
-        n_soft: For a `Pacing` rule, how many of the last resources stand for constraints.
+        is_empty: `[K]` booleans that mark the budgets which were given as 0, or None. Observations
+            show that nothing remains of these.
+        greatest_cost: `[K, n_arms]`, the most that an `Agent`'s current request may cost, or ∞ if
+            the request states no limit. It is None in a simulation.
+        n_soft: A `Pacing` rule sees each constraint as one more resource. This is their number, and
+            they come last.
     """
 
     spec: Spec
@@ -153,7 +153,7 @@ class Problem:
 
     @property
     def limits(self) -> Array:
-        """The `budgets`, with 0 for those that are really 0."""
+        """The budgets that the ledger enforces: `budgets`, but 0 where 0 was given."""
         return self.budgets if self.is_empty is None else self.budgets * ~self.is_empty
 
     @property
@@ -199,12 +199,12 @@ class Task:
 
     @property
     def n_targets(self) -> int:
-        """M."""
+        """M, the number of targets."""
         return self.ranges.shape[0]
 
     @property
     def span(self) -> Array:
-        """The length of each target's range, or 1 where it has none."""
+        """The length of each target's range, or 1 where that is 0."""
         return span(self.ranges)
 
     @property
@@ -219,6 +219,6 @@ class Task:
 
 
 def span(ranges: Any) -> Any:
-    """The length of each range, or 1 where it has none, so that it can divide."""
+    """The length of each range, or 1 where that is 0, so that you can divide by it."""
     length = ranges[..., 1] - ranges[..., 0]
     return length * (length > 0) + (length <= 0)

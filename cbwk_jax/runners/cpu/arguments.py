@@ -1,4 +1,4 @@
-"""Arguments on the host for a grid of runs, with no copy for each run."""
+"""The kernel's arguments for a grid of runs. Runs share an array where they can, without copies."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from cbwk_jax.core.arrays import n_bytes
 from cbwk_jax.engine.job import Job
 
-_ALIGNMENT = 64  # lets XLA read an array where it lies
+_ALIGNMENT = 64  # lets XLA read an array without copying it
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -31,7 +31,7 @@ class Column:
     def over(
         grid: tuple[int, ...], array: Any, lacks: tuple[int, ...], varies: bool = False
     ) -> Column:
-        """From an array that leads with the grid's axes, but for those that it `lacks`."""
+        """From an array whose leading axes are the grid's, except for those that it `lacks`."""
         array = np.expand_dims(np.require(array, requirements=["C", "A"]), lacks)
         lead, shape = array.shape[: len(grid)], array.shape[len(grid) :]
         n = math.prod(lead)
@@ -49,8 +49,8 @@ class Column:
 def job_columns(job: Job, grid: tuple[int, ...], first: int) -> list[Any]:
     """The env, budgets, seed and trial's number, over a grid that ends in (budget, trial).
 
-    The job's leaves start with the axes of a caller's `vmap`, as the grid does. Budgets and
-    trials vary even if there is one of them, so that their number compiles nothing.
+    The job's leaves start with the axes of a caller's `vmap`, as the grid does. A single budget or
+    trial also gets `rows`, so that the same compiled kernel serves any number of them.
     """
     own = tuple(range(job.seed.ndim, len(grid)))
     env, seed = jax.tree.map(lambda x: Column.over(grid, x, own), (job.env, job.seed))

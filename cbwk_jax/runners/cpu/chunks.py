@@ -1,7 +1,7 @@
 """Driving the kernel from the host: blocks of runs on threads, a chunk of rounds at a time.
 
-Between chunks, stopped runs give up their lanes, refits run, and Ctrl-C is noticed. Where the
-blocks and the chunks end changes no result.
+Each run takes one lane of a vector. Between chunks, stopped runs give up their lanes, refits run,
+and Ctrl-C is noticed. The sizes of blocks and chunks change no result.
 """
 
 from __future__ import annotations
@@ -28,16 +28,16 @@ from cbwk_jax.runners.host import in_threads
 from cbwk_jax.types import Policy
 
 _CHUNK_SECONDS = 0.1
-_SHORTEST_CHUNK = 32  # rounds, over which moving state into and out of the lanes costs little
+_SHORTEST_CHUNK = 32  # rounds; enough to outweigh moving state into and out of the lanes
 _BLOCK_BYTES, _BLOCK_RUNS = 2**27, 512  # the most that a thread works on at once
-_LARGE_ROUND = 30_000  # multiply-adds, from which idle lanes cost more than another kernel
+_LARGE_ROUND = 30_000  # multiply-adds, above which idle lanes cost more than a one-lane kernel
 _FEWEST_LANES = 4
 
 
 def lanes_for(stages: Stages, n_runs: int, n_threads: int) -> int:
-    """Large runs play one at a time if they are few, or half a vector outgrows the cache.
+    """How many runs to play in one vector. The number changes no result.
 
-    That changes no result.
+    Large runs play one at a time if they are few, or if half a vector of them outgrows the cache.
     """
     lanes, program = native.host().vectors.lanes, stages.advance.program
     assert program
@@ -47,7 +47,7 @@ def lanes_for(stages: Stages, n_runs: int, n_threads: int) -> int:
 
 
 def run_columns(job: Job, policy: Policy, grid: tuple[int, ...], first: int, stacked: bool) -> Run:
-    """Over a grid that ends in (variant, budget, trial), after the axes of a caller's `vmap`."""
+    """The columns for a grid of (variant, budget, trial), after the axes of a caller's `vmap`."""
     env, *numbers = job_columns(job, grid, first)
     own = tuple(range(len(grid) - 3 + stacked, len(grid)))
     return Run(env, jax.tree.map(lambda x: Column.over(grid, x, own), policy), *numbers)
@@ -58,10 +58,10 @@ def empty_outcome(stages: Stages, runs: np.ndarray) -> Outcome:
 
 
 def play(stages: Stages, runs: Any, grid: tuple[int, ...], n_bytes: int, n_threads: int) -> Outcome:
-    """`runs` is a `Run` of columns over the grid, and each of its runs touches `n_bytes`."""
+    """Play every run of the grid. `runs` is a `Run` of columns, and each run touches `n_bytes`."""
     numbers = np.arange(math.prod(grid))
     outcome = empty_outcome(stages, numbers)
-    # Every block gets its part of each budget, so that blocks take about as long.
+    # Every block gets runs of each budget, so that all blocks take about equally long.
     by_trial = numbers.reshape(-1, grid[-1]).T.ravel()
     lanes = lanes_for(stages, len(numbers), n_threads)
     blocks = in_blocks(by_trial, min(_BLOCK_BYTES // n_bytes, _BLOCK_RUNS), n_threads, lanes)
@@ -72,7 +72,7 @@ def play(stages: Stages, runs: Any, grid: tuple[int, ...], n_bytes: int, n_threa
 
 
 class Worker:
-    """One thread's room for the state of a block. Run j has the place `slots[j]` in it."""
+    """Plays blocks on one thread. Run j keeps its state in row `slots[j]` of its arrays."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Worker:
         self.refit = stages.refit and stages.refit.bind(
             trial.state, runs, spending(trial), Column(self.rounds)
         )
-        self.longest_chunk = 1  # that takes `_CHUNK_SECONDS`
+        self.longest_chunk = 1  # the rounds that take `_CHUNK_SECONDS`, as last measured
 
     def __call__(self, block: np.ndarray) -> None:
         self.start(block)
@@ -121,15 +121,12 @@ class Worker:
     def set_chunk(self, t: int, end: int) -> None:
         self.chunk[:] = t, end, self.schedule.ends.searchsorted(t, "right")
 
-    def play_rounds(self, runs: np.ndarray, t: int, end: int) -> None:
-        self.set_chunk(t, end)
-        self.advance(runs)
-
     def _play_chunk(self, runs: np.ndarray, t: int, pause: int) -> int:
-        """A run that stops holds its lane to the chunk's end, which is at most a quarter later."""
+        """A stopped run keeps its lane until the chunk ends, so chunks are limited to t/4."""
         end = min(pause, t + min(max(t // 4, _SHORTEST_CHUNK), self.longest_chunk))
         began = time.perf_counter()
-        self.play_rounds(runs, t, end)
+        self.set_chunk(t, end)
+        self.advance(runs)
         self.longest_chunk = 1 + int((end - t) * _CHUNK_SECONDS / (time.perf_counter() - began))
         return end
 
@@ -137,7 +134,7 @@ class Worker:
         return self.live.array[self.live.rows[runs]]
 
     def _drop_stopped(self, runs: np.ndarray, t: int) -> np.ndarray:
-        """Return the live runs. The curves of the others stand still from here on."""
+        """Return the live runs, and extend the others' curves with their last values."""
         live = self._are_live(runs)
         if not live.all():
             last = self.schedule.points.searchsorted(t)

@@ -70,7 +70,7 @@ def _round(
 
 
 def _each_round(step: Any, draw: Any, n_ahead: int, start: Array, end: Array, carry: Any) -> Any:
-    """Call `step(t, draw(t), carry)`. Reads that are drawn together wait for memory together."""
+    """Call `step(t, draw(t), carry)` in each round. Drawing ahead overlaps waits for memory."""
     if n_ahead == 1:
         return lax.fori_loop(start, end, lambda t, carry: step(t, draw(t), carry), carry)
 
@@ -117,19 +117,19 @@ def _refit(state: State, run: Run, trial: TrialState, rounds: Array, rules: Rule
 
 @dataclass(frozen=True)
 class Stages:
-    """A run's three functions. XLA can stand in for the first and the last."""
+    """A run's three functions. `advance` must be a kernel, and the others may fall back on XLA."""
 
     start: Stage
     advance: Stage
     refit: Stage | None
     schedule: Schedule
     rules: Rules
-    verified: set[int] = field(default_factory=set)  # the numbers of lanes
+    verified: set[int] = field(default_factory=set)  # the numbers of lanes that passed `verify`
 
     @staticmethod
     @cached_like_jit
     def of(run: Run, rules: Rules) -> Stages:
-        """For a run of shapes. It raises `Unsupported` unless the round can be a kernel."""
+        """Build them from a run's shapes. Raise `Unsupported` if the round cannot be a kernel."""
         found: list[Schedule] = []
         jax.eval_shape(lambda run: found.append(schedule(run.policy, run.problem(rules))), run)
         (times,) = found

@@ -1,6 +1,6 @@
-"""One run's arrays on the host, and compiled steps that update them where they lie.
+"""One run's arrays on the host, and compiled steps that update them in place.
 
-A call through `jit` would cost more than a whole round does.
+The agent and the replay of logs use these, since a call through `jit` costs more than a round.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class PackedBuffer:
 
 
 def on_host(tree: Any) -> Any:
-    """A copy that can be written to, in the working precision."""
+    """A writable NumPy copy, in the working precision."""
     return jax.tree.map(lambda x: np.array(x, jnp.result_type(x), order="C"), keys_as_words(tree))
 
 
@@ -56,7 +56,7 @@ def stage_of(shapes: Any, step: Callable[[Any], Any]) -> Stage:
 
 
 def bound(step: Callable[[Any], Any], arrays: Any) -> Callable[[], None]:
-    """What replaces `arrays` by `step(arrays)`: a kernel if it can be one, and else XLA."""
+    """A function that overwrites `arrays` with `step(arrays)`, by a kernel or else by XLA."""
     columns = jax.tree.map(lambda x: Column(x[None], _ONLY_RUN), arrays)
     run = stage_of(abstract(arrays), step).bind(columns, lanes=1)
     if isinstance(run, KernelCall):

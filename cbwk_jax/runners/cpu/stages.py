@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 
 def threads_for(bytes_per_run: int) -> int:
-    """One for each core, unless their vectors of runs would not fit in memory."""
+    """One thread for each core, or fewer if their runs would not fit in memory."""
     each, cores = 2 * bytes_per_run * native.host().vectors.lanes, usable_cores()
     return max(min(cores, free_memory(cores * each) // each), 1)
 
@@ -52,7 +52,7 @@ def stacked(lead: tuple[int, ...], shapes: Any) -> Any:
 
 
 def cached_like_jit(make: Callable[[Any, Any], _T]) -> Callable[[Any, Any], _T]:
-    """Keep `make(shapes, options)`, or its refusal, for as long as `jit` would keep a trace."""
+    """Cache `make(shapes, options)`, or its `Unsupported`, as long as `jit` would cache a trace."""
     probe = jax.jit(lambda shapes, options: None, static_argnums=1)
     made: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -73,9 +73,9 @@ def cached_like_jit(make: Callable[[Any, Any], _T]) -> Callable[[Any, Any], _T]:
 
 
 class Stage:
-    """A function whose results replace its first argument. `refusal` says why it is no kernel.
+    """A traced function whose results overwrite its first argument.
 
-    Random keys pass in and out as their words.
+    If it cannot be a kernel, `refusal` says why. Random keys pass in and out as 32-bit words.
     """
 
     def __init__(self, function: Callable[..., Any], *shapes: Any) -> None:
@@ -143,7 +143,7 @@ class Stage:
         for start in range(0, len(runs), FEW):
             few = runs[start : start + FEW]
             picked = [None if r is None else np.resize(r[few], FEW) for r in rows]
-            with jax.enable_x64(self._x64), jax.default_device(_cpu()):  # this is another thread
+            with jax.enable_x64(self._x64), jax.default_device(_cpu()):  # both are per thread
                 changed = jax.device_get(jitted(arrays, picked, len(few)))
             for i, values in changed.items():
                 arrays[i][rows[i][few]] = values[: len(few)]

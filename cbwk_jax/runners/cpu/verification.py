@@ -1,7 +1,7 @@
-"""Trying the CPU's kernel before a job relies on it.
+"""Testing the CPU's kernel before a job relies on it.
 
-It is compiled and linked here, where a failure can still send the job to the scan. A round with a
-user's code in it may hold what no test has met, so a few of its rounds are also compared with JAX.
+The kernel is compiled and linked here, while a failure can still send the job to the scan. A user's
+code may hold operations that no test covers, so with any, a few rounds are also compared with JAX.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ from cbwk_jax.types import Policy
 RUNS, ROUNDS = 6, (0, 1, 2, 3, 5, 8, 13, 21, 34, 55)
 _TOLERANCE = 1e-3  # of an array's largest entry
 _NUDGES, _NUDGE = 4, 2.0**-21
-_MOST_DISPUTED = 0.05  # of the rounds compared: no nudge may happen to tip a near tie
+_MOST_DISPUTED = 0.05  # of the rounds compared; above 0, since the nudges can miss a near tie
 _T = TypeVar("_T")
 
 
 def _agreement(first: TrialState, second: TrialState) -> np.ndarray:
-    """For each array. Of a compensated sum only the value counts, the rest being rounding."""
+    """Whether each array agrees. A `Sum` is compared by its value, since its error is rounding."""
 
     def is_close(a: Any, b: Any) -> bool:
         a, b = (np.asarray(x.value if isinstance(x, Sum) else x) for x in (a, b))
@@ -53,7 +53,7 @@ def _agreement(first: TrialState, second: TrialState) -> np.ndarray:
 
 
 class Reference:
-    """A stage that plays rounds, for one run, as XLA compiles it with these options."""
+    """A stage that plays rounds of one run, compiled by XLA, to compare the kernel with."""
 
     def __init__(self, stage: Stage, options: dict[str, Any] | None) -> None:
         jaxpr: Any = stage.jaxpr
@@ -73,7 +73,7 @@ class Reference:
         return (np.asarray(x) * factors).astype(x.dtype)
 
     def disputes(self, args: list[np.ndarray], ours: TrialState) -> bool:
-        """A difference counts only where JAX's own result does not hang on rounding."""
+        """Whether JAX differs from `ours` in a result that slightly nudged inputs leave stable."""
         theirs = self(args)
         if not (differs := ~_agreement(ours, theirs)).any():
             return False
@@ -83,7 +83,7 @@ class Reference:
 
 
 def _disputed_share(stages: Stages, worker: chunks.Worker, runs: np.ndarray) -> float:
-    """Both start each round from the kernel's state, so that a near tie parts no paths."""
+    """JAX restarts from the kernel's state in each round, so rounding errors cannot add up."""
     reference, disputed, now = Reference(stages.advance, quick_options()), list[bool](), 0
 
     def of(run: int, columns: Any) -> Any:
@@ -93,7 +93,8 @@ def _disputed_share(stages: Stages, worker: chunks.Worker, runs: np.ndarray) -> 
 
     worker.start(runs)
     for t in (t for t in ROUNDS if t < stages.rules.horizon):
-        worker.play_rounds(runs, now, t)
+        worker.set_chunk(now, t)
+        worker.advance(runs)
         worker.set_chunk(t, now := t + 1)
         before = [jax.tree.leaves(of(run, worker.arguments)) for run in runs]
         worker.advance(runs)
@@ -119,13 +120,13 @@ def _verify(stages: Stages, lanes: int, job: Job, policy: Policy) -> None:
 
 
 def as_fault(disputed_share: float) -> str:
-    """In words, or empty if rounding explains so many."""
+    """The error message for this share of disputed rounds, or "" if rounding can explain it."""
     words = f"the kernel differs from JAX in {disputed_share:.0%} of the rounds compared"
     return words if disputed_share > _MOST_DISPUTED else ""
 
 
 def outside_any_trace(check: Callable[[Any], _T], inputs: Any, device: Any) -> _T:
-    """`check(inputs)`, on NumPy arrays. Traced values are played as ones."""
+    """`check(inputs)` on NumPy arrays, in a thread of its own. Traced values become ones."""
 
     def concrete(x: Any) -> np.ndarray:
         dtype = jnp.result_type(x)

@@ -1,8 +1,8 @@
-"""Trying a GPU's kernel on the card before a job relies on it.
+"""Testing a GPU's kernel on the card before a job relies on it.
 
-A few runs are played in copies that fill more than two warps. The copies must get the same bits,
-in one launch or in many, and some of their rounds are compared with the scan's round on that card.
-The verdict is kept in the cache, for this kernel, card and driver.
+Copies of a few runs fill more than two warps. All copies of a run must give the same bits, in one
+launch or in many, and some rounds are compared with the scan's round on that card. The verdict is
+cached for this kernel, card and driver.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from cbwk_jax.runners.cpu.verification import ROUNDS, RUNS, Reference, as_fault,
 from cbwk_jax.runners.gpu.kernel_blocks import Segment
 from cbwk_jax.types import Policy
 
-_COPIES = 70  # of all the runs together, so that the last warp is not full
+_COPIES = 70  # runs in all, chosen so that the last warp is not full
 
 
 @partial(jax.jit, static_argnums=1)
@@ -37,7 +37,7 @@ def _first_arguments(run: Run, rules: Rules) -> Any:
 
 
 def _arguments(segment: Segment, job: Job, policy: Policy, n: int) -> list[Any]:
-    """For n runs, of which every sixth is the same. The span is left out."""
+    """The kernel's arguments, without the span, for n runs that repeat the first `RUNS`."""
     env, rules, runs = jax.device_put(job.env), segment.rules, []
     trace = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), segment.stage.results[1])
     for i in range(min(RUNS, n)):
@@ -63,7 +63,7 @@ def _fault(segment: Segment, kernel: GpuKernel, card: Any, n: int, given: Any) -
     """What is wrong with the kernel, if anything."""
     arguments, options = _arguments(segment, given[0], given[1], n), compiler_options(card)
     reference = Reference(segment.stage, options)
-    launched = jax.jit(partial(kernel), compiler_options=options)  # a new one, so none is kept
+    launched = jax.jit(partial(kernel), compiler_options=options)  # a new function: not cached
     n_carried = len(jax.tree.leaves(segment.stage.results))
     first, fixed = arguments[:n_carried], arguments[n_carried:]
 
@@ -110,7 +110,7 @@ def verify_on_card(
             segment.faults[kernel, card] = cached(key, verdict).decode()
         except Unsupported:
             raise
-        except Exception as error:  # the cause may pass, so it stays out of the cache
+        except Exception as error:  # the cause may be temporary, so it is not cached on disk
             segment.faults[kernel, card] = f"the kernel failed to compile or launch: {error!r:.500}"
     if fault := segment.faults[kernel, card]:
         raise KernelFault(fault)

@@ -1,4 +1,7 @@
-"""The kernel on a GPU: the scan, with one launch in place of each segment's rounds."""
+"""The kernel on a GPU: the scan's blocks, with one launch in place of each segment's rounds.
+
+Inside a caller's `jit`, a primitive at the end of this file lets the scan replace the kernel.
+"""
 
 from __future__ import annotations
 
@@ -49,8 +52,8 @@ def _refit_rounds(run: Run, rules: Rules) -> list[int]:
 class Segment:
     """The rounds from `span[0]` up to `span[1]` of one run, as a program for a GPU.
 
-    The engine knows no part by name. It takes a policy to have trees if it refits, and its round
-    looks up many values, each at a position of its own.
+    Policies with trees are faster on the scan. Runners know no part by name, so `has_trees` is a
+    guess: the policy refits, and its round looks up many values at separate positions.
     """
 
     stage: Stage
@@ -62,7 +65,7 @@ class Segment:
     @staticmethod
     @cached_like_jit
     def of(run: Run, rules: Rules) -> Segment:
-        """For a run of shapes. It raises `Unsupported` unless the round can be a kernel."""
+        """Build it from a run's shapes. Raise `Unsupported` if the round cannot be a kernel."""
         trial, instance, _ = opening.eval_shape(run, rules)
         inputs = TrialInputs(run.budgets, Draws(run.seed, run.seed, run.seed), instance)
         t, span = abstract((np.int32(0), np.zeros(2, np.int32)))
@@ -97,8 +100,10 @@ class KernelBlock(GpuBlock):
 
 
 class KernelOrScanBlock(KernelBlock):
-    """For `"auto"` inside a caller's `jit`. The kernel cannot be exported or differentiated, and
-    under `vmap` it would be launched for one element after another. There the scan plays."""
+    """For `"auto"` inside a caller's `jit`: the kernel, or the scan if the call is transformed.
+
+    The kernel cannot be exported or differentiated, and `vmap` would launch it for each element.
+    """
 
     def play(self, live: Array) -> Outcome:
         def play_as(kind: type[GpuBlock], given: Any) -> Outcome:
@@ -114,7 +119,10 @@ class KernelOrScanBlock(KernelBlock):
 def _unless_transformed(
     usual: Callable[[Any], Any], stand_in: Callable[[Any], Any], inputs: Any
 ) -> Any:
-    """`usual(inputs)`. Both take a pytree, and give results of the same shapes."""
+    """`usual(inputs)`, or `stand_in(inputs)` if a caller maps, differentiates or exports it.
+
+    That need not be known during tracing, as in `vmap(jit(f))`. Both must return the same shapes.
+    """
     leaves, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, inputs))
     jaxpr, results = jax.make_jaxpr(usual, return_shape=True)(jax.tree.unflatten(tree, leaves))
 

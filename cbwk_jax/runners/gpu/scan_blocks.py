@@ -1,4 +1,4 @@
-"""The scan as a GPU needs it: XLA waits for the host in every pass of a loop of unknown length."""
+"""The scan on a GPU. Its loops have fixed lengths, or XLA would wait for the host in each pass."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_LENGTHS, _BASE = 3, 8
 
 
 def with_few_lengths(ends: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """More ends, so that segments have the lengths between `points`, or else a power of 8."""
+    """If segments have many lengths, split them into gaps between `points` and powers of 8."""
     lengths = np.diff(ends, prepend=0).tolist()
     if len(set(lengths)) <= _MOST_LENGTHS:
         return ends
@@ -33,7 +33,7 @@ def with_few_lengths(ends: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 class GpuBlock(Block):
-    """Each length of segment is a loop of its own, and the host only picks which one is next."""
+    """A block with one loop for each length of segment. The host only picks the next loop."""
 
     round_axis = 1
 

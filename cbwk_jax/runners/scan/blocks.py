@@ -34,13 +34,13 @@ from cbwk_jax.runners.scan.refits import Refit, refit_in_turn
 from cbwk_jax.types import Environment, Policy, State
 
 Carry = tuple[TrialState, Trace | None]
-# From a device's outcome, its trials' places, which are wanted, something given and the horizon,
-# to what is kept of each trial and what is kept of the device.
+# Reduces results on the device. It takes the outcome, the trials' positions, which are wanted, the
+# caller's `given` and the horizon. It returns what to keep for each trial, and for the device.
 Condense = Callable[[Outcome, Array, Array, Any, int], tuple[Any, Any]]
 
 
 class ScanConfig(NamedTuple):
-    """How a device plays: the kind of block, its most runs, and what a GPU's kinds need."""
+    """A block's class and most runs, and for a GPU the bytes for refits and any kernel."""
 
     kind: type[Block]
     block: int
@@ -58,7 +58,7 @@ class Block:
     rules: Rules
     config: ScanConfig
 
-    round_axis: ClassVar[int] = 0  # of a trace while it is written
+    round_axis: ClassVar[int] = 0  # the trace's axis of rounds, while it is being written
 
     @property
     def schedule(self) -> Schedule:
@@ -193,7 +193,7 @@ def simulate(
 
 
 def _play_share(inputs: Any, slots: Array, options: tuple[Rules, ScanConfig, Condense]) -> Any:
-    """One device's trials, for every variant and budget, a block at a time."""
+    """Play one device's trials, for every variant and budget, a block at a time."""
     (job, policy, n_wanted, each, given), (rules, config, condense) = inputs, options
     trials = slots // len(slots) * each + slots % len(slots)
     is_wanted = (slots % len(slots) < each) & (trials < n_wanted)
@@ -204,10 +204,10 @@ def _play_share(inputs: Any, slots: Array, options: tuple[Rules, ScanConfig, Con
     block = max(-(-n_runs // n_blocks), 2)  # in a block of one, XLA copies histories every round
 
     def play(runs: Array) -> Outcome:
-        # Neighbours share a budget, so they tend to stop together.
+        # Neighbouring runs share a budget, so they tend to stop together.
         variant, budget, position = jnp.unravel_index(runs, shape)
         numbers = job.first_trial + trials[position].astype(jnp.uint32)
-        # If it sees equal numbers, XLA simplifies the cipher until it logs an error.
+        # If XLA sees that the numbers are equal, it simplifies the cipher until it logs an error.
         numbers = lax.optimization_barrier(numbers)
         draws = jax.vmap(Draws.for_trial, (None, 0))(job.seed, numbers)
         own = TrialInputs(job.budgets[budget], draws, jax.vmap(job.env.instance)(draws))

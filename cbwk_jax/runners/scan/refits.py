@@ -1,4 +1,4 @@
-"""A policy's costly work, for the trials of a block that are waiting for it."""
+"""Running a policy's refit for those trials of a block that are waiting for it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from jax.extend.core import subjaxprs
 from cbwk_jax.core.arrays import n_bytes, take
 from cbwk_jax.types import State
 
-# From what stays fixed through one trial, and its state, to its new state.
+# Takes what stays fixed through one trial, and the policy's state. Returns the new state.
 Refit = Callable[[Any, State], State]
-_LIVE_ARRAYS = 4  # a guess at how many of its largest a refit holds at once
+_LIVE_ARRAYS = 4  # a guess: a refit needs this many times the bytes of its largest array
 
 
 def refit_in_turn(refit: Refit, fixed: Any, states: State, waiting: Array) -> State:
@@ -36,7 +36,7 @@ def refit_in_turn(refit: Refit, fixed: Any, states: State, waiting: Array) -> St
 
 
 def _largest_array(jaxpr: Any) -> int:
-    """The bytes of its largest array, inside its loops and calls too."""
+    """The bytes of the largest array in a jaxpr, including its loops and calls."""
     made = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
     sizes = (n_bytes(aval) for aval in made if hasattr(aval, "dtype"))
     return max([1, *sizes, *map(_largest_array, subjaxprs(jaxpr))])
@@ -47,7 +47,7 @@ def refit_together(refit: Refit, fixed: Any, states: State, waiting: Array, room
     leaves, structure = jax.tree.flatten(states)
 
     def changed(fixed: Any, state: State) -> dict[int, Array]:
-        """Leaving out the rest saves a copy of every history."""
+        """Only the leaves that the refit changes, which saves a copy of every history."""
         pairs = zip(jax.tree.leaves(state), jax.tree.leaves(refit(fixed, state)), strict=True)
         return {i: jnp.asarray(b, a.dtype) for i, (a, b) in enumerate(pairs) if b is not a}
 
