@@ -245,8 +245,12 @@ def bitcast(x: Node, dtype: Any) -> Node:
     return _map("bitcast", dtype, (x,))
 
 
+def same_axes(x: Node) -> tuple[Axis, ...]:
+    return tuple(Axis(follows=i) for i in range(len(x.shape)))
+
+
 def view(x: Node, shape: Shape, axes: Sequence[Axis], offsets: Sequence[Node] = ()) -> Node:
-    if x.shape == tuple(shape) and list(axes) == [Axis(follows=i) for i in range(len(shape))]:
+    if x.shape == tuple(shape) and tuple(axes) == same_axes(x):
         return x
     return node("view", shape, x.dtype, (x, *offsets), tuple(axes))
 

@@ -39,11 +39,8 @@ class Kernel:
         """Its LLVM IR, and what a caller must know: its inputs' places in the graph, and room."""
         plan = Plan(self._graph, self.shared, "lanes" if self.lanes > 1 else "elements")
         vectors = self.target.vectors
-        renderer = (
-            InLanes(plan, vectors._replace(lanes=self.lanes))
-            if self.lanes > 1
-            else Alone(plan, vectors)
-        )
+        in_lanes = vectors._replace(lanes=self.lanes)
+        renderer = InLanes(plan, in_lanes) if self.lanes > 1 else Alone(plan, vectors)
         places = {x: i for i, x in enumerate(self._graph.nodes)}
         needs = {"inputs": [places[x] for x in plan.inputs], "scratch": renderer.scratch_bytes}
         return renderer.module(), needs

@@ -9,15 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from cbwk_jax.kernel.cpu.lanes import Vectors
+from cbwk_jax.kernel.cpu.lanes import CACHE_LINE, Vectors
 from cbwk_jax.kernel.graph import Node, Shape, resized
-from cbwk_jax.kernel.planning.plan import Plan, lifetimes, overlaid
+from cbwk_jax.kernel.planning.plan import Plan, lifetimes, overlaid, rounded_up
 from cbwk_jax.kernel.rendering.ir import Value, Writer, i64, vector_type
 from cbwk_jax.kernel.rendering.memory import Index, Memory, side_by_side
 from cbwk_jax.kernel.rendering.render import Renderer, Tile
 from cbwk_jax.kernel.rendering.strided import Strided
 
-_LINE = 64  # bytes
 _SHORTEST_VECTOR = 4
 
 
@@ -60,12 +59,11 @@ class Alone(Renderer):
         self.width = vectors.lanes
         lives, inputs = lifetimes(plan), {plan.buffers[x] for x in plan.inputs}
         sizes = {
-            buffer: -(-buffer.holder.size * buffer.holder.dtype.itemsize // _LINE) * _LINE
+            buffer: rounded_up(buffer.holder.size * buffer.holder.dtype.itemsize, CACHE_LINE)
             for buffer in lives
             if buffer not in inputs
         }
-        self.starts = overlaid(sizes, lives)
-        self.scratch_bytes = max((self.starts[b] + size for b, size in sizes.items()), default=0)
+        self.starts, self.scratch_bytes = overlaid(sizes, lives)
 
     def module(self) -> str:
         """The arrays are arguments of an inner function, where they can be declared apart."""
@@ -85,9 +83,8 @@ class Alone(Renderer):
 
     def _allocate(self, x: Node) -> Plain:
         start = self.starts[self.plan.buffers[x]]
-        return self._table(
-            self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0), x
-        )
+        base = self.w.do(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr", level=0)
+        return self._table(base, x)
 
     def _table(self, base: Value, x: Node) -> Plain:
         return Plain(base, x.dtype, x.shape, x.dtype.itemsize, x.dtype.itemsize)

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cbwk_jax.kernel.graph import Node, Shape
-from cbwk_jax.kernel.planning.plan import SMALL, Buffer, Plan, lifetimes, overlaid
+from cbwk_jax.kernel.planning.plan import SMALL, Buffer, Plan, lifetimes, overlaid, rounded_up
 from cbwk_jax.kernel.rendering.ir import Value, Writer, i64
 from cbwk_jax.kernel.rendering.memory import Memory, item_size, lane_mover, padded
 from cbwk_jax.kernel.rendering.render import Renderer, Tile
 
-_LINE = 64  # bytes
+CACHE_LINE = 64  # bytes
 
 
 class Vectors(NamedTuple):
@@ -47,8 +47,7 @@ class InLanes(Renderer):
         # Buffers that take turns on the same lines stay in the cache.
         lives = lifetimes(plan)
         sizes = {buffer: self._bytes(buffer.holder) for buffer in lives if self._is_staged(buffer)}
-        self.starts = overlaid(sizes, lives)
-        self.scratch_bytes = max((self.starts[b] + size for b, size in sizes.items()), default=0)
+        self.starts, self.scratch_bytes = overlaid(sizes, lives)
 
     def module(self) -> str:
         w = self.w
@@ -83,7 +82,7 @@ class InLanes(Renderer):
     def _bytes(self, x: Node) -> int:
         varying = x in self.plan.varying
         each = item_size(x.dtype, varying) * (self.lanes if varying else 1)
-        return -(-math.prod(self._held(x)) * each // _LINE) * _LINE
+        return rounded_up(math.prod(self._held(x)) * each, CACHE_LINE)
 
     def _allocate(self, x: Node) -> Memory:
         start = self.starts[self.plan.buffers[x]]
@@ -109,9 +108,8 @@ class InLanes(Renderer):
                 self._move_lanes(x, table, inwards=True)
             return table
         entries = (w.do(f"getelementptr ptr, {table}, i64 {i}", "ptr") for i in range(self.lanes))
-        self.homes[buffer] = Memory(
-            [w.do(f"load ptr, {e}", "ptr") for e in entries], x.dtype, self.lanes, x.shape
-        )
+        bases = [w.do(f"load ptr, {entry}", "ptr") for entry in entries]
+        self.homes[buffer] = Memory(bases, x.dtype, self.lanes, x.shape)
         return None
 
     def _move_lanes(self, x: Node, table: Value, inwards: bool) -> None:

@@ -14,18 +14,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cbwk_jax.kernel.gpu.warps import (
-    NEAR,
-    THREAD,
-    WARP,
-    WIDEST_LOAD,
-    WORD,
-    InWarps,
-    rounded_up,
-    those_that_fit,
-)
+from cbwk_jax.kernel.gpu.warps import NEAR, THREAD, WARP, WIDEST_LOAD, WORD, InWarps
 from cbwk_jax.kernel.graph import Node, Shape
-from cbwk_jax.kernel.planning.plan import Buffer, Plan
+from cbwk_jax.kernel.planning.plan import Buffer, Plan, overlaid, rounded_up
 from cbwk_jax.kernel.rendering.ir import Value, constant, i64
 from cbwk_jax.kernel.rendering.memory import Index, StoredArray, Term, flat
 from cbwk_jax.kernel.rendering.render import Tile
@@ -58,32 +49,29 @@ class InGroups(InWarps):
     def __init__(self, plan: Plan, group: int) -> None:
         super().__init__(plan, group, _ACCUMULATORS)
         self._member = self.w.apply("rem", "u", THREAD, i64(group))
-        near = those_that_fit(self._busy, self._warp_bytes)
-        self._near, self._pitch = self._near_starts(near)
-        self.near_bytes = self._warp_bytes(near)
+        self._fill_near(self._busy)
 
     # Memory
 
     @property
     def busy_bytes(self) -> int:
         """What a warp would need to keep all its busy arrays in shared memory."""
-        return self._warp_bytes(self._busy)
+        return self._near_layout(self._busy)[1]
 
-    def _near_starts(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+    def _near_layout(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
         """Within a run's part, and the bytes from one run's part to the next.
 
         Neighbouring runs start `group` banks apart, so that their threads seldom meet in one.
         """
-        starts, size = self._packed({buffer: _padded_bytes(buffer.holder) for buffer in buffers})
-        return starts, size + (self.group * WORD - size) % (WARP * WORD)
-
-    def _warp_bytes(self, buffers: list[Buffer]) -> int:
-        return self._near_starts(buffers)[1] * (WARP // self.group)
+        starts, size = overlaid({b: _padded_bytes(b.holder) for b in buffers}, self._lives)
+        pitch = size + (self.group * WORD - size) % (WARP * WORD)
+        return starts, pitch * (WARP // self.group)
 
     def _allocate(self, x: Node) -> Strided:
         buffer, item = self.plan.buffers[x], x.dtype.itemsize
         if buffer in self._near:
-            base = self._moved(NEAR, self._place_in_warp, self._pitch, self._near[buffer])
+            pitch = self.near_bytes // (WARP // self.group)
+            base = self._moved(NEAR, self._place_in_warp, pitch, self._near[buffer])
             return Strided(base, x.dtype, _with_odd_rows(x.shape), item, item)
         each = rounded_up(x.size * item, WIDEST_LOAD)
         base = self._moved(self._far(each * (WARP // self.group)), self._place_in_warp, each)
@@ -113,9 +101,9 @@ class InGroups(InWarps):
         yield
         self._barrier()  # every thread sees what it wrote
 
-    def _ordered_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
+    def _tiles(self, shape: Shape, room: int, is_flat: bool = False) -> Iterator[Tile]:
         with self._between_barriers(), self._own_share(1):
-            yield from self._tiles(shape, room)
+            yield from super()._tiles(shape, room, is_flat)
 
     def _independent_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
         sizes = _tile_shape(shape, room, self.group)

@@ -20,7 +20,7 @@ from cbwk_jax.kernel.gpu.warps import WARP
 from cbwk_jax.kernel.graph import Node, Refused
 from cbwk_jax.kernel.program import Program
 
-OLDEST_CARD = 8.0  # the driver compiles this PTX for any later one
+_OLDEST_CARD = 8.0  # the driver compiles this PTX for any later one
 _ON_A_CARD = """
 define internal float @gpu.divide(float %x, float %y) alwaysinline {
   %z = call float asm "div.full.ftz.f32 $0, $1, $2;", "=f,f,f"(float %x, float %y) #0
@@ -55,16 +55,29 @@ define ptx_kernel void @play({parameters}) "denormal-fp-math-f32"="preserve-sign
 }}"""
 
 
-def as_ptx(source: str, used: Sequence[int]) -> str:
-    """Its entry is `play`, which passes the parameters at the `used` positions on to `thread`."""
+class _Rendered(NamedTuple):
+    """As `InWarps` gives them."""
+
+    source: str
+    reads: list[Node]
+    writes: list[Node]
+    near_bytes: int
+    far_bytes: int
+
+
+def _as_ptx(rendered: _Rendered) -> str:
+    """PTX whose entry `play` calls the rendered function `thread`."""
+    # XLA passes all operands and then all results, so a written array appears twice.
+    n_read, n_written = 1 + len(rendered.reads), len(rendered.writes)
+    used = [*range(n_read), *range(n_read + n_written, n_read + 2 * n_written + 1)]
     llvm = llvm_binding()
     entry = _ENTRY.format(
         parameters=", ".join(f"ptr %p{i}" for i in range(used[-1] + 1)),
         arguments=", ".join(f"ptr %p{i}" for i in used),
     )
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-    machine = target.create_target_machine(f"sm_{10 * OLDEST_CARD:.0f}", opt=2)
-    module = llvm.parse_assembly(source + _ON_A_CARD + entry, llvm.create_context())
+    machine = target.create_target_machine(f"sm_{10 * _OLDEST_CARD:.0f}", opt=2)
+    module = llvm.parse_assembly(rendered.source + _ON_A_CARD + entry, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
@@ -74,16 +87,6 @@ def as_ptx(source: str, used: Sequence[int]) -> str:
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return machine.emit_assembly(module)
-
-
-class Rendered(NamedTuple):
-    """As `InWarps` gives them."""
-
-    source: str
-    reads: list[Node]
-    writes: list[Node]
-    near_bytes: int
-    far_bytes: int
 
 
 class GpuProgram:
@@ -118,29 +121,20 @@ class GpuKernel:
         return self.program.hash, self.shared, self.group, llvm_binding().llvm_version_info
 
     @functools.cached_property
-    def rendered(self) -> Rendered:
+    def rendered(self) -> _Rendered:
         found = layouts.renderer_for(self.program.graph, self.shared, self.group)
         source = found.module()
-        return Rendered(source, found.reads, found.writes, found.near_bytes, found.far_bytes)
-
-    @property
-    def used_parameters(self) -> list[int]:
-        """XLA passes all operands, then all results. What is written is among both."""
-        n_read, n_written = 1 + len(self.rendered.reads), len(self.rendered.writes)
-        return [*range(n_read), *range(n_read + n_written, n_read + 2 * n_written + 1)]
+        return _Rendered(source, found.reads, found.writes, found.near_bytes, found.far_bytes)
 
     @functools.cached_property
     def ptx(self) -> str:
-        def compiled() -> bytes:
-            return as_ptx(self.rendered.source, self.used_parameters).encode()
-
-        return cached(("ptx", *self.key), compiled).decode()
+        return cached(("ptx", *self.key), lambda: _as_ptx(self.rendered).encode()).decode()
 
     def check(self, device: Any) -> None:
         """Raise `Refused` unless it can run there."""
-        if compute_capability(device) < OLDEST_CARD:
+        if compute_capability(device) < _OLDEST_CARD:
             raise Refused(
-                f"the kernel needs a CPU, or an NVIDIA card of compute capability {OLDEST_CARD} "
+                f"the kernel needs a CPU, or an NVIDIA card of compute capability {_OLDEST_CARD} "
                 f"or more, and the device is {device.device_kind}"
             )
         if called := re.search(r"declare \w+ @(\w+)\(", self.rendered.source):  # the C library's

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from cbwk_jax.kernel import graph as g
 from cbwk_jax.kernel.graph import Axis, Body, Graph, Node
-from cbwk_jax.kernel.lowering.indexing import from_the_table
+from cbwk_jax.kernel.lowering.indexing import direct_view
 from cbwk_jax.kernel.lowering.maths import clamp
 from cbwk_jax.kernel.planning.fusion import axis_in
 
@@ -98,4 +98,4 @@ def _goes_by_rows(x: Node, axis: int) -> bool:
 def _read(x: Node, axis: int, at: Node) -> Node:
     reach = x.shape[axis] - 1
     axes = [Axis(0, i, 1, reach if i == axis else None) for i in range(len(x.shape))]
-    return g.view(from_the_table(x) or x, g.resized(x.shape, axis, 1), axes, [at])
+    return g.view(direct_view(x) or x, g.resized(x.shape, axis, 1), axes, [at])

@@ -11,18 +11,9 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from cbwk_jax.kernel.gpu.warps import (
-    NEAR,
-    THREAD,
-    WARP,
-    WIDEST_LOAD,
-    WORD,
-    InWarps,
-    rounded_up,
-    those_that_fit,
-)
+from cbwk_jax.kernel.gpu.warps import NEAR, THREAD, WARP, WIDEST_LOAD, WORD, InWarps
 from cbwk_jax.kernel.graph import Node
-from cbwk_jax.kernel.planning.plan import Buffer, Plan
+from cbwk_jax.kernel.planning.plan import Buffer, Plan, overlaid, rounded_up
 from cbwk_jax.kernel.rendering.ir import Writer
 from cbwk_jax.kernel.rendering.memory import Index, StoredArray
 from cbwk_jax.kernel.rendering.render import unrolled_runs
@@ -34,7 +25,7 @@ _LARGEST_UNROLLED = 256  # elements of an array
 
 @dataclass
 class InChunks(Strided):
-    """Each thread has 16 bytes in turn, so one load reads several elements. Places are constant."""
+    """Each thread has 16 bytes in slot, so one load reads several elements. Places are constant."""
 
     def _at(self, w: Writer, place: Index) -> str:
         assert not place.terms
@@ -52,9 +43,7 @@ class InThreads(InWarps):
         super().__init__(plan, 1, _ACCUMULATORS)
         self._unrolled, self._indexed = unrolled, set[Buffer]()
         self._in_registers = self._choose_registers()
-        rest = [buffer for buffer in self._busy if buffer not in self._in_registers]
-        near = those_that_fit(rest, lambda buffers: self._near_starts(buffers)[1])
-        self._near, self.near_bytes = self._near_starts(near)
+        self._fill_near([buffer for buffer in self._busy if buffer not in self._in_registers])
 
     @classmethod
     def for_plan(cls, plan: Plan) -> InThreads:
@@ -66,19 +55,19 @@ class InThreads(InWarps):
     @property
     def busy_bytes(self) -> int:
         """The most that one run's busy arrays take at any time, wherever they lie."""
-        return self._packed({buffer: self._bytes(buffer) for buffer in self._busy})[1]
+        return overlaid({buffer: self._bytes(buffer) for buffer in self._busy}, self._lives)[1]
 
     def _size(self, buffer: Buffer) -> int:
         return math.prod(self._held(buffer.holder))
 
-    def _turn(self, buffer: Buffer) -> int:
+    def _slot_bytes(self, buffer: Buffer) -> int:
         """The bytes that each thread has before the next thread's begin."""
         return WIDEST_LOAD if buffer in self._unrolled else max(buffer.holder.dtype.itemsize, WORD)
 
     def _bytes(self, buffer: Buffer) -> int:
         if buffer in self._unrolled:
             return rounded_up(self._size(buffer) * buffer.holder.dtype.itemsize, WIDEST_LOAD)
-        return self._size(buffer) * self._turn(buffer)
+        return self._size(buffer) * self._slot_bytes(buffer)
 
     def _choose_registers(self) -> set[Buffer]:
         """Every unrolled temporary, and the busiest of what lasts through a loop."""
@@ -96,12 +85,13 @@ class InThreads(InWarps):
                 left -= needed
         return chosen
 
-    def _near_starts(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+    def _near_layout(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
         """Only buffers that are interleaved alike may overlap. Else one thread's bytes would lie
         on another's, and threads need not be at the same step."""
         starts, total = dict[Buffer, int](), 0
-        for turn in sorted({*map(self._turn, buffers)}, reverse=True):
-            own, size = self._packed({b: self._bytes(b) for b in buffers if self._turn(b) == turn})
+        for slot in sorted({*map(self._slot_bytes, buffers)}, reverse=True):
+            sizes = {b: self._bytes(b) for b in buffers if self._slot_bytes(b) == slot}
+            own, size = overlaid(sizes, self._lives)
             starts |= {buffer: total + WARP * start for buffer, start in own.items()}
             total += WARP * size
         return starts, total
@@ -111,14 +101,14 @@ class InThreads(InWarps):
         if buffer in self._in_registers:
             base = self.w.do(f"alloca [{self._bytes(buffer)} x i8], align {item}", "ptr", level=0)
             return Strided(base, x.dtype, shape, item, item)
-        turn = self._turn(buffer)
+        slot = self._slot_bytes(buffer)
         if buffer in self._near:
-            base = self._moved(NEAR, THREAD, turn, self._near[buffer])
+            base = self._moved(NEAR, THREAD, slot, self._near[buffer])
         else:
-            base = self._moved(self._far(WARP * self._bytes(buffer)), THREAD, turn)
+            base = self._moved(self._far(WARP * self._bytes(buffer)), THREAD, slot)
         if buffer in self._unrolled:
-            return InChunks(base, x.dtype, shape, item, turn)
-        return Strided(base, x.dtype, shape, WARP * turn, turn)
+            return InChunks(base, x.dtype, shape, item, slot)
+        return Strided(base, x.dtype, shape, WARP * slot, slot)
 
     def _place(self, x: Node, index: tuple[Index, ...]) -> Index:
         place = super()._place(x, index)

@@ -11,10 +11,9 @@ them for a CPU.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from cbwk_jax.kernel.graph import Node, literal
-from cbwk_jax.kernel.planning.plan import SMALL, Buffer, Plan, lifetimes, overlaid
+from cbwk_jax.kernel.planning.plan import SMALL, Buffer, Plan, lifetimes, rounded_up
 from cbwk_jax.kernel.rendering.ir import Value, Writer, i64
 from cbwk_jax.kernel.rendering.memory import Index, Registers, StoredArray
 from cbwk_jax.kernel.rendering.render import Renderer
@@ -38,11 +37,7 @@ class _GpuWriter(Writer):
         return self.call(f"llvm.{_EXACT[op]}.{suffix}", element, 0, *args)
 
 
-def rounded_up(n: int, unit: int) -> int:
-    return n + -n % unit
-
-
-def busy_buffers(plan: Plan) -> list[Buffer]:
+def _busy_buffers(plan: Plan) -> list[Buffer]:
     """Those that deserve fast memory, the busiest first. Other inputs are used where they lie."""
 
     def is_worth_a_copy(x: Node) -> bool:
@@ -53,17 +48,6 @@ def busy_buffers(plan: Plan) -> list[Buffer]:
     return sorted(busy, key=lambda buffer: -buffer.traffic / buffer.holder.size)
 
 
-def those_that_fit(buffers: list[Buffer], n_bytes: Callable[[list[Buffer]], int]) -> list[Buffer]:
-    """For shared memory, of which a warp with some of these buffers needs `n_bytes`."""
-    if n_bytes(buffers) <= MOST_NEAR_BYTES:
-        return buffers
-    chosen: list[Buffer] = []
-    for buffer in buffers:
-        if n_bytes([*chosen, buffer]) <= MOST_NEAR_BYTES:
-            chosen.append(buffer)
-    return chosen
-
-
 class InWarps(Renderer):
     """`group` threads play each run. `near_bytes` and `far_bytes` are a block's."""
 
@@ -71,11 +55,11 @@ class InWarps(Renderer):
 
     def __init__(self, plan: Plan, group: int, accumulators: int) -> None:
         super().__init__(plan, 0, accumulators, _GpuWriter())
-        self.group, self.near_bytes, self.far_bytes = group, 0, 0
+        self.group, self.far_bytes = group, 0
         used = [x for x in plan.inputs if x.size]
         self.reads = [x for x in used if x not in plan.written]
         self.writes = [x for x in used if x in plan.written]
-        self._busy, self._lives = busy_buffers(plan), lifetimes(plan)
+        self._busy, self._lives = _busy_buffers(plan), lifetimes(plan)
         self._place_in_warp = self.w.apply("div", "u", THREAD, i64(group))
 
     def module(self) -> str:
@@ -105,10 +89,19 @@ class InWarps(Renderer):
         """Between an input and its copy."""
         raise NotImplementedError
 
-    def _packed(self, sizes: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-        """Where each starts in one run's memory, and the size of that."""
-        starts = overlaid(sizes, self._lives)
-        return starts, max((starts[buffer] + n for buffer, n in sizes.items()), default=0)
+    def _near_layout(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+        """Where each buffer would start in shared memory, and the bytes that a warp would need."""
+        raise NotImplementedError
+
+    def _fill_near(self, buffers: list[Buffer]) -> None:
+        """Put as many of these buffers in shared memory as fit, the earlier ones first."""
+        chosen = buffers
+        if self._near_layout(buffers)[1] > MOST_NEAR_BYTES:
+            chosen = []
+            for buffer in buffers:
+                if self._near_layout([*chosen, buffer])[1] <= MOST_NEAR_BYTES:
+                    chosen.append(buffer)
+        self._near, self.near_bytes = self._near_layout(chosen)
 
     def _moved(self, pointer: Value, count: Value, size: Value | int, start: int = 0) -> Value:
         """pointer + count · size + start, in bytes."""
@@ -147,7 +140,7 @@ class InWarps(Renderer):
         """Division and the square root of float32 take the card's fast instructions."""
         if x.detail not in ("div", "sqrt") or args[0].element != "float":
             return super()._map(x, *args)
-        operand = args[-1] if literal(x.args[-1]) is not None else self._hidden(args[-1])
+        operand = args[-1] if literal(x.args[-1]) is not None else self._opaque(args[-1])
         if x.detail == "sqrt":
             return self._approximate("sqrt", operand)
         if literal(x.args[0]) == 1:
@@ -158,7 +151,7 @@ class InWarps(Renderer):
         text = f"call float @gpu.{name}({', '.join(map(str, args))})"
         return self.w.pure(text, "float", 0, *args)
 
-    def _hidden(self, x: Value) -> Value:
+    def _opaque(self, x: Value) -> Value:
         """The same number, which no compiler can know. Unrolling may show a constant to `ptxas`
         in one layout alone, and it need not round that root or reciprocal as the card does."""
         bits = self.w.apply("or", "u", self.w.cast("bitcast", x, "i32"), self._unknown_zero)

@@ -34,16 +34,15 @@ def _place(x: Node, shape: Shape, windows: Sequence[Window]) -> tuple[list[Axis]
     return axes, offsets, inside
 
 
-def from_the_table(x: Node) -> Node | None:
+def direct_view(x: Node) -> Node | None:
     """A twin of a view of an input, to be read from that input and not from a copy."""
     if x.kind == "input":
         return x
-    source = from_the_table(x.args[0]) if x.kind in ("view", "reshape") else None
+    source = direct_view(x.args[0]) if x.kind in ("view", "reshape") else None
     if source is None:
         return None
     if source.kind == "input":  # a view that changes nothing, but makes all above it new nodes
-        axes = tuple(Axis(follows=i) for i in range(len(source.shape)))
-        source = g.node("view", source.shape, source.dtype, (source,), axes)
+        source = g.node("view", source.shape, source.dtype, (source,), g.same_axes(source))
     return g.node(x.kind, x.shape, x.dtype, (source, *x.args[1:]), x.detail)
 
 
@@ -53,7 +52,7 @@ def read(x: Node, shape: Shape, windows: Sequence[Window], fill: Any = None) -> 
     axes, offsets, inside = _place(x, shape, windows)
     # A piece of a table's row is contiguous there, and scattered in the lanes' copy of the row.
     if offsets and 2 * np.prod(shape) <= x.size:
-        x = from_the_table(x) or x
+        x = direct_view(x) or x
     found = g.view(x, shape, axes, offsets)
     return found if fill is None else g.where(inside, found, fill)
 
@@ -125,7 +124,16 @@ def gather(
 
 
 def scatter(
-    op: str | None, x: Node, indices: Node, values: Node, *, dimension_numbers: Any, mode: Any
+    op: str | None,
+    *args: Node,
+    dimension_numbers: Any,
+    mode: Any,
+    update_jaxpr: Any,
+    update_consts: Any,
 ) -> Node:
+    x, indices, values = args
+    if op is None and update_jaxpr and update_jaxpr.outvars[0] is not update_jaxpr.invars[1]:
+        raise Unsupported("it does not apply a function at indices")
+    op = "or" if op == "add" and x.dtype == bool else op
     windows = _windows(x, indices, values.shape, dimension_numbers)
     return write(x, values, windows, op, drop=_mode(mode) != "CLIP")

@@ -197,10 +197,7 @@ def _cond(index: Node, *args: Node, branches: Sequence[Any]) -> list[Node]:
 
     def one_pass(branch: Any, *_: Node) -> list[Node]:
         # Pinned, or the branch would move out of a loop that it does not depend on.
-        same = [tuple(g.Axis(follows=i) for i in range(len(x.shape))) for x in args]
-        held = [
-            g.pinned("view", x.shape, x.dtype, (x,), s) for x, s in zip(args, same, strict=True)
-        ]
+        held = [g.pinned("view", x.shape, x.dtype, (x,), g.same_axes(x)) for x in args]
         return [g.const(False), *evaluate(branch, *held)]
 
     shortest, *others = sorted(range(len(branches)), key=lambda i: len(branches[i].eqns))
@@ -222,9 +219,8 @@ def _reduce(*args: Node, jaxpr: Any, dimensions: Sequence[int]) -> list[Node]:
 
     flat = [g.reshape(x, (size, length)) for x in tables]
     stacks = [g.full((size,), 0, x.dtype) for x in tables]
-    return [
-        g.reshape(x, tuple(shape)) for x in whole_arrays.scan(reduce_row, [], flat, stacks, size)
-    ]
+    results = whole_arrays.scan(reduce_row, [], flat, stacks, size)
+    return [g.reshape(x, tuple(shape)) for x in results]
 
 
 def _expand(*args: Node, _prim: Any) -> list[Node]:
@@ -264,20 +260,6 @@ def _select_n(which: Node, *cases: Node) -> Node:
     for i, case in enumerate(cases[1:], 1):
         chosen = g.where(which if which.dtype == bool else which >= i, case, chosen)
     return chosen
-
-
-def _scatter(
-    op: str | None,
-    *args: Node,
-    dimension_numbers: Any,
-    mode: Any,
-    update_jaxpr: Any,
-    update_consts: Any,
-) -> Node:
-    if op is None and update_jaxpr and update_jaxpr.outvars[0] is not update_jaxpr.invars[1]:
-        raise Unsupported("it does not apply a function at indices")
-    op = "or" if op == "add" and args[0].dtype == bool else op
-    return indexing.scatter(op, *args, dimension_numbers=dimension_numbers, mode=mode)
 
 
 def _platform_index(*, platforms: Sequence[Any]) -> Node:
@@ -364,8 +346,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": indexing.dynamic_slice,
     "dynamic_update_slice": indexing.dynamic_update_slice,
     "gather": indexing.gather,
-    "scatter": partial(_scatter, None),
-    **{f"scatter-{op}": partial(_scatter, op) for op in ("add", "sub", "mul", "max", "min")},
+    "scatter": partial(indexing.scatter, None),
+    **{f"scatter-{op}": partial(indexing.scatter, op) for op in ("sub", *_COMBINING.values())},
     # Along an axis
     **{f"reduce_{name}": partial(whole_arrays.reduce, op) for name, op in _COMBINING.items()},
     **{f"reduce_{op}": partial(whole_arrays.reduce, op) for op in ("and", "or", "xor")},

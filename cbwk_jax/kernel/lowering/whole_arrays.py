@@ -39,9 +39,8 @@ def split(x: Node, *, sizes: Sequence[int], axis: int) -> list[Node]:
 
 
 def unstack(x: Node, *, axis: int) -> list[Node]:
-    return [
-        squeeze(one, dimensions=[axis]) for one in split(x, sizes=[1] * x.shape[axis], axis=axis)
-    ]
+    slices = split(x, sizes=[1] * x.shape[axis], axis=axis)
+    return [squeeze(one, dimensions=[axis]) for one in slices]
 
 
 def _with_axis(x: Node, axis: int) -> Node:

@@ -193,15 +193,13 @@ class Plan:
             elif x.size > SMALL or x.kind == "update" or (x in targets and body is self.main):
                 overwrites = x.kind == "update" or x.detail == "copy"
                 buffer = self.buffers.get(targets.get(x, x.args[0])) if overwrites else None
-                if buffer is None or not self._may_take(buffer, x, x in targets):
+                is_successor = buffer and (x in targets or buffer.holder is x.args[0])
+                if not (buffer and is_successor and self._is_free(buffer, x)):
                     self._keep_in(Buffer(x), x)
                     continue
                 if buffer.holder is x.args[0] and x not in self.masks:  # nothing has to move
                     buffer.traffic -= self.uses[buffer.holder][x, ()]
                 self._keep_in(buffer, x)
-
-    def _may_take(self, buffer: Buffer, x: Node, is_end: bool) -> bool:
-        return self._is_free(buffer, x) and (is_end or buffer.holder is x.args[0])
 
     def _assign_loop(self, loop: Node) -> None:
         body = loop.detail
@@ -234,7 +232,7 @@ def lifetimes(plan: Plan) -> dict[Buffer, tuple[float, float]]:
 
 def overlaid(
     sizes: dict[Buffer, int], lives: dict[Buffer, tuple[float, float]]
-) -> dict[Buffer, int]:
+) -> tuple[dict[Buffer, int], int]:
     """At which byte each buffer starts in one area. Those never alive together overlap."""
     starts: dict[Buffer, int] = {}
     for buffer in sorted(sizes, key=lambda b: (lives[b][1] < math.inf, -sizes[b])):
@@ -245,7 +243,11 @@ def overlaid(
                 start = max(start, taken + n)
                 start += -start % buffer.holder.dtype.itemsize
         starts[buffer] = start
-    return starts
+    return starts, max((starts[buffer] + n for buffer, n in sizes.items()), default=0)
+
+
+def rounded_up(n: int, unit: int) -> int:
+    return n + -n % unit
 
 
 def _is_gathered(x: Node) -> bool:

@@ -173,10 +173,8 @@ class Writer:
         with self.loop([i64(0), *firsts]) as loop:
             yield loop
             after = self.do(f"add nuw nsw {loop.values[0]}, {step}", "i64")
-            loop.next, loop.again = (
-                [after, *loop.next],
-                self.do(f"icmp ult {after}, {n.name}", "i1"),
-            )
+            loop.next = [after, *loop.next]
+            loop.again = self.do(f"icmp ult {after}, {n.name}", "i1")
 
     @contextlib.contextmanager
     def only_if(self, test: Value) -> Iterator[None]:
@@ -214,9 +212,8 @@ class Writer:
         """A function without effects."""
         result, types = vector_type(element, width), ", ".join(x.type for x in args)
         self.globals[f"declare {result} @{name}({types}) memory(none) nounwind willreturn"] = None
-        return self.pure(
-            f"call {result} @{name}({', '.join(map(str, args))})", element, width, *args
-        )
+        text = f"call {result} @{name}({', '.join(map(str, args))})"
+        return self.pure(text, element, width, *args)
 
     def gather(self, element: str, base: Value, offsets: Value, alignment: int) -> Value:
         width = offsets.width

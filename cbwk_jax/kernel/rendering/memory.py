@@ -159,9 +159,8 @@ class Memory:
             for i, pointer in enumerate(pointers):
                 pointer = self._advance(w, pointer, i64(i * self.interleaved), 1)
                 how = "zext" if all(term.factor > 0 for term in own.terms) else "sext"
-                pointers[i] = self._advance(
-                    w, pointer, w.cast(how, w.lane(offsets, i), "i64"), stride
-                )
+                by = w.cast(how, w.lane(offsets, i), "i64")
+                pointers[i] = self._advance(w, pointer, by, stride)
         offset = None
         for value, _, factor in sorted(shared.terms, key=lambda term: term.value.level):
             term = w.apply("mul", "i", value, i64(factor))
@@ -288,18 +287,12 @@ def lane_mover(name: str, dtype: np.dtype, lanes: int, inwards: bool) -> str:
         row, lane = each_row.values[0], each_lane.values[0]
         base = w.do(f"load ptr, {w.do(f'getelementptr ptr, ptr %table, {lane}', 'ptr')}", "ptr")
         with w.count(Value("%n", "i64")) as each_element:
-            i, j = (
-                w.apply(
-                    "add", "i", w.apply("mul", "i", row, Value(n, "i64")), each_element.values[0]
-                )
-                for n in ("%n", "%pitch")
-            )
-            apart = w.do(f"getelementptr {own}, {base}, {i}", "ptr"), own
-            together = (
-                w.do(f"getelementptr [{lanes} x {joint}], ptr %all, {j}, {lane}", "ptr"),
-                joint,
-            )
-            (source, old), (target, new) = (apart, together) if inwards else (together, apart)
+            starts = (w.apply("mul", "i", row, Value(n, "i64")) for n in ("%n", "%pitch"))
+            i, j = (w.apply("add", "i", start, each_element.values[0]) for start in starts)
+            apart = w.do(f"getelementptr {own}, {base}, {i}", "ptr")
+            together = w.do(f"getelementptr [{lanes} x {joint}], ptr %all, {j}, {lane}", "ptr")
+            source, target = (apart, together) if inwards else (together, apart)
+            old, new = (own, joint) if inwards else (joint, own)
             value = w.do(f"load {old}, {source}", old)
             if dtype.kind == "b":
                 value = w.cast("sext" if inwards else "zext", w.cast("trunc", value, "i1"), new)

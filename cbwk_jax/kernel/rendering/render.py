@@ -76,9 +76,8 @@ class Renderer:
 
     def _constant(self, x: Node) -> StoredArray | Registers:
         if x.size <= SMALL:
-            return Registers(
-                [constant(v, x.dtype) for v in np.frombuffer(x.detail, x.dtype)], x.shape
-            )
+            values = [constant(v, x.dtype) for v in np.frombuffer(x.detail, x.dtype)]
+            return Registers(values, x.shape)
         name, data = f"@table{len(self.w.globals)}", "\\" + x.detail.hex("\\")
         table = f'{name} = private constant [{len(x.detail)} x i8] c"{data}", align 16'
         self.w.globals[table] = None
@@ -154,10 +153,6 @@ class Renderer:
         """For elements that may be computed in any order, and so side by side."""
         return self._tiles(shape, room)
 
-    def _ordered_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
-        """For elements that must take their turns, as where a scatter may collide."""
-        return self._tiles(shape, room)
-
     def _tiles(self, shape: Shape, room: int, is_flat: bool = False) -> Iterator[Tile]:
         """Cover a shape with tiles of up to `room` elements. The caller runs inside the loops."""
         sizes = [1] * len(shape)
@@ -198,21 +193,16 @@ class Renderer:
             yield [Index(i) for i in range(passes * size, n)]
 
     def _update(self, x: Node) -> None:
-        (old, new, _, *offsets), (axes, _) = x.args, x.detail
+        (old, new, mask, *offsets), (axes, op), w = x.args, x.detail, self.w
         self._copy(old, x)
         n_places = math.prod(new.shape[axis.follows] for axis in axes if axis.follows is not None)
         may_collide = n_places < new.size or any(offset.shape for offset in offsets)
-        tiles = self._ordered_tiles if may_collide else self._independent_tiles
-        self._scatter(x, tiles(new.shape, 4))
-
-    def _scatter(self, x: Node, tiles: Iterator[Tile]) -> None:
-        (_, new, mask, *offsets), (axes, op), w = x.args, x.detail, self.w
+        tiles = self._tiles if may_collide else self._independent_tiles
         memory = self._memory(x)
-        for tile in tiles:
+        for tile in tiles(new.shape, 4):
             places = self._positions(axes, offsets, tile)
-            for index, value, keep in zip(
-                places, self._read(new, tile), self._read(mask, tile), strict=True
-            ):
+            values, keeps = self._read(new, tile), self._read(mask, tile)
+            for index, value, keep in zip(places, values, keeps, strict=True):
                 place = self._place(x, index)
                 if op == "add":
                     nothing = constant(-0.0 if x.dtype.kind == "f" else 0, x.dtype)
