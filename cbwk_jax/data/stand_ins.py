@@ -34,10 +34,8 @@ def routing_stand_in(*, n_prompts: int = 1000, seed: int = 0) -> pd.DataFrame:
     """
     import pandas as pd
 
-    n, random = (
-        checks.count("n_prompts", n_prompts),
-        np.random.RandomState(checks.word("seed", seed)),
-    )
+    n = checks.count("n_prompts", n_prompts)
+    random = np.random.RandomState(checks.word("seed", seed))
     task, chars = random.randint(3, size=n), random.lognormal(5, 0.7, n).round()
     hardness = np.array([-1.0, 0.0, 1.5])[task] + random.normal(0, 0.7, n)
     models = {"tiny": (0.0, 3e-5), "small": (1.2, 5e-4), "large": (2.0, 3e-3), "huge": (3.2, 2e-2)}

@@ -18,7 +18,7 @@ from cbwk_jax.offline.weights import Weights
 _SPLITS = 16
 _USUAL_RUNS, _MOST_RUNS, _CHEAP_ROWS = 4, 64, 20_000  # in each half; short runs get more
 _SPARE = 3  # times the rows that a run should need
-_MOST_ROOM = 5 * 10**7
+_MOST_ROWS = 5 * 10**7
 _TRIES = 3
 
 
@@ -27,10 +27,10 @@ def _masses(weights: Weights) -> np.ndarray:
     return np.maximum(weights.values, 1)
 
 
-def room(weights: Weights, horizon: int) -> int:
+def capacity(weights: Weights, horizon: int) -> int:
     """The rows to draw at a time."""
     needed = _SPARE * (horizon + 100) * 2 ** int(np.ceil(np.log2(_masses(weights).mean() + 0.5)))
-    if needed > _MOST_ROOM:
+    if needed > _MOST_ROWS:
         raise UnanswerableError(f"horizon={horizon} is too long to replay among so many arms")
     return needed
 
@@ -48,12 +48,12 @@ def _halves(weights: Weights, random: np.random.RandomState) -> list[np.ndarray]
 class _Sampler:
     def __init__(self, runner: Replayer, weights: Weights, seed: int) -> None:
         self._runner, self._masses = runner, _masses(weights)
-        self._room, self._number = room(weights, runner.horizon), 0
+        self._n_rows, self._number = capacity(weights, runner.horizon), 0
         self.random = np.random.RandomState(seed)
 
     def _show(self, kept: np.ndarray, which: int) -> None:
         masses = self._masses[rows := np.flatnonzero(kept)]
-        order = rows.repeat(self.random.multinomial(self._room, masses / masses.sum()))
+        order = rows.repeat(self.random.multinomial(self._n_rows, masses / masses.sum()))
         self.random.shuffle(order)
         self._runner.show(order, self.random.rand(len(order)) * self._masses[order], which)
 
@@ -77,7 +77,7 @@ def halving_variance(first: np.ndarray, second: np.ndarray) -> float:
     return float(((first - second) ** 2).mean() / 4)
 
 
-def bootstrap(runner: Replayer, weights: Weights, reach: float, seed: int) -> Answer:
+def bootstrap(runner: Replayer, weights: Weights, spread: float, seed: int) -> Answer:
     sampler, n_arms = _Sampler(runner, weights, seed), len(weights.rows)
     # With so many runs on a half, their own noise is about that of its rows.
     most = np.clip(_CHEAP_ROWS / (runner.horizon * n_arms), _USUAL_RUNS, _MOST_RUNS)
@@ -94,6 +94,6 @@ def bootstrap(runner: Replayer, weights: Weights, reach: float, seed: int) -> An
     rows = len(weights.values)
     if plays.any():
         rows = 1 / ((plays / plays.sum()) ** 2 / np.maximum(weights.rows, 1)).sum()
-    unseen = reach * plays.sum() * unseen_share(rows)
+    unseen = spread * plays.sum() * unseen_share(rows)
     half = np.hypot(half_width(np.sqrt(variance * _SPLITS), _SPLITS), unseen)
     return answer._replace(half_width=half, rows=rows, above=np.hypot(half, gap) - half)

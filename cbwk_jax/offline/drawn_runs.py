@@ -6,7 +6,7 @@ Its rounds are independent while the same arms can be paid for; call such a stre
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,11 +24,11 @@ _FIRST_CHUNKS, _MOST_CHUNKS = 3_000, 300_000
 
 @dataclass
 class Phase:
-    """For each run, the rounds `paid` for, and the `luck` of their costs: the sum less its mean."""
+    """For each run, the rounds `paid` for, and the `noise` of their costs."""
 
     round: OneRound
     paid: np.ndarray
-    luck: np.ndarray
+    noise: np.ndarray
     cutoffs: np.ndarray
 
 
@@ -38,29 +38,19 @@ def _extremes(round: OneRound) -> np.ndarray:
     return np.stack([costs.min(axis=0, initial=0), costs.max(axis=0, initial=0)])
 
 
-@dataclass
 class DrawnRuns:
     """`totals` `[runs, 1 + K]` have each drawn round at its phase's mean.
 
     `earned` and `spent` are as drawn, but unless it `draws_all`, only while that can end a phase.
     """
 
-    question: Question
-    round_of: RoundOf
-    random: np.random.RandomState
-    totals: np.ndarray
-    earned: np.ndarray
-    spent: np.ndarray
-    phases: dict[Mask, Phase] = field(default_factory=dict)
-    draws_all: bool = False
-    n_chunks: int = 0
-
-    @staticmethod
-    def start(question: Question, round_of: RoundOf, rounds: int, seed: int) -> DrawnRuns:
+    def __init__(self, question: Question, round_of: RoundOf, rounds: int, seed: int) -> None:
         n = int(np.clip(_DRAWN_ROUNDS / rounds, _FEWEST_RUNS, _MOST_RUNS))
         k = question.greatest.shape[1]
-        zeros = np.zeros((n, 1 + k)), np.zeros(n), np.zeros((n, k))
-        return DrawnRuns(question, round_of, np.random.RandomState(seed), *zeros)
+        self.question, self.round_of, self.random = question, round_of, np.random.RandomState(seed)
+        self.totals, self.earned, self.spent = np.zeros((n, 1 + k)), np.zeros(n), np.zeros((n, k))
+        self.phases: dict[Mask, Phase] = {}
+        self.draws_all, self.n_chunks = False, 0
 
     def _phase(self, mask: Mask) -> Phase:
         if mask not in self.phases:
@@ -98,11 +88,11 @@ class DrawnRuns:
             rounds[may_end] //= 2
         if not rounds.any():
             return rounds, np.zeros(0)
-        luck = self.random.multivariate_normal(0 * round.mean, covariance, len(runs), "ignore")
-        luck *= np.ptp(centred, axis=0) > 0
-        return rounds, rounds[:, None] * round.mean + np.sqrt(rounds[:, None]) * luck
+        noise = self.random.multivariate_normal(0 * round.mean, covariance, len(runs), "ignore")
+        noise *= np.ptp(centred, axis=0) > 0
+        return rounds, rounds[:, None] * round.mean + np.sqrt(rounds[:, None]) * noise
 
-    def _go_on(
+    def _play_chunk(
         self, phase: Phase, runs: np.ndarray, left: np.ndarray, allowance: np.ndarray, is_last: bool
     ) -> None:
         """Play a chunk of each run, up to the end of its phase, and take it from what is `left`."""
@@ -131,7 +121,7 @@ class DrawnRuns:
         self.totals[runs] += drawn[:, None] * mean
         self.earned[runs] += sums[:, 0]
         self.spent[runs] += sums[:, 1:]
-        phase.luck[runs] += (sums - drawn[:, None] * mean)[:, 1:]
+        phase.noise[runs] += (sums - drawn[:, None] * mean)[:, 1:]
         phase.paid[runs] += drawn - lost
         left[runs] = np.where(lost, 0, left[runs] - drawn)
 
@@ -142,7 +132,7 @@ class DrawnRuns:
         masks |= self.question.stop != "fallback"
         while len(live):
             is_alike = (masks == masks[0]).all(axis=1)
-            self._go_on(self._phase(tuple(masks[0])), live[is_alike], left, allowance, is_last)
+            self._play_chunk(self._phase(tuple(masks[0])), live[is_alike], left, allowance, is_last)
             live, masks = live[~is_alike], masks[~is_alike]
 
     def periods(self, lengths: Sequence[int]) -> Iterator[int]:

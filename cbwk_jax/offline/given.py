@@ -50,9 +50,8 @@ class Actions:
     def __init__(self, log: Log) -> None:
         self.names = arm_labels(log.spec)
         self._places = {conversion.spelling(x): i for i, x in enumerate([*self.names, NULL_ARM])}
-        self._takes_indices = not any(
-            conversion.spelling(x).lstrip("-").isdecimal() for x in self.names
-        )
+        spelled = map(conversion.spelling, self.names)
+        self._takes_indices = not any(x.lstrip("-").isdecimal() for x in spelled)
         self._known: dict[Any, int] = {}
 
     def __contains__(self, label: Any) -> bool:
@@ -192,12 +191,10 @@ def _of_frame(frame: pd.DataFrame, rows: pd.DataFrame, actions: Actions) -> Chan
 
 
 def _of_file(path: Path, rows: pd.DataFrame, actions: Actions) -> Chances:
-    names, usual = [*actions.names, NULL_ARM], dict.fromkeys(["separator", "decimal", "encoding"])
-    frame = read_columns(path, [], names, optional=names, keep_others=True, **usual)
-    if all(name in actions for name in frame.columns) and len(frame) == len(rows):
-        frame = frame.set_axis(rows.index)
-    elif all(name in actions for name in frame.columns):
-        frame = frame.reset_index(drop=True)
+    names = [*actions.names, NULL_ARM]
+    frame = read_columns(path, [], names, optional=names, keep_others=True)
+    if all(name in actions for name in frame.columns):
+        frame = frame.set_axis(rows.index if len(frame) == len(rows) else range(len(frame)))
     return _of_frame(frame, rows, actions)
 
 

@@ -31,14 +31,16 @@ METHODS = (*scores.METHODS, "replay", "bootstrap")
 Candidate = Policy | Chances  # or the probabilities of a function or a table
 _AMPLE_RUNS = 10  # side by side, for replay to be chosen
 _KEPT_PHASES = 4
-_TRUSTS = "the log cannot check the linear model here, and the interval leaves out its error"
+_UNCHECKED_MODEL = (
+    "the log cannot check the linear model here, and the interval leaves out its error"
+)
 
 
 class Estimator:
     def __init__(self, log: Log, seed: int) -> None:
         self._log, self._seed, self.weights = log, seed, Weights(log)
         self._scorer = scores.Scorer(log, self.weights, seed)
-        self._reach = reward_spread(log)
+        self._spread = reward_spread(log)
         self._latest: Any = None, None, None
 
     @functools.cached_property
@@ -99,7 +101,7 @@ class Estimator:
                     scored[key] = self._scorer(method, chances)
                 return scored[key]
 
-            return totals(question, round_of, self._reach, self._seed)
+            return totals(question, round_of, self._spread, self._seed)
 
         answer = by(method)
         if method != "direct":
@@ -107,7 +109,7 @@ class Estimator:
         try:  # its own spread leaves out the model's error, which the weights can bound
             check = by("doubly_robust")
         except UnanswerableError:
-            return answer._replace(note=_TRUSTS)
+            return answer._replace(note=_UNCHECKED_MODEL)
         half = abs(answer.reward - check.reward) + check.half_width
         return answer._replace(half_width=max(answer.half_width, half), rows=check.rows)
 
@@ -117,8 +119,8 @@ class Estimator:
             policy = rules.Tabled(padded(policy.table), padded(policy.places), log.spec.null_arm)  # type: ignore[arg-type]
             problem = replace(problem, spec=replace(problem.spec, null_arm=True))
         is_replay = method == "replay"
-        rooms = [len(log.arms)] if is_replay else [bootstrap.room(weights, problem.horizon)] * 2
+        sizes = [len(log.arms)] if is_replay else [bootstrap.capacity(weights, problem.horizon)] * 2
         own = question._replace(problem=problem)
-        runner = Replayer(policy, own, log, weights, self._contexts, rooms, self._seed)
+        runner = Replayer(policy, own, log, weights, self._contexts, sizes, self._seed)
         estimate = replay.replay if is_replay else bootstrap.bootstrap
-        return estimate(runner, weights, self._reach, self._seed)
+        return estimate(runner, weights, self._spread, self._seed)

@@ -19,7 +19,7 @@ _ENOUGH_RUNS = 100  # over all shuffles, for a steady mean and spread
 _FEWEST_APART = 3  # runs side by side, below which the shuffles are too alike to give the spread
 
 
-def least_probabilities(weights: Weights) -> np.ndarray:
+def _least_probabilities(weights: Weights) -> np.ndarray:
     """Each arm's, or 0 if the log cannot speak for it."""
     each = zip(weights.own, weights.faults, strict=True)
     return np.array([0 if fault else min(1 / weights.values[own].max(), 1) for own, fault in each])
@@ -27,13 +27,13 @@ def least_probabilities(weights: Weights) -> np.ndarray:
 
 def accepted_rows(weights: Weights) -> int:
     """For a policy that asks for every arm."""
-    floors = least_probabilities(weights)
+    floors = _least_probabilities(weights)
     return int(len(weights.values) * floors[floors > 0].min(initial=1))
 
 
 def _runs(runner: Replayer, weights: Weights, rate: float, seed: int) -> tuple[Any, int]:
     """Each run's totals, and the shuffles; or None if the policy asks for a rarer arm."""
-    n, is_rarer = len(weights.values), least_probabilities(weights) < rate
+    n, is_rarer = len(weights.values), _least_probabilities(weights) < rate
     random, totals, share = np.random.RandomState(seed), list[Any](), runner.horizon / (n * rate)
     for shuffles in range(1, 4 * _ENOUGH_RUNS):
         coins = random.rand(n) / rate
@@ -50,9 +50,9 @@ def _runs(runner: Replayer, weights: Weights, rate: float, seed: int) -> tuple[A
     raise UnanswerableError(f"the log's rows do not last for horizon={runner.horizon}")
 
 
-def replay(runner: Replayer, weights: Weights, reach: float, seed: int) -> Answer:
+def replay(runner: Replayer, weights: Weights, spread: float, seed: int) -> Answer:
     """c is the least probability of any arm that the policy asks for."""
-    floors = least_probabilities(weights)
+    floors = _least_probabilities(weights)
     rate, totals = floors.max() or 1.0, None
     while totals is None:
         if (n := int(len(weights.values) * rate + 1e-6)) < runner.horizon:
@@ -67,5 +67,5 @@ def replay(runner: Replayer, weights: Weights, reach: float, seed: int) -> Answe
     answer, _ = runner.mean_of(totals)
     half = half_width(totals[:, 0].std(ddof=1) * np.sqrt(apart / (apart - 1 + 1 / shuffles)), apart)
     if n < _FEWEST_APART * runner.horizon:
-        half = max(half, reach * answer.rounds / n**0.5)
-    return answer._replace(half_width=max(half, 3 * reach * answer.rounds / n), rows=n)
+        half = max(half, spread * answer.rounds / n**0.5)
+    return answer._replace(half_width=max(half, 3 * spread * answer.rounds / n), rows=n)

@@ -36,7 +36,7 @@ Rule = Callable[[np.ndarray], Chances]  # of the arms that can be paid for, `[A]
 _DRAWS, _FEWEST_DRAWS, _MOST_DRAWS = 10**7, 32, 1024
 
 
-def among_allowed(chances: Any, allowed: Any, null_arm: bool, xp: Any) -> Any:
+def _among_allowed(chances: Any, allowed: Any, null_arm: bool, xp: Any) -> Any:
     """π(a)/Σπ over the `allowed` arms. If π has none of them, it does what `fixed` does."""
     n, offered = allowed.shape[-1], xp.concatenate([allowed, allowed[..., :1] | True], axis=-1)
     total = (kept := chances * offered).sum(axis=-1, keepdims=True)
@@ -58,7 +58,7 @@ def table_rule(chances: Chances, log: Log) -> Rule:
         if log.available is None and payable.all():
             return own
         allowed = payable if log.available is None else payable & log.available
-        table = among_allowed(own.table, allowed, log.spec.null_arm, np)
+        table = _among_allowed(own.table, allowed, log.spec.null_arm, np)
         return own._replace(table=table * _is_answered(log, payable))
 
     return rule
@@ -83,12 +83,10 @@ class Tabled(Unchanging):
         self, problem: Problem, state: None, observation: Observation, draws: Draws
     ) -> Decision:
         assert observation.row is not None
-        chances, available = (
-            take(self.table, take(self.index, observation.row)),
-            observation.available,
-        )
+        chances = take(self.table, take(self.index, observation.row))
+        available = observation.available
         if available is not None:
-            chances = among_allowed(chances, available[:-1], self.falls_to_null, jnp)
+            chances = _among_allowed(chances, available[:-1], self.falls_to_null, jnp)
         arm, probability = sample(chances, draws, chances > 0)
         return Decision(arm, jnp.zeros(()), jnp.zeros_like(problem.budgets), probability)
 

@@ -199,10 +199,9 @@ def _play(run: ReplayedRun) -> ReplayedRun:
 
 def _refit(run: ReplayedRun) -> ReplayedRun:
     position: Any = run.position
-    state = between_rounds(
-        run.policy, run.problem, position.current.state, position.current, position.round, run.stop
-    )
-    return replace(run, position=replace(position, current=replace(position.current, state=state)))
+    trial = position.current
+    state = between_rounds(run.policy, run.problem, trial.state, trial, position.round, run.stop)
+    return replace(run, position=replace(position, current=replace(trial, state=state)))
 
 
 @jax.jit
@@ -222,13 +221,13 @@ class Replayer:
         log: Log,
         weights: Weights,
         contexts: Contexts,
-        rooms: list[int],
+        sizes: list[int],
         seed: int,
     ) -> None:
         problem, stop, greatest = question
         self._log, self._weights, self.horizon = log, weights, problem.horizon
         word, zero = np.uint32(seed), np.int32(0)
-        places: Any = [padded(np.zeros(room, np.int32)) for room in rooms]
+        places: Any = [padded(np.zeros(size, np.int32)) for size in sizes]
         rows = [ShownRows(x, x, x != 0, zero) for x in places]  # type: ignore[arg-type]
         position = Position([zero] * len(rows), zero, np.zeros(problem.spec.n_arms, bool))  # type: ignore[arg-type, list-item]
         limit, stop = (greatest, "never") if stop == "fallback" else (None, stop)
@@ -301,6 +300,5 @@ class Replayer:
         if ledger.live and position.round < self.horizon:
             return None
         plays = position.current.pulls[: len(self.asked)]
-        return np.array(
-            [*ledger.sums.value, ledger.rounds.item(), *plays, *self._violation()], float
-        )
+        totals = [*ledger.sums.value, ledger.rounds.item(), *plays, *self._violation()]
+        return np.array(totals, float)

@@ -18,7 +18,31 @@ _FOLDS, _PENALTY = 5, 10.0
 METHODS = ("ipw", "snipw", "direct", "doubly_robust")
 
 
-class Model:
+def ipw_scores(weights: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """π/p · y (Horvitz and Thompson 1952)."""
+    return weights[:, None] * seen
+
+
+def snipw_scores(weights: np.ndarray, seen: np.ndarray, played: np.ndarray) -> np.ndarray:
+    """Σ π/p · y / Σ π/p, linearised, for the share of each row in which an arm is `played`."""
+    mean, scale = weights @ seen / weights.sum(), played.sum() / weights.sum()
+    return played[:, None] * mean + scale * weights[:, None] * (seen - mean)
+
+
+def direct_scores(expected: np.ndarray, residuals: np.ndarray, leverage: np.ndarray) -> np.ndarray:
+    """Σ π(a|x) m(x, a). The fit's own noise adds to their spread, and not to their mean."""
+    noise = leverage[:, None] * residuals
+    return expected + noise - noise.mean(axis=0)
+
+
+def doubly_robust_scores(
+    expected: np.ndarray, predicted: np.ndarray, weights: np.ndarray, seen: np.ndarray
+) -> np.ndarray:
+    """Σ π(a|x) m(x, a) + π/p · (y − m(x, a)) (Dudík, Langford and Li 2011)."""
+    return expected + weights[:, None] * (seen - predicted)
+
+
+class _OutcomeModel:
     """A row's predictions come from the other folds. An arm without rows gets the log's mean."""
 
     def __init__(self, log: Log, outcomes: np.ndarray, seed: int) -> None:
@@ -67,38 +91,12 @@ class Model:
         """Each row's residual, and its leverage on the mean of Σ π(a|x) m(x, a)."""
         residuals, leverage = np.zeros_like(self._outcomes), np.zeros(len(self._outcomes))
         for arm in chances.arms:
-            own, rows = (
-                np.flatnonzero(self._log.arms == arm),
-                np.flatnonzero(each := chances.of(arm)),
-            )
+            own = np.flatnonzero(self._log.arms == arm)
+            rows = np.flatnonzero(each := chances.of(arm))
             x, asked = self._design(own, arm), each[rows] @ self._design(rows, arm)
             leverage[own] = x @ np.linalg.solve(self._gram(x), asked)
             residuals[own] = self._outcomes[own] - self.predict(own, arm)
         return residuals, leverage
-
-
-def ipw_scores(weights: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """π/p · y (Horvitz and Thompson 1952)."""
-    return weights[:, None] * seen
-
-
-def snipw_scores(weights: np.ndarray, seen: np.ndarray, played: np.ndarray) -> np.ndarray:
-    """Σ π/p · y / Σ π/p, linearised, for the share of each row in which an arm is `played`."""
-    mean, scale = weights @ seen / weights.sum(), played.sum() / weights.sum()
-    return played[:, None] * mean + scale * weights[:, None] * (seen - mean)
-
-
-def direct_scores(expected: np.ndarray, residuals: np.ndarray, leverage: np.ndarray) -> np.ndarray:
-    """Σ π(a|x) m(x, a). The fit's own noise adds to their spread, and not to their mean."""
-    noise = leverage[:, None] * residuals
-    return expected + noise - noise.mean(axis=0)
-
-
-def doubly_robust_scores(
-    expected: np.ndarray, predicted: np.ndarray, weights: np.ndarray, seen: np.ndarray
-) -> np.ndarray:
-    """Σ π(a|x) m(x, a) + π/p · (y − m(x, a)) (Dudík, Langford and Li 2011)."""
-    return expected + weights[:, None] * (seen - predicted)
 
 
 @dataclass(frozen=True)
@@ -132,15 +130,14 @@ class Scorer:
     def __init__(self, log: Log, weights: Weights, seed: int) -> None:
         self._log, self._weights = log, weights
         self._outcomes = log.outcomes.astype(jnp.result_type(float)).astype(float)  # as booked
-        self._model = Model(log, self._outcomes, seed)
+        self._model = _OutcomeModel(log, self._outcomes, seed)
 
     def _weighted_scores(self, method: str, chances: Chances, weights: np.ndarray) -> np.ndarray:
         if method == "ipw":
             return ipw_scores(weights, self._outcomes)
         if method == "snipw" and weights.any():
-            return snipw_scores(
-                weights, self._outcomes, chances.of_any(np.ones(self._log.spec.n_arms))
-            )
+            played = chances.of_any(np.ones(self._log.spec.n_arms))
+            return snipw_scores(weights, self._outcomes, played)
         return doubly_robust_scores(*self._model.means(chances), weights, self._outcomes)
 
     def _support(self, chances: Chances, weights: np.ndarray) -> tuple[float, str, float, str]:

@@ -1,6 +1,6 @@
 """A run's totals, for a policy that neither learns nor paces.
 
-Regressing drawn runs' totals on their luck with costs gives the totals' slopes in one round's
+Regressing drawn runs' totals on their noise with costs gives the totals' slopes in one round's
 means, along which the scores then correct them.
 """
 
@@ -14,12 +14,7 @@ import numpy as np
 from cbwk_jax.core.intervals import half_width
 from cbwk_jax.core.periods import period_starts
 from cbwk_jax.offline.drawn_runs import DrawnRuns, RoundOf
-from cbwk_jax.offline.estimates import (
-    Answer,
-    Question,
-    UnanswerableError,
-    unseen_share,
-)
+from cbwk_jax.offline.estimates import Answer, Question, UnanswerableError, unseen_share
 from cbwk_jax.offline.scores import OneRound
 from cbwk_jax.types import Problem
 
@@ -39,31 +34,31 @@ def _corrected(runs: DrawnRuns) -> RowTotals:
     phases, n = list(runs.phases.values()), len(runs.totals)
     rounds = [phase.paid.mean() for phase in phases]
     totals = np.column_stack([runs.totals, sum(x.paid * x.round.answered for x in phases)])
-    direct, lucks, shifts = 0.0, [np.ones((n, 1))], []
+    direct, regressors, shifts = 0.0, [np.ones((n, 1))], []
     for phase, paid in zip(phases, rounds, strict=True):
         own = phase.round
         varies, shift = np.ptp(own.outcomes[:, 1:], axis=0) > 0, own.scores - own.mean
         direct += paid * np.pad(shift * np.append(True, varies), ((0, 0), (0, 1)))
         if paid >= _SHORTEST_PHASE * sum(rounds):
             unit = own.outcomes[:, 1:].std(axis=0)[varies]
-            lucks.append(phase.luck[:, varies] / unit)
+            regressors.append(phase.noise[:, varies] / unit)
             shifts.append(paid * shift[:, 1:][:, varies] / unit)
-    fit = np.linalg.lstsq(design := np.hstack(lucks), totals)[0]
+    fit = np.linalg.lstsq(design := np.hstack(regressors), totals)[0]
     each = fit[0] + direct + np.hstack(shifts) @ fit[1:]
     uses = sum(paid / max(x.round.rows, 1) for x, paid in zip(phases, rounds, strict=True))
     error = np.sqrt((totals - design @ fit)[:, 0].var() * (uses + 1 / n))
     return RowTotals(each, error, [(x.round, paid) for x, paid in zip(phases, rounds, strict=True)])
 
 
-def _near_the_edge(first: OneRound, rate: np.ndarray, length: int) -> float:
+def _boundary_error(first: OneRound, rate: np.ndarray, length: int) -> float:
     """The reward at stake in a round, where the log cannot tell whether the budgets would last.
 
     No one slope holds there. In a run that is shorter than the log, its own noise smooths that.
     """
     costs = first.scores[:, 1:]
-    reach = 3 * costs.std(axis=0) / len(costs) ** 0.5
-    is_close = (abs(costs.mean(axis=0) - rate) < reach) & (length > first.rows)
-    return abs(first.scores[:, 0].mean()) * min((is_close * reach / rate).max(), 1.0)
+    margin = 3 * costs.std(axis=0) / len(costs) ** 0.5
+    is_close = (abs(costs.mean(axis=0) - rate) < margin) & (length > first.rows)
+    return abs(first.scores[:, 0].mean()) * min((is_close * margin / rate).max(), 1.0)
 
 
 def _stretches(problem: Problem) -> list[tuple[int, list[int]]]:
@@ -75,13 +70,13 @@ def _stretches(problem: Problem) -> list[tuple[int, list[int]]]:
 
 
 def _estimate(question: Question, round_of: RoundOf, lengths: list[int], seed: int) -> RowTotals:
-    runs = DrawnRuns.start(question, round_of, sum(lengths), seed)
+    runs = DrawnRuns(question, round_of, sum(lengths), seed)
     for _ in runs.periods(lengths):
         pass
     return _corrected(runs)
 
 
-def tilted(round: OneRound) -> OneRound:
+def _tilted(round: OneRound) -> OneRound:
     """p (1 + (y − μ)ᵀΣ⁻¹δ): the same outcomes, with their mean moved by δ to that of the scores."""
     centred, shares = round.outcomes - round.mean, round.probabilities
     unit = np.where(np.ptp(centred, axis=0) > 0, np.ptp(centred, axis=0), np.inf)
@@ -96,7 +91,7 @@ def _violations(question: Question, round_of: RoundOf, seed: int) -> tuple[np.nd
     constraints, violation, met = question.problem.spec.constraints, np.zeros(()), 1.0
     assert constraints
     for count, lengths in _stretches(question.problem):
-        runs = DrawnRuns.start(question, lambda mask: tilted(round_of(mask)), sum(lengths), seed)
+        runs = DrawnRuns(question, lambda mask: _tilted(round_of(mask)), sum(lengths), seed)
         runs.draws_all, worst = True, np.zeros(())
         for rounds in runs.periods(lengths):
             sums = np.vstack([runs.earned, runs.spent.T])
@@ -106,8 +101,8 @@ def _violations(question: Question, round_of: RoundOf, seed: int) -> tuple[np.nd
     return violation, met
 
 
-def totals(question: Question, round_of: RoundOf, reach: float, seed: int) -> Answer:
-    """A reward that the log never showed may differ from the usual by `reach`."""
+def totals(question: Question, round_of: RoundOf, spread: float, seed: int) -> Answer:
+    """A reward that the log never showed may differ from the usual by `spread`."""
     problem, stretches = question.problem, _stretches(question.problem)
     parts = [(count, _estimate(question, round_of, own, seed)) for count, own in stretches]
     each = np.sum([count * part.each for count, part in parts], axis=0)
@@ -119,14 +114,13 @@ def totals(question: Question, round_of: RoundOf, reach: float, seed: int) -> An
         raise UnanswerableError(phases[np.argmax(unknown)][0].fault)
     main, _ = max(phases, key=lambda x: x[1] * x[0].played / max(x[0].rows, 1))
     rate = np.asarray(problem.rate)
-    error = np.hypot(
-        each[:, 0].std() / max(len(each) - 1, 1) ** 0.5, sum(c * x.error for c, x in parts)
-    )
+    of_scores = each[:, 0].std() / max(len(each) - 1, 1) ** 0.5
+    error = np.hypot(of_scores, sum(count * part.error for count, part in parts))
     rows = max(main.rows, 2)
-    unseen = reach * sum(paid * own.played * unseen_share(own.rows) for own, paid in phases)
+    unseen = spread * sum(paid * own.played * unseen_share(own.rows) for own, paid in phases)
     longest = max(sum(lengths) for _, lengths in stretches)
-    edge = problem.horizon * _near_the_edge(phases[0][0], rate, longest)
-    half = np.hypot(half_width(error * rows**0.5, rows), unseen) + reach * sum(unknown) + edge
+    edge = problem.horizon * _boundary_error(phases[0][0], rate, longest)
+    half = np.hypot(half_width(error * rows**0.5, rows), unseen) + spread * sum(unknown) + edge
     most = np.asarray(problem.limits)
     answer = Answer(reward, half, np.minimum(spent, most), min(rounds, problem.horizon), main.rows)
     if not problem.spec.constraints:

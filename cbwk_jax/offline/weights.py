@@ -29,7 +29,7 @@ def typical(weights: np.ndarray) -> float:
     return float(weights @ weights / max(weights.sum(), 1e-300))
 
 
-def errors_off(weights: np.ndarray, expected: np.ndarray, usual: float, slack: float) -> float:
+def _z_score(weights: np.ndarray, expected: np.ndarray, usual: float, slack: float) -> float:
     """By how many standard errors the weights' mean passes what is `expected`, beyond the slack.
 
     Where few rows have weight, their spread says too little, and their `usual` size gives it.
@@ -46,9 +46,8 @@ def _unrounded(log: Log) -> tuple[np.ndarray, np.ndarray]:
     is_round = (np.allclose(given, given.round(d), 1e-7, 0) for d in _DECIMALS)
     half = next((0.5 * 10.0**-d for d, is_so in zip(_DECIMALS, is_round, strict=True) if is_so), 0)
     arms = log.spec.n_arms if log.available is None else log.available.sum(axis=1)
-    even = np.broadcast_to(
-        1 / np.maximum(arms + (log.arms == log.spec.n_arms).any(), 1), len(given)
-    )
+    n_actions = arms + (log.arms == log.spec.n_arms).any()
+    even = np.broadcast_to(1 / np.maximum(n_actions, 1), len(given))
     if (abs(given - even) <= half + 1e-9).all():
         return even, np.zeros(len(given))
     return given, half / given * (given < 1)
@@ -93,7 +92,7 @@ class Weights:
         offered = arms.sum() if log.available is None else log.available[:, arms].sum(axis=1)
         expected = np.broadcast_to(offered, len(weights)).astype(float)
         allowed = slack * weights @ self._slack / len(weights)
-        errors = errors_off(weights, expected, typical(weights), allowed)
+        errors = _z_score(weights, expected, typical(weights), allowed)
         return errors, weights.sum() / max(expected.sum(), 1)
 
     def _bias(self, errors: np.ndarray, means: np.ndarray) -> str:
@@ -121,7 +120,7 @@ class Weights:
     def are_off(self, weights: np.ndarray, expected: np.ndarray, usual: float) -> bool:
         """For the weights π/p of a policy."""
         slack = weights @ self._slack / len(weights)
-        return abs(errors_off(weights, expected, usual, slack)) > _MOST_ERRORS
+        return abs(_z_score(weights, expected, usual, slack)) > _MOST_ERRORS
 
     def _advised(self, fault: str) -> str:
         is_due = self._log.sampling or (self._log.probabilities == 1).all()

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbwk_jax.core.labels import NULL_ARM, arm_labels
-from cbwk_jax.data.logs.ids import repeated
-from cbwk_jax.data.logs.sampling import Sampling
+from cbwk_jax.data.logs.ids import repeat_message
+from cbwk_jax.data.logs.sampling import Line, Sampling
 from cbwk_jax.storage.database import Database
 from cbwk_jax.storage.events import KIND, as_line, check_format, named_costs, spec_from_json
 from cbwk_jax.types import Spec
@@ -20,13 +20,12 @@ from cbwk_jax.types import Spec
 if TYPE_CHECKING:
     import pandas as pd
 
-Line = dict[str, Any]
 _COLUMNS = ("id", "time", "arm", "probability", "reward", "cost", "features", "available")
-_MARKS = ("time", "number")  # with the agent and the id, these mark one event
-_PATIENCE = 4  # times the longest wait, that a log must span before silence counts
+_EVENT_KEYS = ("time", "number")  # with the agent and the id, these mark one event
+_WAITS_SPANNED = 4  # times the longest wait, that a log must span before silence counts
 
 
-def silence(missing: int, n: int) -> str:
+def no_reward_message(missing: int, n: int) -> str:
     return (
         f"{missing:,} of the log's {n:,} choices have no reward. If silence means failure, pass "
         "default_reward=0. If they were just not graded, pass drop_missing=True"
@@ -73,10 +72,10 @@ class AgentLog:
                     log.default_cost = named_costs(cost, log.spec)
             log.retired = line.get("retired", log.retired)
             if kind == "choice" and "greatest_cost" in line:
-                line = _within_its_means(line)
+                line = _without_unaffordable(line)
             row = log.rows.get(places.get(key, -1))
-            if kind == "choice" and row and all(row.get(x) == line.get(x) for x in _MARKS):
-                raise ValueError(repeated(places[key], number, "id"))
+            if kind == "choice" and row and all(row.get(x) == line.get(x) for x in _EVENT_KEYS):
+                raise ValueError(repeat_message(places[key], number, "id"))
             if kind in ("choice", "earlier"):
                 log.n_choices += 1
                 places[key] = number
@@ -114,11 +113,11 @@ class AgentLog:
         kept = takewhile(lambda x: x[1]["nth"] <= last or _is_closed(x[1]), self.rows.items())
         return dict(kept)
 
-    def _check_silence(self, rows: Collection[Line]) -> None:
+    def _check_missing_rewards(self, rows: Collection[Line]) -> None:
         """Until a choice has expired, only the rewards so far show how long one may take."""
         if any("has_expired" in row for row in rows) or all(map(_has_reward, rows)):
             return
-        if _PATIENCE * self.longest_wait > self.n_choices or not any(map(_has_reward, rows)):
+        if _WAITS_SPANNED * self.longest_wait > self.n_choices or not any(map(_has_reward, rows)):
             raise ValueError(
                 "no choice of the log has expired yet, and the rewards that are missing may still "
                 "come. Read it later, or give the agent a shorter expire_after"
@@ -132,7 +131,7 @@ class AgentLog:
         rows = {number: row for number, row in settled.items() if "is_cancelled" not in row}
         if drop_missing:
             rows = {number: row for number, row in rows.items() if _is_closed(row)}
-        self._check_silence(rows.values())
+        self._check_missing_rewards(rows.values())
         for row in rows.values():
             rewards = row["reward"], default, row.get("default_reward"), self.default_reward
             row["reward"] = next((reward for reward in rewards if reward is not None), None)
@@ -140,7 +139,7 @@ class AgentLog:
                 is_held = "has_expired" in row or self.default_cost is None
                 row["cost"] = row["held"] if is_held else self.default_cost
         if missing := sum(row["reward"] is None for row in rows.values()):
-            raise ValueError(silence(missing, len(rows)))
+            raise ValueError(no_reward_message(missing, len(rows)))
         if not rows:
             raise ValueError("the log has no choice with an outcome yet")
         sampling = Sampling.of(settled, rows, drop_missing, self.retired)
@@ -151,7 +150,7 @@ class AgentLog:
         return pd.DataFrame(columns | {"id": ids}, list(rows)), sampling
 
 
-def _within_its_means(line: Line) -> Line:
+def _without_unaffordable(line: Line) -> Line:
     """With its own greatest costs, what a request could afford depended on that request. So other
     rows cannot stand for it, and the arms that it could not afford count as not on offer."""
     barred = dict.fromkeys(line.get("unaffordable", ()), False)

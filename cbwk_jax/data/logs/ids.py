@@ -18,7 +18,7 @@ _RELEASED = {"id", "arm", "probability", "reward", "cost", "features", "availabl
 _FEWEST_GAPS, _GAPS_PER_ROW = 10, 0.025
 
 
-def repeated(first: Any, second: Any, name: str) -> str:
+def repeat_message(first: Any, second: Any, name: str) -> str:
     return (
         f"row {second} of the log repeats row {first} whole, its {name!r} included. Remove the "
         f"copies; or if they are separate choices, drop or rename the column {name!r}"
@@ -40,7 +40,7 @@ def refuse_repeats(frame: pd.DataFrame, not_ids: Sequence[str]) -> None:
         alike = own[cells.duplicated(keep=False).to_numpy()].astype(str).fillna("")
         for second in np.flatnonzero(alike.duplicated()):
             first = (alike == alike.iloc[second].to_numpy()).all(axis=1).argmax()
-            raise ValueError(repeated(alike.index[first], alike.index[second], name))
+            raise ValueError(repeat_message(alike.index[first], alike.index[second], name))
 
 
 def is_released_log(frame: pd.DataFrame) -> bool:

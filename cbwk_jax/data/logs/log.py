@@ -16,7 +16,7 @@ import numpy as np
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, by_resource
 from cbwk_jax.core.protocols.scaling import Scaling
-from cbwk_jax.data.logs.agent_log import AgentLog, silence, store_lines
+from cbwk_jax.data.logs.agent_log import AgentLog, no_reward_message, store_lines
 from cbwk_jax.data.logs.ids import is_released_log, refuse_repeats
 from cbwk_jax.data.logs.sampling import Sampling
 from cbwk_jax.data.tables import conversion, feature_kinds, long_and_wide
@@ -91,7 +91,7 @@ class Log:
         return f"<log of {len(self.arms):,} choices among {list(self.spec.arm_names or ())}>"
 
 
-def columns_of(spec: Spec) -> tuple[list[str], list[str], list[str], str]:
+def _columns_of(spec: Spec) -> tuple[list[str], list[str], list[str], str]:
     """The arms, and the columns of costs, features and available arms."""
     arms, resources = arm_labels(spec), cost_keys(spec)
     costs = ["cost"] if len(resources) == 1 else [f"cost.{name}" for name in resources]
@@ -102,24 +102,21 @@ def _arms(column: pd.Series, given: Any) -> tuple[list[str], np.ndarray]:
     """Their names and each row's index. Labels that are all numbers sort as numbers."""
     import pandas as pd
 
-    codes, labels = (conversion.labels if given is not None else conversion.arm_names)(
-        column
-    ).factorize()
+    read = conversion.arm_names if given is None else conversion.labels
+    codes, labels = read(column).factorize()
     names = sorted(set(labels) - {NULL_ARM}) if given is None else list(map(str, listed(given)))
     if not 0 < len(set(names) - {NULL_ARM}) == len(names) <= MOST_ARMS:
         raise ValueError(
             f"a log needs from 1 to {MOST_ARMS} different arms, got {len(names)}: "
             f"{reprlib.repr(names)}"
         )
-    if (
-        given is None
-        and (numbers := pd.to_numeric(pd.Series(names), errors="coerce")).notna().all()
-    ):
+    numbers = pd.to_numeric(pd.Series(names), errors="coerce")
+    if given is None and numbers.notna().all():
         names = [names[i] for i in np.argsort(numbers.to_numpy(), kind="stable")]
     known = {conversion.spelling(name): i for i, name in enumerate([*names, NULL_ARM])}
     places = np.array([known.get(conversion.spelling(label), -1) for label in labels])[codes]
     conversion.refuse(column, places < 0, "{} is not one of the arms that were listed")
-    feature_kinds.warn_of_twins(column, "arms")
+    feature_kinds.warn_of_similar_names(column, "arms")
     return names, places.astype(np.int32)
 
 
@@ -190,7 +187,7 @@ def _with_rewards(
         return frame[~is_missing]
     if default is None:
         place = f"column {name!r}, row {frame.index[is_missing.argmax()]}: the cell is empty"
-        raise ValueError(f"{place}. {silence(is_missing.sum(), len(frame))}")
+        raise ValueError(f"{place}. {no_reward_message(is_missing.sum(), len(frame))}")
     frame, rewards = frame.copy(), np.full(len(frame), float(default))
     rewards[~is_missing] = conversion.outcomes(frame[name][~is_missing].infer_objects())
     frame[name] = rewards
@@ -284,7 +281,9 @@ def read_log(
     if spec is not None:
         if seen or arms is not None:
             raise ValueError("spec gives the arms and features of an agent's log, so name neither")
-        arms, resources, seen, available = columns_of(checks.kind("spec", spec, Spec, "agent.spec"))
+        arms, resources, seen, available = _columns_of(
+            checks.kind("spec", spec, Spec, "agent.spec")
+        )
         optional = []
     options: Any = {"separator": separator, "decimal": decimal, "encoding": encoding}
     columns: Any = partial(_read, log, whole, optional=optional, **options)
@@ -299,9 +298,8 @@ def read_log(
     if sampling is None:
         refuse_repeats(frame, [arm, *seen])
     resources = [name for name in resources if name in frame]
-    others = frame.drop(
-        columns=[x for x in (arm, probability, reward, *resources) if x not in seen]
-    )
+    hidden = [x for x in (arm, probability, reward, *resources) if x not in seen]
+    others = frame.drop(columns=hidden)
     names, chosen = _arms(frame[arm], arms)
     chances = _probabilities(frame[probability])
     outcomes = np.column_stack([conversion.outcomes(frame[x]) for x in [reward, *resources]])

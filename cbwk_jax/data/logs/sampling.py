@@ -22,7 +22,7 @@ Line = dict[str, Any]
 _SMALLEST_GROUP = 100  # rows with the same available arms
 
 
-def exposures(reach: np.ndarray, available: np.ndarray, arms: np.ndarray) -> np.ndarray:
+def exposures(opportunity: np.ndarray, available: np.ndarray, arms: np.ndarray) -> np.ndarray:
     """h/h̄ for each row's arm, where h `[n, A]` is how far the agent could try each.
 
     h also depends on which arms were available, so h̄ is its mean among rows alike in that.
@@ -31,14 +31,14 @@ def exposures(reach: np.ndarray, available: np.ndarray, arms: np.ndarray) -> np.
     _, groups, sizes = np.unique(keys.view(f"V{keys.shape[1]}"), False, True, True)
     groups = np.where(sizes[groups.ravel()] < _SMALLEST_GROUP, len(sizes), groups.ravel())
     found = np.ones(len(arms))
-    for arm in range(reach.shape[1]):
+    for arm in range(opportunity.shape[1]):
         own = groups[arms == arm]
-        total, n = (np.bincount(groups, x[:, arm])[own] for x in (reach, available))
-        found[arms == arm] = reach[arms == arm, arm] * n / np.maximum(total, 1e-300)
+        total, n = (np.bincount(groups, x[:, arm])[own] for x in (opportunity, available))
+        found[arms == arm] = opportunity[arms == arm, arm] * n / np.maximum(total, 1e-300)
     return found
 
 
-def _reach(rows: Sequence[Line], names: list[str], available: np.ndarray) -> np.ndarray:
+def _opportunities(rows: Sequence[Line], names: list[str], available: np.ndarray) -> np.ndarray:
     """The share with which each arm was explored; if it never was, whether it could be paid for."""
     explored, payable = np.zeros(available.shape), available.copy()
     places = {name: i for i, name in enumerate(names)}
@@ -103,7 +103,7 @@ class Sampling:
         names, masks, arms = _masks([x["available"] for x in lines], [x["arm"] for x in lines])
         found, is_usual = np.ones(len(lines)), np.array(["greatest_cost" not in x for x in lines])
         if is_usual.any():  # a request with its own greatest costs stands only for itself
-            usual = _reach(lines, names, masks), masks, arms
+            usual = _opportunities(lines, names, masks), masks, arms
             found[is_usual] = exposures(*(x[is_usual] for x in usual))
         weights = found / np.array([row["probability"] for row in lines], float).clip(1e-300)
         whole, part = (np.bincount(arms, weights * x)[arms] for x in (1, is_kept))

@@ -24,38 +24,9 @@ from cbwk_jax.core.machine import cache_folder, usable_cores
 from cbwk_jax.data.ranking import sources
 from cbwk_jax.data.ranking.sources import MAX_FEATURE_INDEX, Rows
 
-SMALLEST_CACHED = 2**24  # smaller files parse in about a second
+_SMALLEST_CACHED = 2**24  # smaller files parse in about a second
 _READER_VERSION = 1  # part of the cache's key; raise it when a file would read differently
 _MOST_THREADS = 4
-
-
-def cached(
-    files: Sequence[Path], options: Any, folder: Path | None, parse: Callable[[], dict[str, Any]]
-) -> dict[str, Any]:
-    """`parse()`, or what it gave before for the same bytes and options."""
-
-    def stamps() -> list[tuple[int, int]]:
-        return [(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]
-
-    before, key = stamps(), xxhash.xxh3_128(repr(options).encode())
-    for path in files:
-        with path.open("rb") as file:
-            key.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
-    entry = (folder or cache_folder()) / f"ranking-{key.hexdigest()}.npz"
-    absent_or_damaged = contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile)
-    with absent_or_damaged, entry.open("rb") as file, np.load(file) as stored:
-        return dict(stored)
-
-    arrays = parse()
-    if stamps() != before:
-        raise ValueError(f"{files[0]} changed while it was being read")
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with written_whole(entry) as target:
-            np.savez(target, **arrays)
-    except OSError as error:
-        warnings.warn(f"{files[0]} was read but not cached: {error}", stacklevel=3)
-    return arrays
 
 
 @dataclass(frozen=True)
@@ -178,6 +149,35 @@ def _gather(path: Path, side: Path | None, n_arms: int, progress: bool) -> _Gath
     return gatherer
 
 
+def _cached(
+    files: Sequence[Path], options: Any, folder: Path | None, parse: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """`parse()`, or what it gave before for the same bytes and options."""
+
+    def stamps() -> list[tuple[int, int]]:
+        return [(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]
+
+    before, key = stamps(), xxhash.xxh3_128(repr(options).encode())
+    for path in files:
+        with path.open("rb") as file:
+            key.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
+    entry = (folder or cache_folder()) / f"ranking-{key.hexdigest()}.npz"
+    absent_or_damaged = contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile)
+    with absent_or_damaged, entry.open("rb") as file, np.load(file) as stored:
+        return dict(stored)
+
+    arrays = parse()
+    if stamps() != before:
+        raise ValueError(f"{files[0]} changed while it was being read")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with written_whole(entry) as target:
+            np.savez(target, **arrays)
+    except OSError as error:
+        warnings.warn(f"{files[0]} was read but not cached: {error}", stacklevel=3)
+    return arrays
+
+
 def read_ranking(
     path: str | os.PathLike[str],
     n_arms: int = 20,
@@ -216,12 +216,12 @@ def read_ranking(
     def read() -> dict[str, Any]:
         return _gather(file, side, n_arms, progress).arrays(file, first_index, n_features)
 
-    if cache is False or (cache is True and file.stat().st_size < SMALLEST_CACHED):
+    if cache is False or (cache is True and file.stat().st_size < _SMALLEST_CACHED):
         arrays = read()
     else:
         options = (_READER_VERSION, n_arms, first_index, n_features)
         folder = None if cache is True else Path(cache)
-        arrays = cached([file, side] if side else [file], options, folder, read)
+        arrays = _cached([file, side] if side else [file], options, folder, read)
 
     n_dropped, n_missing = int(arrays.pop("n_dropped")), int(arrays.pop("n_missing"))
     if n_dropped:

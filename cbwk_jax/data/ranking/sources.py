@@ -19,6 +19,7 @@ from tqdm import tqdm
 MAX_FEATURE_INDEX = 65_535
 MAX_LINE_LENGTH = 1_000_000
 PIECE_LENGTH = 2**21
+_DAMAGE = gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -81,29 +82,15 @@ def pieces(path: Path, progress: bool) -> Iterator[Piece]:
                 members = _zip_members(archive, path)
                 streams = [(f"{path}/{name}", archive.open(name)) for name in members]
                 size = sum(archive.getinfo(name).compress_size for name in members)
-            bar = stack.enter_context(
-                tqdm(
-                    desc=path.name,
-                    total=size,
-                    unit="B",
-                    unit_scale=True,
-                    delay=2,
-                    disable=not progress,
-                )
-            )
+            options: Any = {"unit": "B", "unit_scale": True, "delay": 2, "disable": not progress}
+            bar = stack.enter_context(tqdm(desc=path.name, total=size, **options))
             for name, stream in streams:
                 before = raw.tell()
                 for piece in _split(name, stream):
                     bar.update(max(raw.tell() - before, 0))
                     before = raw.tell()
                     yield piece
-        except (
-            gzip.BadGzipFile,
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            NotImplementedError,
-        ) as error:
+        except _DAMAGE as error:
             raise ValueError(f"{path} is damaged, or not what its name says: {error}") from None
 
 

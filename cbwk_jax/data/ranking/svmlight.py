@@ -34,7 +34,7 @@ class _Words:
     def numbers(self, kind: Any, fault: str, text: Any = None) -> np.ndarray:
         text = self.text if text is None else text
         if self.may_have_hex and pa.types.is_integer(kind):  # Arrow would read 0x10 as 16
-            self.refuse_any(_flags(pc.match_substring(text, "x", ignore_case=True)), fault)
+            self.refuse_any(np.asarray(pc.match_substring(text, "x", ignore_case=True)), fault)
         try:
             return text.cast(kind).to_numpy(zero_copy_only=False, writable=True)
         except pa.ArrowInvalid:
@@ -47,10 +47,6 @@ class _Words:
             except pa.ArrowInvalid:
                 high = middle
         self.refuse(low, fault)
-
-
-def _flags(array: Any) -> np.ndarray:
-    return array.to_numpy(zero_copy_only=False)
 
 
 def _content(piece: Piece) -> _Words:
@@ -80,7 +76,7 @@ def parse(piece: Piece, with_query_ids: bool) -> Rows:
     is_entry[starts] = False
 
     second = _Words(name, words.take(starts + (lengths > 0)), lines)
-    has_id = _flags(pc.starts_with(second.text, "qid:", ignore_case=True))
+    has_id = np.asarray(pc.starts_with(second.text, "qid:", ignore_case=True))
     query_ids = None
     if with_query_ids or has_id.any():
         second.refuse_any(

@@ -66,10 +66,9 @@ def _varying(features: dict[str, _Placed]) -> str:
         for own in cells.T[1:]:
             for x in np.flatnonzero((feature.values[own] != feature.values[cells[:, 0]]).any(1)):
                 first, other = labels[cells[x, 0]], labels[own[x]]
-                where = (
-                    f"within row {first}" if first == other else f"between rows {first} and {other}"
-                )
-                return f"column {name!r} differs {where}"
+                if first == other:
+                    return f"column {name!r} differs within row {first}"
+                return f"column {name!r} differs between rows {first} and {other}"
     return ""
 
 
@@ -118,6 +117,5 @@ def encode(
     form = "shared" if is_shared else "blocks" if per_arm else "indicators"
     features, norm = arranged(columns, form)
     codings = {name: coding for name, (_, coding) in fitted.items()}
-    return features, Encoder(
-        layout.arms, codings, form, norm, layout.frame.attrs.get("decimal", ".")
-    )
+    decimal = layout.frame.attrs.get("decimal", ".")
+    return features, Encoder(layout.arms, codings, form, norm, decimal)

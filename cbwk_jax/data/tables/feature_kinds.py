@@ -72,21 +72,21 @@ class Feature:
         return Feature(centred @ axes, replace(self.coding, origin=origin, axes=axes))
 
 
-def without_rounding(values: np.ndarray, n_bytes: int) -> np.ndarray:
+def _without_rounding(values: np.ndarray, n_bytes: int) -> np.ndarray:
     """A column like 0.3 and 0.1 + 0.2 is constant. Whole numbers are never rounding."""
     is_flat = np.ptp(values, axis=0) <= _ROUNDINGS.get(n_bytes, 1e-13) * np.abs(values).max(axis=0)
     return np.where(is_flat & (values % 1 != 0).any(axis=0), values[0], values)
 
 
-def warn_of_twins(column: pd.Series, what: str) -> None:
+def warn_of_similar_names(column: pd.Series, what: str) -> None:
     """`Code` and `code.` may be one category typed twice, or two; only the user knows."""
     names = conversion.labels(column).drop_duplicates()
     plain = names.str.normalize("NFKC").str.casefold().str.strip(" .")
     if plain.duplicated().any():
-        twins = names[(plain == plain[plain.duplicated()].iloc[0]).to_numpy()]
+        similar = names[(plain == plain[plain.duplicated()].iloc[0]).to_numpy()]
         warnings.warn(
-            f"column {column.name!r}, rows {twins.index[0]} and {twins.index[1]}: "
-            f"{twins.iloc[0]!a} and {twins.iloc[1]!a} are spelled differently, "
+            f"column {column.name!r}, rows {similar.index[0]} and {similar.index[1]}: "
+            f"{similar.iloc[0]!a} and {similar.iloc[1]!a} are spelled differently, "
             f"so they count as two {what}",
             stacklevel=2,
         )
@@ -95,7 +95,7 @@ def warn_of_twins(column: pd.Series, what: str) -> None:
 def categories(column: pd.Series) -> Feature:
     texts = conversion.labels(column).to_numpy()
     levels, codes = np.unique(texts, return_inverse=True)
-    warn_of_twins(column, "categories")
+    warn_of_similar_names(column, "categories")
     return Feature(codes[:, None], Coding("category", levels=levels.tolist()))
 
 
@@ -103,7 +103,7 @@ def _numbers(column: pd.Series, kind: str = "number") -> Feature:
     n_bytes = getattr(column.dtype, "itemsize", 8)
     kind = {"M": "date", "m": "duration"}.get(column.dtype.kind, kind)
     coding = Coding(kind, unit=column.dt.unit if column.dtype.kind in "mM" else "s")
-    return Feature(without_rounding(conversion.finite(column, _ADVICE)[:, None], n_bytes), coding)
+    return Feature(_without_rounding(conversion.finite(column, _ADVICE)[:, None], n_bytes), coding)
 
 
 def read_feature(column: pd.Series, n_contexts: int) -> Feature:
@@ -113,7 +113,7 @@ def read_feature(column: pd.Series, n_contexts: int) -> Feature:
     if column.dtype.kind in "biufmM":
         return _numbers(column)
     if (vectors := conversion.as_vectors(column)) is not None:
-        return Feature(without_rounding(vectors, 8), Coding("vector"))
+        return Feature(_without_rounding(vectors, 8), Coding("vector"))
     if (seconds := conversion.in_seconds(column)) is not None:
         return _numbers(seconds, "duration")
     if (dates := conversion.as_dates(column)) is not None:

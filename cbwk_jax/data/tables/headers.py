@@ -24,7 +24,7 @@ def positions(
     header: Sequence[Any],
     wanted: Sequence[str],
     optional: Sequence[str],
-    keep_others: bool = False,
+    keep_others: bool,
 ) -> dict[str, int]:
     """Where each wanted column is: by its exact name, or else ignoring case and outer spaces.
 

@@ -86,9 +86,8 @@ class Layout:
         if not (self.is_wide and _is_pattern(name)):
             return self.frame[name], self.rows
         columns = [self.frame[column] for column in spelled_out([name], self.arms)]
-        return pd.concat(columns).rename(name), self.rows + len(self.frame) * np.arange(
-            len(columns)
-        )
+        places = self.rows + len(self.frame) * np.arange(len(columns))
+        return pd.concat(columns).rename(name), places
 
     def outcomes(self, source: str | Prices, allows_blanks: bool) -> np.ndarray:
         """`[X, A]`, with NaN for blanks."""

@@ -80,12 +80,8 @@ def checked_ranges(
     xp = jnp if checks.traced(rewards, costs, reward_range, cost_range) else np
     n_targets = 1 + costs.shape[2]
     bernoulli = read_noise(noise, n_targets)[1] or (False,) * n_targets
-    return xp.concatenate(
-        [
-            _ranges("reward_range", reward_range, "rewards", rewards[..., None], bernoulli[:1]),
-            _ranges("cost_range", cost_range, "costs", costs, bernoulli[1:]),
-        ]
-    )
+    first = _ranges("reward_range", reward_range, "rewards", rewards[..., None], bernoulli[:1])
+    return xp.concatenate([first, _ranges("cost_range", cost_range, "costs", costs, bernoulli[1:])])
 
 
 def _is_stated(given: tuple[Any, Any], noise: Any, n_targets: int) -> np.ndarray:
@@ -135,9 +131,8 @@ def packed_costs(mean: Any, variance: Any, greatest: Any, counts: Any, ranges: A
 def logged_costs(arms: np.ndarray, costs: np.ndarray, n_arms: int, ranges: Any) -> Any:
     found = [_statistics(costs, (arms == arm).astype(float)) for arm in range(n_arms)]
     mean, variance, greatest = np.swapaxes(found, 0, 1)
-    return packed_costs(
-        mean, variance, greatest, np.bincount(arms, minlength=n_arms)[:n_arms], ranges
-    )
+    counts = np.bincount(arms, minlength=n_arms)[:n_arms]
+    return packed_costs(mean, variance, greatest, counts, ranges)
 
 
 def table_costs(costs: Any, mask: Any, weights: Any, noise: Any, ranges: Any) -> Any:

@@ -46,9 +46,8 @@ def _is_torn(line: str, text: str) -> bool:
     if start.startswith(line[: len(start)]):
         return start in text and line.count(start) < 2
     is_last = text.rstrip("\0").endswith(line) or f"{line}\n{start}" in text
-    return (
-        is_last and bool(re.search(_RELEASED_LINE, text[:99999])) and '{"id": '.startswith(line[:7])
-    )
+    is_released = bool(re.search(_RELEASED_LINE, text[:99999]))
+    return is_last and is_released and '{"id": '.startswith(line[:7])
 
 
 def records(path: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
@@ -96,9 +95,9 @@ def read_columns(
     names: Sequence[str],
     numbers: Sequence[str],
     *,
-    separator: str | None,
-    decimal: str | None,
-    encoding: str | None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
     optional: Sequence[str] = (),
     keep_others: bool = False,
 ) -> pd.DataFrame:
@@ -117,11 +116,8 @@ def read_columns(
     else:
         text = _text(path, encoding)
         frame, separator = csv_files.columns(path, text, wanted, optional, separator, keep_others)
-        if not (numbers := [name for name in dict.fromkeys(numbers) if name in frame]):
-            return frame
-        frame[numbers], mark = csv_files.with_decimal_points(
-            path, frame[numbers], separator, decimal
-        )
-        frame.attrs["decimal"] = mark
+        if numbers := [name for name in dict.fromkeys(numbers) if name in frame]:
+            converted = csv_files.with_decimal_points(path, frame[numbers], separator, decimal)
+            frame[numbers], frame.attrs["decimal"] = converted
         return frame
     return named_columns(path, frame, wanted, optional, keep_others)
