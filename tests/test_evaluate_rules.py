@@ -279,6 +279,19 @@ def test_rounded_probabilities_are_no_sign_of_bias(chances):
     assert covers(found, 1) and found.reward.tolist() == pytest.approx([1, 1], abs=0.005)
 
 
+def test_rounding_that_differs_by_context_is_refused():
+    """0.014 is logged as 0.01 where `b` pays, so no one factor repairs the weights of `b`."""
+    random = np.random.default_rng(0)
+    kind = random.integers(2, size=200_000)
+    chance = np.array([0.014, 0.5])[kind]
+    is_b = random.random(len(kind)) < chance
+    log = pd.DataFrame({"arm": np.where(is_b, "b", "a"), "reward": 1.0 - kind})
+    log["probability"] = np.where(is_b, chance, 1 - chance).round(2)
+    with pytest.warns(match="of 'b' average 1.* rounded"):
+        found = cb.evaluate(log, {"": {"b": 1}}, method=["ipw", "doubly_robust"])
+    assert found.reward.isna().all()
+
+
 @pytest.mark.parametrize("name", ["id", "request_id", "eventId"])
 def test_rows_that_repeat_whole_with_their_ids_are_an_error(name, tmp_path):
     log = LOG.assign(**{name: np.arange(N)})

@@ -112,10 +112,22 @@ class Weights:
         )
 
     def _undo_rounding(self, arm: int) -> None:
-        """Where the weights are surely off, by no more than rounding explains, correct them."""
-        if self._slack[self.own[arm]].any() and not self.faults[arm]:
-            errors, mean = self._test(np.arange(len(self.own)) == arm, slack=False)
-            self.values[self.own[arm]] /= mean if abs(errors) > _ROUNDING_ERRORS else 1.0
+        """Rescale an arm's weights if they are clearly off, by no more than rounding explains.
+
+        One factor is right only if the arm has one probability. With several, rounding may have
+        moved each differently, so a log that fails the usual test of bias is refused.
+        """
+        own = self.own[arm]
+        if not self._slack[own].any() or self.faults[arm]:
+            return
+        errors, mean = self._test(np.arange(len(self.own)) == arm, slack=False)
+        if abs(errors) > _MOST_ERRORS and np.ptp(self._log.probabilities[own]):
+            self.bias = self.bias or (
+                f"the weights 1/p of {arm_labels(self._log.spec)[arm]!r} average {mean:.3f} and "
+                "not 1, so its probabilities are wrong or were rounded too far. Log more decimals"
+            )
+        elif abs(errors) > _ROUNDING_ERRORS:
+            self.values[own] /= mean
 
     def are_off(self, weights: np.ndarray, expected: np.ndarray, usual: float) -> bool:
         """For the weights π/p of a policy."""
