@@ -1,4 +1,7 @@
-"""A compiler from a jaxpr to native code that runs many lanes at once. See docs/kernel.md."""
+"""A compiler from a jaxpr to native code that computes many runs, or *lanes*, at once.
+
+See docs/reference/kernel.md, and docs/reference/gpu.md for GPUs.
+"""
 
 from cbwk_jax.kernel.gpu.launch import GpuKernel, GpuProgram
 from cbwk_jax.kernel.graph import KernelFault, Refused, Unsupported

@@ -1,4 +1,4 @@
-"""Compiled kernels, kept in the user's own folder under a hash of all that they depend on."""
+"""The disk cache of compiled kernels, keyed by a hash of everything that they depend on."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_BYTES = 2**27  # thousands of kernels
 
 
 def graph_hash(graph: Graph) -> str:
-    """Of every operation and every constant. A kernel is made from nothing else of a program."""
+    """A hash of every operation and constant, which is all that a kernel takes from its program."""
     places = {x: i for i, x in enumerate(graph.nodes)}
     bodies: dict[Body, int] = {}
 
@@ -39,7 +39,7 @@ def _compiler_hash() -> str:
 
 
 def cached(recipe: tuple[Any, ...], make: Callable[[], bytes]) -> bytes:
-    """An entry starts with a hash of its key and its bytes, so a damaged one is made again."""
+    """The result of `make()`, cached. An entry has a checksum, so a damaged one is made again."""
     key = hashlib.sha256(repr((_compiler_hash(), *recipe)).encode()).digest()
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     path = Path(caches, "cbwk-jax", "kernels", key.hex()[:32])

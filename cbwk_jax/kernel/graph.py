@@ -1,6 +1,6 @@
-"""The graph: a few kinds of array node, for one lane. It knows no target.
+"""The compiler's intermediate form: a graph of array nodes for one lane, independent of the target.
 
-Equal expressions are one node, and a node belongs to the innermost loop that it depends on.
+Equal expressions share one node, and a node belongs to the innermost loop that it depends on.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 Shape = tuple[int, ...]
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 _COMPARISONS = ("eq", "ne", "lt", "le")
-# Index arithmetic on literals is done here, so that such an index stays static.
+# Integer operations on literals are folded, so that a constant index stays constant.
 _FOLDED: dict[str, Any] = {
     "add": np.add, "sub": np.subtract, "max": np.maximum, "min": np.minimum,
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
@@ -26,7 +26,7 @@ _FOLDED: dict[str, Any] = {
 
 
 class Unsupported(ValueError):
-    """The compiler does not take this program. The message says why."""
+    """The compiler cannot compile this program. The message says why."""
 
 
 class Refused(Unsupported):
@@ -34,7 +34,7 @@ class Refused(Unsupported):
 
 
 class KernelFault(Unsupported):
-    """The compiler should have taken this program, and went wrong."""
+    """The compiler failed on a program that it should support."""
 
 
 @dataclass(eq=False)
@@ -139,7 +139,7 @@ class Node:
 
 
 class Graph:
-    """`nodes` are in the program's order. The functions below add to the graph being built."""
+    """The `nodes` in program order. Inside `building()`, the functions below add to this graph."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -159,7 +159,7 @@ _GRAPH: ContextVar[Graph] = ContextVar("graph")
 
 
 def pinned(kind: str, shape: Shape, dtype: Any, args: Sequence[Node], detail: Any) -> Node:
-    """A node of its own, which stays in the loop being built."""
+    """A new node that is never shared with an equal one, nor hoisted out of the current loop."""
     graph = _GRAPH.get()
     graph.nodes.append(Node(kind, shape, np.dtype(dtype), tuple(args), detail, graph.current))
     return graph.nodes[-1]
@@ -182,7 +182,7 @@ def const(value: Any, dtype: Any = None) -> Node:
 
 
 def literal(x: Node) -> Any:
-    """The number that a node is known to be, or None."""
+    """The value of a scalar constant, or None for any other node."""
     return np.frombuffer(x.detail, x.dtype)[0] if x.kind == "const" and not x.shape else None
 
 
@@ -195,7 +195,7 @@ def iota(shape: Shape, axis: int) -> Node:
 
 
 def _alike(*values: Any) -> list[Node]:
-    """Plain numbers take the dtype of the arrays beside them."""
+    """The values as nodes. Plain numbers take the dtype of the first node among them."""
     dtype = next(x.dtype for x in values if isinstance(x, Node))
     return [x if isinstance(x, Node) else const(x, dtype) for x in values]
 
@@ -214,7 +214,7 @@ def _map(op: str, dtype: Any, args: Sequence[Node]) -> Node:
 
 
 def apply(op: str, *values: Any) -> Node:
-    """An operation on each element, with NumPy's broadcasting."""
+    """An elementwise operation, with NumPy's broadcasting."""
     args = _alike(*values)
     if op in _FOLDED and args[0].dtype.kind in "biu":
         numbers = [literal(x) for x in args]
@@ -256,7 +256,7 @@ def view(x: Node, shape: Shape, axes: Sequence[Axis], offsets: Sequence[Node] = 
 
 
 def broadcast(x: Node, shape: Shape, places: Sequence[int] | None = None) -> Node:
-    """`places` says where the axes of `x` go; by default they come last."""
+    """Broadcast `x` to a shape. `places` gives the position of each axis; by default the last."""
     places = range(len(shape) - len(x.shape), len(shape)) if places is None else places
     pairs = zip(x.shape, places, strict=True)
     return view(x, shape, [Axis(follows=i if n == shape[i] else None) for n, i in pairs])
@@ -280,7 +280,7 @@ def resized(shape: Shape, axis: int, n: int) -> Shape:
 
 
 def part(x: Node, axis: int, start: int, n: int, step: int = 1) -> Node:
-    """`n` elements of one axis."""
+    """A slice of `n` elements along one axis."""
     axes = [Axis(start, i, step) if i == axis else Axis(follows=i) for i in range(len(x.shape))]
     return view(x, resized(x.shape, axis, n), axes)
 
@@ -305,13 +305,13 @@ def copy(x: Node) -> Node:
 
 
 def finish(body: Body, ends: Sequence[Node]) -> None:
-    """Small values are computed first, so that large ones can be overwritten in place."""
+    """Set a body's results. Small ones come first, so that large arrays can be updated in place."""
     made = {i: copy(ends[i]) for i in sorted(range(len(ends)), key=lambda i: ends[i].size)}
     body.ends = [made[i] for i in range(len(ends))]
 
 
 def loop(step: Callable[..., Sequence[Node]], go: Node, values: Sequence[Node]) -> list[Node]:
-    """While `go`: `go, *values = step(*values)`."""
+    """The values after `while go: go, *values = step(*values)`."""
     graph, firsts = _GRAPH.get(), [copy(x) for x in (go, *values)]
     outer = graph.current
     body = graph.current = Body(outer.depth + 1)

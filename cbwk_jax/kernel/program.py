@@ -1,4 +1,4 @@
-"""A JAX function for one lane, run natively over rows of NumPy arrays."""
+"""Compiling a JAX function of one lane for a CPU, and calling it on rows of NumPy arrays."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Kernel:
         self.key = program.hash, shared, lanes, *native.settings(target)
 
     def render(self) -> tuple[str, dict[str, Any]]:
-        """Its LLVM IR, and what a caller must know: its inputs' places in the graph, and room."""
+        """The LLVM IR, and what a caller needs: the inputs' node numbers and the scratch size."""
         plan = Plan(self._graph, self.shared, "lanes" if self.lanes > 1 else "elements")
         vectors = self.target.vectors
         in_lanes = vectors._replace(lanes=self.lanes)
@@ -58,7 +58,7 @@ class Kernel:
 
 
 def _checked(x: Node, shared: Sequence[bool], arrays: Any, rows: Any) -> tuple[np.ndarray, Any]:
-    """An input's array and rows. The code trusts its addresses, so a mistake must stop here."""
+    """An input's array and rows, validated here because native code does not check addresses."""
     if x.kind == "const":
         return np.frombuffer(x.detail, x.dtype), None
     array, picked = arrays[x.detail], rows[x.detail]
@@ -73,9 +73,9 @@ def _checked(x: Node, shared: Sequence[bool], arrays: Any, rows: Any) -> tuple[n
 
 
 class KernelCall:
-    """A kernel with its arguments, for one thread. It writes its results in place.
+    """A kernel bound to its arguments, for use by one thread. It writes its results in place.
 
-    Lane j takes row `rows[i][j]` of `arrays[i]`, or all of it where `rows[i]` is None.
+    Lane j takes row `rows[i][j]` of `arrays[i]`, or the whole array where `rows[i]` is None.
     """
 
     def __init__(self, kernel: Kernel, arrays: Sequence[np.ndarray], rows: Sequence[Any]) -> None:
@@ -97,7 +97,7 @@ class KernelCall:
         self._last[1]()
 
     def prepared(self, lanes: np.ndarray) -> Callable[[], None]:
-        """What runs these lanes. Copies of the last fill its vector, and write what it writes."""
+        """A function that runs these lanes. The last lane is repeated to fill a whole vector."""
         if not (len(lanes) and self._rows):
             return lambda: None
         n, scratch = len(lanes) + -len(lanes) % self._lanes, self._scratch.ctypes.data
@@ -111,7 +111,7 @@ class KernelCall:
 
 
 class Program:
-    """A jaxpr whose results replace its first arguments. It raises `Unsupported` if it cannot."""
+    """A lowered jaxpr whose results replace its first arguments. It may raise `Unsupported`."""
 
     def __init__(self, jaxpr: Any) -> None:
         native.host()
@@ -134,7 +134,7 @@ class Program:
 
     @functools.cached_property
     def matrix_bytes(self) -> int:
-        """The size of the arguments and the carried values that those products read in place."""
+        """The bytes of the arguments and loop state that its matrix products read in place."""
 
         def source(x: Node) -> Node:
             return source(x.args[0]) if x.kind in ("view", "reshape") and len(x.args) == 1 else x
@@ -151,7 +151,7 @@ class Program:
     def kernel(
         self, shared: Sequence[bool], target: native.Target | None = None, lanes: int | None = None
     ) -> Kernel:
-        """By default for this processor, with its widest vectors."""
+        """The kernel for a target. The default is this processor, with its widest vectors."""
         target = target or native.host()
         key = tuple(shared), target, lanes or target.vectors.lanes
         if key not in self._kernels:

@@ -1,1 +1,1 @@
-"""The compiler's two targets for a CPU, and loading what they write."""
+"""The compiler's two targets for a CPU, and compiling and loading their code."""

@@ -1,7 +1,7 @@
-"""The target for one run at a time on a CPU, which works on the arrays where they lie.
+"""The CPU target for one run at a time, which works on the caller's arrays in place.
 
 A vector holds neighbouring elements of a result. Each is computed as it would be in a lane, so the
-bits are the same. The function is `work(addresses, n, scratch)`, as for lanes.
+bits are the same. The function is `work(addresses, n, scratch)`, as in `lanes.py`.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ _SHORTEST_VECTOR = 4
 
 @dataclass
 class Plain(Strided):
-    """An array as NumPy holds it. A place may stand for a vector of places."""
+    """An array in NumPy's layout, which can also be accessed at a vector of indices."""
 
     def _first(self, place: Index) -> Index | None:
-        """Where a vector starts, if its elements are neighbours."""
+        """The first index of a vector of consecutive indices, or None for any other vector."""
         first, across = place.split()
         return first if across == side_by_side(place.width) else None
 
@@ -66,7 +66,7 @@ class Alone(Renderer):
         self.starts, self.scratch_bytes = overlaid(sizes, lives)
 
     def module(self) -> str:
-        """The arrays are arguments of an inner function, where they can be declared apart."""
+        """The module's IR. An inner function takes the arrays, so that they can be `noalias`."""
         names = [f"%array{i}" for i in range(len(self.plan.inputs))]
         for x, name in zip(self.plan.inputs, names, strict=True):
             self.homes[self.plan.buffers[x]] = self._table(Value(name, "ptr"), x)
@@ -90,7 +90,7 @@ class Alone(Renderer):
         return Plain(base, x.dtype, x.shape, x.dtype.itemsize, x.dtype.itemsize)
 
     def _independent_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
-        """Vectors run along the last axis that is long enough, and a narrower one ends it."""
+        """Vectorise the last axis that is long enough, with a narrower vector for its remainder."""
         long = [axis for axis, n in enumerate(shape) if n >= _SHORTEST_VECTOR]
         if not long:
             yield from self._tiles(shape, room)

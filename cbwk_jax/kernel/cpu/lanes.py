@@ -20,10 +20,10 @@ CACHE_LINE = 64  # bytes
 
 
 class Vectors(NamedTuple):
-    """How many lanes run together, and how many such vectors of float32 the registers hold.
+    """A processor's float32 `lanes` in a vector, and its number of vector `registers`.
 
-    With `gathers`, one instruction reads an element for each lane faster than a load for each.
-    With `masks`, comparisons have registers of their own.
+    With `gathers`, one gather instruction is faster than a load for each lane. With `masks`,
+    comparisons have registers of their own.
     """
 
     lanes: int
@@ -44,7 +44,7 @@ class InLanes(Renderer):
         super().__init__(plan, vectors.lanes, vectors.accumulators, Writer(not vectors.masks))
         self._gathers = vectors.gathers
         self._inputs = {plan.buffers[x]: x for x in plan.inputs}
-        # Buffers that take turns on the same lines stay in the cache.
+        # Buffers reuse each other's memory, which keeps them in the cache.
         lives = lifetimes(plan)
         sizes = {buffer: self._bytes(buffer.holder) for buffer in lives if self._is_staged(buffer)}
         self.starts, self.scratch_bytes = overlaid(sizes, lives)
@@ -61,12 +61,12 @@ class InLanes(Renderer):
         return w.function("@work", "ptr %addresses, i64 %n, ptr noalias %scratch")
 
     def _is_staged(self, buffer: Buffer) -> bool:
-        """Whether it lies in scratch. An input does only if it varies, and is small or busy."""
+        """Whether it is in scratch memory. An input is only if it varies and is small or busy."""
         x = self._inputs.get(buffer)
         if x is None:
             return True
         is_worth_it = x.size <= 16 * SMALL or buffer.traffic > 4 * x.size
-        # Counts that fit the cache are then raised by one gather and one scatter.
+        # A staged table of counts can be incremented with one gather and one scatter.
         is_worth_it |= self._gathers and x.dtype.kind == "i" and x.size <= 128 * SMALL
         return x in self.plan.varying and x.size > 0 and is_worth_it
 
@@ -74,7 +74,7 @@ class InLanes(Renderer):
         return padded(super()._held(x))
 
     def _tiles_of(self, x: Node, shape: Shape, is_computed: bool) -> Iterator[Tile]:
-        """A table's rows are read a line of the cache at a time."""
+        """A table's rows are read one cache line at a time."""
         if is_computed and x.kind == "reshape" and x.dtype.itemsize == 4:
             return self._tiles(shape, self.lanes, is_flat=True)
         return super()._tiles_of(x, shape, is_computed)
@@ -94,8 +94,7 @@ class InLanes(Renderer):
         return Memory([base], x.dtype, self.lanes, x.shape, gathers=self._gathers)
 
     def _open_input(self, x: Node, position: int, first_lane: Value) -> Value | None:
-        """Work on an input where it lies, or on a copy if it is read often. For a copy, this
-        returns where its lanes' addresses are."""
+        """Locate an input, or copy it to scratch and return the table of its lanes' addresses."""
         w, buffer = self.w, self.plan.buffers[x]
         row = w.apply("mul", "i", Value("%n", "i64"), i64(position))
         table = w.pure(f"getelementptr ptr, ptr %addresses, {row}", "ptr", 0, row)

@@ -1,4 +1,4 @@
-"""From LLVM IR to a function in this process."""
+"""Compiling LLVM IR to machine code, and loading that into this process."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cbwk_jax.kernel.cpu.lanes import Vectors
 from cbwk_jax.kernel.graph import Unsupported
 
-# Like XLA, a kernel takes subnormal numbers for 0, whichever thread calls it.
+# Like XLA, a kernel treats subnormal numbers as 0, whichever thread calls it.
 _ENTRY = {
     "x86_64": """
         declare void @llvm.x86.sse.stmxcsr(ptr)
@@ -88,7 +88,7 @@ def machine_code(work: str, target: Target) -> bytes:
     llvm = llvm_binding()
     # Some processors' defaults would split 512-bit vectors in two.
     features = target.features + ",-prefer-256-bit" * (target.architecture == "x86_64")
-    # The loader may put code and constants any distance apart, which takes the JIT's code model.
+    # The loader may put code and constants any distance apart, which needs the JIT's code model.
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         target.processor, features, OPTIMISATION, "default", "jitdefault", jit=True
     )
@@ -109,7 +109,7 @@ def settings(target: Target) -> tuple[Any, ...]:
 
 
 def load(code: bytes) -> Callable[[int, int, int], None]:
-    """Calls release the interpreter's lock. The code is unloaded when the function is dropped."""
+    """Load an object file until the returned function is dropped. Calls release the GIL."""
     llvm = llvm_binding()
     llvm.check_jit_execution()
     machine = llvm.Target.from_triple(host().triple).create_target_machine()
@@ -122,9 +122,9 @@ def load(code: bytes) -> Callable[[int, int, int], None]:
 
 
 def with_arguments(function: Any, addresses: int, n: int, scratch: int) -> Callable[[], None]:
-    """They are converted once, since that takes ctypes longer than an agent's step runs.
+    """Bind the arguments once, since ctypes takes longer to convert them than an agent's step.
 
-    The caller must keep the `function`.
+    The caller must keep a reference to `function`.
     """
     pointer = ctypes.c_void_p.from_param
     untyped = ctypes.CFUNCTYPE(None)(function.address)

@@ -1,1 +1,1 @@
-"""The compiler's targets for an NVIDIA GPU, and launching what they write."""
+"""The compiler's targets for an NVIDIA GPU, and launching their code."""

@@ -1,8 +1,8 @@
-"""The layout with a group of threads for each run, for state that is too large for registers.
+"""The GPU layout with a group of threads for each run, for state that is too large for registers.
 
-The threads share out the elements of each array step, between two barriers. Each element is
-computed by one thread, so a sum keeps its order. All of them compute the small steps, and so they
-take the same branches.
+The threads divide the elements of each array step among them, between two barriers. One thread
+computes each element, so a sum keeps its order. Every thread computes the small steps, so all
+threads of a group take the same branches.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _ACCUMULATORS = 32
 
 
 def _with_odd_rows(shape: Shape) -> Shape:
-    """So that the elements of a column lie in different banks."""
+    """Pad rows to an odd length, so that a column's elements lie in different memory banks."""
     return (*shape[:-1], shape[-1] | 1) if len(shape) > 1 else shape
 
 
@@ -35,7 +35,7 @@ def _padded_bytes(x: Node) -> int:
 
 
 def _tile_shape(shape: Shape, room: int, n_threads: int) -> Shape:
-    """The tile that divides the shape, and leaves the busiest thread least to do."""
+    """Among the tiles that divide the shape, the one that gives the busiest thread least work."""
 
     def work(tile: Shape) -> int:
         n_tiles, loads = math.prod(shape) // math.prod(tile), sum(tile)
@@ -55,13 +55,13 @@ class InGroups(InWarps):
 
     @property
     def busy_bytes(self) -> int:
-        """What a warp would need to keep all its busy arrays in shared memory."""
+        """The shared memory that a warp would need for all its busy arrays."""
         return self._near_layout(self._busy)[1]
 
     def _near_layout(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
-        """Within a run's part, and the bytes from one run's part to the next.
+        """Each buffer's offset within a run's part, and the bytes of all the warp's parts.
 
-        Neighbouring runs start `group` banks apart, so that their threads seldom meet in one.
+        Neighbouring runs start `group` banks apart, which avoids most bank conflicts.
         """
         starts, size = overlaid({b: _padded_bytes(b.holder) for b in buffers}, self._lives)
         pitch = size + (self.group * WORD - size) % (WARP * WORD)
@@ -89,7 +89,7 @@ class InGroups(InWarps):
     # Sharing a step
 
     def _barrier(self) -> None:
-        """It names the group's own threads, since the warp's other runs may be elsewhere."""
+        """Synchronise only this group, since the warp's other runs may be in other branches."""
         w, first = self.w, self.w.apply("sub", "i", THREAD, self._member)
         members = i64(2**self.group - 1)
         members = members if self.group == WARP else w.apply("shl", "u", members, first)
@@ -102,7 +102,7 @@ class InGroups(InWarps):
         self._barrier()  # every thread sees what it wrote
 
     def _tiles(self, shape: Shape, room: int, is_flat: bool = False) -> Iterator[Tile]:
-        with self._between_barriers(), self._own_share(1):
+        with self._between_barriers(), self._own_share(1):  # one thread keeps them in order
             yield from super()._tiles(shape, room, is_flat)
 
     def _independent_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
@@ -113,7 +113,7 @@ class InGroups(InWarps):
 
     @contextlib.contextmanager
     def _own_share(self, n: int) -> Iterator[Value]:
-        """Each number below `n` goes to one thread of the group."""
+        """Loop over this thread's share of the numbers below `n`."""
         w, has_any = self.w, self.w.apply("lt", "u", self._member, i64(n))
         if n <= self.group:
             with w.only_if(has_any):
@@ -125,7 +125,7 @@ class InGroups(InWarps):
             loop.again = w.apply("lt", "u", loop.next[0], i64(n))
 
     def _tile(self, number: Value, counts: Shape, sizes: Shape) -> Tile:
-        """Its elements lie `counts` apart, so that neighbouring threads read neighbours."""
+        """A tile whose elements are `counts` apart, so that adjacent threads read adjacent ones."""
         w, rest, axes = self.w, self.w.cast("trunc", number, "i32"), list[list[Index]]()
         for count, size in zip(reversed(counts), reversed(sizes), strict=True):
             first = w.cast("zext", w.apply("rem", "u", rest, constant(count, np.int32)), "i64")

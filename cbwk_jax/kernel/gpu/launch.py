@@ -1,4 +1,4 @@
-"""A program in one layout, and launching it from inside `jit` through XLA's custom call."""
+"""Compiling a program to PTX in one layout, and launching it from `jit` by XLA's custom call."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from cbwk_jax.kernel.gpu.warps import WARP
 from cbwk_jax.kernel.graph import Node, Refused
 from cbwk_jax.kernel.program import Program
 
-_OLDEST_CARD = 8.0  # the driver compiles this PTX for any later one
+_OLDEST_CARD = 8.0  # a compute capability; the driver compiles this PTX for any later card
 _ON_A_CARD = """
 define internal float @gpu.divide(float %x, float %y) alwaysinline {
   %z = call float asm "div.full.ftz.f32 $0, $1, $2;", "=f,f,f"(float %x, float %y) #0
@@ -56,7 +56,7 @@ define ptx_kernel void @play({parameters}) "denormal-fp-math-f32"="preserve-sign
 
 
 class _Rendered(NamedTuple):
-    """As `InWarps` gives them."""
+    """A layout's LLVM IR, with the attributes of `InWarps` that a launch needs."""
 
     source: str
     reads: list[Node]
@@ -90,7 +90,10 @@ def _as_ptx(rendered: _Rendered) -> str:
 
 
 class GpuProgram:
-    """Arguments that are not `shared` lead with the runs. Every layout gives the same bits."""
+    """A program in every layout, all of which give the same bits.
+
+    An argument that is not `shared` has a leading axis of runs.
+    """
 
     def __init__(self, program: Program, shared: Sequence[bool]) -> None:
         self.program, self.shared = program, tuple(shared)
@@ -101,7 +104,7 @@ class GpuProgram:
         return layouts.group_for_many_runs(self.program.graph, self.shared)
 
     def kernel(self, n_runs: float) -> GpuKernel:
-        """In the layout that suits so many runs in a launch."""
+        """The kernel whose layout suits a launch of `n_runs` runs."""
         return self.layouts[self._group_for_many_runs if n_runs >= layouts.MANY_RUNS else WARP]
 
 
@@ -131,23 +134,23 @@ class GpuKernel:
         return cached(("ptx", *self.key), lambda: _as_ptx(self.rendered).encode()).decode()
 
     def check(self, device: Any) -> None:
-        """Raise `Refused` unless it can run there."""
+        """Raise `Refused` unless the kernel can run on this device."""
         if compute_capability(device) < _OLDEST_CARD:
             raise Refused(
                 f"the kernel needs a CPU, or an NVIDIA card of compute capability {_OLDEST_CARD} "
                 f"or more, and the device is {device.device_kind}"
             )
-        if called := re.search(r"declare \w+ @(\w+)\(", self.rendered.source):  # the C library's
+        if called := re.search(r"declare \w+ @(\w+)\(", self.rendered.source):  # a libm function
             raise Refused(f"the kernel has no `{called[1]}` on a GPU")
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        """The results, for arguments in the program's order."""
+        """Run the program on arguments in its own order, and return the results."""
         _, reads, writes, _, far_bytes = self.rendered
         n_runs = len(arrays[self.shared.index(False)])
         n_blocks = -(-n_runs * self.group // WARP)
 
         def operand(x: Node) -> Array:
-            """The code trusts its addresses, so a mistake must stop here."""
+            """An input, validated here because the kernel does not check addresses."""
             if x.kind == "const":
                 return jnp.asarray(np.frombuffer(x.detail, x.dtype))
             shape = x.shape if self.shared[x.detail] else (n_runs, *x.shape)
@@ -164,7 +167,7 @@ class GpuKernel:
         return results
 
     def launch(self, operands: list[Array], far: Any) -> Sequence[Array]:
-        """The last operands are overwritten in place, and returned."""
+        """Launch the kernel. It overwrites the last operands in place, and they are returned."""
         first = 1 + len(self.rendered.reads)
         text = self.ptx.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         launch = f"""{{
@@ -183,12 +186,12 @@ class GpuKernel:
 
 
 def compute_capability(device: Any) -> float:
-    """0 for a device that is not NVIDIA's."""
+    """The card's compute capability, or 0 for a device that is not NVIDIA's."""
     stated = str(getattr(device, "compute_capability", ""))
     return float(stated) if re.fullmatch(r"\d+\.\d+", stated) else 0
 
 
 def card_and_driver(device: Any) -> tuple[Any, ...]:
-    """The name of the driver's library, which this process has loaded, ends in its version."""
+    """Identify the card and its driver, whose version ends the name of the loaded libcuda."""
     driver = re.findall(r"\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())
     return device.device_kind, device.client.platform_version, sorted({*driver})

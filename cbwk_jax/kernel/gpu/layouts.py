@@ -1,4 +1,4 @@
-"""Which layout a program gets. A layout is named by its `group`, the threads that play one run."""
+"""Choosing a program's layout on a GPU. A layout's `group` is the number of threads per run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cbwk_jax.kernel.planning.plan import Plan
 GROUPS = 1, 4, 8, 16, WARP
 MANY_RUNS = 2048  # fewer leave a card idle unless each takes a whole warp
 _WARP_BYTES = 24 * 1024  # of shared memory, at which an H100 holds nine warps to a multiprocessor
-_THREAD_BYTES = 1600  # its part of that, and about 200 registers
+_THREAD_BYTES = 1600  # one thread's share of that, plus about 200 registers
 
 
 def group_for_many_runs(graph: Graph, shared: Sequence[bool]) -> int:

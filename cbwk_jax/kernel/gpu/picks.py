@@ -1,7 +1,7 @@
-"""Computing a row again where a program picks it from an array that it has computed.
+"""Recomputing the row that a program picks from a computed array, such as the chosen arm's.
 
-A fused loop then need not keep the other rows until it is known which one is wanted. The row goes
-through the same operations in the same order, so its bits are the same.
+A fused loop then need not store all rows until the pick is known. The row goes through the same
+operations in the same order, so its bits are the same.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from cbwk_jax.kernel.lowering.indexing import direct_view
 from cbwk_jax.kernel.lowering.maths import clamp
 from cbwk_jax.kernel.planning.fusion import axis_in
 
-_FEWEST_ROWS = 4  # with fewer, keeping them costs less
-_DEEPEST = 60  # operations to go back through, which is done by recursion
+_FEWEST_ROWS = 4  # with fewer rows, storing them is cheaper
+_DEEPEST = 60  # the longest chain of operations to recompute, since that is recursive
 
 
 def with_picks_recomputed(graph: Graph) -> Graph:
-    """A copy. The graph itself is left for the other targets."""
+    """A rewritten copy of the graph. The original is still needed for the other targets."""
     new, nodes = Graph(), dict[Node, Node]()
     bodies = {graph.main: new.main}
     with new.building():
@@ -35,7 +35,7 @@ def with_picks_recomputed(graph: Graph) -> Graph:
 
 
 def _is_a_pick(x: Node) -> bool:
-    """Whether it reads one row of an array of its own loop, at one computed position."""
+    """Whether `x` reads one row, at a computed position, of an array made in the same loop."""
     if x.kind != "view" or len(x.args) != 2 or x.args[1].shape or x.args[0].body is not x.body:
         return False
     lengths = zip(x.args[0].shape, x.detail, strict=True)
@@ -50,9 +50,9 @@ def _from_its_row(pick: Node) -> Node:
 
 
 class _Rows:
-    """Arrays with one axis cut down to the position `at`, made from such rows of their arguments.
+    """Builds the slice of an array at position `at` from the matching slices of its arguments.
 
-    What was computed outside the loop `body` is read, since it is not computed in each pass.
+    An array from outside the loop `body` is computed only once, so it is read and not recomputed.
     """
 
     def __init__(self, body: Body) -> None:
@@ -87,7 +87,7 @@ class _Rows:
 
 
 def _goes_by_rows(x: Node, axis: int) -> bool:
-    """Whether a row of it needs, of each argument, one row or the same as every other row."""
+    """Whether each row of `x` needs only the matching row of each argument, or a shared part."""
     if x.kind == "view" and all(own.follows != axis for own in x.detail):
         return True
     if x.kind in ("view", "reshape"):

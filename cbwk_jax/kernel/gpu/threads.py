@@ -1,8 +1,8 @@
-"""The layout with a thread for each run, which keeps what it can in registers.
+"""The GPU layout with one thread for each run, which keeps what it can in registers.
 
-Short loops are written out, so that an array's indices are constants and LLVM can give each element
-a register. Other arrays are interleaved across the warp, so that an access by all its threads
-touches one line. The threads share no byte of memory, and never wait for each other.
+Short loops are unrolled, so that an array's indices are constants and LLVM can give each element a
+register. Other arrays are interleaved across the warp, so that an access by all its threads touches
+one cache line. The threads share no memory, and never wait for each other.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _LARGEST_UNROLLED = 256  # elements of an array
 
 @dataclass
 class InChunks(Strided):
-    """Each thread has 16 bytes in slot, so one load reads several elements. Places are constant."""
+    """An array with constant indices, interleaved in 16-byte chunks that one load can read."""
 
     def _at(self, w: Writer, place: Index) -> str:
         assert not place.terms
@@ -47,21 +47,21 @@ class InThreads(InWarps):
 
     @classmethod
     def for_plan(cls, plan: Plan) -> InThreads:
-        """A first rendering shows which buffers get an index that is not a constant."""
+        """Render a draft first, to find the buffers whose indices are all constants."""
         (draft := cls(plan)).module()
         fixed = (buffer for buffer in draft._busy if buffer not in draft._indexed)
         return cls(plan, {b for b in fixed if draft._size(b) <= _LARGEST_UNROLLED})
 
     @property
     def busy_bytes(self) -> int:
-        """The most that one run's busy arrays take at any time, wherever they lie."""
+        """The peak size of one run's busy arrays, wherever they are stored."""
         return overlaid({buffer: self._bytes(buffer) for buffer in self._busy}, self._lives)[1]
 
     def _size(self, buffer: Buffer) -> int:
         return math.prod(self._held(buffer.holder))
 
     def _slot_bytes(self, buffer: Buffer) -> int:
-        """The bytes that each thread has before the next thread's begin."""
+        """The unit of interleaving: the bytes of one thread before those of the next."""
         return WIDEST_LOAD if buffer in self._unrolled else max(buffer.holder.dtype.itemsize, WORD)
 
     def _bytes(self, buffer: Buffer) -> int:
@@ -70,7 +70,7 @@ class InThreads(InWarps):
         return self._size(buffer) * self._slot_bytes(buffer)
 
     def _choose_registers(self) -> set[Buffer]:
-        """Every unrolled temporary, and the busiest of what lasts through a loop."""
+        """Every unrolled temporary, and as much of the busiest unrolled loop state as fits."""
         plan, chosen, left = self.plan, set(), _STATE_REGISTERS
         state = {
             buffer
@@ -86,8 +86,10 @@ class InThreads(InWarps):
         return chosen
 
     def _near_layout(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
-        """Only buffers that are interleaved alike may overlap. Else one thread's bytes would lie
-        on another's, and threads need not be at the same step."""
+        """Only buffers with the same slot size may overlap.
+
+        Otherwise one thread's bytes would overlap another's, and threads can be at different steps.
+        """
         starts, total = dict[Buffer, int](), 0
         for slot in sorted({*map(self._slot_bytes, buffers)}, reverse=True):
             sizes = {b: self._bytes(b) for b in buffers if self._slot_bytes(b) == slot}
@@ -117,7 +119,7 @@ class InThreads(InWarps):
         return place
 
     def _is_copied(self, buffer: Buffer) -> bool:
-        """Inputs lie a run to a row, so there each thread's access touches a line of its own."""
+        """Copy every busy input: with a row for each run, each thread reads another cache line."""
         return buffer in self._busy
 
     def _move(self, x: Node, source: StoredArray, target: StoredArray) -> None:

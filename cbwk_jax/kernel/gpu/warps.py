@@ -1,11 +1,11 @@
-"""What a GPU's two layouts share: a function for one thread, its arithmetic, and its memory.
+"""What a GPU's two layouts share: the function for one thread, its arithmetic, and its memory.
 
 A block is one warp. The function is `thread(block, thread, near, *pointers)`. `near` is the block's
-shared memory, and what does not fit there goes to `far`, in the card's own memory. The pointers are
-to the number of runs, to each of `reads`, to each of `writes`, and to `far`.
+shared memory, and what does not fit there goes to `far`, in global memory. The pointers are to the
+number of runs, to each of `reads`, to each of `writes`, and to `far`.
 
-What only a GPU has is called as `@gpu.*`. `ptx.py` defines those for a card, and the tests define
-them for a CPU.
+Instructions that only a GPU has are called as `@gpu.*`. `launch.py` defines them for a card, and
+the tests define them for a CPU.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _EXACT = {"fma": "fma", "max": "maximum", "min": "minimum"}  # as LLVM names the
 
 
 class _GpuWriter(Writer):
-    """It leaves LLVM no choice that could change a bit, since layouts would choose differently."""
+    """Uses exact intrinsics, since LLVM could otherwise round differently in each layout."""
 
     def apply(self, op: str, kind: str, *args: Value) -> Value:
         if kind != "f" or op not in _EXACT:
@@ -38,7 +38,7 @@ class _GpuWriter(Writer):
 
 
 def _busy_buffers(plan: Plan) -> list[Buffer]:
-    """Those that deserve fast memory, the busiest first. Other inputs are used where they lie."""
+    """The buffers that deserve fast memory, the busiest first. Other inputs are used in place."""
 
     def is_worth_a_copy(x: Node) -> bool:
         return x in plan.varying and plan.buffers[x].traffic > 4 * x.size > 4 * SMALL
@@ -49,7 +49,7 @@ def _busy_buffers(plan: Plan) -> list[Buffer]:
 
 
 class InWarps(Renderer):
-    """`group` threads play each run. `near_bytes` and `far_bytes` are a block's."""
+    """Each run has `group` threads. Each block needs `near_bytes` and `far_bytes` of memory."""
 
     plain_tile = 16
 
@@ -82,11 +82,11 @@ class InWarps(Renderer):
     # Memory
 
     def _is_copied(self, buffer: Buffer) -> bool:
-        """Whether an input is worked on in a copy, and not where it lies."""
+        """Whether the kernel works on a copy of this input."""
         raise NotImplementedError
 
     def _move(self, x: Node, source: StoredArray, target: StoredArray) -> None:
-        """Between an input and its copy."""
+        """Copy between an input and its working copy, in either direction."""
         raise NotImplementedError
 
     def _near_layout(self, buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
@@ -111,7 +111,7 @@ class InWarps(Renderer):
         return pointer
 
     def _far(self, n_bytes: int) -> Value:
-        """More of the block's part of `far`, whose whole size is known only at the end."""
+        """Allocate in the block's part of `far`. `module` fills in that part's size at the end."""
         start = self.far_bytes
         self.far_bytes += rounded_up(n_bytes, WARP * WORD)
         return self._moved(Value("%far", "ptr"), BLOCK, Value("%far_bytes", "i64"), start)
@@ -120,7 +120,7 @@ class InWarps(Renderer):
         return Strided(base, x.dtype, x.shape, x.dtype.itemsize, WIDEST_LOAD, is_constant=True)
 
     def _open(self, x: Node, array: Value, run: Value) -> Strided:
-        """The run's row of an input."""
+        """Return this run's row of an input, and set up the place where it is worked on."""
         row, buffer = self._table(array, x), self.plan.buffers[x]
         if x in self.plan.varying:
             row.base = self._moved(array, run, x.size * x.dtype.itemsize)
@@ -152,7 +152,10 @@ class InWarps(Renderer):
         return self.w.pure(text, "float", 0, *args)
 
     def _opaque(self, x: Value) -> Value:
-        """The same number, which no compiler can know. Unrolling may show a constant to `ptxas`
-        in one layout alone, and it need not round that root or reciprocal as the card does."""
+        """The same number, hidden from constant folding.
+
+        Unrolling may reveal a constant to `ptxas` in only one layout, and `ptxas` need not round
+        its root or reciprocal as the card does.
+        """
         bits = self.w.apply("or", "u", self.w.cast("bitcast", x, "i32"), self._unknown_zero)
         return self.w.cast("bitcast", bits, "float")

@@ -11,12 +11,12 @@ from cbwk_jax.kernel import graph as g
 from cbwk_jax.kernel.graph import INT, Axis, Node, Shape, Unsupported
 from cbwk_jax.kernel.lowering.maths import clamp
 
-# For one axis of an array: the result's axis that runs along it, and where that run starts.
+# For one axis of an array: the result's axis that runs along it, and the window's start.
 Window = tuple[int | None, Node | None]
 
 
 def _place(x: Node, shape: Shape, windows: Sequence[Window]) -> tuple[list[Axis], list[Node], Node]:
-    """Axes and offsets that stay inside `x`, and where no clamping was needed for that."""
+    """Axes and offsets that are clamped to lie inside `x`, and a mask of where they already did."""
     axes, offsets, inside = [], [], g.const(True)
     for n, (follows, start) in zip(x.shape, windows, strict=True):
         if start is None:
@@ -35,13 +35,13 @@ def _place(x: Node, shape: Shape, windows: Sequence[Window]) -> tuple[list[Axis]
 
 
 def direct_view(x: Node) -> Node | None:
-    """A twin of a view of an input, to be read from that input and not from a copy."""
+    """A duplicate of a view of an input, which reads the input itself and not a copy; or None."""
     if x.kind == "input":
         return x
     source = direct_view(x.args[0]) if x.kind in ("view", "reshape") else None
     if source is None:
         return None
-    if source.kind == "input":  # a view that changes nothing, but makes all above it new nodes
+    if source.kind == "input":  # an identity view, so that the views of it are new nodes
         source = g.node("view", source.shape, source.dtype, (source,), g.same_axes(source))
     return g.node(x.kind, x.shape, x.dtype, (source, *x.args[1:]), x.detail)
 
@@ -50,7 +50,7 @@ def read(x: Node, shape: Shape, windows: Sequence[Window], fill: Any = None) -> 
     if not x.size:
         return g.full(shape, fill or 0, x.dtype)
     axes, offsets, inside = _place(x, shape, windows)
-    # A piece of a table's row is contiguous there, and scattered in the lanes' copy of the row.
+    # Part of a table's row is contiguous in the table, but strided in the lanes' copy of the row.
     if offsets and 2 * np.prod(shape) <= x.size:
         x = direct_view(x) or x
     found = g.view(x, shape, axes, offsets)
@@ -87,7 +87,7 @@ def dynamic_update_slice(x: Node, values: Node, *starts: Node) -> Node:
 def _windows(
     x: Node, indices: Node, shape: Shape, numbers: Sequence[Sequence[int]]
 ) -> list[Window]:
-    """XLA's dimension numbers, which list the same five things for gather and scatter."""
+    """The windows for XLA's dimension numbers, which have the same form for gather and scatter."""
     window_axes, collapsed, indexed, batched, batched_indices = map(list, numbers)
     batch_axes = [i for i in range(len(shape)) if i not in window_axes]
     starts = {

@@ -1,4 +1,4 @@
-"""Factorisations, written in JAX for one matrix, a column to each pass of a loop."""
+"""Factorisations and solves, written in JAX for one matrix, as loops over its columns or rows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from jax import Array, lax
 
 
 def cholesky(a: Array) -> Array:
-    """As in LAPACK, all of it is NaN unless the matrix is positive definite."""
+    """The lower factor, which is all NaN unless the matrix is positive definite, as with LAPACK."""
     rows = jnp.arange(len(a))
 
     def next_column(j: Array, factor: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Functions of one element, in operations that every target has, with XLA's edge cases."""
+"""Elementwise functions, built from operations that every target has, with XLA's edge cases."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def total_order(x: Node) -> Node:
 
 
 def pair(real: Node, imaginary: Node) -> Node:
-    """A complex64 is kept as the bits of its two parts."""
+    """A complex64, stored as the bits of its two parts."""
     low, high = (convert(_as_kind(x, "u"), np.uint64) for x in (real, imaginary))
     return bitcast(low | apply("shl", high, 32), np.complex64)
 
@@ -98,7 +98,7 @@ def polynomial(x: Node, coefficients: Sequence[Any]) -> Node:
 
 
 def _ln2(x: Node) -> tuple[float, float]:
-    """ln 2 as a head whose multiples are exact, and the rest."""
+    """ln 2 in two parts: a short head whose integer multiples are exact, and the remainder."""
     scale = 2 ** (3 * x.dtype.itemsize)
     head = round(math.log(2) * scale) / scale
     return head, float(Decimal(2).ln() - Decimal(head))
@@ -147,7 +147,7 @@ def log1p(x: Node) -> Node:
 
 
 def power(x: Node, y: Node) -> Node:
-    """In float32, exp(y ln|x|) in float64, which a GPU can do without a library."""
+    """xʸ. For float32 it is exp(y ln|x|) in float64, which a GPU can compute without a library."""
     y = convert(y, x.dtype)
     if x.dtype.itemsize == 8:
         return apply("pow", x, y)
@@ -185,7 +185,7 @@ def erf_inv(x: Node) -> Node:
     coefficients = [where(central, const(a, x.dtype), b) for a, b in pairs]
     y = abs(x) * polynomial(where(central, w - 2.5, apply("sqrt", w) - 3), coefficients)
     if x.dtype.itemsize == 8:
-        # Past float32's reach the fit fails, and erfc y ≈ exp(−y²)/(y√π) gives the start.
+        # The fit covers only float32's range. Beyond it, start from erfc y ≈ exp(−y²)/(y√π).
         y = where(w > 16, apply("sqrt", w - 0.5 * log(w * (math.pi / 4))), y)
         for _ in range(2):  # Halley's method
             miss = where(y < 0.5, apply("erf", y) - abs(x), (1 - abs(x)) - apply("erfc", y))

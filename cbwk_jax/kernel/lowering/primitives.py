@@ -1,7 +1,7 @@
-"""From a jaxpr to the graph, by one table from primitives to rules.
+"""Lowering a jaxpr to the graph, with one table from primitives to rules.
 
-A rule takes nodes, and the primitive's parameters by name. A parameter that the rule does not
-name, and that is not listed as harmless, is refused.
+A rule takes nodes, and the primitive's parameters as keywords. A parameter that the rule does not
+name, and that is not listed as harmless, makes the program unsupported.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ def _constant(value: Any, aval: Any) -> Node:
 
 
 def _dtype(aval: Any) -> Any:
-    """As the graph holds it."""
+    """The dtype in the graph, where a random key is a uint64."""
     dtype = getattr(aval, "dtype", aval)
     if (name := _name(dtype)) not in _DTYPES:
         raise Unsupported(f"it has no type {name}")
@@ -97,7 +97,7 @@ _name = functools.cache(str)  # NumPy works out a dtype's name anew each time
 
 @functools.cache
 def _parameters(name: str) -> dict[str, bool]:
-    """The parameters that a rule names, and whether it needs each."""
+    """The keyword parameters of a primitive's rule, and whether each is required."""
     named = inspect.signature(RULES[name]).parameters.values()
     return {p.name: p.default is p.empty for p in named if p.kind is p.KEYWORD_ONLY}
 
@@ -133,10 +133,10 @@ def _is_library(file: str) -> bool:
 
 
 def _located(error: Unsupported, equation: Any) -> Unsupported:
-    """Name the operation, and the innermost line that is not a library's."""
+    """The error with the operation's name, and the innermost source line outside any library."""
     if not isinstance(error, _Refused):
         return _Refused(equation.primitive.name, str(error), equation)
-    # JAX keeps a library function's jaxpr with its first caller's lines, so look outside it.
+    # JAX caches a library function's jaxpr with its first caller's lines, so use this call's.
     if equation.primitive.name == "jit":
         source = equation.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
         if source.partition(" at ")[2].startswith(tuple(jax.__path__)):
@@ -147,7 +147,7 @@ def _located(error: Unsupported, equation: Any) -> Unsupported:
 def _while(
     *args: Node, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
 ) -> list[Node]:
-    """Under `vmap` the test is an array, whose axes lead those of every value."""
+    """Under `vmap` the condition is an array, whose axes are the leading axes of every value."""
     n = cond_nconsts + body_nconsts
 
     def test(values: Sequence[Node]) -> Node:
@@ -190,13 +190,13 @@ def _scan(
 
 
 def _cond(index: Node, *args: Node, branches: Sequence[Any]) -> list[Node]:
-    """The shortest branch always runs. Each other is a loop of one pass for its own lanes."""
+    """The shortest branch always runs. Each other is a one-pass loop for the lanes that take it."""
     index = maths.clamp(0, index, len(branches) - 1)
     if (known := g.literal(index)) is not None:
         return evaluate(branches[known], *args)
 
     def one_pass(branch: Any, *_: Node) -> list[Node]:
-        # Pinned, or the branch would move out of a loop that it does not depend on.
+        # Pin the arguments, or the branch would be hoisted out of its loop and always run.
         held = [g.pinned("view", x.shape, x.dtype, (x,), g.same_axes(x)) for x in args]
         return [g.const(False), *evaluate(branch, *held)]
 
@@ -208,7 +208,7 @@ def _cond(index: Node, *args: Node, branches: Sequence[Any]) -> list[Node]:
 
 
 def _reduce(*args: Node, jaxpr: Any, dimensions: Sequence[int]) -> list[Node]:
-    """`lax.reduce` with any function, which is scanned over the rows of a scan."""
+    """`lax.reduce` with any function: an outer scan over the results, and an inner one for each."""
     n = len(args) // 2
     tables = [whole_arrays.as_last_axis(x, dimensions) for x in args[:n]]
     *shape, length = tables[0].shape
@@ -224,13 +224,13 @@ def _reduce(*args: Node, jaxpr: Any, dimensions: Sequence[int]) -> list[Node]:
 
 
 def _expand(*args: Node, _prim: Any) -> list[Node]:
-    """From jax 0.11, an operation such as `searchsorted` gives its definition on request."""
+    """From jax 0.11, an operation such as `searchsorted` is lowered through its `expand` method."""
     shapes = _prim.in_tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args])
     return evaluate(jax.make_jaxpr(_prim.expand)(*shapes), *args)
 
 
 def _for_each_matrix(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A rule from a JAX function of single matrices. Its signature names the parameters."""
+    """A rule from a JAX function of single matrices, whose signature names the parameters."""
 
     @functools.wraps(function)
     def rule(*args: Node, **parameters: Any) -> Any:
@@ -240,7 +240,7 @@ def _for_each_matrix(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _traced(function: Any, *args: Node, batch: int = 0, is_wide: bool = False) -> Any:
-    """A JAX function of nodes, mapped over so many leading axes."""
+    """Apply a JAX function to nodes, mapped over `batch` leading axes."""
     for _ in range(batch):
         function = jax.vmap(function)
     with jax.enable_x64(is_wide or any(x.dtype.itemsize == 8 for x in args)):

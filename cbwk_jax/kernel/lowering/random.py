@@ -1,6 +1,7 @@
-"""`jax.random`'s default generator, Threefry. A key is one uint64, with its first word below.
+"""`jax.random`'s default generator, Threefry. A key is a uint64, whose low half is word 0.
 
-Only the cipher is here. Seeding, splitting and the distributions are JAX's own code, traced.
+Only the cipher is written here. Seeding, splitting and the distributions are traced from JAX's
+code.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def unwrap(key: Node) -> Node:
 
 
 def counters(*, shape: Shape) -> list[Node]:
-    """The high and the low word of each element's place."""
+    """The high and the low word of each element's flat index."""
     places = g.reshape(g.iota((math.prod(shape),), 0), shape)
     return [g.full(shape, 0, np.uint32), g.convert(places, np.uint32)]
 

@@ -13,7 +13,7 @@ from cbwk_jax.kernel.graph import INT, Axis, Node, Shape
 from cbwk_jax.kernel.lowering.indexing import read, row, set_row
 from cbwk_jax.kernel.lowering.maths import is_nan, total_order
 
-# A longer sum is a sum of sums, which loses fewer digits.
+# A longer sum is computed in blocks, which loses fewer digits.
 _LONGEST_SUM = 256
 
 
@@ -73,7 +73,7 @@ def pad(x: Node, value: Node, *, padding_config: Sequence[tuple[int, int, int]])
 
 
 def as_last_axis(x: Node, axes: Sequence[int]) -> Node:
-    """These axes, merged into one that comes last."""
+    """`x` with these axes merged into one, which comes last."""
     kept = [i for i in range(len(x.shape)) if i not in axes]
     shape = (*(x.shape[i] for i in kept), math.prod(x.shape[i] for i in axes))
     return g.reshape(g.transpose(x, [*kept, *axes]), shape)
@@ -93,7 +93,7 @@ def _add_up(*factors: Node) -> Node:
 
 
 def neutral(op: str, dtype: np.dtype) -> Any:
-    """The value that `op` leaves any other unchanged with."""
+    """The identity element of `op`."""
     if dtype.kind in "fc":
         low, high = -math.inf, math.inf
     else:
@@ -111,7 +111,7 @@ def reduce(op: str, x: Node, *, axes: Sequence[int]) -> Node:
 
 
 def arg_extreme(op: str, x: Node, *, axes: Sequence[int], index_dtype: Any) -> Node:
-    """The first NaN, or else the first of the extreme values."""
+    """The index of the first NaN, or else of the first extreme value."""
     x = as_last_axis(x, axes)
     last = len(x.shape) - 1
     extreme = g.broadcast(reduce(op, x, axes=[last]), x.shape, range(last))
@@ -183,7 +183,7 @@ def _along(x: Node, axis: int, places: Node) -> Node:
 
 
 def _ranking(keys: Sequence[Node], axis: int) -> Node:
-    """A stable argsort by a bitonic network, in which all lanes compare the same places."""
+    """A stable argsort by a bitonic network, so that all lanes compare the same positions."""
     shape, n = keys[0].shape, keys[0].shape[axis]
     here = g.iota(shape, axis)
     levels = range(1, (n - 1).bit_length() + 1)

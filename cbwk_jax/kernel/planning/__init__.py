@@ -1,1 +1,1 @@
-"""Deciding the order of the steps, which share a loop, and where arrays are kept."""
+"""Deciding the order of the steps, which of them share a loop, and where arrays are stored."""

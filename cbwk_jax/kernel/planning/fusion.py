@@ -1,4 +1,4 @@
-"""Steps that share one loop over rows, so that a large array between them is never whole.
+"""Fusing steps into one loop over rows, so that a large array between them is never stored whole.
 
 A round's features are such an array: a few arms' rows stay in the cache for all their products.
 """
@@ -10,24 +10,24 @@ from dataclasses import dataclass
 
 from cbwk_jax.kernel.graph import Axis, Node
 
-_FEWEST_ROWS, _SMALLEST = 8, 256  # of an array that is worth it, in rows and elements
+_FEWEST_ROWS, _SMALLEST = 8, 256  # the least rows and elements of an array that is worth fusing
 
 
 @dataclass(eq=False)
 class Fused:
-    """`axes` gives each step's axis of rows. Only these steps read the `local` ones."""
+    """A fused loop. `axes` gives each step's row axis. No step outside reads the `local` ones."""
 
     axes: dict[Node, int]
     local: set[Node]
 
     @property
     def first(self) -> Node:
-        """Its rows are the loop's."""
+        """The step whose rows the loop runs over."""
         return next(iter(self.axes))
 
 
 def axis_in(x: Node, position: int, axis: int | None) -> int | None:
-    """The axis of an argument that goes with this axis of `x`, index for index."""
+    """The axis of an argument that has the same index as this axis of `x`, or None."""
     arg = x.args[position]
     if axis is None or not arg.shape:
         return None
@@ -40,7 +40,7 @@ def axis_in(x: Node, position: int, axis: int | None) -> int | None:
 
 
 def _reads(x: Node, axis: int | None, kept: Collection[Node]) -> set[tuple[Node, int | None]]:
-    """The kept arrays that a step reads, each with the axis that goes with the step's."""
+    """The stored arrays that a step reads, each with its axis that matches the step's `axis`."""
     seen, waiting = set(), [(x, axis)]
     while waiting:
         node, own = waiting.pop()
@@ -52,12 +52,12 @@ def _reads(x: Node, axis: int | None, kept: Collection[Node]) -> set[tuple[Node,
 
 
 def _is_computed(x: Node) -> bool:
-    """The other steps may overwrite an array, so nothing is moved across them."""
+    """Whether the step overwrites no array. Steps are never moved across one that may."""
     return x.kind not in ("update", "loop") and x.detail != "copy"
 
 
 def _joining(steps: list[Node], kept: Collection[Node]) -> tuple[dict[Node, int], list[Node]]:
-    """The steps that can follow the first row by row, and those that need none of them."""
+    """The steps that can run row by row with the first, and the steps that need none of those."""
     axes, apart, waiting, n = {steps[0]: 0}, [], set[Node](), steps[0].shape[0]
 
     def row_axes(x: Node) -> Iterator[int]:
@@ -82,7 +82,7 @@ def _joining(steps: list[Node], kept: Collection[Node]) -> tuple[dict[Node, int]
 def fuse(
     steps: list[Node], kept: Collection[Node], users: Mapping[Node, set[Node]]
 ) -> dict[Node, Fused]:
-    """Reorder a body's steps so that those of one loop are neighbours, and give each its loop."""
+    """Reorder a body's steps so that fused ones are adjacent, and return each fused step's loop."""
     loops: dict[Node, Fused] = {}
     i = -1
     while (i := i + 1) < len(steps):

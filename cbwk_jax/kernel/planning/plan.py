@@ -1,7 +1,7 @@
-"""What to compute when, and where to keep it.
+"""Deciding which nodes are stored, in what order they are computed, and which share memory.
 
-Most nodes are never kept: their elements are computed inside the loops of the nodes that are.
-Those, the *steps*, go to registers if they are small, and else to a buffer.
+Most nodes are never stored: their elements are computed inside the loops of the nodes that are. The
+stored nodes, or *steps*, go to registers if they are small, and otherwise to a buffer.
 """
 
 from __future__ import annotations
@@ -16,35 +16,35 @@ from typing import Any, Literal
 from cbwk_jax.kernel.graph import Body, Graph, Node
 from cbwk_jax.kernel.planning.fusion import Fused, fuse
 
-SMALL = 4  # elements that are worth a register each
+SMALL = 4  # an array of up to this many elements is kept in registers
 _PASSES = 16  # a guess at how often any loop runs
-_MOST_COPIES = 4  # of a fused node's code
-_LONGEST_CHAIN = 100  # of fused nodes, which are rendered by recursion
-_IN_CODE = 4096  # elements of a constant; a larger one is passed in, as an input is
+_MOST_COPIES = 4  # a node whose code would be repeated more often is stored
+_LONGEST_CHAIN = 100  # of nodes that are not stored, since they are rendered by recursion
+_IN_CODE = 4096  # a constant with more elements is passed in like an input
 _GIVEN = ("input", "const", "carry", "result")
 
-# A step that reads a node, and the views and folds in between; none means element for element.
+# A step that reads a node, and the views and folds in between. With none, it reads elementwise.
 Use = tuple[Node, tuple[Any, ...]]
 Target = Literal["lanes", "threads", "elements"]
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that a line of nodes take over from each other. `traffic` counts accesses."""
+    """Memory that several nodes use in turn. `holder` is the latest; `traffic` counts accesses."""
 
     holder: Node
     traffic: float = 0
 
 
 class Plan:
-    """`varying` nodes differ between lanes. The inputs at the positions `shared` do not.
+    """A graph's steps and buffers. `varying` nodes differ between lanes; `shared` inputs do not.
 
-    `target` says what works side by side:
+    `target` says what runs in parallel:
 
-    - `"lanes"` stay in a loop until the last of them is done, and large steps are `fused`.
-    - `"threads"` fuse them too, but each leaves a loop by itself.
-    - For the `"elements"` of one run, sums and joins are steps of their own, each along the axis
-      that suits it.
+    - `"lanes"` of a vector stay in a loop until the last is done, and large steps are `fused`.
+    - `"threads"` also have fused steps, but each leaves a loop by itself.
+    - The `"elements"` of one run need sums and concatenations to be separate steps, so that each
+      can run in parallel along the axis that suits it.
     """
 
     def __init__(self, graph: Graph, shared: Sequence[bool], target: Target) -> None:
@@ -127,7 +127,7 @@ class Plan:
         updated = {x.args[0] for x in self.nodes if x.kind == "update"}
         chain: dict[Node, int] = defaultdict(int)
         for x in reversed(self.nodes):
-            # A read that waited for its user could come after an update, and force a copy.
+            # Deferred to its user, this read could come after an update, which would force a copy.
             early = x.kind == "view" and len(x.args) > 1 and x.args[0] in updated
             if early or self._worth_keeping(x, chain[x]):
                 self.kept.add(x)
@@ -150,15 +150,15 @@ class Plan:
             return True
         reads = sum(uses.values()) / (x.size * _PASSES**x.body.depth or 1)  # of each element
         if x.kind in ("view", "reshape") and len(x.args) == 1:
-            # A table's flat row is kept in the shape that it is used in, which has rows to fuse.
+            # Store a table's flat row after it is reshaped, since it then has rows to fuse.
             is_row = x.kind == "reshape" and self._is_fused and _is_gathered(x)
             return is_row and reads > 1.001
         if x.size <= SMALL or reads > 1.001 or len(uses) > _MOST_COPIES:
             return True
         if not self._is_fused and x.kind in ("fold", "concat") and reads > 0.5:
             return True
-        if x.kind == "fold":  # its loop is long code, and is fast only over a whole tile
-            # Two nested ones need every register, so their users' constants would make them spill.
+        if x.kind == "fold":  # a fold's code is long, and is fast only over a whole tile
+            # Nested folds need every register, so their users' constants would make them spill.
             is_nested = any(map(_is_folded, x.args))
             return is_nested or len(uses) > 1 or any("concat" in path for _, path in uses)
         return x.kind == "concat" and len(x.args) > 2
@@ -213,7 +213,7 @@ class Plan:
 
 
 def lifetimes(plan: Plan) -> dict[Buffer, tuple[float, float]]:
-    """The times of the first and the last step at which each buffer holds something."""
+    """The times of the first and the last step at which each buffer is in use."""
     loops = {x.detail: x for x in plan.nodes if x.kind == "loop"}
     times: dict[Buffer, list[float]] = defaultdict(list)
     for x in plan.inputs:
@@ -233,7 +233,7 @@ def lifetimes(plan: Plan) -> dict[Buffer, tuple[float, float]]:
 def overlaid(
     sizes: dict[Buffer, int], lives: dict[Buffer, tuple[float, float]]
 ) -> tuple[dict[Buffer, int], int]:
-    """At which byte each buffer starts in one area. Those never alive together overlap."""
+    """Each buffer's offset in one area, and its size. Buffers with disjoint lives may overlap."""
     starts: dict[Buffer, int] = {}
     for buffer in sorted(sizes, key=lambda b: (lives[b][1] < math.inf, -sizes[b])):
         (born, dead), start = lives[buffer], 0
@@ -255,7 +255,7 @@ def _is_gathered(x: Node) -> bool:
 
 
 def _is_folded(x: Node) -> bool:
-    """Whether it is a fold, a view of one, or its square."""
+    """Whether `x` is a fold, a view of a fold, or the square of one."""
     if x.kind in ("view", "reshape"):
         return _is_folded(x.args[0])
     is_square = (x.kind, x.detail) == ("map", "mul") and x.args[0] is x.args[1]
@@ -263,7 +263,7 @@ def _is_folded(x: Node) -> bool:
 
 
 def _access(x: Node, position: int, arg: Node) -> tuple[tuple[Any, ...], float]:
-    """How `x` reads an argument: its mark on the path, and the reads for each of its elements."""
+    """How `x` reads an argument: its part of a `Use`'s path, and the reads per element of `x`."""
     if x.kind in ("map", "loop", "result"):
         return (), 1
     if x.kind == "fold":
@@ -278,7 +278,7 @@ def _access(x: Node, position: int, arg: Node) -> tuple[tuple[Any, ...], float]:
 
 
 def _interleaved(steps: list[Node], uses: dict[Node, dict[Use, float]]) -> list[Node]:
-    """Let chains of small steps take turns, so that one works while another waits."""
+    """Interleave independent chains of small steps, so that their latencies overlap."""
     ordered: list[Node] = []
     for is_small, run in itertools.groupby(
         steps,

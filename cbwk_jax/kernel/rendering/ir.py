@@ -1,7 +1,7 @@
-"""LLVM IR as text. A value is a scalar, or a vector with an element for each lane.
+"""Writing LLVM IR as text. A value is a scalar, or a vector with an element for each lane.
 
-An instruction without effects is written once, in the outermost loop that has its operands.
-No instruction carries a fast-math flag.
+An instruction without side effects is written once, in the outermost loop that has its operands. No
+instruction carries a fast-math flag.
 """
 
 from __future__ import annotations
@@ -94,9 +94,9 @@ class Loop:
 
 
 class Writer:
-    """With `wide_flags`, loops carry vectors of booleans as the i32 masks that comparisons give.
+    """Writes one function. With `wide_flags`, loops carry boolean vectors as i32 masks.
 
-    Where there are no mask registers, LLVM would else pack and unpack them in every pass.
+    On a processor without mask registers, LLVM would otherwise pack and unpack them in every pass.
     """
 
     def __init__(self, wide_flags: bool = False) -> None:
@@ -114,7 +114,7 @@ class Writer:
         return "\n".join([*self.globals, head, "entry:", *self.blocks[0].lines, "ret void", "}"])
 
     def do(self, text: str, element: str = "", width: int = 0, level: int | None = None) -> Value:
-        """Write an instruction here, or at the end so far of an enclosing loop."""
+        """Append an instruction to the current loop, or to the enclosing loop at `level`."""
         level = self.level if level is None else level
         value = Value(f"%v{next(self._numbers)}", element, width, level)
         self.blocks[level].lines.append(f"{value.name} = {text}" if element else text)
@@ -141,7 +141,7 @@ class Writer:
 
     @contextlib.contextmanager
     def loop(self, firsts: Sequence[Value], enter: Value | None = None) -> Iterator[Loop]:
-        """One or more passes, or none if `enter` is false. Afterwards `values` are the last."""
+        """One or more passes, or none if `enter` is false. Afterwards `values` are final."""
         n, outer, starts = next(self._numbers), self.blocks[-1], list(map(self._carried, firsts))
         self.blocks.append(block := LoopBody(f"loop{n}"))
         phis = [x._replace(name=f"%v{n}.{i}", level=self.level) for i, x in enumerate(starts)]
@@ -209,7 +209,7 @@ class Writer:
         return self.pure(f"{how} {x} to {vector_type(element, x.width)}", element, x.width, x)
 
     def call(self, name: str, element: str, width: int, *args: Value) -> Value:
-        """A function without effects."""
+        """Call a function that has no side effects."""
         result, types = vector_type(element, width), ", ".join(x.type for x in args)
         self.globals[f"declare {result} @{name}({types}) memory(none) nounwind willreturn"] = None
         text = f"call {result} @{name}({', '.join(map(str, args))})"
@@ -258,7 +258,7 @@ class Writer:
         if op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op]}.{_suffix(a.element, width)}"
             return self.call(name, a.element, width, *args)
-        name = op + "f" * (a.element == "float")  # the C library's, a lane at a time
+        name = op + "f" * (a.element == "float")  # call the C library for each lane
         each = [
             self.call(name, a.element, 0, *(self.lane(x, i) for x in args))
             for i in range(width or 1)
@@ -272,7 +272,7 @@ class Writer:
         return self.pure(f"bitcast {total} to {a.type}", a.element, a.width, total)
 
     def _extreme(self, op: str, kind: str, a: Value, b: Value) -> Value:
-        """A NaN in either operand wins. The one that changes least often is tested for it."""
+        """`max` or `min`, propagating NaN. The operand of the outer loop gets the test for NaN."""
         b, a = sorted((a, b), key=lambda x: x.level)
         beats = self.apply("lt", kind, *((a, b) if op == "max" else (b, a)))
         best = self.select(beats, b, a)
@@ -284,7 +284,7 @@ class Writer:
         return self.cast("bitcast", either, a.element)
 
     def _saturated(self, x: Value, old: np.dtype, new: np.dtype) -> Value:
-        """As in XLA, where a NaN gives 0. LLVM's own intrinsic takes a vector apart on x86."""
+        """Float to integer as in XLA, with NaN as 0. LLVM's intrinsic is not vectorised on x86."""
         least, most = np.iinfo(new).min, np.iinfo(new).max
         low, past = (constant(float(end), old) for end in (least, most + 1))
         inside = self.cast("fptosi" if new.kind == "i" else "fptoui", x, element_type(new))

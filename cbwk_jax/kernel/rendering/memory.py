@@ -1,4 +1,4 @@
-"""Positions in arrays, and the ways that an array's elements are laid out."""
+"""Symbolic indices, and the layouts of arrays in registers and in memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    """A sum that stays symbolic, so that neighbours share an address and bounds are known."""
+    """A symbolic sum of terms, so that neighbours share a base address and bounds are known."""
 
     start: int = 0
     terms: tuple[Term, ...] = ()
@@ -39,11 +39,11 @@ class Index:
 
     @property
     def width(self) -> int:
-        """0, or how many places it stands for."""
+        """The number of positions if the index is a vector, and 0 if it is a scalar."""
         return max((term.value.width for term in self.terms), default=0)
 
     def split(self) -> tuple[Index, Index]:
-        """The part that is one number, and the part that is a vector."""
+        """The scalar part and the vector part."""
         scalars, vectors = ([t for t in self.terms if bool(t.value.width) == k] for k in (0, 1))
         return Index(self.start, tuple(scalars)), Index(0, tuple(vectors))
 
@@ -52,7 +52,7 @@ class Index:
         return self.start + sum(min(x, 0) for x in ends), self.start + sum(max(x, 0) for x in ends)
 
     def value(self, w: Writer) -> Value:
-        """As an i32."""
+        """The index computed as an i32."""
         total = constant(self.start, np.int32)
         for value, _, factor in self.terms:
             term = w.apply("mul", "i", w.cast("trunc", value, "i32"), constant(factor, np.int32))
@@ -76,7 +76,7 @@ def computed(w: Writer, value: Value, reach: int) -> Index:
 
 
 def side_by_side(width: int) -> Index:
-    """0, 1, 2 and so on, across a vector."""
+    """The vector of indices 0, 1, 2 and so on."""
     counting = Value(f"<{', '.join(f'i32 {i}' for i in range(width))}>", "i32", width)
     return Index(0, (Term(counting, width - 1),))
 
@@ -122,7 +122,7 @@ class StoredArray(Protocol):
 
 @dataclass
 class Memory:
-    """One array for all lanes, lanes `interleaved` element by element, or a base for each lane."""
+    """An array on a CPU. It is shared by all lanes, `interleaved`, or has a base for each lane."""
 
     bases: Sequence[Value]
     dtype: np.dtype
@@ -137,7 +137,7 @@ class Memory:
 
     @property
     def element(self) -> str:
-        """Lanes' booleans are kept as the masks that comparisons give."""
+        """The stored type. Interleaved booleans are the i32 masks that comparisons produce."""
         return f"i{8 * self.item_size}" if self.dtype.kind == "b" else element_type(self.dtype)
 
     @property
@@ -151,7 +151,7 @@ class Memory:
         return w.pure(text, "ptr", 0, pointer, by)
 
     def _pointers(self, w: Writer, place: Index) -> list[Value]:
-        """One pointer if the lanes are together, and else one for each."""
+        """One pointer if the lanes' elements are adjacent or shared, and else one for each lane."""
         stride, pointers = self.lanes if self.interleaved else 1, list(self.bases)
         shared, own = place.split()
         if own.terms:
@@ -174,7 +174,7 @@ class Memory:
         return w.do(text, self.element, width)
 
     def _run_from(self, place: Index, wanted: set[Index]) -> int:
-        """How many wanted neighbours each lane can read at once."""
+        """How many consecutive wanted elements each lane can read in one load."""
         run = _CHUNK // self.item_size
         if self.interleaved or not run <= 4 <= self.lanes or self.lanes.bit_count() > 1:
             return 1
@@ -188,7 +188,7 @@ class Memory:
         return self.gathers and not self.is_scattered and self.item_size >= 4 and is_near
 
     def _spread_out(self, w: Writer, place: Index) -> tuple[Value, Value, int]:
-        """A base, each lane's offset from it, and their alignment."""
+        """The arguments of a gather or scatter: a base, each lane's offset, and the alignment."""
         shared, own = place.split()
         offsets = own * self.lanes + side_by_side(self.lanes) if self.interleaved else own
         (base,) = self._pointers(w, shared)
@@ -224,12 +224,12 @@ class Memory:
         else:
             parts = [w.lane(value, i) for i in range(self.lanes)]
         for part, pointer in zip(parts, pointers, strict=True):
-            # Else LLVM makes a masked store of a choice between old and new, which is slow on AMD.
+            # Volatile, or LLVM turns a select of old and new into a masked store, slow on AMD.
             w.do(f"store volatile {part}, {pointer}, align {self.item_size}")
 
     def add(self, w: Writer, place: Index, value: Value) -> None:
         pointers, kind = self._pointers(w, place), self.dtype.kind
-        if len(pointers) == 1 or not self.interleaved:  # where two lanes may be the same run
+        if len(pointers) == 1 or not self.interleaved:  # here two lanes may be the same run
             return self.store(w, place, w.apply("add", kind, *self.load(w, [place]), value))
         if self._may_gather:
             total = w.apply("add", kind, *self.load(w, [place]), value)
@@ -240,7 +240,7 @@ class Memory:
 
 
 def padded(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """With rows a power of two apart, a column would fall into a few sets of the cache."""
+    """Pad the rows, since with a stride of 32n a column would fall into a few cache sets."""
     return (*shape[:-1], shape[-1] + 2) if len(shape) > 1 and shape[-1] % 32 == 0 else shape
 
 
@@ -249,7 +249,7 @@ def item_size(dtype: np.dtype, interleaved: bool) -> int:
 
 
 def _transposed(w: Writer, chunks: list[Value], run: int) -> list[Value]:
-    """From one or two runs of neighbours for each lane, to a vector of lanes for each element."""
+    """Transpose each lane's one or two runs of elements into a vector of lanes for each element."""
     lanes, n_runs = len(chunks), chunks[0].width // run
 
     def joined(pieces: list[Value]) -> Value:
@@ -281,7 +281,7 @@ def _transposed(w: Writer, chunks: list[Value], run: int) -> list[Value]:
 
 
 def lane_mover(name: str, dtype: np.dtype, lanes: int, inwards: bool) -> str:
-    """A function that copies between the lanes' own arrays and one that interleaves them."""
+    """The IR of a function that copies between the lanes' own arrays and an interleaved one."""
     w, own, joint = Writer(), f"i{8 * dtype.itemsize}", f"i{8 * item_size(dtype, True)}"
     with w.count(Value("%rows", "i64")) as each_row, w.count(i64(lanes)) as each_lane:
         row, lane = each_row.values[0], each_lane.values[0]

@@ -1,4 +1,4 @@
-"""A plan's steps as loops in LLVM IR. A target says where arrays lie, and how wide a value is."""
+"""Rendering a plan's steps as loops in LLVM IR. A target supplies the layout and vector width."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Tile = tuple[tuple[Index, ...], ...]
 
 
 def even_part(n: int, most: int) -> int:
-    """A part of `n` that is near `most`, and leaves no remainder if that can be had."""
+    """A block size of at most `most`, which divides `n` if a size above `most`/2 does."""
     most = max(most, 1)
     return min(n, next((k for k in range(most, most // 2, -1) if n % k == 0), most))
 
@@ -29,18 +29,21 @@ def unrolled_runs(n: int, size: int) -> Iterator[list[Index]]:
 
 
 class Renderer:
-    """With 0 `lanes` every value is a scalar. `accumulators` is how many fit the registers."""
+    """The base of all targets. With `lanes=0`, every value is a scalar.
+
+    `accumulators` is the number of running totals that fit in the registers.
+    """
 
     plain_tile = 4  # elements that are computed together where nothing is summed
-    terms_read_together = 1  # of a sum, for a large tile: more would need too many registers
-    fused_rows = 1  # in a pass of a fused loop
-    longest_unrolled = 0  # of the axes that are written out, so that their indices are constants
+    terms_read_together = 1  # a sum's terms per load in a large tile; more would spill registers
+    fused_rows = 1  # rows in one pass of a fused loop
+    longest_unrolled = 0  # axes up to this length are unrolled, so their indices are constants
 
     def __init__(self, plan: Plan, lanes: int, accumulators: int, writer: Writer) -> None:
         self.plan, self.lanes, self.accumulators, self.w = plan, lanes, accumulators, writer
         self.homes: dict[Node | Buffer, StoredArray | Registers] = {}
 
-    # Where things are
+    # Storage
 
     def _allocate(self, x: Node) -> StoredArray:
         raise NotImplementedError
@@ -49,7 +52,7 @@ class Renderer:
         raise NotImplementedError
 
     def _held(self, x: Node) -> Shape:
-        """The shape of its memory. Inside a fused loop that is only one pass's rows."""
+        """The stored shape of `x`. A fused loop's local array holds only one pass's rows."""
         loop = self.plan.fused.get(x)
         if loop and x in loop.local:
             return resized(x.shape, loop.axes[x], self._rows_together(loop))
@@ -141,7 +144,7 @@ class Renderer:
                 memory.store(self.w, self._place(target, shifted(index, axis, start)), value)
 
     def _tiles_of(self, x: Node, shape: Shape, is_computed: bool) -> Iterator[Tile]:
-        """For a step, or for some of its rows."""
+        """The tiles for a step, or for the rows of it that `shape` covers."""
         if folds := self.plan.folds[x] * is_computed:
             return self._independent_tiles(shape, self._room(x) // (1 + (folds > 1)))
         return self._independent_tiles(shape, self.plain_tile)
@@ -150,18 +153,18 @@ class Renderer:
         return self.accumulators // (2 if x.dtype.itemsize == 8 else 1)
 
     def _independent_tiles(self, shape: Shape, room: int) -> Iterator[Tile]:
-        """For elements that may be computed in any order, and so side by side."""
+        """Tiles for elements that may be computed in any order, and so in parallel."""
         return self._tiles(shape, room)
 
     def _tiles(self, shape: Shape, room: int, is_flat: bool = False) -> Iterator[Tile]:
-        """Cover a shape with tiles of up to `room` elements. The caller runs inside the loops."""
+        """Cover a shape in order, in tiles of up to `room` elements. It yields inside the loops."""
         sizes = [1] * len(shape)
         for axis in reversed(range(len(shape))):
             # A tile of a product loads least if it is square.
             has_rows = room > 4 and not is_flat and any(n > 1 for n in shape[:axis])
             sizes[axis] = even_part(shape[axis], math.isqrt(room) if has_rows else room)
             room = 1 if is_flat else room // sizes[axis]
-        if shape:  # with what few rows have left
+        if shape:  # if there are few rows, the last axis gets the unused room
             sizes[-1] = max(sizes[-1], even_part(shape[-1], sizes[-1] * room))
 
         def cover(axis: int, runs: list[list[Index]]) -> Iterator[Tile]:
@@ -293,7 +296,7 @@ class Renderer:
         return tuple(zip(*columns, strict=True)) if axes else ((),) * len(tile)
 
     def _unravel(self, x: Node, index: tuple[Index, ...]) -> tuple[Index, ...]:
-        """Leading axes that both shapes have keep their indices, as fused loops need."""
+        """The index in a reshape's source. Common leading axes keep theirs, as fused loops need."""
         source = x.args[0].shape
         same = next(i for i, n in enumerate(source) if x.shape[i : i + 1] != (n,))
         rest, inner = flat(index[same:], x.shape[same:]), []

@@ -14,7 +14,7 @@ from cbwk_jax.kernel.rendering.memory import Index
 
 @dataclass
 class Strided:
-    """Its elements are `stride` bytes apart."""
+    """An array in memory whose elements are `stride` bytes apart."""
 
     base: Value
     dtype: np.dtype
@@ -29,7 +29,7 @@ class Strided:
         return "i8" if self.dtype.kind == "b" else element_type(self.dtype)
 
     def _at(self, w: Writer, place: Index) -> str:
-        """Where the alignment shows that it may, LLVM joins neighbouring loads into one."""
+        """An element's pointer and alignment, with which LLVM can merge neighbouring loads."""
         pointer = self.base
         steps = [(t.value, t.factor) for t in sorted(place.terms, key=lambda t: t.value.level)]
         for count, factor in [*steps, (i64(1), place.start)]:
