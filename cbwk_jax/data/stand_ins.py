@@ -12,7 +12,7 @@ from cbwk_jax.data.ranking.queries import RankingData
 if TYPE_CHECKING:
     import pandas as pd
 
-# The shares of MSLR's labels 0 to 3, added up.
+# The cumulative shares of MSLR's labels 0 to 3.
 _LABEL_QUANTILES = (0.52, 0.84, 0.97, 0.99)
 
 

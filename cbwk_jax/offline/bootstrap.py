@@ -1,9 +1,9 @@
 """Cross-fitted replay, on rows that are drawn with replacement in proportion to their weights 1/p.
 
-Half of the log is then a model of the world that assumes nothing, and no row is thrown away. A
-policy learns in that half, and is paid on the rows of the other. Having learned some noise, it
-earns a little less than it would in the world. Paid on its own half it earns more, so the interval
-reaches up to that.
+The log is split in half at random, and each resampled half serves as an environment. A policy
+learns from one half, while its rewards and costs come from the other. It fits some of the first
+half's noise, so this estimate is a little low. Scoring it on the half that it learned from gives an
+estimate that is too high, and the interval is extended upwards by the gap between the two.
 """
 
 from __future__ import annotations
@@ -16,19 +16,19 @@ from cbwk_jax.offline.runs import Replayer
 from cbwk_jax.offline.weights import Weights
 
 _SPLITS = 16
-_USUAL_RUNS, _MOST_RUNS, _CHEAP_ROWS = 4, 64, 20_000  # in each half; short runs get more
-_SPARE = 3  # times the rows that a run should need
+_USUAL_RUNS, _MOST_RUNS, _CHEAP_ROWS = 4, 64, 20_000  # runs in each half; more if they are short
+_SPARE = 3  # the rows that are drawn, as a multiple of those that a run should need
 _MOST_ROWS = 5 * 10**7
 _TRIES = 3
 
 
 def _masses(weights: Weights) -> np.ndarray:
-    """Any row can stand for a round in which no arm is played, with weight 1."""
+    """Each row's sampling weight. It is at least 1, since any row suits a round without an arm."""
     return np.maximum(weights.values, 1)
 
 
 def capacity(weights: Weights, horizon: int) -> int:
-    """The rows to draw at a time."""
+    """How many rows to draw at a time."""
     needed = _SPARE * (horizon + 100) * 2 ** int(np.ceil(np.log2(_masses(weights).mean() + 0.5)))
     if needed > _MOST_ROWS:
         raise UnanswerableError(f"horizon={horizon} is too long to replay among so many arms")
@@ -36,7 +36,7 @@ def capacity(weights: Weights, horizon: int) -> int:
 
 
 def _halves(weights: Weights, random: np.random.RandomState) -> list[np.ndarray]:
-    """An arm that has rows keeps some in each."""
+    """Two random masks of rows. If one gets none of an arm's rows, it is given all of them."""
     n = len(weights.values)
     halves = [first := random.permutation(n) < n // 2, ~first]
     for own in weights.own:
@@ -58,7 +58,7 @@ class _Sampler:
         self._runner.show(order, self.random.rand(len(order)) * self._masses[order], which)
 
     def runs(self, learned: np.ndarray, paid: np.ndarray, n: int) -> np.ndarray:
-        """The totals of n runs that learn from some rows, and are paid on the same or others."""
+        """The totals of n runs that learn from the rows `learned` and are scored on `paid`."""
         totals, failures = list[np.ndarray](), 0
         while len(totals) < n:
             self._show(paid, 0)
@@ -73,13 +73,13 @@ class _Sampler:
 
 
 def halving_variance(first: np.ndarray, second: np.ndarray) -> float:
-    """(V₁ − V₂)²/4: two halves differ twice as much as the whole log errs (McCarthy 1969)."""
+    """The whole log's variance from two halves' estimates: (V₁ − V₂)²/4 (McCarthy 1969)."""
     return float(((first - second) ** 2).mean() / 4)
 
 
 def bootstrap(runner: Replayer, weights: Weights, spread: float, seed: int) -> Answer:
     sampler, n_arms = _Sampler(runner, weights, seed), len(weights.rows)
-    # With so many runs on a half, their own noise is about that of its rows.
+    # Play enough runs on a half that their noise is about as large as its sampling error.
     most = np.clip(_CHEAP_ROWS / (runner.horizon * n_arms), _USUAL_RUNS, _MOST_RUNS)
     each = int(np.clip(weights.rows.max() / runner.horizon / 2, 2, most))
     splits = (_halves(weights, sampler.random) for _ in range(_SPLITS))

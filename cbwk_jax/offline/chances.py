@@ -1,4 +1,4 @@
-"""A rule's probabilities in all of a log's rows, kept once for the rows that share them."""
+"""A policy's probabilities in every row of a log. Rows that have the same ones can share them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cbwk_jax.core.program_hashes import digest
 class Chances(NamedTuple):
     """Row i has the probabilities `table[places[i]]`, `[A + 1]` with the null arm last.
 
-    What they leave of 1 is refused.
+    If they sum to less than 1, the rest is the probability that the request is refused.
     """
 
     table: np.ndarray
@@ -33,13 +33,13 @@ class Chances(NamedTuple):
 
     @property
     def arms(self) -> list[int]:
-        """Those that some row may play."""
+        """The arms that have a positive probability in some row."""
         return np.flatnonzero(self.shares[:-1]).tolist()
 
     def of(self, actions: np.ndarray | int) -> np.ndarray:
-        """`[n]`, for one action or one in each row."""
+        """Each row's probability `[n]` of one action, or of that row's entry in `actions`."""
         return self.table[self.places, actions]
 
     def of_any(self, arms: np.ndarray) -> np.ndarray:
-        """`[n]`, for the arms that these booleans mark."""
+        """Each row's total probability `[n]` of the arms in a boolean mask."""
         return (self.table[:, :-1] @ arms)[self.places]

@@ -1,6 +1,7 @@
-"""Runs of a policy that neither learns nor paces, drawn from the log's distribution of a round.
+"""Simulated runs of a policy that neither learns nor paces, with outcomes drawn from the log.
 
-Its rounds are independent while the same arms can be paid for; call such a stretch a phase.
+A *phase* is a stretch in which the same arms are affordable. Its rounds are independent, so NumPy
+draws many at once, or their sum as one normal variable. The ledger would book them one by one.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from cbwk_jax.engine.ledger import overdraws
 from cbwk_jax.offline.estimates import Question, UnanswerableError, payable, spendable
 from cbwk_jax.offline.scores import OneRound
 
-Mask = tuple[bool, ...]  # the arms that can be paid for
+Mask = tuple[bool, ...]  # the affordable arms
 RoundOf = Callable[[Mask], OneRound]
 _DRAWN_ROUNDS, _FEWEST_RUNS, _MOST_RUNS = 200_000, 200, 10_000
 _CHUNK = 2**16
@@ -24,7 +25,7 @@ _FIRST_CHUNKS, _MOST_CHUNKS = 3_000, 300_000
 
 @dataclass
 class Phase:
-    """For each run, the rounds `paid` for, and the `noise` of their costs."""
+    """For each run, the number of rounds `paid` for, and their total cost's deviation, `noise`."""
 
     round: OneRound
     paid: np.ndarray
@@ -33,15 +34,16 @@ class Phase:
 
 
 def _extremes(round: OneRound) -> np.ndarray:
-    """`[2, K]`, the most that a round can bring in and spend."""
+    """`[2, K]`: the least and the greatest cost of a round, widened to include 0."""
     costs = round.outcomes[:, 1:]
     return np.stack([costs.min(axis=0, initial=0), costs.max(axis=0, initial=0)])
 
 
 class DrawnRuns:
-    """`totals` `[runs, 1 + K]` have each drawn round at its phase's mean.
+    """Many runs at once. `totals` `[runs, 1 + K]` count each round at its phase's mean outcome.
 
-    `earned` and `spent` are as drawn, but unless it `draws_all`, only while that can end a phase.
+    `earned` and `spent` sum the drawn outcomes. Unless `draws_all` is set, they too use the mean
+    once no draw can end a phase.
     """
 
     def __init__(self, question: Question, round_of: RoundOf, rounds: int, seed: int) -> None:
@@ -59,7 +61,7 @@ class DrawnRuns:
         return self.phases[mask]
 
     def _has_ended(self, start: np.ndarray, spent: np.ndarray, allowance: np.ndarray) -> np.ndarray:
-        """Whether a phase that began at `start` is over once so much is `spent`, `[..., K]`."""
+        """Whether a phase is over once the spending `[..., K]` has gone from `start` to `spent`."""
         if self.question.stop != "fallback":
             booked = spent.T.astype(allowance.dtype)
             return overdraws(booked, allowance.reshape(-1, *[1] * (spent.ndim - 1))).T  # type: ignore[arg-type, return-value]
@@ -71,8 +73,10 @@ class DrawnRuns:
     def _jump(
         self, round: OneRound, runs: np.ndarray, left: np.ndarray, allowance: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For each run, so many rounds that their sum is normal and their phase lasts, or else 0;
-        and that sum."""
+        """For each run, a number of rounds to draw as one normal sum, and that sum.
+
+        The number is 0 unless the phase is almost sure to last for `_SHORTEST_JUMP` rounds.
+        """
         if left[runs].max() < _SHORTEST_JUMP:
             return np.zeros(len(runs), int), np.zeros(0)
         centred, start = round.outcomes - round.mean, self.spent[runs, None]
@@ -95,7 +99,7 @@ class DrawnRuns:
     def _play_chunk(
         self, phase: Phase, runs: np.ndarray, left: np.ndarray, allowance: np.ndarray, is_last: bool
     ) -> None:
-        """Play a chunk of each run, up to the end of its phase, and take it from what is `left`."""
+        """Advance these runs, at most to the end of the phase, and reduce their rounds `left`."""
         outcomes, mean, start = phase.round.outcomes, phase.round.mean, self.spent[runs, None]
         extremes, lost = _extremes(phase.round), np.zeros(len(runs), bool)
         furthest = start + left[runs, None, None] * extremes
@@ -126,7 +130,7 @@ class DrawnRuns:
         left[runs] = np.where(lost, 0, left[runs] - drawn)
 
     def _step(self, left: np.ndarray, allowance: np.ndarray, is_last: bool) -> None:
-        """Every run that has rounds `left` goes on, with those that can pay for the same arms."""
+        """Advance every run that has rounds `left`, grouped by the arms that they can afford."""
         live = np.flatnonzero(left)
         masks = payable(self.question.greatest, spendable(allowance - self.spent[live], allowance))
         masks |= self.question.stop != "fallback"
@@ -136,7 +140,7 @@ class DrawnRuns:
             live, masks = live[~is_alike], masks[~is_alike]
 
     def periods(self, lengths: Sequence[int]) -> Iterator[int]:
-        """Play these, each keeping what the last one left. After each, yield the rounds so far."""
+        """Play periods of these lengths with carry-over. After each, yield the rounds so far."""
         problem, done, whole = self.question.problem, 0, sum(lengths)
         budgets = np.asarray(problem.limits)
         for number, length in enumerate(lengths, 1):

@@ -1,4 +1,4 @@
-"""What all estimators share: the run that is asked about, and their kind of answer."""
+"""What all estimators share: the question, the answer, and facts about the log's rewards."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cbwk_jax.engine.steps import build_observation
 from cbwk_jax.types import Observation, Policy, Problem, Spec, component, span
 
 INVALID = "the policy met a NaN, or an arm that it cannot play"
-_ROUNDING = 3e-7  # of a budget, so that in float32 ten times 0.1 fits into 1
+_ROUNDING = 3e-7  # a relative tolerance, so that in float32 ten times 0.1 fits a budget of 1
 
 
 class UnanswerableError(Exception):
@@ -22,7 +22,7 @@ class UnanswerableError(Exception):
 
 
 class Question(NamedTuple):
-    """A run, whose `stop` is `"fallback"` or `"strict"`, or `"never"` if it has no budgets.
+    """The run to estimate. `stop` is `"fallback"`, `"strict"`, or without budgets `"never"`.
 
     `greatest` is each arm's greatest cost, `[A, K]`.
     """
@@ -33,10 +33,10 @@ class Question(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """Mean totals, and the `rows` that they are worth.
+    """A run's estimated totals, with the effective sample size in `rows`.
 
-    The reward's 95% interval has this `half_width`, and may reach further `above`. With
-    constraints, it has the runs' mean `violation` `[C]`, and the share that `met` them all.
+    The reward's 95% interval is ± `half_width`, extended upwards by `above`. With constraints,
+    `violation` `[C]` is the mean over runs, and `met` is the share of runs that met them all.
     """
 
     reward: float
@@ -51,17 +51,17 @@ class Answer(NamedTuple):
 
 
 def spendable(remaining: Any, allowance: Any) -> Any:
-    """It is never below 0, since a free arm can always be paid for."""
+    """What remains, plus a tolerance. It is at least 0, so that a free arm is always affordable."""
     return (remaining + _ROUNDING * allowance).clip(0)
 
 
 def payable(greatest: Any, spendable: Any) -> Any:
-    """`[..., A]`: an arm's greatest cost must fit, as in an `Agent` that has no choice open."""
+    """`[..., A]`: whether each arm's greatest cost fits, as in an `Agent` with no open choice."""
     return (greatest <= spendable[..., None, :]).all(axis=-1)
 
 
 def _reward_ends(log: Log) -> np.ndarray:
-    """The least and the most that a played arm is known to earn. A range's 0 is only a default."""
+    """The extreme rewards of the log and of its range, whose end at 0 is only a default."""
     ends = np.asarray(log.spec.ranges[0], float)
     known = np.append(log.outcomes[log.arms < log.spec.n_arms, 0], ends[ends != 0])
     return np.array([known.min(), known.max()] if len(known) else [0.0, 0.0])
@@ -72,7 +72,7 @@ def _are_equal(ends: np.ndarray) -> bool:
 
 
 def possible_rewards(log: Log) -> np.ndarray:
-    """Likewise for any round, which may earn 0. Rewards that are all equal show no limits."""
+    """Bounds on a round's reward, which include 0. Constant rewards show only their sign."""
     low, high = ends = _reward_ends(log)
     if _are_equal(ends):
         return np.array([0.0 if low >= 0 else -np.inf, np.inf if high >= 0 else 0.0])
@@ -80,18 +80,18 @@ def possible_rewards(log: Log) -> np.ndarray:
 
 
 def reward_spread(log: Log) -> float:
-    """How far a played arm's reward may lie from the usual, whatever is added to all rewards."""
+    """The width of the rewards' range, which does not change if a constant is added to them."""
     ends = _reward_ends(log)
     return float(span(np.asarray(log.spec.ranges)[0]) if _are_equal(ends) else np.ptp(ends))
 
 
 def unseen_share(rows: float) -> float:
-    """By the rule of three, an outcome that so many rows never showed may still be this likely."""
+    """The rule of three: the 95% bound on the probability of an outcome that no row showed."""
     return 3 / max(rows, 3)
 
 
 def padded(rows: np.ndarray) -> np.ndarray:
-    """Up to a round length, so that logs of about one size share their compiled code."""
+    """Pad the rows to a round number, so that logs of similar size share their compiled code."""
     step = max(2 ** (len(rows).bit_length() - 3), 1024)
     return np.pad(rows, [(0, -len(rows) % step)] + [(0, 0)] * (rows.ndim - 1))
 
@@ -115,7 +115,7 @@ class Contexts:
         allowed: Array | None = None,
         slack: Array | None = None,
     ) -> Observation:
-        """With `allowed`, only those of the row's arms are available."""
+        """What the policy sees in a row. `allowed` further restricts the available arms."""
         features, available = jax.tree.map(lambda x: take(x, row), (self.features, self.available))
         if allowed is not None:
             available = allowed if available is None else available & allowed

@@ -1,4 +1,4 @@
-"""`evaluate`: what policies would have earned and spent, from another's log."""
+"""`evaluate`: what policies would have earned and spent, estimated from another policy's log."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 STOPS = ("fallback", "strict")
-_AMPLE = 1000  # times the most that a run could spend: what a policy is shown without budgets
+_AMPLE = 1000  # without budgets, a policy is shown this many times the most that it could spend
 
 
 def _check(policy: Policy, problem: Problem) -> None:
@@ -60,7 +60,7 @@ def _check(policy: Policy, problem: Problem) -> None:
 
 
 def _candidates(policies: Mapping[str, Any], log: Log, problem: Problem) -> dict[str, Candidate]:
-    """A function or a table becomes probabilities, so that its faults show before long work."""
+    """Check each policy, or turn it into probabilities, so that errors show before long work."""
     rows, found = functools.cache(lambda: conversion.typed(log.others)), dict[str, Candidate]()
     for name, policy in policies.items():
         try:
@@ -77,7 +77,7 @@ def _candidates(policies: Mapping[str, Any], log: Log, problem: Problem) -> dict
 
 
 def _greatest_costs(log: Log) -> np.ndarray:
-    """`[A, K]`, as an `Agent` with the log's spec would take them once it had heard the log."""
+    """Each arm's greatest cost `[A, K]`, as an `Agent` would know it from the spec and the log."""
     known, tops = arm_costs(log.spec), np.asarray(log.spec.ranges, float)[1:, 1]
     greatest = np.array([[x.greatest if x.count else -np.inf for x in own] for own in known]).T
     is_real = log.arms < log.spec.n_arms
@@ -99,7 +99,7 @@ def _at_each_budget(stacked: Question) -> list[tuple[dict[str, Any], Question]]:
 
 
 def _violations(answer: Answer, problem: Problem, is_per_round: bool) -> dict[str, float]:
-    """The mean over runs; or without a horizon, that of the mean round."""
+    """Each constraint's mean violation over runs; without a horizon, that of the mean round."""
     if not (constraints := problem.spec.constraints):
         return {}
     stated = constraints.spelled(resource_labels(problem.spec))
@@ -111,12 +111,12 @@ def _violations(answer: Answer, problem: Problem, is_per_round: bool) -> dict[st
 
 
 def _rewards(answer: Answer, log: Log, horizon: int, method: str) -> dict[str, float]:
-    """Within what is possible. Only `ipw`'s estimate is left outside, to keep it unbiased."""
+    """The reward and its interval, clipped to what a run could earn."""
     low, high = answer.reward - answer.half_width, answer.reward + answer.half_width + answer.above
     reward, low, high = np.clip(
         [answer.reward, low, high], *np.multiply(horizon, possible_rewards(log))
     )
-    reward = answer.reward if method == "ipw" else reward
+    reward = answer.reward if method == "ipw" else reward  # clipping would bias it
     return {"reward": reward, "reward_low": low, "reward_high": high}
 
 
@@ -148,7 +148,7 @@ def _answered(
 
 
 def _warn_of_refusals(rows: list[dict[str, Any]]) -> None:
-    """Once for each reason."""
+    """Warn once for each reason, naming the policies that it applies to."""
     refused: dict[str, dict[str, None]] = {}
     for row in (row for row in rows if np.isnan(row["reward"])):
         refused.setdefault(row["note"], {})[repr(row["policy"])] = None
@@ -173,33 +173,33 @@ def evaluate(
     seed: int = 0,
     **columns: Any,
 ) -> pd.DataFrame:
-    """What each policy would earn and spend as a new `Agent`, on requests like the log's.
+    """Estimate what each policy would earn and spend as a new `Agent`, on requests like the log's.
 
-    The log's rows must be alike in distribution: their order is not used.
+    The order of the log's rows is not used, so they must all come from one distribution.
 
     Args:
-        log: A data frame, a file of CSV, JSON Lines or Parquet, a store, or a `read_log`.
-        policies: By name. Each is a policy; a function from a row to an arm, or to probabilities
-            by arm; a dict of such probabilities; or a table of them, as `[rows, arms]`, a data
-            frame or a file. A frame or a file may have columns of the log to be joined on.
+        log: A data frame, a file of CSV, JSON Lines or Parquet, a store, or a `Log`.
+        policies: A dict by name. Each is a policy; a function from a row to an arm or to arms'
+            probabilities; a dict of probabilities; or a table of them, as `[rows, arms]`, a data
+            frame or a file. A frame or a file is joined on any columns that it shares with the log.
         horizon: The rounds of one run. Without it, the result is a mean per round.
         budgets: As in `run_trials`. Without them, spending has no limit.
         method: `"ipw"`, `"snipw"`, `"direct"` or `"doubly_robust"` for a policy that neither
             learns nor paces; `"replay"` or `"bootstrap"` for any; or a list of these. By default
             each policy gets one that suits it and the log.
-        stop: `"fallback"`: a policy goes on among the arms that it can still pay for.
+        stop: `"fallback"`: a policy continues with the arms that it can still afford.
             `"strict"`: the first round that would overdraw a budget ends the run, or its period.
-        periods: As in `run_trials`, like `carry_over`, `constraints` and `minimize`.
+        periods: As in `run_trials`. So are `carry_over`, `constraints` and `minimize`.
         greatest_cost: As for an `Agent`. By default it is each arm's greatest in the log.
-        seed: Of the shuffles, the folds and the policies' draws.
-        **columns: For `read_log`, such as `arm`, `probability`, `reward`, `costs` and `features`.
+        seed: The seed for the shuffles, the folds and the policies' draws.
+        **columns: Options of `read_log`, such as `arm`, `probability`, `reward` and `costs`.
 
     Returns:
         A row for each policy, budget and method, with `reward` and its 95% interval, the `rounds`
-        that are answered, `spent`, the `rows` that the estimate is worth, and the `method`. Where
+        that are served, `spent`, the effective sample size in `rows`, and the `method`. Where
         the log cannot answer, the numbers are NaN, and both `note` and a warning say why.
-        Constraints add the runs' mean `violation` and the share that `met` them all; or without
-        a horizon, the `violation` of the mean round.
+        Constraints add the runs' mean `violation` and the share of runs that `met` them all.
+        Without a horizon, they add only the `violation` of the mean round.
 
     Examples:
         >>> import pandas as pd

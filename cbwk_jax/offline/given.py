@@ -1,7 +1,4 @@
-"""Policies as people have them: a function of a row, or a table of probabilities.
-
-Each becomes the `Chances` of every action in every row.
-"""
+"""Turning a policy that is given as a function, a dict or a table into `Chances`."""
 
 from __future__ import annotations
 
@@ -27,7 +24,7 @@ _ROUNDING = 0.025  # by which a row's probabilities may miss 1
 
 
 class LogRow(dict[Any, Any]):
-    """A row of the log, whose cells are also its attributes. Their names may differ in case."""
+    """A row of the log. Its cells can be read by key or as attributes, ignoring case."""
 
     def __missing__(self, name: Any) -> Any:
         if len(alike := [own for own in self if key(own) == key(name)]) == 1:
@@ -45,7 +42,7 @@ class LogRow(dict[Any, Any]):
 
 
 class Actions:
-    """The places of a log's arms, by their labels however those are spelled."""
+    """Looks up the index of an arm by its label, however the label is spelled."""
 
     def __init__(self, log: Log) -> None:
         self.names = arm_labels(log.spec)
@@ -58,7 +55,7 @@ class Actions:
         return conversion.spelling(label) in self._places
 
     def place(self, label: Any) -> int:
-        """None is the null arm. A whole number is an index, unless some arm's label is one."""
+        """None is the null arm. An integer is an index, unless some arm's label is an integer."""
         if (own := (type(label), label)) not in self._known:
             self._known[own] = self._look_up(NULL_ARM if label is None else label)
         return self._known[own]
@@ -77,7 +74,7 @@ class Actions:
         )
 
     def fill(self, row: np.ndarray, choice: Any) -> None:
-        """From one arm, from probabilities by arm, or from a list of them."""
+        """Write a choice into `row`: one arm, a mapping of probabilities, or a list of them."""
         if is_labelled(choice):
             for label, chance in choice.items():
                 row[self.place(label)] += chance
@@ -132,7 +129,7 @@ def _keys(frame: pd.DataFrame) -> pd.MultiIndex:
 
 
 def _joined(keys: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
-    """For each row of the log, the place of the table's row with the same keys."""
+    """For each row of the log, the position of the table's row that has the same keys."""
     own, names = _keys(keys), list(keys.columns)
     for i in np.flatnonzero(own.duplicated()):
         raise ValueError(f"it has several rows for {dict(zip(names, own[i], strict=True))}")
@@ -144,7 +141,7 @@ def _joined(keys: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
 
 
 def _aligned(own: pd.Index, wanted: pd.Index) -> np.ndarray:
-    """By position where pandas numbered the table's rows itself, and else by label."""
+    """The table's row for each log row: by position under a default index, and else by label."""
     is_numbered = own.dtype.kind == "i" and (own == np.arange(len(own))).all()
     has_labels = own.is_unique and wanted.isin(own).all()
     if own.equals(wanted):
@@ -199,7 +196,7 @@ def _of_file(path: Path, rows: pd.DataFrame, actions: Actions) -> Chances:
 
 
 def probabilities(given: Any, log: Log, rows: Callable[[], pd.DataFrame]) -> Chances:
-    """`rows` gives the columns that a policy may see."""
+    """Each action's probability in each row. `rows()` returns the columns that a policy may see."""
     import pandas as pd
 
     actions, n = Actions(log), len(log.arms)

@@ -1,4 +1,4 @@
-"""Each method on one log, and the choice among them."""
+"""Applying an estimation method to one log, and choosing the default method."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ from cbwk_jax.runners.cpu.in_place import on_host
 from cbwk_jax.types import Policy
 
 METHODS = (*scores.METHODS, "replay", "bootstrap")
-Candidate = Policy | Chances  # or the probabilities of a function or a table
-_AMPLE_RUNS = 10  # side by side, for replay to be chosen
+Candidate = Policy | Chances  # a function or a table is held as its `Chances`
+_AMPLE_RUNS = 10  # replay is the default if the log holds this many separate runs
 _KEPT_PHASES = 4
 _UNCHECKED_MODEL = (
     "the log cannot check the linear model here, and the interval leaves out its error"
@@ -59,7 +59,7 @@ class Estimator:
         return "replay" if is_ample else "bootstrap"
 
     def usual_horizon(self, is_replayed: bool) -> int:
-        """For a mean per round: about as long a run as the log holds without reusing rows."""
+        """The default horizon: about the longest run that the log holds without reusing rows."""
         if is_replayed:
             return max(replay.accepted_rows(self.weights) // 3, 1)
         return max(round(np.median(self.weights.rows)), 1)
@@ -72,7 +72,7 @@ class Estimator:
         return self._by_runs(method, policy, question)
 
     def _rule(self, policy: Candidate, question: Question) -> Callable[[Mask], Chances]:
-        """The latest policy's probabilities are kept, since several methods may ask for them."""
+        """The policy as a rule. The latest is cached, since several methods may ask for it."""
         if self._latest[0] is not policy or self._latest[1] is not question:
             if isinstance(policy, Policy):
                 rule = rules.policy_rule(
@@ -96,7 +96,7 @@ class Estimator:
 
             @functools.cache
             def round_of(mask: Mask) -> scores.OneRound:
-                """Most masks leave the probabilities as they were."""
+                """Most masks leave the probabilities unchanged, so equal ones are scored once."""
                 if (key := (chances := rule(mask)).hash) not in scored:
                     scored[key] = self._scorer(method, chances)
                 return scored[key]
@@ -106,7 +106,7 @@ class Estimator:
         answer = by(method)
         if method != "direct":
             return answer
-        try:  # its own spread leaves out the model's error, which the weights can bound
+        try:  # the direct interval omits the model's error, so it must span the doubly robust one
             check = by("doubly_robust")
         except UnanswerableError:
             return answer._replace(note=_UNCHECKED_MODEL)

@@ -1,4 +1,4 @@
-"""A rule is a policy that neither learns nor paces: a probability for each action in each row."""
+"""Rules: policies that neither learn nor pace, and so have fixed probabilities in each row."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ from cbwk_jax.types import (
     static,
 )
 
-Rule = Callable[[np.ndarray], Chances]  # of the arms that can be paid for, `[A]`
+Rule = Callable[[np.ndarray], Chances]  # its argument marks the affordable arms, `[A]`
 _DRAWS, _FEWEST_DRAWS, _MOST_DRAWS = 10**7, 32, 1024
 
 
 def _among_allowed(chances: Any, allowed: Any, null_arm: bool, xp: Any) -> Any:
-    """π(a)/Σπ over the `allowed` arms. If π has none of them, it does what `fixed` does."""
+    """π(a)/Σπ over the `allowed` arms. If that sum is 0, it falls back as `policies.fixed` does."""
     n, offered = allowed.shape[-1], xp.concatenate([allowed, allowed[..., :1] | True], axis=-1)
     total = (kept := chances * offered).sum(axis=-1, keepdims=True)
     other = xp.arange(n + 1) == (n if null_arm else offered.argmax(axis=-1)[..., None])
@@ -45,7 +45,7 @@ def _among_allowed(chances: Any, allowed: Any, null_arm: bool, xp: Any) -> Any:
 
 
 def _is_answered(log: Log, payable: np.ndarray) -> np.ndarray:
-    """`[n, 1]`, or `[1]`. An agent refuses a request if it can pay for none of its arms."""
+    """Whether each request is served, `[n, 1]` or `[1]`. One with no affordable arm is refused."""
     available = np.ones_like(payable) if log.available is None else log.available
     is_empty = ~available.any(axis=-1, keepdims=True)
     return (available & payable).any(axis=-1, keepdims=True) | (is_empty & log.spec.null_arm)
@@ -66,7 +66,7 @@ def table_rule(chances: Chances, log: Log) -> Rule:
 
 @component
 class Tabled(Unchanging):
-    """A table as a policy that can be replayed. It needs a null arm, even if the log has none."""
+    """A table of probabilities as a policy for replay. The problem must have a null arm."""
 
     table: Array
     index: Array
@@ -99,7 +99,7 @@ def _shown(policy: Policy, problem: Problem, contexts: Contexts, t: Array, left:
 
 @cached_like_jit
 def _changes(shapes: tuple[Policy, Problem, Contexts], _: None) -> bool:
-    """Whether its arm may depend on the round, on what remains, or on a state that can vary."""
+    """Whether the chosen arm may depend on the round, the remaining budget or a changing state."""
 
     def arm(t: Array, policy: Policy, problem: Problem, contexts: Contexts) -> Array:
         draws, left = Draws.for_trial(0, 0), problem.budgets + t
@@ -133,7 +133,7 @@ def is_rule(policy: Policy, problem: Problem, contexts: Contexts) -> bool:
 
 
 def _decisions(arrays: Any, keep: Callable[[Any, Array, Array, Array], Any]) -> Any:
-    """Ask the policy in each row, and `keep` each action and its stated probability."""
+    """Ask the policy `n_draws` times in each row, and pass each arm and probability to `keep`."""
     found, policy, problem, contexts, payable, seed, n, n_draws = arrays
     draws, spec = Draws.for_trial(seed, 0), problem.spec
     state, allowed = policy.init(problem, draws), payable if spec.restricts_arms else None
@@ -161,7 +161,7 @@ def _count_choices(arrays: Any) -> Any:
 
 
 def _stated_or_drawn(drawn: np.ndarray, stated: np.ndarray, n_draws: int) -> np.ndarray:
-    """The stated probabilities if they are whole and the draws bear them out, else the shares."""
+    """The stated probabilities if they sum to 1 and match the draws; else the drawn frequencies."""
     is_whole = np.allclose(stated.sum(axis=1), 1, atol=1e-4)
     fits = ((drawn - stated) ** 2).sum(axis=1).mean() <= 1.5 / n_draws
     return stated / stated.sum(axis=1, keepdims=True) if is_whole and fits else drawn

@@ -1,4 +1,4 @@
-"""Runs of any policy on a log. It is shown one row after another, until it picks the logged arm."""
+"""Replaying any policy on a log: in each round, rows are shown until it picks a row's own arm."""
 
 from __future__ import annotations
 
@@ -46,10 +46,10 @@ from cbwk_jax.types import (
 
 @component
 class ShownRows:
-    """The first `end` of the `order` are shown in turn. Each is accepted for its one of `arms`.
+    """The rows `order[:end]`, shown in turn. Row i is accepted if the policy picks `arms[i]`.
 
-    A round in which no arm is played has a known outcome in any row, and takes those that
-    `may_pass`.
+    If the policy plays no arm, the outcome is known to be 0, and row i is accepted if
+    `may_pass[i]`.
     """
 
     order: Array
@@ -60,7 +60,7 @@ class ShownRows:
 
 @component
 class Position:
-    """A run's `cursors` in its `ShownRows`. It has `asked` for some arms, accepted or not."""
+    """A run's progress: a cursor in each `ShownRows`, and the arms `asked` for, accepted or not."""
 
     cursors: list[Array]
     round: Array
@@ -70,9 +70,10 @@ class Position:
 
 @component
 class ReplayedRun:
-    """With each arm's `greatest` cost, it keeps to those that fit, and needs no `stop`.
+    """The arguments and the state of a compiled run.
 
-    It earns and pays on the first of its `rows`, and learns from the last.
+    `rows[0]` supplies rewards and costs, and `rows[-1]` the training samples. If `greatest` gives
+    each arm's greatest cost, only affordable arms are offered, and so `stop` is `"never"`.
     """
 
     policy: Policy
@@ -89,7 +90,7 @@ class ReplayedRun:
 
 
 class Accepted(NamedTuple):
-    """A round, on the row before the `cursor`. One past the end marks that no row was left."""
+    """A round played on the row before `cursor`. If the rows ran out, `cursor` is `end + 1`."""
 
     cursor: Array
     asked: Array
@@ -101,7 +102,7 @@ class Accepted(NamedTuple):
 
 @component
 class LearnsFrom(PolicyWrapper):
-    """It learns from this `sample` in place of the round's own."""
+    """The inner policy, learning from this `sample` in place of the round's own."""
 
     sample: Sample
 
@@ -120,7 +121,7 @@ def _start(run: ReplayedRun) -> ReplayedRun:
 
 
 def _is_refused(offered: Observation, allowed: Observation, arm: Array, n_arms: int) -> Array:
-    """As by an `Agent`: none of the request's arms can be paid for, or not the chosen one."""
+    """Whether an `Agent` would refuse: no offered arm is affordable, or the chosen one is not."""
     if offered.available is None or allowed.available is None:
         return jnp.bool_(False)
     lacking = offered.available & ~allowed.available
@@ -147,7 +148,7 @@ def _accepted(
         own = decide(policy, problem, trial.state, seen := seen_at(cursor, fitting), draws)
         arm = jnp.asarray(own.arm, jnp.int32)
         is_refused = _is_refused(seen_at(cursor, every), seen, arm, n_arms)
-        is_real = (arm >= 0) & (arm < n_arms) & ~is_refused  # a bad arm is for the ledger to flag
+        is_real = (arm >= 0) & (arm < n_arms) & ~is_refused  # the ledger flags an invalid arm
         found = jnp.where(is_real, arm == take(rows.arms, cursor), take(rows.may_pass, cursor))
         own = replace(jax.tree.map(lambda x: jnp.asarray(x, float), own), arm=arm)
         return found, cursor + 1, asked | (is_real & (jnp.arange(n_arms) == arm)), own, is_refused
@@ -206,13 +207,13 @@ def _refit(run: ReplayedRun) -> ReplayedRun:
 
 @jax.jit
 def _later_position(run: ReplayedRun) -> Any:
-    """It is jitted for its cache of shapes, and never run."""
+    """The position after a round. Only its shapes are used, and `jit` caches them."""
     first: Any = _start(run).position
     return with_settled_types(first, _round(run, first))  # type: ignore[arg-type]
 
 
 class Replayer:
-    """One policy's compiled runs, with room for so many rows in each of one or two lists."""
+    """One policy's compiled runs, on one or two lists of rows whose capacities are `sizes`."""
 
     def __init__(
         self,
@@ -246,20 +247,23 @@ class Replayer:
 
     @property
     def used(self) -> float:
-        """The greatest share of a list of rows that has been shown."""
+        """The largest share of any list of rows that has been shown."""
         each = zip(self._run.position.cursors, self._run.rows, strict=True)
         return max(cursor / max(rows.end, 1) for cursor, rows in each)
 
     def show(self, order: np.ndarray, coins: np.ndarray, which: int = 0) -> None:
-        """These rows from now on. One is good for its arm if its coin is below its weight, and
-        for no arm if it is below 1."""
+        """Replace list `which` with these rows, and start from its beginning.
+
+        A row can be accepted for its logged arm if its coin is below its weight, and for a round
+        without an arm if its coin is below 1.
+        """
         rows, n = self._run.rows[which], len(order)
         rows.order[:n], rows.may_pass[:n], rows.end[...] = order, coins < 1, n
         rows.arms[:n] = np.where(coins < self._weights.values[order], self._log.arms[order], -1)
         self._run.position.cursors[which][...] = 0
 
     def _violation(self) -> np.ndarray:
-        """Rounds that a run did not reach count too."""
+        """The run's violation of each constraint, counting the rounds that it did not reach."""
         problem, trial = self._run.problem, self._run.position.current
         if not (constraints := problem.spec.constraints):
             return np.zeros(0)
@@ -269,7 +273,7 @@ class Replayer:
         return np.asarray(constraints.violation(sums, problem.horizon))
 
     def mean_of(self, runs: np.ndarray) -> tuple[Answer, np.ndarray]:
-        """Of results of `play`, as an answer that has no interval yet; and each arm's plays."""
+        """The mean of results of `play`, as an `Answer` with no interval; and each arm's plays."""
         k, n_arms = self._run.problem.spec.n_resources, len(self.asked)
         (reward, *spent, rounds), plays, violation = np.split(
             runs.mean(axis=0), [2 + k, 2 + k + n_arms]
@@ -279,8 +283,7 @@ class Replayer:
         return answer, plays
 
     def play(self, number: int) -> np.ndarray | None:
-        """One run's reward, costs, rounds, plays of each arm and violations; or None if the rows
-        did not last."""
+        """One run's reward, costs, rounds, plays by arm and violations; None if rows ran out."""
         run, position = self._run, self._run.position
         ledger, run.trial[...] = position.current.ledger, number
         self._start()

@@ -1,6 +1,7 @@
-"""One round of a policy that neither learns nor paces, by the four standard estimators.
+"""Estimating one round of a policy that neither learns nor paces, by four standard estimators.
 
-Each gives a score for every row. Their mean is the estimate, and their spread gives its error.
+Each estimator gives every row a score. The scores' mean is the estimate, and their variance gives
+its error. Two estimators use a model m(x, a) of the outcomes, which is also defined here.
 """
 
 from __future__ import annotations
@@ -24,13 +25,13 @@ def ipw_scores(weights: np.ndarray, seen: np.ndarray) -> np.ndarray:
 
 
 def snipw_scores(weights: np.ndarray, seen: np.ndarray, played: np.ndarray) -> np.ndarray:
-    """Σ π/p · y / Σ π/p, linearised, for the share of each row in which an arm is `played`."""
+    """Σ π/p · y / Σ π/p, linearised. `played` is each row's probability of playing any arm."""
     mean, scale = weights @ seen / weights.sum(), played.sum() / weights.sum()
     return played[:, None] * mean + scale * weights[:, None] * (seen - mean)
 
 
 def direct_scores(expected: np.ndarray, residuals: np.ndarray, leverage: np.ndarray) -> np.ndarray:
-    """Σ π(a|x) m(x, a). The fit's own noise adds to their spread, and not to their mean."""
+    """Σ π(a|x) m(x, a), plus a centred term that adds the fit's noise to the scores' variance."""
     noise = leverage[:, None] * residuals
     return expected + noise - noise.mean(axis=0)
 
@@ -43,7 +44,10 @@ def doubly_robust_scores(
 
 
 class _OutcomeModel:
-    """A row's predictions come from the other folds. An arm without rows gets the log's mean."""
+    """m(x, a): a ridge regression for each arm, cross-fitted.
+
+    A row's prediction comes from the other folds. An arm without rows gets the log's mean.
+    """
 
     def __init__(self, log: Log, outcomes: np.ndarray, seed: int) -> None:
         self._log, self._outcomes, self._mean = log, outcomes, outcomes.mean(axis=0)
@@ -61,7 +65,7 @@ class _OutcomeModel:
         return x.T @ x + np.diag([1e-9] + [_PENALTY] * (x.shape[1] - 1))
 
     def _coefficients(self, arm: int) -> np.ndarray:
-        """`[folds, d, 1 + K]`."""
+        """The arm's fit without each fold, `[folds, d, 1 + K]`."""
         if arm not in self._fits:
             own = np.flatnonzero(self._log.arms == arm)
             x, y = self._design(own, arm), self._outcomes[own] - self._mean
@@ -101,15 +105,15 @@ class _OutcomeModel:
 
 @dataclass(frozen=True)
 class OneRound:
-    """What the log says of a round, while the same arms can be paid for.
+    """The estimate of one round, for one set of affordable arms.
 
     Attributes:
-        scores: `[n, 1 + K]`.
+        scores: Each row's score, `[n, 1 + K]`.
         outcomes: With their `probabilities`, a distribution whose mean is near that of the scores.
-        played: The chance that an arm is played.
-        answered: The same, counting the null arm.
-        rows: The effective number that agree with the policy.
-        unknown: The chance of a choice that the log says nothing of, for the reason in `fault`.
+        played: The probability that an arm is played.
+        answered: The probability that an arm or the null arm is played.
+        rows: The effective number of rows that agree with the policy.
+        unknown: The probability of a choice that the log cannot evaluate. `fault` says why.
     """
 
     scores: np.ndarray
@@ -141,7 +145,7 @@ class Scorer:
         return doubly_robust_scores(*self._model.means(chances), weights, self._outcomes)
 
     def _support(self, chances: Chances, weights: np.ndarray) -> tuple[float, str, float, str]:
-        """The share of untried arms and the share by which the weights are off, each with why."""
+        """The probability of untried arms and the weights' error, each with its message."""
         own, shares = self._weights, chances.shares[:-1]
         untried, expected = shares * (own.rows == 0), chances.of_any(own.rows > 0)
         usual = typical(weights) or shares @ own.usual / max(expected.mean(), 1e-300)
@@ -162,7 +166,7 @@ class Scorer:
             probabilities = np.append(shares, (1 - played) * (played < 1 - 1e-9))
         else:
             outcomes, probabilities = self._model.means(chances)[0], np.full(n, 1 / n)
-        if method == "direct":  # it takes the model's word where the weights say nothing
+        if method == "direct":  # it relies on the model, so a gap in the weights does not count
             residuals, leverage = self._model.errors(chances)
             scores = direct_scores(self._model.means(chances)[0], residuals, leverage)
             gap, rows = 0.0, effective_rows(leverage) if played else n

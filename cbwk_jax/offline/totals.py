@@ -1,7 +1,8 @@
 """A run's totals, for a policy that neither learns nor paces.
 
-Regressing drawn runs' totals on their noise with costs gives the totals' slopes in one round's
-means, along which the scores then correct them.
+Runs are drawn from the rows that agree with the policy, whose mean outcome differs a little from
+the estimator's. Regressing the runs' totals on the noise in their costs shows how the totals change
+with a round's mean cost. These slopes turn each row's score for a round into a score for the run.
 """
 
 from __future__ import annotations
@@ -18,12 +19,12 @@ from cbwk_jax.offline.estimates import Answer, Question, UnanswerableError, unse
 from cbwk_jax.offline.scores import OneRound
 from cbwk_jax.types import Problem
 
-_MOST_UNKNOWN = 0.05  # of the rounds; up to this, they only widen the interval
-_SHORTEST_PHASE = 0.02  # of the rounds, for its costs to get slopes
+_MOST_UNKNOWN = 0.05  # the share of rounds that may lack evidence, which only widens the interval
+_SHORTEST_PHASE = 0.02  # a phase with a smaller share of the rounds is left out of the regression
 
 
 class RowTotals(NamedTuple):
-    """`each` is a score for every row's totals and rounds. `error` is what their spread misses."""
+    """`each` has every row's score for the totals and rounds. `error` is the rest of the error."""
 
     each: np.ndarray
     error: float
@@ -51,9 +52,10 @@ def _corrected(runs: DrawnRuns) -> RowTotals:
 
 
 def _boundary_error(first: OneRound, rate: np.ndarray, length: int) -> float:
-    """The reward at stake in a round, where the log cannot tell whether the budgets would last.
+    """Extra error in a round's reward, where the log cannot tell whether a budget would last.
 
-    No one slope holds there. In a run that is shorter than the log, its own noise smooths that.
+    The totals have a kink there, so no single slope is right. In a run that is shorter than the
+    log, the run's own noise smooths the kink.
     """
     costs = first.scores[:, 1:]
     margin = 3 * costs.std(axis=0) / len(costs) ** 0.5
@@ -62,7 +64,7 @@ def _boundary_error(first: OneRound, rate: np.ndarray, length: int) -> float:
 
 
 def _stretches(problem: Problem) -> list[tuple[int, list[int]]]:
-    """How often each kind of independent stretch comes, and the lengths of its periods."""
+    """The run's independent stretches, each as how often it occurs and its periods' lengths."""
     lengths = np.diff(period_starts(problem.horizon, problem.periods))
     if problem.carry_over:
         return [(1, lengths.tolist())]
@@ -77,7 +79,7 @@ def _estimate(question: Question, round_of: RoundOf, lengths: list[int], seed: i
 
 
 def _tilted(round: OneRound) -> OneRound:
-    """p (1 + (y − μ)ᵀΣ⁻¹δ): the same outcomes, with their mean moved by δ to that of the scores."""
+    """Reweight the outcomes by 1 + (y − μ)ᵀΣ⁻¹δ, to move their mean by δ to the scores' mean."""
     centred, shares = round.outcomes - round.mean, round.probabilities
     unit = np.where(np.ptp(centred, axis=0) > 0, np.ptp(centred, axis=0), np.inf)
     centred, move = centred / unit, (round.scores.mean(axis=0) - round.mean) / unit
@@ -87,7 +89,10 @@ def _tilted(round: OneRound) -> OneRound:
 
 
 def _violations(question: Question, round_of: RoundOf, seed: int) -> tuple[np.ndarray, float]:
-    """The runs' mean, and the share without any. With carry-over the worst period's end counts."""
+    """The runs' mean violation, and the share of runs that have none.
+
+    With carry-over, a run's violation is the greatest at the end of any period.
+    """
     constraints, violation, met = question.problem.spec.constraints, np.zeros(()), 1.0
     assert constraints
     for count, lengths in _stretches(question.problem):
@@ -102,7 +107,7 @@ def _violations(question: Question, round_of: RoundOf, seed: int) -> tuple[np.nd
 
 
 def totals(question: Question, round_of: RoundOf, spread: float, seed: int) -> Answer:
-    """A reward that the log never showed may differ from the usual by `spread`."""
+    """Estimate a run. A reward that the log never showed may differ from the mean by `spread`."""
     problem, stretches = question.problem, _stretches(question.problem)
     parts = [(count, _estimate(question, round_of, own, seed)) for count, own in stretches]
     each = np.sum([count * part.each for count, part in parts], axis=0)

@@ -1,8 +1,8 @@
-"""The rows' weights 1/p, and what they show about the log.
+"""The rows' importance weights 1/p, and the tests of the log that they allow.
 
 E[1(a)/p] = 1 for each arm a, if the rows are a fair sample, p is right, and the logger could pick a
-in every context. A logger that ruled an arm out lowers that arm's mean, and no other. Nothing but
-lost rows or wrong probabilities raises one.
+in every context. If the logger ruled an arm out in some contexts, only that arm's mean falls. A
+mean above 1 can come only from lost rows or wrong probabilities.
 """
 
 from __future__ import annotations
@@ -12,27 +12,27 @@ import numpy as np
 from cbwk_jax.core.labels import arm_labels
 from cbwk_jax.data.logs.log import Log
 
-_MOST_ERRORS = 4.0  # standard errors, by which weights may miss their mean
-_ROUNDING_ERRORS = 3.0  # past which rounding is undone
+_MOST_ERRORS = 4.0  # the standard errors by which the weights may miss their expected mean
+_ROUNDING_ERRORS = 3.0  # the standard errors beyond which rounding is corrected
 _DECIMALS = (2, 3, 4, 5)  # to which probabilities may have been rounded
 _LEAST_SLACK = 1e-3
 _EXPLORE = "To judge other policies, a logger must choose at random: give an Agent explore=0.05"
 
 
 def effective_rows(weights: np.ndarray) -> float:
-    """(Σw)²/Σw² (Kish)."""
+    """Kish's effective sample size, (Σw)²/Σw²."""
     return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
 
 
 def typical(weights: np.ndarray) -> float:
-    """Σw²/Σw."""
+    """The size-biased mean weight, Σw²/Σw."""
     return float(weights @ weights / max(weights.sum(), 1e-300))
 
 
 def _z_score(weights: np.ndarray, expected: np.ndarray, usual: float, slack: float) -> float:
-    """By how many standard errors the weights' mean passes what is `expected`, beyond the slack.
+    """The standard errors by which the weights' mean differs from `expected`, beyond the `slack`.
 
-    Where few rows have weight, their spread says too little, and their `usual` size gives it.
+    With few nonzero weights the sample variance is too low, so their `usual` size sets a floor.
     """
     gaps, mean = weights - expected, expected.mean()
     variance = max(gaps.var(), usual * mean - (expected**2).mean(), 1e-300)
@@ -41,7 +41,10 @@ def _z_score(weights: np.ndarray, expected: np.ndarray, usual: float, slack: flo
 
 
 def _unrounded(log: Log) -> tuple[np.ndarray, np.ndarray]:
-    """The probabilities, and by what share each may be off. Among three arms, 0.33 is a third."""
+    """The probabilities, and the greatest relative error that rounding may have given each.
+
+    If the logger was uniform they are made exact: among three arms, 0.33 becomes a third.
+    """
     given = log.probabilities
     is_round = (np.allclose(given, given.round(d), 1e-7, 0) for d in _DECIMALS)
     half = next((0.5 * 10.0**-d for d, is_so in zip(_DECIMALS, is_round, strict=True) if is_so), 0)
@@ -54,15 +57,15 @@ def _unrounded(log: Log) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Weights:
-    """Those of one log.
+    """One log's weights, and the results of testing them.
 
     Attributes:
-        values: `[n]`.
+        values: Each row's weight, `[n]`.
         own: For each arm, the indices of its rows.
-        rows: For each arm, the effective number of them.
+        rows: For each arm, the effective number of its rows.
         usual: For each arm, its `typical` weight.
-        faults: For each arm, why the log cannot speak for it in every context, or nothing.
-        bias: Why the log cannot speak for any policy, or nothing.
+        faults: For each arm, why the log cannot evaluate it in every context, or "".
+        bias: Why the log cannot evaluate any policy, or "".
     """
 
     def __init__(self, log: Log) -> None:
@@ -86,7 +89,7 @@ class Weights:
             self._undo_rounding(arm)
 
     def _test(self, arms: np.ndarray, slack: bool = True) -> tuple[float, float]:
-        """The errors by which these arms' weights are off together, and their mean."""
+        """The z-score of the summed weights of these arms, and their mean, which should be 1."""
         log = self._log
         weights = self.values * np.append(arms, False)[log.arms]
         offered = arms.sum() if log.available is None else log.available[:, arms].sum(axis=1)
@@ -96,7 +99,7 @@ class Weights:
         return errors, weights.sum() / max(expected.sum(), 1)
 
     def _bias(self, errors: np.ndarray, means: np.ndarray) -> str:
-        """Rows that one arm lacks show in all the others, though maybe in none of them alone."""
+        """Also test the arms pooled, since one arm's lost rows raise the others' means slightly."""
         if self._log.sampling and self._log.sampling.fault:
             return self._log.sampling.fault
         others = np.array([not fault for fault in self.faults])
@@ -130,7 +133,7 @@ class Weights:
             self.values[own] /= mean
 
     def are_off(self, weights: np.ndarray, expected: np.ndarray, usual: float) -> bool:
-        """For the weights π/p of a policy."""
+        """Whether a policy's weights π/p miss their expected mean by more than chance allows."""
         slack = weights @ self._slack / len(weights)
         return abs(_z_score(weights, expected, usual, slack)) > _MOST_ERRORS
 

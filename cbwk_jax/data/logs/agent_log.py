@@ -1,4 +1,4 @@
-"""An agent's events, folded into a row for each choice."""
+"""Turning an agent's events into a table with a row for each choice."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = ("id", "time", "arm", "probability", "reward", "cost", "features", "available")
-_EVENT_KEYS = ("time", "number")  # with the agent and the id, these mark one event
-_WAITS_SPANNED = 4  # times the longest wait, that a log must span before silence counts
+_EVENT_KEYS = ("time", "number")  # with the agent and the id, these identify an event
+_WAITS_SPANNED = 4  # a missing reward is final once the log is this many times the longest wait
 
 
 def no_reward_message(missing: int, n: int) -> str:
@@ -44,7 +44,11 @@ def store_lines(place: Any, name: str | None) -> Iterator[Line]:
 
 @dataclass
 class AgentLog:
-    """`rows` are by line number. `longest_wait` is the most choices that an outcome came after."""
+    """An agent's choices, as `rows` by line number.
+
+    `longest_wait` and `longest_seconds` are the longest delay of an outcome, in choices and in
+    time.
+    """
 
     rows: dict[int, Line] = field(default_factory=dict)
     spec: Spec | None = None
@@ -60,7 +64,7 @@ class AgentLog:
     def of(lines: Iterable[tuple[int, Line]]) -> AgentLog:
         log, places = AgentLog(), dict[Any, int]()
         for number, line in lines:
-            # A line of the release's log holds a choice with its whole outcome.
+            # A line without a kind is in the first log format: a choice with its whole outcome.
             kind, key = line.get(KIND, "earlier"), (line.get("agent"), line.get("id"))
             log.end = max(log.end, line.get("time", 0.0))
             if "spec" in line:
@@ -97,14 +101,14 @@ class AgentLog:
             row["is_cancelled"] = True
 
     def _is_old(self, row: Line) -> bool:
-        """Whether it has waited longer than any outcome took, in choices and in seconds."""
+        """Whether a choice has expired, or is older in choices and seconds than any delay."""
         is_long = self.end - row.get("time", 0.0) >= self.longest_seconds
         return "has_expired" in row or (is_long and self.n_choices - row["nth"] > self.longest_wait)
 
     def _settled(self) -> dict[int, Line]:
-        """The first choices, up to the last old one and then on while their outcomes are whole.
+        """The choices up to the last old one, and then up to the first with an outcome missing.
 
-        A younger one that has been heard of is no fair sample, since good news may come sooner.
+        Later choices that have an outcome are not a fair sample, since successes may arrive sooner.
         """
         for row in self.rows.values():
             if row["arm"] == NULL_ARM and not _is_closed(row):
@@ -114,7 +118,7 @@ class AgentLog:
         return dict(kept)
 
     def _check_missing_rewards(self, rows: Collection[Line]) -> None:
-        """Until a choice has expired, only the rewards so far show how long one may take."""
+        """Raise if rewards may still arrive. Before any expiry, only past delays can show that."""
         if any("has_expired" in row for row in rows) or all(map(_has_reward, rows)):
             return
         if _WAITS_SPANNED * self.longest_wait > self.n_choices or not any(map(_has_reward, rows)):
@@ -124,7 +128,7 @@ class AgentLog:
             )
 
     def table(self, default: float | None, drop_missing: bool) -> tuple[pd.DataFrame, Sampling]:
-        """A cost that never came is the default or the hold, as in the agent's own accounts."""
+        """The settled choices. As in the agent, a missing cost is the default cost or the hold."""
         import pandas as pd
 
         settled = self._settled()
@@ -151,8 +155,11 @@ class AgentLog:
 
 
 def _without_unaffordable(line: Line) -> Line:
-    """With its own greatest costs, what a request could afford depended on that request. So other
-    rows cannot stand for it, and the arms that it could not afford count as not on offer."""
+    """Mark the arms that this request could not afford as not available.
+
+    The request stated its own greatest costs, so which arms it could afford depended on its
+    context.
+    """
     barred = dict.fromkeys(line.get("unaffordable", ()), False)
     return line | {"available": line["available"] | barred}
 
@@ -166,9 +173,9 @@ def _is_closed(row: Line) -> bool:
 
 
 def _with_later_arms(rows: Collection[Line], spec: Spec) -> None:
-    """An arm that was added later was not available before, and its features were 0.
+    """Give earlier rows the arms that were added later, as unavailable and with features of 0.
 
-    One that was added after the last row counts as available and never tried.
+    An arm that was added after the last row counts as available and never tried.
     """
     known = {arm for row in rows for arm in row["available"]}
     absent = {arm: arm not in known for arm in arm_labels(spec)}

@@ -1,4 +1,7 @@
-"""What a log's ids show: rows that are there twice, and choices that are not there."""
+"""Using a log's ids to find duplicated rows and missing choices, either of which biases estimates.
+
+A *released* log is in the first format of an agent's log, with a line for each complete outcome.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +29,13 @@ def repeat_message(first: Any, second: Any, name: str) -> str:
 
 
 def refuse_repeats(frame: pd.DataFrame, not_ids: Sequence[str]) -> None:
-    """A column like `user_id` is the choices' own id only if no two different rows share one."""
+    """Raise if a row is duplicated, id and all. `user_id` is no id if different rows share it."""
     from pandas.api.types import infer_dtype
 
     names = [x for x in frame.columns if _ID.fullmatch(str(x)) and x not in not_ids]
     for name in (x for x in names if list(frame.columns).count(x) == 1):
         own = frame[~is_blank(frame[name])]
-        # Lists are slow to compare, so the other cells go first.
+        # Lists are slow to compare, so find the candidates by the other columns first.
         cells = own.loc[:, [not infer_dtype(x).startswith("mixed") for _, x in own.items()]]
         cells = cells.assign(**{name: own[name].astype(str)}).reset_index(drop=True)
         if name.casefold() != "id" and not cells.drop_duplicates()[name].is_unique:
@@ -44,7 +47,7 @@ def refuse_repeats(frame: pd.DataFrame, not_ids: Sequence[str]) -> None:
 
 
 def is_released_log(frame: pd.DataFrame) -> bool:
-    """The release wrote a line for each whole outcome. Its ids began again after a `load`."""
+    """Whether the frame has exactly the columns and types of a released log."""
     if frame.empty or sorted(map(str, frame.columns)) != sorted(_RELEASED):
         return False
     has_numbers = frame["id"].dtype.kind == "i" and frame["probability"].dtype.kind in "if"
@@ -53,7 +56,10 @@ def is_released_log(frame: pd.DataFrame) -> bool:
 
 
 def refuse_copied_log(frame: pd.DataFrame) -> None:
-    """Where ids restart, rows may repeat by chance, but not every row of a noisy log."""
+    """Raise if every row of a noisy log is duplicated.
+
+    A released log's ids restart after each `load`, so some of its rows may be equal by chance.
+    """
     is_noisy = frame.groupby("arm").reward.nunique().max() > 1
     has_copies = is_noisy and frame.id.duplicated(keep=False).all()
     if has_copies and frame.astype(str).duplicated(keep=False).all():
@@ -61,7 +67,10 @@ def refuse_copied_log(frame: pd.DataFrame) -> None:
 
 
 def missing_choices(ids: Sequence[int]) -> str:
-    """Why a released agent's log may be biased, or nothing. Refusals leave only a few long gaps."""
+    """A message if many gaps in a released log's ids show lost choices, and else "".
+
+    Refused requests also leave gaps, but few and long ones.
+    """
     steps = np.diff(np.unique(ids))
     if (steps > 1).sum() < max(_FEWEST_GAPS, _GAPS_PER_ROW * len(steps)):
         return ""

@@ -1,4 +1,4 @@
-"""A log of choices: for each, its context, arm, probability, reward and costs."""
+"""Reading a log, which has each choice's context, arm, probability, reward and costs."""
 
 from __future__ import annotations
 
@@ -34,25 +34,25 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_ARMS = 1000
-_ROUNDING = 1e-6  # by which a probability may pass 1
-COST_IF_ANY = ("cost",)  # as `costs`, where no budget depends on them
+_ROUNDING = 1e-6  # a probability may exceed 1 by this much
+COST_IF_ANY = ("cost",)  # as `costs`, it reads the column "cost" only if the log has one
 
 
 @dataclass(frozen=True, repr=False)
 class Log:
-    """What `read_log` gives.
+    """A log of n choices, as `read_log` returns it.
 
     Attributes:
-        spec: For an `Agent`. Its `arm_names` are the log's labels, sorted.
-        encoder: From one new row to its features; None for an agent's own log.
+        spec: The spec to give an `Agent`. Its `arm_names` are the log's labels, sorted.
+        encoder: The function from a new row to its features; None for an agent's own log.
         features: `[n, d]`, or `[n, A, d]` where they differ by arm.
-        arms: `[n]` indices.
-        probabilities: `[n]`.
-        outcomes: `[n, 1 + K]`, reward first.
-        available: `[n, A]`, or None if every arm always was.
-        has_costs: If not, the spec has one resource, whose costs are all 0.
-        others: The columns but those of the arm, its probability and its outcomes.
-        sampling: What an agent's log says of how its rows came to be; None for other logs.
+        arms: `[n]`, the indices of the chosen arms.
+        probabilities: `[n]`, the probabilities with which they were chosen.
+        outcomes: `[n, 1 + K]`, the reward and then the costs.
+        available: `[n, A]`, or None if every arm was always available.
+        has_costs: If False, the spec has one resource, whose costs are all 0.
+        others: The log's columns, except the arm, its probability and its outcomes.
+        sampling: How an agent's rows were sampled; None for other logs.
     """
 
     spec: Spec
@@ -67,10 +67,10 @@ class Log:
     sampling: Sampling | None
 
     def as_on_offer(self) -> Log:
-        """For a policy among the arms that an agent has now.
+        """The log for judging a policy on the arms that the agent offered at the end.
 
-        The rows from before its last `add_arm` go. An arm that it retired is in no row, and so is
-        one that it never tried, and did not offer in the last tenth of the rows.
+        Rows before the last `add_arm` are dropped. An arm becomes unavailable in every row if it
+        was retired, or if it was never tried and was not offered in the last tenth of the rows.
         """
         if not self.sampling:
             return self
@@ -92,14 +92,14 @@ class Log:
 
 
 def _columns_of(spec: Spec) -> tuple[list[str], list[str], list[str], str]:
-    """The arms, and the columns of costs, features and available arms."""
+    """The arms of an agent's log, and its columns of costs, features and available arms."""
     arms, resources = arm_labels(spec), cost_keys(spec)
     costs = ["cost"] if len(resources) == 1 else [f"cost.{name}" for name in resources]
     return arms, costs, ["features" if spec.shared_context else "features.{arm}"], "available.{arm}"
 
 
 def _arms(column: pd.Series, given: Any) -> tuple[list[str], np.ndarray]:
-    """Their names and each row's index. Labels that are all numbers sort as numbers."""
+    """The arms' names and each row's arm index. Labels that are all numbers sort as numbers."""
     import pandas as pd
 
     read = conversion.arm_names if given is None else conversion.labels
@@ -141,7 +141,7 @@ def _available(
 
 
 def _opened(log: Any, encoding: str | None, name: str | None) -> AgentLog | pd.DataFrame | None:
-    """What is read whole: an agent's events, or other records. A CSV file is read by column."""
+    """Read an agent's events or JSON records whole. Return None for a CSV or Parquet file."""
     import pandas as pd
 
     if isinstance(log, pd.DataFrame):
@@ -243,7 +243,7 @@ def read_log(
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Log:
-    """A log with a row for each choice, for `evaluate` and for an `Agent`'s spec and past.
+    """Read a log with a row for each choice, for `evaluate` or for an `Agent`'s `spec` and `past`.
 
     Args:
         log: A data frame, or a file of CSV, JSON Lines or Parquet; or an agent's store or log.
@@ -251,18 +251,19 @@ def read_log(
         probability: The column of the probabilities with which they were chosen.
         reward: The column of rewards.
         costs: A column for each resource, or None for a log without costs.
-        features: As in `envs.from_frame`, like `categories`, `components` and `per_arm`. A name
-            may hold `{arm}`.
+        features: As in `envs.from_frame`. So are `categories`, `components` and `per_arm`. A name
+            may contain `{arm}`.
         available: Columns of True and False, by a name like `available.{arm}`.
         arms: All the arms in their order, if the log may lack some.
-        spec: That of the `Agent` that wrote the log. It gives the columns, the arms and the ranges,
-            and features are then taken as they are. A store, or a log with its start, holds it.
-        name: That of the agent, in a store that has several.
-        default_reward: For choices that have no reward; in an agent's log, by default its own.
-        drop_missing: Leave those out instead, which is right only if chance picked them.
-        null_arm: Let policies pass, even if the log never did.
-        reward_range: As in `envs.table`, like `cost_range`. By default they hold the log's values.
-        separator: For a CSV file, like `decimal` and `encoding`, as in `cbwk run`.
+        spec: The spec of the `Agent` that wrote the log. A store, or a log with its start, has it.
+            It gives the columns, the arms and the ranges, and features are then not encoded.
+        name: The agent's name, in a store that has several agents.
+        default_reward: The reward of choices that have none. An agent's log has its own default.
+        drop_missing: Drop such choices instead. That is unbiased only if rewards are missing at
+            random.
+        null_arm: Let policies play the null arm, even if the log never did.
+        reward_range: As in `envs.table`. So is `cost_range`. By default both span the log's values.
+        separator: For a CSV file, as in `cbwk run`. So are `decimal` and `encoding`.
     """
     kinds, resources = listed(categories), listed(costs)
     seen = list(dict.fromkeys(listed(features) + kinds))

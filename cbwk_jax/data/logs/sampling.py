@@ -1,7 +1,8 @@
-"""How an agent's rows came to be in its log, beyond the probabilities of its choices.
+"""Correcting the weights of an agent's log for the times when the agent could not try every arm.
 
-What an agent can pay for, and how much it explores, depend on its budget and not on the request.
-So the rows in which it could try an arm are a fair sample of all rows, and may stand for them.
+Which arms an agent can afford, and how much it explores, depend on its budget and not on the
+request. So the rows in which it could try an arm are a fair sample of all rows, and are weighted
+up.
 """
 
 from __future__ import annotations
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Line = dict[str, Any]
-_SMALLEST_GROUP = 100  # rows with the same available arms
+_SMALLEST_GROUP = 100  # smaller groups of rows with the same available arms are pooled
 
 
 def exposures(opportunity: np.ndarray, available: np.ndarray, arms: np.ndarray) -> np.ndarray:
-    """h/h̄ for each row's arm, where h `[n, A]` is how far the agent could try each.
+    """The factor h/h̄ for each row's arm, where h `[n, A]` is the `opportunity` to try each arm.
 
-    h also depends on which arms were available, so h̄ is its mean among rows alike in that.
+    h also depends on which arms were available, so h̄ is its mean over rows with the same ones.
     """
     keys = np.packbits(available, axis=1)
     _, groups, sizes = np.unique(keys.view(f"V{keys.shape[1]}"), False, True, True)
@@ -39,7 +40,7 @@ def exposures(opportunity: np.ndarray, available: np.ndarray, arms: np.ndarray) 
 
 
 def _opportunities(rows: Sequence[Line], names: list[str], available: np.ndarray) -> np.ndarray:
-    """The share with which each arm was explored; if it never was, whether it could be paid for."""
+    """Each arm's share of exploration in each row; if always 0, whether the arm was affordable."""
     explored, payable = np.zeros(available.shape), available.copy()
     places = {name: i for i, name in enumerate(names)}
     for i, row in enumerate(rows):
@@ -51,7 +52,11 @@ def _opportunities(rows: Sequence[Line], names: list[str], available: np.ndarray
 
 
 def _explored_every_arm(probabilities: np.ndarray, n_available: np.ndarray) -> np.ndarray:
-    """The release logged ε/k or 1 − ε + ε/k, which shows the number k of arms it could pay for."""
+    """Whether the agent could afford every arm, for each row of a released log.
+
+    Such a log has probabilities ε/k or 1 − ε + ε/k, which reveal the number k of affordable arms.
+    If some probability has neither form, every row counts.
+    """
     explore, most = (probabilities * n_available).min(), np.maximum(n_available, 1)
 
     def fits(k: Any) -> np.ndarray:
@@ -63,7 +68,7 @@ def _explored_every_arm(probabilities: np.ndarray, n_available: np.ndarray) -> n
 
 
 def _masks(available: Sequence[Mapping[str, bool]], arms: Sequence[str]) -> tuple[Any, ...]:
-    """The arms' names, `[n, A]` of whether each was available, and the chosen ones' indices."""
+    """The arms' names, their availability `[n, A]`, and the indices of the chosen arms."""
     names = list(dict.fromkeys(name for own in available for name in own))
     masks = np.array([[own.get(name, False) for name in names] for own in available], bool)
     places = {name: i for i, name in enumerate(names)}
@@ -72,12 +77,12 @@ def _masks(available: Sequence[Mapping[str, bool]], arms: Sequence[str]) -> tupl
 
 @dataclass(frozen=True)
 class Sampling:
-    """What an agent's log adds.
+    """What an agent's log says about how its rows were sampled.
 
     Attributes:
         exposures: `[n]`, the factor on each row's weight 1/p.
         first: The first row after the last arm was added. The rows before it get no weight.
-        fault: Why the log is no fair sample, or nothing.
+        fault: Why the log is not a fair sample, or "".
         retired: The arms that the agent had retired by the end.
     """
 
@@ -93,7 +98,7 @@ class Sampling:
         trusts_gaps: bool,
         retired: Sequence[str],
     ) -> Sampling:
-        """The rows that are `kept` also stand for their arm's `choices` that were cancelled."""
+        """Each arm's `kept` rows are also weighted up to make up for its cancelled `choices`."""
         n_arms = [len(row["available"]) for row in kept.values()]
         start = list(kept)[first] if (first := n_arms.index(n_arms[-1])) else 0
         rows = {
@@ -102,7 +107,7 @@ class Sampling:
         lines, is_kept = list(rows.values()), np.array([number in kept for number in rows])
         names, masks, arms = _masks([x["available"] for x in lines], [x["arm"] for x in lines])
         found, is_usual = np.ones(len(lines)), np.array(["greatest_cost" not in x for x in lines])
-        if is_usual.any():  # a request with its own greatest costs stands only for itself
+        if is_usual.any():  # a request that stated its own greatest costs keeps the factor 1
             usual = _opportunities(lines, names, masks), masks, arms
             found[is_usual] = exposures(*(x[is_usual] for x in usual))
         weights = found / np.array([row["probability"] for row in lines], float).clip(1e-300)

@@ -1,4 +1,4 @@
-"""Learning-to-rank files as arrays of queries and their first documents."""
+"""Reading a learning-to-rank file into arrays of each query's first documents, and caching them."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ _MOST_THREADS = 4
 
 @dataclass(frozen=True)
 class RankingData:
-    """`features` `[Q, A, d]`, unscaled, `labels` `[Q, A]` and `query_ids` `[Q]`.
+    """Q queries with A documents each: unscaled `features` `[Q, A, d]`, and `labels` `[Q, A]`.
 
-    `n_dropped` queries had too few documents.
+    `query_ids` is `[Q]`. `n_dropped` counts the queries that were dropped for having too few
+    documents.
     """
 
     features: np.ndarray
@@ -44,7 +45,7 @@ class RankingData:
 
 @dataclass
 class _Gatherer:
-    """Keeps each query's first rows sparse, so that no table is made before it is known to fit."""
+    """Collects each query's first rows sparsely, so that the table's size can be checked first."""
 
     n_arms: int
     queries: dict[int, int] = field(default_factory=dict)
@@ -119,7 +120,7 @@ class _Gatherer:
 
 
 def _parsed(path: Path, with_query_ids: bool, progress: bool) -> Iterator[Rows]:
-    """Pieces in order, with a few being parsed ahead."""
+    """Yield the parsed pieces in order, while threads parse the next few."""
     from cbwk_jax.data.ranking.svmlight import parse  # Arrow is slow to import
 
     ahead: collections.deque[Future[Rows]] = collections.deque()
@@ -152,7 +153,7 @@ def _gather(path: Path, side: Path | None, n_arms: int, progress: bool) -> _Gath
 def _cached(
     files: Sequence[Path], options: Any, folder: Path | None, parse: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """`parse()`, or what it gave before for the same bytes and options."""
+    """The result of `parse()`, cached under a hash of the files' bytes and the options."""
 
     def stamps() -> list[tuple[int, int]]:
         return [(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]

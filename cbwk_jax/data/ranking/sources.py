@@ -1,4 +1,4 @@
-"""The text of a ranking file, plain, gzipped or in Microsoft's zip, in pieces."""
+"""Reading a plain, gzipped or zipped ranking file in pieces; the pieces' types and their limits."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Rows:
-    """`indices` and `values` run over all entries; `lengths` says how many each row has."""
+    """A parsed piece. `indices` and `values` list all entries, and `lengths` counts each row's."""
 
     name: str
     lines: np.ndarray
@@ -60,7 +60,7 @@ def _zip_members(archive: zipfile.ZipFile, path: Path) -> list[str]:
 
 
 def _split(name: str, stream: Any) -> Iterator[Piece]:
-    # Undecodable bytes are harmless in a comment, and refused by line anywhere else.
+    # Undecodable bytes are harmless in a comment, and elsewhere the parser names their line.
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text:
         line = 1
         while piece := text.read(PIECE_LENGTH):

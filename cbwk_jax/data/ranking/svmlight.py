@@ -1,4 +1,4 @@
-"""Rows of `label qid:ID index:value ... # comment`, a piece of text at a time, parsed by Arrow."""
+"""Parsing rows of `label qid:ID index:value ... # comment` with Arrow, one piece at a time."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FORM = "rows are UTF-8 text like '2 qid:7 1:0.5 2:3'"
 
 @dataclass(frozen=True)
 class _Words:
-    """Strings that know which line each came from, so that a refusal can say."""
+    """Strings with the line number of each, for error messages."""
 
     name: str
     text: Any

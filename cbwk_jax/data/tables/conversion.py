@@ -1,4 +1,4 @@
-"""The cells of a data frame's column as numbers, or a message with the column and the row."""
+"""Converting a column's cells to numbers, dates or labels. Errors name the column and the row."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MONTH = (
 _WEEKDAY = "(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?"
 _YEAR_LAST = rf"(?:{_WEEKDAY}\W+)?(\d{{1,2}})[-/.](\d{{1,2}})[-/.](?:\d\d){{1,2}}{_TIME}"
 _DAY_AND_MONTH = r"^(\D*)(\d{1,2})([-/.])(\d{1,2})([-/.]\d\d)"
-# These only tell dates from categories. pandas reads them.
+# These patterns only distinguish dates from categories. pandas does the parsing.
 _DATES = (
     rf"(?:{_WEEKDAY}\W+)?\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}",
     r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])",
@@ -44,7 +44,7 @@ def refuse(column: pd.Series, bad: Any, fault: str) -> None:
 
 
 def flattened(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
-    """With columns like `arms.small.reward` for the fields of wanted cells that are dicts."""
+    """The frame, plus columns like `arms.small.reward` for the fields of cells that are dicts."""
     import pandas as pd
 
     parts, missing = [frame], [name for name in wanted if name not in frame.columns]
@@ -56,7 +56,7 @@ def flattened(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
 
 
 def holding(what: str, frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
-    """The frame `flattened`, if it then has each of these columns once."""
+    """The `flattened` frame, after checking that it has each wanted column exactly once."""
     frame, asked = flattened(frame, wanted), {spelling(name): name for name in wanted}
     if not set(wanted) <= set(frame.columns):
         frame = frame.rename(columns=lambda name: asked.get(spelling(name), name))
@@ -67,19 +67,19 @@ def holding(what: str, frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFra
 
 
 def spelling(name: Any) -> str:
-    """The same for names that only a program has respelled: accents composed, and 1.0 as 1."""
+    """A canonical form that undoes what programs change: accents are composed, and 1.0 is 1."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", str(name)))
 
 
 def labels(column: pd.Series) -> pd.Series:
-    """The cells as names. One that is spelled in two such ways gets one of them."""
+    """The cells as text. Cells that have the same `spelling` get the same text."""
     texts, found = filled(column).astype(str), dict[str, str]()
     names = sorted(texts.unique(), key=len)
     return texts.map({name: found.setdefault(spelling(name), name) for name in names})
 
 
 def arm_names(column: pd.Series) -> pd.Series:
-    """Its `labels`. 1.1 and 1.10 could be one price or two versions, so they are refused."""
+    """The column's `labels`. Having 1.1 and 1.10 is an error: they may be one arm or two."""
     names = labels(column)
     twins = {re.sub(r"^(-?\d+\.\d+?)0+$", r"\1", name): name for name in names.unique()}
     fault = "{} is also written with other zeros; if those are two arms, rename one"
@@ -97,7 +97,7 @@ def filled(column: pd.Series, advice: str = "") -> pd.Series:
 
 
 def is_mostly(column: pd.Series, pattern: str) -> bool:
-    """Whether over half of its different texts have this form."""
+    """Whether over half of the column's distinct texts match the pattern."""
     form, texts = re.compile(pattern, re.DOTALL | re.IGNORECASE), column.dropna().astype(str)
     matches = [bool(form.fullmatch(text.strip())) for text in texts.unique()]
     return 2 * sum(matches) > len(matches)
@@ -112,7 +112,7 @@ def finite(column: pd.Series, advice: str = "") -> np.ndarray:
 
 
 def in_seconds(column: pd.Series) -> pd.Series | None:
-    """Durations, however they are stored; or None for anything else."""
+    """The column in seconds if it holds durations, as values or as text; otherwise None."""
     import pandas as pd
 
     is_held = pd.api.types.infer_dtype(column) == "timedelta" or column.dtype.kind == "m"
@@ -124,7 +124,7 @@ def in_seconds(column: pd.Series) -> pd.Series | None:
 
 
 def outcomes(column: pd.Series) -> np.ndarray:
-    """Numbers, True and False as 1 and 0, or durations in seconds."""
+    """The column as numbers. True and False become 1 and 0, and durations become seconds."""
     if (seconds := in_seconds(column)) is not None:
         return finite(seconds)
     if column.dtype.kind == "M":
@@ -136,7 +136,7 @@ def outcomes(column: pd.Series) -> np.ndarray:
 
 
 def typed(frame: pd.DataFrame) -> pd.DataFrame:
-    """A CSV file's columns of numbers, or of True and False, as those. Other frames have types."""
+    """Convert a CSV file's text columns to numbers or booleans. Other frames are unchanged."""
     import pandas as pd
 
     def own(column: pd.Series) -> pd.Series:
@@ -146,7 +146,7 @@ def typed(frame: pd.DataFrame) -> pd.DataFrame:
         for values in (truths, pd.to_numeric(texts, errors="coerce")):
             if values.count() == cells.count():
                 return values
-            if values.count() >= _NEARLY_ALL * cells.count():  # a stray word stays one
+            if values.count() >= _NEARLY_ALL * cells.count():  # a stray word stays text
                 return values.astype(object).fillna(cells.astype(object))
         return cells
 
@@ -156,7 +156,7 @@ def typed(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def is_day_first(column: pd.Series) -> bool | None:
-    """Of its dates that end with the year; None if it has none."""
+    """Whether dates like 25/03/2026 have the day first; None if the column has no such dates."""
     texts = column.astype(str).str.strip()
     parts = texts.str.extract(f"^{_YEAR_LAST}$", re.IGNORECASE).astype(float)
     day_first, month_first = ((parts[i] > 12).any() for i in range(2))
@@ -167,7 +167,7 @@ def is_day_first(column: pd.Series) -> bool | None:
 
 
 def as_dates(column: pd.Series, day_first: bool | None = None) -> pd.Series | None:
-    """Dates that are text or objects; or None for anything else."""
+    """The column as dates if it holds them, as text or as objects; otherwise None."""
     import pandas as pd
 
     if not is_mostly(column, "|".join(_DATES)):
@@ -188,7 +188,7 @@ def _is_list(cell: Any) -> bool:
 
 
 def vector(cell: Any) -> np.ndarray:
-    """Empty if the cell is not a list of numbers."""
+    """The cell as an array, which is empty if the cell is not a list of numbers."""
     if isinstance(cell, str) and re.fullmatch(_VECTOR, cell.strip(), re.DOTALL):
         inside = re.sub(r"np\.\w+\((.*?)\)", r"\1", cell.strip()[1:-1])
         cell = inside.split(";" if ";" in inside else "," if "," in inside else None)
@@ -199,7 +199,7 @@ def vector(cell: Any) -> np.ndarray:
 
 
 def as_vectors(column: pd.Series) -> np.ndarray | None:
-    """`[rows, length]` from lists of numbers, or from their text; or None for anything else."""
+    """`[rows, length]` if the column holds lists of numbers, or their text; otherwise None."""
     some = column.dropna().head(99)
     if not (any(_is_list(x) and len(vector(x)) for x in some) or is_mostly(some, _VECTOR)):
         return None

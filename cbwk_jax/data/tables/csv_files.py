@@ -1,4 +1,4 @@
-"""CSV as people save it: any separator, a title above the header, and decimal commas."""
+"""Reading CSV files with any separator, a title above the header, or decimal commas."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 
 
 class _Start(NamedTuple):
-    """How many rows and lines come before the header."""
+    """The separator, and the numbers of rows and of lines before the header."""
 
     separator: str
     row: int
@@ -31,7 +31,7 @@ class _Start(NamedTuple):
 
 
 def _header(path: Path, lines: list[str], wanted: Sequence[str], separators: str) -> _Start:
-    """The row and separator under which most wanted names appear."""
+    """Find the header: the row and the separator that yield the most wanted names."""
     keys, candidates = set(map(key, wanted)), []
     for separator in separators:
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
@@ -45,9 +45,9 @@ def _header(path: Path, lines: list[str], wanted: Sequence[str], separators: str
 
 
 def _are_whole_rows(lines: list[str], separator: str, width: int) -> bool:
-    """Two stray quotes can make one valid cell of all the rows between them.
+    """Whether the lines of one quoted cell look like rows that two stray quotes have joined.
 
-    Such lines have the header's width, and have numbers in the columns where the first line does.
+    Such lines have the header's width, and have numbers in the same columns as the first line.
     """
     first, *others = rows = [text.split(separator) for text in lines if text.strip()]
 
@@ -67,7 +67,7 @@ def _are_whole_rows(lines: list[str], separator: str, width: int) -> bool:
 
 
 def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, int, Sequence[str]]]:
-    """From the header on, those that are not blank: each one's number, first line and cells."""
+    """Yield the number, first line and cells of each row from the header on, skipping blanks."""
     separator, line, width = start.separator, start.line, 0
     reader = csv.reader(lines[line:], delimiter=separator, skipinitialspace=True, strict=True)
     advice = "A cell that starts with a quote must end with one, and double any inside it"
@@ -77,14 +77,14 @@ def _rows(path: Path, lines: list[str], start: _Start) -> Iterator[tuple[int, in
             if end > line + 1 and _are_whole_rows(lines[line:end], separator, width):
                 raise csv.Error(f"it runs to line {end}, over lines that look like whole rows")
             if "".join(row).strip():
-                yield number, line + 1, tuple(row)  # the garbage collector then passes it by
+                yield number, line + 1, tuple(row)  # the garbage collector skips tuples of text
             line = end
     except csv.Error as error:
         raise ValueError(f"{path}, line {line + 1} has a stray quote ({error}). {advice}") from None
 
 
 def _decimal_mark(path: Path, cells: pd.Series, separator: str) -> str:
-    """Refuse to guess where every marked number, like 1,234, could be a thousand or a fraction."""
+    """The file's decimal mark. Raise if it is ambiguous, as when all numbers look like 1,234."""
     marked = cells[cells.str.fullmatch(r"[+-]?\d*[.,]\d+(?:[eE][+-]?\d+)?")]
     telling = marked[~marked.str.fullmatch(_GROUPED)]
     if len(telling):
@@ -101,7 +101,7 @@ def _decimal_mark(path: Path, cells: pd.Series, separator: str) -> str:
 def with_decimal_points(
     path: Path, numbers: pd.DataFrame, separator: str, decimal: str | None
 ) -> tuple[pd.DataFrame, str]:
-    """The numbers, and the mark that they had."""
+    """The cells with points as their decimal mark, and the mark that the file used."""
     cells = numbers.stack()
     decimal = decimal or _decimal_mark(path, cells, separator)
     other = "," if decimal == "." else "."

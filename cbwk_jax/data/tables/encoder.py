@@ -1,4 +1,4 @@
-"""What `from_frame` fitted to a table's columns, applied to one new row."""
+"""Applying a fitted encoding to one new row, and arranging encoded columns as arms' features."""
 
 from __future__ import annotations
 
@@ -28,14 +28,15 @@ def into_blocks(rows: np.ndarray, n_arms: int) -> np.ndarray:
 
 
 def block_scaling(features: Any, a: int) -> Scaling:
+    """The `Scaling` of features in which each of `a` arms has a block of its own."""
     blocks = np.asarray(features).reshape(len(features), a, a, -1)[:, range(a), range(a)]
     return Scaling.of(blocks, in_blocks=True)
 
 
 def arranged(columns: np.ndarray, form: str, norm: float | None = None) -> tuple[np.ndarray, float]:
-    """Encoded columns `[X, A, d]` in their `form`, over a `norm` that is by default the largest.
+    """Features in the given `form` from encoded columns `[X, A, d]`, and the `norm` dividing them.
 
-    For that, an outlier counts as the centre of its column.
+    The default norm is that of the longest row, with outliers counted as their column's centre.
     """
     x, a = columns.shape[:2]
     marks = np.tile(np.eye(a), (x, 1, 1)) if form == "indicators" else np.ones((x, a, 1))
@@ -56,7 +57,7 @@ def _as_number(text: Any) -> float | None:
 
 @dataclass(frozen=True)
 class Coding:
-    """One column's: an indicator for each of its `levels`, or (x − centre) · gain.
+    """How one column is encoded: an indicator for each of its `levels`, or (x − centre) · gain.
 
     x is a number, a date or duration in its `unit`, or (vector − origin) @ axes. `day_first` is
     None unless the column had dates like 25/03/2026.
@@ -73,7 +74,7 @@ class Coding:
 
     @functools.cached_property
     def _places(self) -> dict[Any, int]:
-        """A row may have 3.0 for the category 3, and True for `true`."""
+        """Each level's index, by text and by value, so that 3.0 finds "3" and True finds "true"."""
         numbers = {_as_number(level): i for i, level in enumerate(self.levels)}
         numbers.pop(None, None)
         return numbers | {conversion.spelling(level): i for i, level in enumerate(self.levels)}
@@ -112,7 +113,7 @@ class Coding:
 
 
 def _cell(row: Any, name: str) -> Any:
-    """A name like `usage.usd` reaches into dicts. As in a file, case need not match."""
+    """The row's cell of this name, ignoring case. A name like `usage.usd` reaches into dicts."""
     if name in row:
         return row[name]
     for key in (key for key in row.keys() if str(name).startswith(f"{key}.")):  # noqa: SIM118
@@ -132,7 +133,10 @@ def _with_a_point(name: str, text: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Encoder:
-    """The `form` is `"shared"`, `"blocks"` or `"indicators"`. `decimal` is the file's mark."""
+    """A function from one row to its features, encoded as the table's were.
+
+    `form` is `"shared"`, `"blocks"` or `"indicators"`, and `decimal` is the file's decimal mark.
+    """
 
     arms: list[str]
     codings: dict[str, Coding]

@@ -1,4 +1,4 @@
-"""A frame's columns as the features of each context and arm."""
+"""Encoding a frame's columns as the features of each context and arm."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MAX_ENCODED_FEATURES = 4096
 
 
 class _Placed(NamedTuple):
-    """A feature, its place for each context and arm, and its rows' labels."""
+    """A feature, the index of its cell for each context and arm, and the cells' row labels."""
 
     feature: Feature
     cells: np.ndarray
@@ -29,7 +29,7 @@ class _Placed(NamedTuple):
 def _where_needed(
     column: pd.Series, cells: np.ndarray, available: np.ndarray
 ) -> tuple[pd.Series, np.ndarray]:
-    """Without the blanks of arms that are not available, for which another arm's cell stands."""
+    """Replace the blank cells of unavailable arms with another arm's cell."""
     if available.all() or not (spare := conversion.is_blank(column)[cells] & ~available).any():
         return column, cells
     others = np.where(spare, -1, cells).max(axis=1, keepdims=True)
@@ -61,7 +61,7 @@ def _read_features(
 
 
 def _varying(features: dict[str, _Placed]) -> str:
-    """Where a feature first differs between the arms of a context, in words, if anywhere."""
+    """Describe where a feature first differs between the arms of a context, or return ""."""
     for name, (feature, cells, labels) in features.items():
         for own in cells.T[1:]:
             for x in np.flatnonzero((feature.values[own] != feature.values[cells[:, 0]]).any(1)):
@@ -79,7 +79,7 @@ def _is_too_large(n_rows: int, width: int) -> bool:
 def _is_shared(
     features: dict[str, _Placed], shape: tuple[int, ...], per_arm: bool, asked: bool | str | None
 ) -> bool:
-    """Whether the arms get one vector for each context. It refuses a table past the limits."""
+    """Whether all arms share one vector in each context. Raise if the table would be too large."""
     widths = {name: placed.feature.width for name, placed in features.items()}
     d, (x, a) = sum(widths.values()), shape
     size = x * a, a * (1 + d) if per_arm else a + d
@@ -108,7 +108,7 @@ def encode(
     per_arm: bool,
     shared_context: bool | str | None,
 ) -> tuple[np.ndarray, Encoder]:
-    """The features, `[X, d]` or `[X, A, d]`, and what gives those of one more context."""
+    """The features, `[X, d]` or `[X, A, d]`, and the `Encoder` for new contexts."""
     found = _read_features(layout, names, categories, components, available)
     is_shared = _is_shared(found, layout.rows.shape, per_arm, shared_context)
     x, a = len(layout.rows), 1 if is_shared else len(layout.arms)

@@ -1,4 +1,4 @@
-"""A data frame's column as features: numbers, times, vectors or categories."""
+"""Reading one column as a feature: numbers, times, vectors or categories."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from cbwk_jax.data.tables.encoder import Coding
 if TYPE_CHECKING:
     import pandas as pd
 
-# Such as 1,5 or $20 or 30 %: a number to a person, which must not pass for a category.
+# Such as 1,5 or $20 or 30 %: a person reads it as a number, so it must not become a category.
 _NEARLY_A_NUMBER = r"[\s$€£¥%(+−-]*[.,]?\d[\d\s.,'’]*(?:[eE][+-]?\d+)?[\s$€£¥%)]*"
 _NUMBER = r"[+−-]?[.,]?\d[\d.,]*(?:e[+-]?\d+)?"
-# Such as 12 ms or USD 3, but not 2nd. Among other text these are names, as 4o is.
+# Such as 12 ms or USD 3, but not 2nd. A few of these among other text are names, like 4o.
 _WITH_A_UNIT = (
     rf"[$€£¥~]?{_NUMBER}\s*(?!(?:st|nd|rd|th)$)[a-zµμ°/²³]{{1,12}}\.?|(?:usd|eur|gbp)\s*{_NUMBER}"
 )
 _BARE_LIST = rf"{_NUMBER}(?:[\s;|]+{_NUMBER})+"
 _ADVICE = "; if the column holds categories, list it under categories"
-_ROUNDINGS = {4: 5e-7, 8: 1e-13}  # of a number's size, by the bytes that it is stored in
+_ROUNDINGS = {4: 5e-7, 8: 1e-13}  # relative rounding errors, by the bytes of the float type
 _MANY_CATEGORIES = 10
 
 
@@ -40,9 +40,9 @@ class Feature:
         return len(self.coding.levels) or self.values.shape[1]
 
     def encoded(self, cells: np.ndarray) -> tuple[np.ndarray, Coding]:
-        """For these cells: an indicator for each category, or each number centred into [-1, 1].
+        """Encode these cells: an indicator for each category, or numbers scaled into [-1, 1].
 
-        Outliers set neither the centre nor the scale, and so land outside.
+        Outliers affect neither the centre nor the scale, and so fall outside that range.
         """
         if self.coding.levels:
             return self.values[cells] == np.arange(self.width), self.coding
@@ -57,7 +57,7 @@ class Feature:
         return (centred.T / reach)[order.reshape(cells.shape)], coding
 
     def leading(self, n: int) -> Feature:
-        """The first principal components. Those that are only rounding are 0."""
+        """The first n principal components. A component that is only rounding error is 0."""
         if n >= self.width:
             return self
         lengths = np.linalg.norm(self.values - np.median(self.values, axis=0), axis=1)[:, None]
@@ -67,19 +67,21 @@ class Feature:
         triangle = np.linalg.qr(centred[inside], mode="r")
         _, sizes, axes = np.linalg.svd(triangle, full_matrices=False)
         axes = axes[:n] * (sizes[:n] > 1e-6 * sizes[0])[:, None]
-        signs = np.sign(axes[range(len(axes)), np.abs(axes).argmax(axis=1)])  # LAPACK's are its own
+        signs = np.sign(
+            axes[range(len(axes)), np.abs(axes).argmax(axis=1)]
+        )  # LAPACK's are arbitrary
         axes = axes.T * signs
         return Feature(centred @ axes, replace(self.coding, origin=origin, axes=axes))
 
 
 def _without_rounding(values: np.ndarray, n_bytes: int) -> np.ndarray:
-    """A column like 0.3 and 0.1 + 0.2 is constant. Whole numbers are never rounding."""
+    """Make a column constant if it varies only by rounding, unless it holds whole numbers."""
     is_flat = np.ptp(values, axis=0) <= _ROUNDINGS.get(n_bytes, 1e-13) * np.abs(values).max(axis=0)
     return np.where(is_flat & (values % 1 != 0).any(axis=0), values[0], values)
 
 
 def warn_of_similar_names(column: pd.Series, what: str) -> None:
-    """`Code` and `code.` may be one category typed twice, or two; only the user knows."""
+    """Warn of names like `Code` and `code.`, since only the user knows if they are the same."""
     names = conversion.labels(column).drop_duplicates()
     plain = names.str.normalize("NFKC").str.casefold().str.strip(" .")
     if plain.duplicated().any():
@@ -107,7 +109,7 @@ def _numbers(column: pd.Series, kind: str = "number") -> Feature:
 
 
 def read_feature(column: pd.Series, n_contexts: int) -> Feature:
-    """Text is categories only if it is nothing else."""
+    """Infer the column's kind. Text is read as categories only if no other kind fits."""
     if column.dtype.name == "category":
         return categories(column)
     if column.dtype.kind in "biufmM":

@@ -1,4 +1,4 @@
-"""Finding the columns that were asked for, among those of a file."""
+"""Finding the requested columns in a file's header."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class ColumnError(ValueError):
-    """Its arguments are the cause, and the advice of `cbwk run`."""
+    """A column is missing or ambiguous. The arguments are the cause and advice for `cbwk run`."""
 
     def __str__(self) -> str:
         return "; ".join(self.args)
@@ -26,9 +26,9 @@ def positions(
     optional: Sequence[str],
     keep_others: bool,
 ) -> dict[str, int]:
-    """Where each wanted column is: by its exact name, or else ignoring case and outer spaces.
+    """Each wanted column's position: by its exact name, or else ignoring case and outer spaces.
 
-    The others follow, if they are kept and have a name of their own.
+    With `keep_others`, the other columns follow, except those whose names are blank or repeated.
     """
     places = {}
     for name in wanted:

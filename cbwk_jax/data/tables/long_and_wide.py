@@ -1,4 +1,4 @@
-"""Where a data frame keeps each context and arm: in a row of their own, or in a column per arm."""
+"""A table's layout: long, with a row for each context and arm, or wide, with columns by arm."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _OR_UNAVAILABLE = '. If the arm is not available there, pass blanks="unavailable
 
 
 def _outcomes(column: pd.Series, allows_blanks: bool) -> np.ndarray:
-    """The outcomes, with NaN for blanks."""
+    """The column as outcomes. Blank cells become NaN if they are allowed."""
     if not allows_blanks:
         return conversion.outcomes(conversion.filled(column, _OR_UNAVAILABLE))
     values, is_given = np.full(len(column), np.nan), ~conversion.is_blank(column)
@@ -37,7 +37,7 @@ def listed(given: Any) -> list[Any]:
 
 
 def usual_outcomes(is_wide: bool) -> tuple[str, str]:
-    """The columns of reward and of cost, where they are not named."""
+    """The default names of the columns of reward and cost."""
     return (ARM, f"{ARM}|cost") if is_wide else ("reward", "cost")
 
 
@@ -46,14 +46,14 @@ def _is_pattern(name: Any) -> bool:
 
 
 def spelled_out(names: Sequence[Any], arms: Sequence[str]) -> list[str]:
-    """The columns that these names stand for. A price list stands for none."""
+    """The column names, with `{arm}` expanded for each arm. Price lists are left out."""
     columns = (name for name in names if not isinstance(name, Mapping))
     each = ([n.replace(ARM, a) for a in arms] if arms and _is_pattern(n) else [n] for n in columns)
     return list(dict.fromkeys(column for found in each for column in found))
 
 
 def resource_names(costs: Sequence[str | Prices]) -> list[str]:
-    """`{arm}|usd` and `arms.{arm}.usd` are both `usd`, unless two would then be alike."""
+    """Short names: `{arm}|usd` and `arms.{arm}.usd` give `usd`, unless two would then be equal."""
 
     def short(cost: str) -> str:
         before, _, after = (part.strip(" |._-/:") for part in cost.partition(ARM))
@@ -70,7 +70,7 @@ def resource_names(costs: Sequence[str | Prices]) -> list[str]:
 class Layout:
     """`rows` `[X, A]` gives the frame's row for each context and arm.
 
-    Where a pair `is_absent`, that is another row of its context.
+    Where a pair `is_absent`, `rows` points to another row of the same context.
     """
 
     frame: pd.DataFrame
@@ -80,7 +80,7 @@ class Layout:
     is_absent: np.ndarray | bool = False
 
     def cells(self, name: str) -> tuple[pd.Series, np.ndarray]:
-        """A column, or each arm's in turn, and the place in it of each context and arm."""
+        """The column, or all arms' columns joined, and each context and arm's index into it."""
         import pandas as pd
 
         if not (self.is_wide and _is_pattern(name)):
@@ -90,7 +90,7 @@ class Layout:
         return pd.concat(columns).rename(name), places
 
     def outcomes(self, source: str | Prices, allows_blanks: bool) -> np.ndarray:
-        """`[X, A]`, with NaN for blanks."""
+        """The outcomes `[X, A]` from a column or a price list, with NaN for blank cells."""
         if isinstance(source, Mapping):
             given = {conversion.spelling(arm): price for arm, price in source.items()}
             prices = {a: given[key] for a in self.arms if (key := conversion.spelling(a)) in given}
@@ -106,7 +106,7 @@ class Layout:
 
 
 def _context_codes(frame: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
-    """Numbered in order of first appearance."""
+    """Each row's context, numbered in order of first appearance."""
     import pandas as pd
 
     codes = np.zeros(len(frame), np.int64)
@@ -129,7 +129,7 @@ def _refuse_repeats(
 
 
 def refuse_summary_row(layout: Layout, columns: np.ndarray) -> None:
-    """A spreadsheet's last row may total or average the others, whatever it is labelled."""
+    """Raise if the last row is the total or the mean of the others, as in many spreadsheets."""
     rows, last = np.ma.masked_invalid(columns[:-1]), np.ma.masked_invalid(columns[-1])
     if len(rows) < _FEWEST_SUMMARISED:
         return
@@ -155,7 +155,7 @@ def wide(frame: pd.DataFrame, contexts: Sequence[str], arms: list[str]) -> Layou
 
 
 def long(frame: pd.DataFrame, contexts: Sequence[str], arm: str, allows_blanks: bool) -> Layout:
-    """With no `contexts`, each arm's nth row belongs to the nth context."""
+    """The layout of a long table. Without `contexts`, each arm's nth row is in the nth context."""
     a, names = conversion.arm_names(frame[arm]).factorize()
     x = _context_codes(frame, contexts) if contexts else frame.groupby(a).cumcount().to_numpy()
     pairs = x.astype(np.int64) * len(names) + a

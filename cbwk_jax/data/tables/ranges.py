@@ -1,4 +1,4 @@
-"""The noise and the ranges of a table or a log."""
+"""What a table or a log gives its `Spec`: the noise, the outcomes' ranges and each arm's costs."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ STOPPING_PAYS = (
     "first will rank best. Add to every reward what an unanswered round should lose, so that they "
     "are positive"
 )
-_TABLE_COUNT = 1000  # the number of costs that a table's means stand for
-_NOISE_REACH = 4  # standard deviations
+_TABLE_COUNT = 1000  # a table's mean cost counts as this many observations
+_NOISE_REACH = 4  # a noisy cost is taken to stay within this many standard deviations
 
 
 def read_noise(noise: Any, n_targets: int) -> tuple[Array, tuple[bool, ...] | None]:
-    """Each target's standard deviation, and whether it is Bernoulli; None if none is."""
+    """Each target's standard deviation, and which targets are Bernoulli (None if none is)."""
     is_coin: Any = False
     if isinstance(noise, str):
         noise = [noise] * n_targets
@@ -43,7 +43,7 @@ def read_noise(noise: Any, n_targets: int) -> tuple[Array, tuple[bool, ...] | No
 
 
 def check_probabilities(name: str, least: Any, greatest: Any, bernoulli: Any) -> None:
-    """The means of Bernoulli targets, which run from `least` to `greatest`, must be chances."""
+    """Raise unless each Bernoulli target's means, from `least` to `greatest`, lie in [0, 1]."""
     if checks.traced(least, greatest):
         return
     for target in np.flatnonzero(np.array(bernoulli) & ((least < 0) | (greatest > 1 + 1e-6))):
@@ -54,7 +54,7 @@ def check_probabilities(name: str, least: Any, greatest: Any, bernoulli: Any) ->
 
 
 def _ranges(name: str, given: Any, means_name: str, means: Any, bernoulli: Any) -> Any:
-    """`[M, 2]` for means `[X, A, M]`: as given, or holding them, 0 and a Bernoulli target's 1."""
+    """Ranges `[M, 2]` for means `[X, A, M]`. By default they span the means, 0 and Bernoulli 1s."""
     xp = jnp if checks.traced(given, means) else np
     least, greatest = means.min((0, 1)), means.max((0, 1))
     check_probabilities(means_name, least, greatest, bernoulli)
@@ -85,16 +85,17 @@ def checked_ranges(
 
 
 def _is_stated(given: tuple[Any, Any], noise: Any, n_targets: int) -> np.ndarray:
-    """`[1 + K, 1]`, the ranges that owe nothing to the means: those `given`, and Bernoulli ones."""
+    """`[1 + K, 1]`: whether each range is given or Bernoulli, and so not taken from the means."""
     is_given = [given[0] is not None] + [given[1] is not None] * (n_targets - 1)
     return np.logical_or(is_given, read_noise(noise, n_targets)[1] or False)[:, None]
 
 
 def with_headroom(spec: Spec, given: tuple[Any, Any], noise: Any, n_contexts: int) -> Spec:
-    """Ranges that go past the best reward and the greatest income, at the same scales.
+    """Extend the ranges past the best reward and the greatest income, keeping the scales.
 
-    Bounds are clipped to the ranges, so one that ended at the best mean would tell it to a learner.
-    Many contexts without noise are a record of outcomes, whose greatest says little of any arm.
+    Confidence bounds are clipped to the ranges, so a range that ended at the best mean would reveal
+    it. A noiseless table of many contexts needs no headroom: it records single outcomes, whose
+    greatest says little about any arm's mean.
     """
     n_targets = 1 + spec.n_resources
     deviation = read_noise(noise, n_targets)[0][:, None]
@@ -107,14 +108,14 @@ def with_headroom(spec: Spec, given: tuple[Any, Any], noise: Any, n_contexts: in
 
 
 def table_bulk(given: tuple[Any, Any], means: Any, noise: Any = 0.0, weights: Any = None) -> Any:
-    """`Spec.bulk`. A stated range stands whole."""
+    """`Spec.bulk`. A range that was stated is not narrowed to leave out outliers."""
     is_whole = _is_stated(given, noise, means.shape[2])
     weights = weights if weights is None or weights.ndim == 1 else weights.mean(axis=0)
     return checks.array("bulk", is_whole + ~is_whole * bulk_shares(means, weights))
 
 
 def _statistics(costs: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
-    """Each resource's mean, variance and greatest, of one arm's costs `[n, K]`."""
+    """The mean, variance and maximum for each resource, of one arm's costs `[n, K]`."""
     costs, weights = costs[weights > 0].astype(float), weights[weights > 0]
     if not len(costs):
         return [np.zeros(costs.shape[1])] * 3
@@ -129,6 +130,7 @@ def packed_costs(mean: Any, variance: Any, greatest: Any, counts: Any, ranges: A
 
 
 def logged_costs(arms: np.ndarray, costs: np.ndarray, n_arms: int, ranges: Any) -> Any:
+    """`Spec.arm_costs` from a log's arms `[n]` and costs `[n, K]`."""
     found = [_statistics(costs, (arms == arm).astype(float)) for arm in range(n_arms)]
     mean, variance, greatest = np.swapaxes(found, 0, 1)
     counts = np.bincount(arms, minlength=n_arms)[:n_arms]
@@ -136,7 +138,7 @@ def logged_costs(arms: np.ndarray, costs: np.ndarray, n_arms: int, ranges: Any) 
 
 
 def table_costs(costs: Any, mask: Any, weights: Any, noise: Any, ranges: Any) -> Any:
-    """From means `[X, A, K]`. An arm whose means are all 0 stays free, whatever the noise."""
+    """`Spec.arm_costs` from means `[X, A, K]`. An arm whose means are 0 is free despite noise."""
     if checks.traced(costs, mask, weights, noise, ranges):
         return None
     x, a, k = costs.shape

@@ -1,4 +1,4 @@
-"""The named columns of a CSV, JSON Lines or Parquet file, with rows numbered as people see them."""
+"""Reading named columns from CSV, JSON Lines or Parquet, with rows numbered as an editor would."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _text(path: Path, encoding: str | None) -> str:
 
 
 def _is_torn(line: str, text: str) -> bool:
-    """Whether an agent was stopped while it wrote this line."""
+    """Whether this line is incomplete because an agent was stopped while writing it."""
     start, line = f'{{"{KIND}": "', line.strip("\0")
     if start.startswith(line[: len(start)]):
         return start in text and line.count(start) < 2
@@ -51,7 +51,7 @@ def _is_torn(line: str, text: str) -> bool:
 
 
 def records(path: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
-    """One object on each line, numbered by line; or one list of them."""
+    """The objects of a JSON Lines file by line number, or those of a JSON list by position."""
     text = _text(path, encoding)
     is_list, records = text.lstrip().startswith("["), dict[int, Any]()
     for number, line in enumerate([text] if is_list else text.split("\n"), 1):
@@ -101,7 +101,7 @@ def read_columns(
     optional: Sequence[str] = (),
     keep_others: bool = False,
 ) -> pd.DataFrame:
-    """Columns of `names`, and of what may be `numbers`, under the names that were asked for."""
+    """Read the text columns `names` and the possibly numeric `numbers`, under those names."""
     import pandas as pd
 
     if not path.is_file():
