@@ -127,6 +127,41 @@ def test_the_same_call_carries_on_from_the_log(files):
         agent_of(BLIND["fixed"], 10, **options)
 
 
+@pytest.mark.parametrize("rotation", ["moved", "truncated"])
+def test_a_rotated_log_brings_no_new_budget(files, rotation):
+    saved, log = files
+    log.touch()  # an empty file that never held an agent starts one
+    agent = agent_of(BLIND["fixed"], 10, log=log, greatest_cost=1)
+    agent.learn(agent.act(FEATURES[0]).id, 1, [1, 1])
+    if rotation == "moved":
+        log.rename(log.with_suffix(".1"))
+    else:
+        log.write_text("")
+    agent.save(saved)
+    with pytest.raises(ValueError, match=r"Agent.load.*delete .*\.log\.jsonl\.used"):
+        agent_of(BLIND["fixed"], 10, log=log, greatest_cost=1)
+    agent = cb.Agent.load(saved, BLIND["fixed"], log=log)
+    agent.learn(agent.act(FEATURES[0]).id, 1, [1, 1])
+    assert cb.Agent.load(saved, BLIND["fixed"]).remaining == [8, 8]
+    log.unlink()
+    log.with_name(".log.jsonl.used").unlink()
+    assert agent_of(BLIND["fixed"], 10, log=log, greatest_cost=1).remaining == [10, 10]
+
+
+def test_a_log_without_a_marker_gains_one_or_warns(files, monkeypatch):
+    log, marker = files[1], files[1].with_name(".log.jsonl.used")
+    agent_of(log=log).act(FEATURES[0])
+    marker.unlink()  # as for a log from an earlier release
+
+    def denied(path):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    with monkeypatch.context() as patch, pytest.warns(match="could not create .*fresh budget"):
+        patch.setattr(Path, "touch", denied)
+        assert agent_of(log=log).rounds == 1
+    assert agent_of(log=log).rounds == 1 and marker.exists()
+
+
 def test_only_the_first_of_two_writers_goes_on(files):
     first = agent_of(log=files[1], greatest_cost=1)
     second = agent_of(log=files[1], greatest_cost=1)

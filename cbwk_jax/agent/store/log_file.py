@@ -6,6 +6,7 @@ import contextlib
 import json
 import mmap
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,32 @@ def checked_log(log: Any) -> Path:
         return path.absolute()
 
 
+def _marker(log: Path) -> Path:
+    """An empty file that outlasts a rotation. It is hidden, so that `mv log*` leaves it behind."""
+    return log.with_name(f".{log.name}.used")
+
+
+def _mark_as_used(log: Path) -> None:
+    try:
+        _marker(log).touch()
+    except OSError as error:  # a log may be writable in a folder that is not
+        warnings.warn(
+            f"could not create {_marker(log)}: {error.strerror}. After the log is rotated, "
+            "Agent(...) would start with a fresh budget, so restart with Agent.load",
+            stacklevel=5,
+        )
+    sync_folder(log.parent)
+
+
 def latest_agent(path: Path) -> str | None:
-    """The token on the last whole line that has one. It is None for an empty file."""
+    """The agent's token on the last whole line that has one, or None if the log was never used."""
     if not path.stat().st_size:
+        if _marker(path).exists():
+            raise ValueError(
+                f"{path} is empty, but an agent has written to it, and a new one would spend the "
+                "budget again. Carry on with Agent.load(saved, policy, log=...), or for a new "
+                f"agent delete {_marker(path)}"
+            )
         return None
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
         end = text.rfind(b"\n") + 1 or len(text)
@@ -121,6 +145,8 @@ class LogFile(Journal):
         if not (self._number and size):
             with self:
                 self.events, self._first = self._first, []
+        if not _marker(path).exists():
+            _mark_as_used(path)
 
     def _check_alone(self) -> None:
         try:
