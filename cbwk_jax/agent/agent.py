@@ -13,14 +13,7 @@ from typing import Any
 
 from cbwk_jax.agent import calls, changes, inputs, joining, opening, status
 from cbwk_jax.agent.choices import Choice
-from cbwk_jax.agent.config import (
-    AgentConfig,
-    checked_budgets,
-    checked_changes,
-    checked_config,
-    checked_greatest,
-    transposed,
-)
+from cbwk_jax.agent.config import AgentConfig, checked_config, checked_greatest, transposed
 from cbwk_jax.agent.joining import OwnOrder
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.store import log_file, saving
@@ -118,7 +111,8 @@ class Agent:
         given: Any = horizon, budgets, seed, periods, carry_over, expire_after, explore, encoder
         given += greatest_cost, default_reward, every, timezone, constraints, minimize
         config = checked_config(replace(AgentConfig(spec, *given), default_cost=default_cost))
-        call = config.checked_policy(policy), config, past, clock or time.time
+        config.check_policy(policy)
+        call = policy, config, past, clock or time.time
         if store is not None and log is not None:
             raise ValueError("a store is its own log, which read_log reads; leave log out")
         if store is not None:
@@ -277,8 +271,7 @@ class Agent:
 
     def retire_arm(self, name: str) -> None:
         """Offer this arm no more. It keeps its index, and its choices can still be reported."""
-        with self._journal:
-            changes.retire_arm(self._journal, name)
+        changes.retire_arm(self._journal, name)
 
     def revise(
         self,
@@ -302,18 +295,9 @@ class Agent:
         """
         given = {"budgets": budgets, "greatest_cost": greatest_cost, "expire_after": expire_after}
         given |= {"default_reward": default_reward, "default_cost": default_cost}
-        given = {
-            name: x for name, x in (given | {"constraints": constraints}).items() if x is not None
-        }
-        if constraints is not None:
-            changes.compile_for_constraints(self._journal, constraints)
-        with self._journal as rounds:
-            if horizon is not None:
-                horizon = checks.count("horizon", horizon, at_least=rounds.config.periods)
-            found = checked_changes(self._config(rounds), given)
-            if self._order and greatest_cost is not None:
-                found["greatest_cost"] = self._order.rows(found["greatest_cost"]).tolist()
-            changes.revise(self._journal, horizon, found)
+        given |= {"constraints": constraints}
+        given = {name: value for name, value in given.items() if value is not None}
+        changes.revise(self._journal, self._order, horizon, given)
 
     def refill(self, budgets: Any = None, *, horizon: int | None = None) -> None:
         """Begin a new period now, by default with the same budgets.
@@ -321,14 +305,7 @@ class Agent:
         The default `horizon` is the last period's number of requests, or the median of the last
         seven if that is larger.
         """
-        horizon = None if horizon is None else checks.count("horizon", horizon)
-        with self._journal as rounds:
-            config = rounds.config
-            if config.periods > 1 or config.every:
-                rule = f"every={config.every!r}" if config.every else f"periods={config.periods}"
-                raise ValueError(f"this agent refills by itself, since it has {rule}")
-            given = config.budgets if budgets is None else budgets
-            changes.refill(self._journal, checked_budgets(given, config.spec), horizon)
+        changes.refill(self._journal, budgets, horizon)
 
     def close(self) -> None:
         """Close the connection to the store, if there is one. The next call opens it again."""

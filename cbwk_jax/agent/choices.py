@@ -73,11 +73,6 @@ class KeptChoice:
             return self.reported("cost")
         return self.default_cost or [0.0 if self.fate == CANCELLED else x for x in self.held]
 
-    @property
-    def counted(self) -> float | None:
-        """The reward that stands in the counts, if one does."""
-        return self.default_reward if self.reward is None else self.reported("reward")
-
     def as_json(self) -> list[Any]:
         return [*_plain_fields(self), self.sample.hex()]
 

@@ -24,13 +24,10 @@ from cbwk_jax.data.tables.encoder import Encoder
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, one_budget, with_constraints
 from cbwk_jax.storage.events import features_shape
-from cbwk_jax.types import Constraint, Policy, Problem, Spec
+from cbwk_jax.types import Constraint, Problem, Spec
 
 LONGEST_WAIT = 10**6  # requests, and so open choices
 LARGEST = 1e15  # a value past this would overflow the policy's sums
-CHANGEABLE = (
-    "budgets", "greatest_cost", "default_reward", "default_cost", "expire_after", "constraints"
-)  # fmt: skip
 _NOT_SETTINGS = ("spec", "encoder", "explore", "n_past", "retired")
 
 
@@ -69,8 +66,7 @@ class AgentConfig:
         horizon = checks.count("horizon", self.horizon)
         spec = with_constraints(as_live(self.spec), self.stated_constraints, self.minimize)
         budgets = np.asarray(spec.positive(np.array(self.budgets), horizon))
-        given = spec, horizon, [budgets], self.periods, self.carry_over
-        stacked = checked_problem(*given)
+        stacked = checked_problem(spec, horizon, [budgets], self.periods, self.carry_over)
         return replace(stacked, budgets=stacked.budgets[0], stop="skip")
 
     @property
@@ -81,10 +77,9 @@ class AgentConfig:
         """Whether this limit of an account stands for an infinite budget."""
         return bool(2 * self.periods * limit / UNITS >= self.spec.finite(np.inf)[resource])
 
-    def checked_policy(self, policy: Any) -> Policy:
-        check_policy("policy", policy, self.problem(), has_means=False)
-        notice_policy_edits(policy, self.problem())
-        return policy
+    def check_policy(self, policy: Any) -> None:
+        check_policy("policy", policy, problem := self.problem(), has_means=False)
+        notice_policy_edits(policy, problem)
 
     @functools.cached_property
     def share(self) -> list[int]:
@@ -106,13 +101,9 @@ class AgentConfig:
     def actions(self) -> dict[str, int]:
         return {name: i for i, name in enumerate(self.labels)}
 
-    @functools.cached_property
-    def every_action(self) -> bytes:
-        return bytes([1] * self.spec.n_actions)
-
     def without(self, arms: Sequence[str]) -> bytes:
         """For each action, whether it is none of these."""
-        return bytes(name not in arms for name in self.labels) if arms else self.every_action
+        return bytes(name not in arms for name in self.labels) if arms else b"\1" * len(self.labels)
 
     @functools.cached_property
     def offered(self) -> bytes:
@@ -247,7 +238,7 @@ def checked_config(config: AgentConfig) -> AgentConfig:
         raise TypeError(
             f"encoder must be envs.encoder(env) or a log's, got {reprlib.repr(config.encoder)}"
         )
-    config = replace(config, **checked_changes(config, {x: getattr(config, x) for x in CHANGEABLE}))
+    config = replace(config, **checked_changes(config, config.settings()))
     problem = config.problem()
     config = replace(
         config,

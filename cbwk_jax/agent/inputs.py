@@ -56,7 +56,7 @@ def checked_mask(config: AgentConfig, available: Any) -> bytes:
     mask = np.asarray(by_name("available", available, config.labels[:n], default=True))
     if mask.shape != (n,) or mask.dtype != bool:
         raise ValueError(f"available must be {n} booleans, got {reprlib.repr(available)}")
-    found = mask.tobytes() + config.every_action[n:]
+    found = mask.tobytes() + config.offered[n:]
     return bytes(map(min, found, config.offered)) if config.retired else found
 
 

@@ -9,9 +9,8 @@ from typing import Any
 from cbwk_jax.agent import joining
 from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.learning.warm_start import checked_past
-from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.starting import new_rounds
-from cbwk_jax.agent.store import effects, log_file, saving, shared
+from cbwk_jax.agent.store import log_file, saving, shared
 from cbwk_jax.agent.store.journal import Journal, Now, fresh_id
 from cbwk_jax.agent.store.log_file import LogFile
 from cbwk_jax.core.labels import arm_labels
@@ -28,14 +27,8 @@ def _with_past(config: AgentConfig, past: Any) -> tuple[AgentConfig, Sample | No
     return replace(config, spec=spec, n_past=len(samples.arm)), samples
 
 
-def _in_memory(rounds: Rounds, now: Now) -> Journal:
-    journal = Journal(now)
-    journal.rounds = rounds
-    return journal
-
-
 def alone(policy: Policy, config: AgentConfig, past: Any, now: Now) -> Journal:
-    return _in_memory(new_rounds(policy, *_with_past(config, past), now()), now)
+    return Journal(now, new_rounds(policy, *_with_past(config, past), now()))
 
 
 def with_store(
@@ -61,8 +54,7 @@ def with_log(
     if (agent := log_file.latest_agent(path)) is None:
         rounds = new_rounds(policy, *_with_past(config, past), now())
         return LogFile(rounds, now, path, position, size, full_sync)
-    events = log_file.events_from_the_start(path, agent)
-    changes = [start := next(events)]
+    start, position["agent"] = log_file.first_event(path, agent), agent
     with as_written(path):
         check_format(path, start.data)
         spec = spec_from_json(start.data["spec"])
@@ -71,13 +63,7 @@ def with_log(
         settings |= start.data["settings"]
         first = replace(config, spec=spec, encoder=encoder, **settings)
     rounds = new_rounds(policy, *_with_past(first, past), start.time)
-    position |= {"agent": agent, "number": 1}
-    with as_written(path):
-        for event in events:
-            effects.apply(rounds, event)
-            position["number"] += 1
-            if event.id is None and event.kind not in ("refusal", "start"):
-                changes.append(event)
+    changes = [start, *log_file.recover(rounds, path, position)]
     joining.check_settings(f"the log {path}", config, rounds.config, lambda: changes)
     rounds.next_id = max(rounds.next_id, fresh_id())
     return LogFile(rounds, now, path, position, size, full_sync)
@@ -95,8 +81,7 @@ def from_saved(
     if database is None or database.find_start() is None:
         rounds, position = stored.rounds(policy), dict(stored.log)
         for each in filter(None, dict.fromkeys([position["path"], log and str(log)])):
-            own = position["agent"], position["number"]
-            position["number"] = log_file.recover(rounds, Path(each), *own)
+            log_file.recover(rounds, Path(each), position)
         rounds.next_id = max(rounds.next_id, fresh_id())
         if database is not None:
             shared.create(database, rounds, now(), origin=stored.hash, earlier=stored.earlier)
@@ -104,7 +89,7 @@ def from_saved(
             earlier = [] if position["number"] else stored.earlier
             return LogFile(rounds, now, log, position, size, full_sync, earlier)
         else:
-            return _in_memory(rounds, now)
+            return Journal(now, rounds)
     if database.start().data["origin"] != stored.hash:
         raise ValueError(f"the store {database.name} holds another agent than {path}")
     return shared.Store(database, policy, None, now)

@@ -225,7 +225,7 @@ class Rounds:
         compiled.feedback.write(known, *charged, True, cost is not None)
         compiled.end_round()
         if known == reward and charged == cost and not (choice.outliers or choice.is_stated):
-            for learn in compiled.lessons.values():  # the feedback is the outcome already
+            for learn in compiled.learners.values():  # the feedback is the outcome already
                 learn()
         else:
             choice.sample = compiled.sample.memory.tobytes()

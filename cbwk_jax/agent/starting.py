@@ -38,23 +38,21 @@ class RefitsOn(OracleWrapper):
 
 def compiled_for(policy: Policy, config: AgentConfig, has_first_defaults: bool) -> CompiledPolicy:
     def wrapped(part: object) -> object:
-        if isinstance(part, Oracle) and part.refit_rounds(config.horizon):
-            return RefitsOn(part)
-        return part
+        if not isinstance(part, Oracle):
+            return part
+        oracle = with_warm_start(part, config.horizon, config.n_past)
+        return RefitsOn(oracle) if oracle.refit_rounds(config.horizon) else oracle
 
-    live = with_warm_start(config.checked_policy(policy), config.horizon, config.n_past)
-    live = jax.tree.map(wrapped, live, is_leaf=lambda part: isinstance(part, Oracle))
+    config.check_policy(policy)
+    live = jax.tree.map(wrapped, policy, is_leaf=lambda part: isinstance(part, Oracle))
     return CompiledPolicy(policy, live, config, has_first_defaults)
 
 
 def arm_costs(spec: Spec) -> list[list[ArmCosts]]:
     """For each resource and arm. A spec whose arms were changed by hand knows nothing of them."""
     ranges, shape = np.asarray(spec.ranges, float)[1:], (spec.n_resources, spec.n_arms, 4)
-    known = (
-        np.array(spec.arm_costs, float)
-        if getattr(spec.arm_costs, "shape", None) == shape
-        else np.zeros(shape)
-    )
+    is_known = getattr(spec.arm_costs, "shape", None) == shape
+    known = np.array(spec.arm_costs, float) if is_known else np.zeros(shape)
     known[..., :3] *= span(ranges)[:, None, None]
     each = zip(ranges[:, 1].tolist(), known.tolist(), strict=True)
     return [[ArmCosts.of(top, *arm) for arm in arms] for top, arms in each]

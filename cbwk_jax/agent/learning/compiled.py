@@ -29,37 +29,23 @@ class CompiledPolicy:
     ) -> None:
         self.policy, self.has_first_defaults = policy, has_first_defaults
         problem = config.problem()
-        spec, whole, flag = problem.spec, np.int32(0), np.bool_(False)
-        each, mask = np.zeros(spec.n_resources), np.zeros(spec.n_actions, bool)
-        features = np.zeros(config.features_shape)
-        kinds: list[Any] = [
-            (Request, features, mask, mask),
-            (
-                Moment,
-                whole,
-                whole,
-                whole,
-                each,
-                np.zeros(3 + len(each)) if spec.constraints else None,
-            ),
-            (Decision, whole, 0.0, each, 0.0),
-            (EarlyFeedback, 0.0, each, flag, flag),
-        ]
-        self.request, self.moment, self.decision, self.feedback = buffers = [
-            PackedBuffer(kind(*fields)) for kind, *fields in kinds
-        ]
+        zeros: Any = np.zeros  # a buffer takes only the shapes and dtypes
+        spec, integer, real, flag = problem.spec, zeros((), np.int32), zeros(()), zeros((), bool)
+        each, mask = zeros(spec.n_resources), zeros(spec.n_actions, bool)
+        totals = zeros(3 + spec.n_resources) if spec.constraints else None
+        self.request = PackedBuffer(Request(zeros(config.features_shape), mask, mask))
+        self.moment = PackedBuffer(Moment(integer, integer, integer, each, totals))
+        self.decision = PackedBuffer(Decision(integer, real, each, real))
+        self.feedback = PackedBuffer(EarlyFeedback(real, each, flag, flag))
         problem = replace(problem, greatest_cost=np.full((len(each), spec.n_arms), np.inf))  # type: ignore[arg-type]
         self.usual_costs, self.explored, exploration = None, None, None
         if config.explore:
             self.usual_costs = PackedBuffer(np.zeros((spec.n_resources, spec.n_arms)))
             self.explored = PackedBuffer(np.zeros(spec.n_arms))
             exploration = Exploration(on_host(config.explore), self.usual_costs.arrays)
-        given: Any = (
-            *on_host((live, problem, np.uint32(config.seed))),
-            exploration,
-            on_host(each + 1),
-        )
-        agent = AgentState(*given, *(x.arrays for x in buffers))
+        given: Any = *on_host((live, problem, np.uint32(config.seed))), exploration
+        buffers = [x.arrays for x in (self.request, self.moment, self.decision, self.feedback)]
+        agent = AgentState(*given, on_host(each + 1), *buffers)
         agent = replace(agent, explored=self.explored.arrays if self.explored else None)
         state, sample = transitions.later_shapes.eval_shape(abstract(agent))
         self.sample, self.features = PackedBuffer(sample), np.asarray(agent.request.features)
@@ -73,13 +59,9 @@ class CompiledPolicy:
         self.refit_gap = max(problem.horizon // 4, 1) if has_history and self.refits else 0
         self.pauses = self.refits | self.replans
         # All are compiled now, so that no request waits for it.
-        self.choose, self.end_round = (
-            bound(transitions.choose, agent),
-            bound(transitions.end_round, agent),
-        )
-        self.lessons = {
-            targets: bound(transitions.LEARN[targets], agent) for targets in self.targets
-        }
+        self.choose = bound(transitions.choose, agent)
+        self.end_round = bound(transitions.end_round, agent)
+        self.learners = {each: bound(transitions.LEARN[each], agent) for each in self.targets}
         self.replan = bound(transitions.replan, agent)
         if self.refits:
             self.refit = bound(transitions.refit, agent)
@@ -100,9 +82,8 @@ class CompiledPolicy:
 
     def start(self, rounds_left: int, remaining: list[float]) -> None:
         totals = self.agent.moment.totals
-        self.moment.write(
-            0, rounds_left, 0, *remaining, *[0.0] * (0 if totals is None else len(totals))
-        )
+        zeros = [] if totals is None else [0.0] * len(totals)
+        self.moment.write(0, rounds_left, 0, *remaining, *zeros)
         bound(transitions.start, self.agent)()
 
     def learn(
@@ -116,7 +97,7 @@ class CompiledPolicy:
         """From the outcome of the choice whose pending sample is in the buffer."""
         self.feedback.write(reward, *cost, observed, is_first)
         for each in targets:
-            self.lessons[each]()
+            self.learners[each]()
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that changes. They are numbered, so that a saved agent names no private field."""
@@ -135,11 +116,7 @@ class CompiledPolicy:
     def computation(self) -> str:
         """A hash of what the policy computes, whatever share it explores."""
         shapes = abstract(replace(self.agent, exploration=None, explored=None))
-        used = (
-            transitions.choose,
-            transitions.end_round,
-            transitions.replan,
-            *map(transitions.LEARN.get, self.targets),
-        )
-        used += (transitions.refit,) * bool(self.refits)
+        used = [transitions.choose, transitions.end_round, transitions.replan]
+        used += [transitions.LEARN[each] for each in self.targets]
+        used += [transitions.refit] if self.refits else []
         return program_hash([stage_of(shapes, step).jaxpr for step in used])

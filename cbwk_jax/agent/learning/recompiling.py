@@ -27,9 +27,8 @@ def spec_with_arm(config: AgentConfig, name: str) -> Spec:
     if config.encoder and config.encoder.form == "indicators":
         raise ValueError(f"features that were read with per_arm=False fix the arms; {_ADVICE}")
     block = len(spec.scaling.centre) if spec.scaling and spec.scaling.in_blocks else 0
-    known: Any = (
-        None if spec.arm_costs is None else np.pad(spec.arm_costs, ((0, 0), (0, 1), (0, 0)))
-    )
+    one_more_arm = (0, 0), (0, 1), (0, 0)
+    known: Any = None if spec.arm_costs is None else np.pad(spec.arm_costs, one_more_arm)
     sizes: Any = {"n_arms": spec.n_arms + 1, "n_features": spec.n_features + block}
     return replace(spec, arm_names=(*arm_labels(spec), name), arm_costs=known, **sizes)
 
@@ -116,8 +115,7 @@ def add_arm(rounds: Rounds, spec: Spec, greatest: Any) -> None:
         choice.arm, choice.sample = choice.arm + 1, b""
     _switch(rounds, config, new, lambda new, old: _copy_into(new, old, before, spec))
     rounds.counts.add_arm(before.n_arms)
-    for account, costs, stated in zip(
-        rounds.accounts.each, arm_costs(spec), config.stated, strict=True
-    ):
+    each = zip(rounds.accounts.each, arm_costs(spec), config.stated, strict=True)
+    for account, costs, stated in each:
         account.arms.append(costs[-1])
         account.state(stated)

@@ -24,7 +24,6 @@ from cbwk_jax.types import (
     Observation,
     Oracle,
     OracleWrapper,
-    Policy,
     Sample,
     Spec,
     State,
@@ -75,14 +74,10 @@ class WarmStart(OracleWrapper):
         return self.oracle.refit(self._own(task), state, rounds)
 
 
-def with_warm_start(policy: Policy, horizon: int, n: int) -> Policy:
-    def wrapped(part: Any) -> Any:
-        if not n or not isinstance(part, Oracle):
-            return part
-        has_refits = bool(part.refit_rounds(horizon + n))
-        return part if part.forgets and not has_refits else WarmStart(part, n, has_refits)
-
-    return jax.tree.map(wrapped, policy, is_leaf=lambda part: isinstance(part, Oracle))
+def with_warm_start(oracle: Oracle, horizon: int, n: int) -> Oracle:
+    has_refits = bool(oracle.refit_rounds(horizon + n))
+    is_needed = n and (has_refits or not oracle.forgets)
+    return WarmStart(oracle, n, has_refits) if is_needed else oracle
 
 
 def _arrays_of(log: Log, spec: Spec) -> tuple[Any, ...]:

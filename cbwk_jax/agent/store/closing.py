@@ -98,8 +98,9 @@ def expire(
 
 def _mark_cancelled(rounds: Rounds, choice: KeptChoice) -> None:
     """It counts as no request at all."""
-    if choice.counted is not None:
-        rounds.count_reward(choice, choice.counted, -1)
+    counted = choice.default_reward if choice.reward is None else choice.reported("reward")
+    if counted is not None:
+        rounds.count_reward(choice, counted, -1)
     if choice.opening == rounds.accounts.opening:
         rounds.tally.requests -= 1
         rounds.tally.reward -= choice.reward_estimate

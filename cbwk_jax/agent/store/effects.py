@@ -16,6 +16,7 @@ from cbwk_jax.agent.timing import refills
 from cbwk_jax.storage.events import Event, Id, check_format, features_of, spec_from_json
 
 History = Callable[[Id], Sequence[Event]]  # a choice's events so far, where they are kept
+SLOW = ("arm", "constraints")  # kinds that compile, which takes seconds
 
 
 def _request(rounds: Rounds, event: Event) -> None:
@@ -54,11 +55,6 @@ def _expiry(rounds: Rounds, event: Event) -> None:
         closing.expire(rounds, event.id, *defaults)
 
 
-def _cancellation(rounds: Rounds, event: Event) -> None:
-    if event.id is not None and event.id in rounds.open:
-        closing.cancel(rounds, event.id)
-
-
 def _subject(rounds: Rounds, event: Event, history: History) -> KeptChoice:
     """The choice that a later event is about. One from a saved file may be forgotten here, and
     have no events, so the event says enough to book its money."""
@@ -79,11 +75,6 @@ def _late(rounds: Rounds, event: Event, history: History) -> None:
         for made in (x for x in history(event.id) if x.kind == "choice"):
             recall_sample(rounds, choice, made)
     closing.hear_late(rounds, choice, data["booked"], data.get("reward"), data.get("cost"))
-
-
-def _correction(rounds: Rounds, event: Event, history: History) -> None:
-    choice = _subject(rounds, event, history)
-    closing.correct(rounds, choice, event.data["booked"], event.data["cost"])
 
 
 def _forecast(rounds: Rounds, event: Event) -> None:
@@ -119,42 +110,36 @@ def _settings(rounds: Rounds, event: Event) -> None:
         rounds.expect(rounds.clock.start, rounds.clock.horizon)
 
 
-def _arm(rounds: Rounds, event: Event) -> None:
-    recompiling.add_arm(rounds, spec_from_json(event.data["spec"]), event.data["greatest_cost"])
-
-
-def _retirement(rounds: Rounds, event: Event) -> None:
-    rounds.config = replace(rounds.config, retired=event.data["retired"])
-
-
-def _format(rounds: Rounds, event: Event) -> None:
-    check_format("an event", event.data)
-
-
-_EFFECTS: dict[str, Callable[[Rounds, Event], None]] = {
-    "choice": _request,
-    "refusal": _request,
-    "outcome": _outcome,
-    "expiry": _expiry,
-    "cancellation": _cancellation,
-    "period": refills.begin_period,
-    "clock": refills.judge_clock,
-    "forecast": _forecast,
-    "settings": _settings,
-    "constraints": _settings,
-    "arm": _arm,
-    "retirement": _retirement,
-    "start": _format,
-    "upgrade": _format,
-}
-_OF_PAST_CHOICES = {"late": _late, "correction": _correction}
-SLOW = ("arm", "constraints")  # kinds that compile, which takes seconds
-
-
 def apply(rounds: Rounds, event: Event, history: History = lambda id: ()) -> None:
-    if effect := _EFFECTS.get(event.kind):
-        effect(rounds, event)
-    elif event.kind in _OF_PAST_CHOICES:
-        _OF_PAST_CHOICES[event.kind](rounds, event, history)
-    elif event.kind != "earlier":
-        raise ValueError(f"an event of kind {event.kind!r} is from a later release; upgrade")
+    match event.kind:
+        case "choice" | "refusal":
+            _request(rounds, event)
+        case "outcome":
+            _outcome(rounds, event)
+        case "expiry":
+            _expiry(rounds, event)
+        case "cancellation":
+            if event.id is not None and event.id in rounds.open:
+                closing.cancel(rounds, event.id)
+        case "late":
+            _late(rounds, event, history)
+        case "correction":
+            choice = _subject(rounds, event, history)
+            closing.correct(rounds, choice, event.data["booked"], event.data["cost"])
+        case "period":
+            refills.begin_period(rounds, event)
+        case "clock":
+            refills.judge_clock(rounds, event)
+        case "forecast":
+            _forecast(rounds, event)
+        case "settings" | "constraints":
+            _settings(rounds, event)
+        case "arm":
+            spec = spec_from_json(event.data["spec"])
+            recompiling.add_arm(rounds, spec, event.data["greatest_cost"])
+        case "retirement":
+            rounds.config = replace(rounds.config, retired=event.data["retired"])
+        case "start" | "upgrade":
+            check_format("an event", event.data)
+        case kind if kind != "earlier":  # those are for `read_log` alone
+            raise ValueError(f"an event of kind {kind!r} is from a later release; upgrade")

@@ -37,12 +37,12 @@ class Journal:
         events: Those of the present call, or None if they are not kept.
     """
 
-    rounds: Rounds
-    events: list[Event] | None
     remembers_all = False
 
-    def __init__(self, now: Now) -> None:
-        self.now, self.events = now, None
+    def __init__(self, now: Now, rounds: Any = None) -> None:
+        self.now = now
+        self.rounds: Rounds = rounds  # a `Store` reads its own from the database
+        self.events: list[Event] | None = None
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def __enter__(self) -> Rounds:

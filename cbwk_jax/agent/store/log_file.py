@@ -94,23 +94,26 @@ def _events_after(path: Path, agent: str, number: int) -> Iterator[Event]:
             number += 1
 
 
-def events_from_the_start(path: Path, agent: str) -> Iterator[Event]:
+def first_event(path: Path, agent: str) -> Event:
     first = next(_later_lines(path, agent, 0), {})
     if first.get(KIND) != "start" or first["number"] != 1 or first.get("round"):
         raise ValueError(
             f"{path} does not hold its agent from the beginning, and a new one would spend the "
             "budget again. Carry on with Agent.load(saved, policy, log=...), or name another log"
         )
-    return _events_after(path, agent, 0)
+    return from_line(first)
 
 
-def recover(rounds: Rounds, path: Path, agent: str, number: int) -> int:
-    """Apply the events after this `number`, and return that of the last."""
+def recover(rounds: Rounds, path: Path, position: dict[str, Any]) -> list[Event]:
+    """Apply the events after `position`, advance it, and return those that may change settings."""
+    changes = []
     with as_written(path):
-        for event in _events_after(path, agent, number):
+        for event in _events_after(path, position["agent"], position["number"]):
             effects.apply(rounds, event)
-            number += 1
-    return number
+            position["number"] += 1
+            if event.id is None and event.kind not in ("refusal", "start"):
+                changes.append(event)
+    return changes
 
 
 class LogFile(Journal):
@@ -132,8 +135,8 @@ class LogFile(Journal):
         full_sync: bool,
         earlier: Sequence[Event] = (),
     ) -> None:
-        super().__init__(now)
-        self.rounds, self._path, self._size, self._full_sync = rounds, path, size, full_sync
+        super().__init__(now, rounds)
+        self._path, self._size, self._full_sync = path, size, full_sync
         self._agent, self._number = position["agent"], position["number"]
         self.events, self._unwritten, self._separator = [], b"", b""
         with path.open("rb") as file:

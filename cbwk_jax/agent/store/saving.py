@@ -79,13 +79,9 @@ def contents(rounds: Rounds, log: Any = None, past: Sample | None = None) -> Con
     return header, on_host(compiled.arrays() | examples)
 
 
-def _write(file: IO[bytes], made: Contents) -> None:
-    text = np.frombuffer(json.dumps(made[0]).encode(), np.uint8)
-    np.savez(file, allow_pickle=False, **{_HEADER: text}, **made[1])
-
-
 def as_bytes(made: Contents) -> bytes:
-    _write(file := io.BytesIO(), made)
+    text = np.frombuffer(json.dumps(made[0]).encode(), np.uint8)
+    np.savez(file := io.BytesIO(), allow_pickle=False, **{_HEADER: text}, **made[1])
     return file.getvalue()
 
 
@@ -112,7 +108,7 @@ def write(path: Path, made: Contents) -> None:
     if path.is_file() and path.stat().st_size and not _is_an_agent(path):
         raise ValueError(f"{path} holds something other than an agent; name another file")
     with written_whole(path) as file:
-        _write(file, made)
+        file.write(as_bytes(made))
 
 
 class Stored:

@@ -76,10 +76,8 @@ class Store(Journal):
         self._database, self._policy, self.events = database, policy, []
         self._key = digest(json.dumps([saving.FORMAT, description({"policy": policy})]).encode())
         start = self._start().data
-        self._explore, self._first_round = (
-            start["explore"] if explore is None else explore,
-            start["round"],
-        )
+        self._explore = start["explore"] if explore is None else explore
+        self._first_round = start["round"]
         database.connection.prepare()
         self._is_stale, self._last, self._snapshot, self._gap = True, (0, 0.0), 0, SNAPSHOT_GAP
         self._catch_up()
