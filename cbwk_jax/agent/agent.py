@@ -32,42 +32,42 @@ _SILENCE = (
 
 
 class Agent:
-    """A policy that makes real choices, and hears of their outcomes later and in any order.
+    """A policy that makes real choices, and receives their outcomes later and in any order.
 
-    It plays as trial 0 of `run_trials` would. Calls from several threads are safe, and one that
-    raises ValueError changes nothing. After an OSError, repeat the call with the same id.
+    It decides as trial 0 of `run_trials` would. Calls from several threads are safe, and a call
+    that raises ValueError changes nothing. After an OSError, repeat the call with the same id.
 
     Args:
-        policy: Any that does not see true means.
-        spec: An environment's, or a log's.
+        policy: Any policy that does not see the true means.
+        spec: The `spec` of an environment or of a log.
         horizon: The number of requests that you expect; with `every`, in one period.
-        budgets: A total for each resource, in order or by name. A budget of 0 leaves the free arms,
-            and `math.inf` is no limit.
+        budgets: A total for each resource, in order or by name. A budget of 0 allows only the free
+            arms, and `math.inf` is no limit.
         seed: From 0 to 2³² − 1.
-        store: A SQLite file, or a PostgreSQL URL or connection string. The same call creates it or
-            joins it, and all who join share the budgets and the outcomes.
+        store: A SQLite file, or a PostgreSQL URL or connection string. The same call creates the
+            store or joins it, and all workers that join share the budgets and the outcomes.
         name: Keeps this agent apart from others in the same store.
-        every: `"hour"`, `"day"`, `"week"` or `"month"`. The `budgets` are then one period's.
-        timezone: In which those periods begin, such as `"Europe/Paris"`.
-        periods: As in `run_trials`, by requests.
-        carry_over: Add what a period leaves to the next.
-        constraints: As in `run_trials`, like `minimize`. They hold over each period.
-        greatest_cost: One number or `[K]`; or for each arm, as `[A, K]` or a dict by name. It is
-            held for each open choice, so the budgets are never overspent.
-        expire_after: So many more requests, or a `timedelta`. A choice that is still open is then
-            closed, and until its cost comes, what it held counts as spent.
-        default_reward: What a choice teaches if it expires without a reward; by default nothing.
-        default_cost: What it has cost if it expires without a cost; by default what it held.
-        explore: The share of choices to make at random, so that the log can judge other policies.
-            Expensive arms get less of it where the budgets are tight.
-        past: Outcomes to learn from first, unpaid: a `read_log`, or arrays of
-            `(features, arms, rewards, costs)`.
-        encoder: From `envs.encoder` or a log. `act` then takes a row, and the agent keeps it.
-        log: Without a store, a `.jsonl` file that gains a line for each choice and outcome. The
-            same call again carries on from it.
+        every: `"hour"`, `"day"`, `"week"` or `"month"`. The `budgets` are then for one period.
+        timezone: The time zone of those periods, such as `"Europe/Paris"`.
+        periods: Split the horizon and the budgets into this many periods, as in `run_trials`.
+        carry_over: Add a period's unspent budget to the next period.
+        constraints: As in `run_trials`, and so is `minimize`. They hold over each period.
+        greatest_cost: The most that a choice can cost: one number, `[K]`, `[A, K]` or a dict by arm
+            name. Each open choice holds this much, so the budgets are never overspent.
+        expire_after: A number of later requests, or a `timedelta`, after which an open choice is
+            closed. The amount that it held then counts as spent, until its cost arrives.
+        default_reward: The reward to learn if a choice expires without one; by default none.
+        default_cost: The cost to book if a choice expires without one; by default its hold.
+        explore: The share of choices to make at random, so that other policies can be evaluated on
+            the log. Expensive arms are explored less where the budgets are tight.
+        past: Outcomes to learn from first, at no charge to the budgets: the result of `read_log`,
+            or the arrays `(features, arms, rewards, costs)`.
+        encoder: From `envs.encoder` or a log, so that `act` takes a row. The agent stores it.
+        log: Without a store, a `.jsonl` file that gains a line for each choice and outcome. After a
+            restart, the same call resumes from it. A rotated log is refused, and needs `load`.
         full_sync: Whether each call waits until the store or the log is on the disk. False is
             faster, but a power cut may then lose the latest spending.
-        clock: In place of `time.time`, for tests.
+        clock: A function to use in place of `time.time`, for tests.
 
     Examples:
         >>> import cbwk_jax as cb
@@ -120,7 +120,7 @@ class Agent:
         elif log is not None:
             journal = opening.with_log(*call, log_file.checked_log(log), full_sync)
         else:
-            journal = opening.alone(*call)
+            journal = opening.in_memory(*call)
         self._use(journal, joining.own_order(config, journal.rounds.config))
 
     def _use(self, journal: Journal, order: OwnOrder | None = None) -> Agent:
@@ -133,33 +133,33 @@ class Agent:
         return self._journal.rounds
 
     def _config(self, rounds: Rounds) -> AgentConfig:
-        """With the arms in this worker's order."""
+        """The agent's config, with the arms in this worker's order."""
         return self._order.view(rounds.config) if self._order else rounds.config
 
     @property
     def spec(self) -> Spec:
-        """Its `arm_names` name the choices."""
+        """The current spec. `spec.arm_names[choice.arm]` is the name of a chosen arm."""
         return self._config(self._rounds).spec
 
     @property
     def rounds(self) -> int:
-        """The requests so far, answered or not."""
+        """The number of requests so far, including those that were refused."""
         with self._journal as rounds:
             return rounds.clock.round
 
     @property
     def spent(self) -> list[float]:
-        """For each resource, the costs heard since the start, and the holds of expired choices."""
+        """For each resource, all costs reported so far, plus the holds of expired choices."""
         return self._amounts("spent")
 
     @property
     def held(self) -> list[float]:
-        """What is kept back for this period's open choices."""
+        """For each resource, the amount reserved for this period's open choices."""
         return self._amounts("held")
 
     @property
     def remaining(self) -> list[float]:
-        """What this period has neither spent nor held."""
+        """For each resource, the part of this period's budget that is neither spent nor held."""
         return self._amounts("remaining")
 
     def _amounts(self, name: str) -> list[float]:
@@ -169,13 +169,13 @@ class Agent:
 
     @property
     def open_ids(self) -> list[int | str]:
-        """The choices that await a reward or a cost, oldest first."""
+        """The ids of the choices that await a reward or a cost, oldest first."""
         with self._journal as rounds:
             calls.keep_time(self._journal)
             return list(rounds.open)
 
     def status(self) -> dict[str, Any]:
-        """The money, the pace and the counts of what went wrong, as plain values for JSON."""
+        """The spending, its pace and the counts of what went wrong, as plain values for JSON."""
         with self._journal as rounds:
             calls.keep_time(self._journal)
             return status.status(rounds)
@@ -194,13 +194,13 @@ class Agent:
         Args:
             features: `[A, d]`; `[d]` for a shared context; None without features; or with an
                 `encoder`, a dict of columns.
-            id: Your own name for the request. The same call again returns the same choice.
-            available: `[A]` booleans, or a dict in which an arm that is not named is available.
-                The null arm always is.
-            greatest_cost: The most that this request can cost, in place of the agent's own and in
-                the same forms. An arm is left out unless that fits in every budget, and 0 always
-                fits.
-            row: The context's, which only `resolving` with a forecast needs.
+            id: Your own name for the request. Repeating the call returns the same choice.
+            available: `[A]` booleans, or a dict by name. Arms that the dict omits are available,
+                and the null arm always is.
+            greatest_cost: The most that this request can cost. It overrides the agent's setting,
+                and takes the same forms. An arm is left out unless this amount fits in every
+                budget, and 0 always fits.
+            row: The index of the context, which only `resolving` with a forecast needs.
         """
         id = None if id is None else inputs.checked_own_id(id)
         with self._journal as rounds:
@@ -228,8 +228,8 @@ class Agent:
     def learn(self, id: int | str, reward: float | None = None, cost: Any = None) -> None:
         """Report a choice's reward, its `cost` in each resource, or both.
 
-        The same values again are harmless, and other values raise ValueError. A cost is booked
-        even if its choice has expired or was cancelled, and an outcome teaches however late it is.
+        Repeating a value is harmless, and changing one raises ValueError. A cost is booked even if
+        its choice has expired or was cancelled. The policy learns from an outcome however late.
         """
         if type(id) is not int:
             id = inputs.checked_id(id)
@@ -242,7 +242,7 @@ class Agent:
     def correct(self, id: int | str, *, cost: Any) -> None:
         """Replace a cost that was booked, in the period of its choice.
 
-        The accounts and the log take the new one. What the policy has learned from the old stays.
+        The accounts and the log take the new cost. The policy keeps what it learned from the old.
         """
         id = inputs.checked_id(id)
         if cost is None:
@@ -254,7 +254,7 @@ class Agent:
             warnings.warn(warning, stacklevel=2)
 
     def cancel(self, id: int | str) -> None:
-        """Free the hold of a choice that was never carried out. It teaches nothing."""
+        """Free the hold of a choice that was not carried out. The policy learns nothing from it."""
         id = inputs.checked_id(id)
         with self._journal:
             calls.cancel(self._journal, id)
@@ -262,15 +262,15 @@ class Agent:
     def add_arm(self, name: str, *, greatest_cost: Any = None) -> int:
         """Add an untried arm or offer a retired one again, and return its index.
 
-        It needs a `greatest_cost` if the others have one. An arm that is on offer is left as it
-        is, and the null arm stays the last.
+        The arm needs a `greatest_cost` if the others have one. Adding an arm that is already on
+        offer changes nothing. The null arm keeps the last index.
         """
         changes.add_arm(self._journal, name, greatest_cost)
         with self._journal as rounds:
             return self._config(rounds).actions[name]
 
     def retire_arm(self, name: str) -> None:
-        """Offer this arm no more. It keeps its index, and its choices can still be reported."""
+        """Stop offering this arm. It keeps its index, and its outcomes can still be reported."""
         changes.retire_arm(self._journal, name)
 
     def revise(
@@ -284,14 +284,14 @@ class Agent:
         default_cost: Any = None,
         constraints: Sequence[Constraint] | None = None,
     ) -> None:
-        """Change the forecast or these settings, for all workers. What is not given stays.
+        """Change the forecast or the given settings, for all workers. Other settings stay.
 
         Args:
             horizon: The requests to expect in all, counted from the start or from the last refill.
-            budgets: As for a new agent. They replace this period's too, and its spending stands.
-                A budget of 0 also gives up what was carried over.
-            greatest_cost: As for a new agent, like `expire_after` and the two defaults.
-            constraints: In place of all the present ones, and over the whole of this period.
+            budgets: As for a new agent. They also replace the current period's budgets, whose
+                spending still counts. A budget of 0 also gives up what was carried over.
+            greatest_cost: As for a new agent, and so are `expire_after` and the two defaults.
+            constraints: They replace all current ones, and hold over the whole of this period.
         """
         given = {"budgets": budgets, "greatest_cost": greatest_cost, "expire_after": expire_after}
         given |= {"default_reward": default_reward, "default_cost": default_cost}
@@ -312,7 +312,7 @@ class Agent:
         self._journal.close()
 
     def save(self, path: Place) -> None:
-        """Write all that it knows, open choices included, whole or not at all."""
+        """Write the agent's whole state, open choices included, to a file. The write is atomic."""
         path = checked_path("path", path)
         with self._saving:
             with self._journal as rounds:
@@ -330,7 +330,7 @@ class Agent:
         full_sync: bool = True,
         clock: Callable[[], float] | None = None,
     ) -> Agent:
-        """Join a store with its own settings. A new policy first learns from all its events."""
+        """Join a store under its stored settings. A new policy first learns from all the events."""
         if explore is not None:
             explore = float(checks.number("explore", explore, at_least=0, at_most=1))
         checks.kind("policy", policy, Policy, "policies.auto()")
@@ -349,16 +349,14 @@ class Agent:
         full_sync: bool = True,
         clock: Callable[[], float] | None = None,
     ) -> Agent:
-        """Carry on from `save`, and from what its log has recorded since.
-
-        It raises ValueError for another policy than the saved one.
+        """Resume a saved agent, and apply the events that its log has gained since the save.
 
         Args:
-            path: The saved file.
-            policy: The one that it was saved with.
+            path: The file that `save` wrote.
+            policy: The policy that the agent was saved with. Any other raises ValueError.
             log: The file to go on logging to.
-            store: A new store to move into. The same call again joins it.
-            name: As for a new agent, like `full_sync` and `clock`.
+            store: A new store to move the agent into. Repeating the call joins that store.
+            name: As for a new agent, and so are `full_sync` and `clock`.
         """
         path, file = checked_path("path", path), None if log is None else log_file.checked_log(log)
         database = None if store is None else Database(store, name, full_sync)

@@ -1,5 +1,4 @@
-"""What an agent does when it is called. Each function runs under the journal's lock, and records
-its events there."""
+"""The work behind `act`, `learn`, `correct` and `cancel`. The caller holds the journal's lock."""
 
 from __future__ import annotations
 
@@ -19,7 +18,7 @@ from cbwk_jax.storage.events import Event, Id
 
 _NOTHING = Choice(None, None, 1.0)
 _TOO_EXPENSIVE = "a cost passed greatest_cost, so the budget may not hold"
-_FAR = (
+_OUT_OF_RANGE = (
     "an outcome of the arm {!r} was far outside the spec's range. It is booked in full, but may "
     "teach less than that; status() counts such outcomes"
 )
@@ -57,7 +56,7 @@ def _follow_calendar(journal: Journal, now: float) -> None:
         journal.record(Event("forecast", now, None, {"horizon": clock.round - clock.start + left}))
 
 
-def _despite_a_wrong_clock(journal: Journal, reading: float, tolerance: float) -> float:
+def _handle_wrong_clock(journal: Journal, reading: float, tolerance: float) -> float:
     rounds = journal.rounds
     if (verdict := rounds.time.verdict(reading, tolerance)) is None:
         return rounds.time.latest
@@ -70,10 +69,10 @@ def _despite_a_wrong_clock(journal: Journal, reading: float, tolerance: float) -
 
 
 def keep_time(journal: Journal, is_request: bool = False) -> float:
-    """Do what has fallen due, and return the time."""
+    """Record the expiries, new periods and forecasts that are due, and return the time."""
     now, rounds = journal.now(), journal.rounds
     if (tolerance := rounds.config.tolerance) and not rounds.time.trusts(now, tolerance):
-        now = _despite_a_wrong_clock(journal, now, tolerance)
+        now = _handle_wrong_clock(journal, now, tolerance)
     if rounds.open:
         _expire(journal, now, is_request)
     if rounds.arrivals:
@@ -106,7 +105,7 @@ def _choice_event(rounds: Rounds, id: Id | None, row: int, now: float, stated: S
     return Event(kind, now, id, data, rounds.compiled.features.tobytes())
 
 
-def _made_before(id: str, choice: KeptChoice, fingerprint: int) -> Choice:
+def _repeated_choice(id: str, choice: KeptChoice, fingerprint: int) -> Choice:
     if choice.fate == CANCELLED:
         raise ValueError(f"choice {id!r} was cancelled, so a new request needs a new id")
     if choice.fingerprint != fingerprint:
@@ -126,7 +125,7 @@ def act(
     if isinstance(id, str):
         fingerprint = xxhash.xxh32_intdigest(features.astype(np.float32).tobytes())
         if earlier := rounds.open.get(id) or journal.closed_choice(id):
-            return _made_before(id, earlier, fingerprint)
+            return _repeated_choice(id, earlier, fingerprint)
     now = keep_time(journal, True) if rounds.open or rounds.config.tolerance else journal.now()
     choice = rounds.choose(available, rounds.begin(features, row, now, stated), now, stated)
     if choice is None:
@@ -161,12 +160,12 @@ def _if_new(id: Id, choice: KeptChoice, part: str, value: Any) -> Any:
     return None
 
 
-def _record_news(
-    journal: Journal, kind: str, id: Id, choice: KeptChoice, news: dict[str, Any]
+def _record_follow_up(
+    journal: Journal, kind: str, id: Id, choice: KeptChoice, details: dict[str, Any]
 ) -> None:
     data = {"arm": journal.rounds.config.labels[choice.arm], "period": choice.opening}
     data |= {"round": choice.round, "booked": choice.booked}
-    journal.record(Event(kind, journal.now(), id, data | news))
+    journal.record(Event(kind, journal.now(), id, data | details))
 
 
 def _parts(reward: float | None, cost: list[float] | None) -> dict[str, Any]:
@@ -174,7 +173,7 @@ def _parts(reward: float | None, cost: list[float] | None) -> dict[str, Any]:
 
 
 def learn(journal: Journal, id: Id, reward: float | None, cost: list[float] | None) -> str | None:
-    """Return a warning, if the outcome deserves one."""
+    """Take the parts of an outcome that are new, and return a warning's text if one is due."""
     rounds = journal.rounds
     choice = (open := rounds.open.get(id)) or _closed(journal, id)
     if choice.reward is not None or choice.cost is not None:
@@ -183,14 +182,16 @@ def learn(journal: Journal, id: Id, reward: float | None, cost: list[float] | No
             return None
     too_expensive, far = rounds.counts.above_greatest_cost, rounds.outliers.count
     if open is None:
-        _record_news(journal, "late", id, choice, _parts(reward, cost))
+        _record_follow_up(journal, "late", id, choice, _parts(reward, cost))
     else:
-        rounds.hear(id, reward, cost)
+        rounds.take_outcome(id, reward, cost)
         if journal.events is not None:
             journal.events.append(Event("outcome", journal.now(), id, _parts(reward, cost)))
     if rounds.counts.above_greatest_cost > too_expensive:
         return _TOO_EXPENSIVE
-    return _FAR.format(rounds.config.labels[choice.arm]) if rounds.outliers.count > far else None
+    if rounds.outliers.count > far:
+        return _OUT_OF_RANGE.format(rounds.config.labels[choice.arm])
+    return None
 
 
 def correct(journal: Journal, id: Id, cost: list[float]) -> str | None:
@@ -198,7 +199,7 @@ def correct(journal: Journal, id: Id, cost: list[float]) -> str | None:
     if choice.cost is None:
         return learn(journal, id, None, cost)
     if choice.booked != cost:
-        _record_news(journal, "correction", id, choice, {"cost": cost})
+        _record_follow_up(journal, "correction", id, choice, {"cost": cost})
     return None
 
 
@@ -211,4 +212,4 @@ def cancel(journal: Journal, id: Id) -> None:
     if open:
         journal.record(Event("cancellation", journal.now(), id, {}))
     else:
-        _record_news(journal, "late", id, choice, {"is_cancelled": True})
+        _record_follow_up(journal, "late", id, choice, {"is_cancelled": True})

@@ -1,4 +1,8 @@
-"""The calls that change a running agent for all its workers, and the events that they record."""
+"""The calls that change a running agent for all its workers, by recording an event.
+
+Each takes the journal's lock. A new arm or new constraints need compiling, which takes seconds, so
+they are first compiled for a copy outside the lock, and no request has to wait.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ def revise(journal: Journal, order: OwnOrder | None, horizon: Any, given: dict[s
         with journal as rounds:
             copy = replace(rounds)
         changes = checked_changes(copy.config, {"constraints": given["constraints"]})
-        recompiling.started(copy, replace(copy.config, **changes))
+        recompiling.recompiled(copy, replace(copy.config, **changes))
     with journal as rounds:
         if horizon is not None:
             horizon = checks.count("horizon", horizon, at_least=rounds.config.periods)
@@ -67,7 +71,6 @@ def _record_retired(journal: Journal, retired: list[str]) -> None:
 
 
 def add_arm(journal: Journal, name: Any, greatest: Any) -> None:
-    """It takes the lock itself, and compiles outside it."""
     if not isinstance(name, str) or name in ("", NULL_ARM) or not name.isprintable():
         raise ValueError(
             f"an arm's name must be printable text other than {NULL_ARM}, got {name!r}"
@@ -76,7 +79,7 @@ def add_arm(journal: Journal, name: Any, greatest: Any) -> None:
         copy, config = replace(rounds), rounds.config
     if name not in config.actions:
         stated = _greatest_of(config, name, greatest)
-        recompiling.grown(copy, recompiling.spec_with_arm(config, name), stated)
+        recompiling.with_arm(copy, recompiling.spec_with_arm(config, name), stated)
     with journal as rounds:
         if name not in (config := rounds.config).actions:
             spec = spec_as_json(recompiling.spec_with_arm(config, name))

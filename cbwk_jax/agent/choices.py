@@ -1,4 +1,4 @@
-"""A choice, as the caller gets it and as the agent keeps it."""
+"""A choice, in the form that `act` returns and in the fuller form that the agent keeps."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from cbwk_jax.agent.accounts.account import UNITS
 from cbwk_jax.storage.events import Id
 
-REMEMBERED = 10_000  # closed choices of each kind
+REMEMBERED = 10_000  # closed choices with a cost, and as many without
 EXPIRED, CANCELLED = "expired", "cancelled"
-# For each account: its number, and what one choice has held and estimated in it.
+# For each resource: its index, a choice's hold, and the policy's cost estimate, both in `UNITS`.
 Reservations = list[tuple[int, int, int]]
 
 
 class Choice(NamedTuple):
-    """`arm` is an index, or None if nothing can be paid for; then `id` is None too."""
+    """What `act` returns. `arm` is an index. If no arm is affordable, `arm` and `id` are None."""
 
     id: int | str | None
     arm: int | None
@@ -26,18 +26,17 @@ class Choice(NamedTuple):
 
 @dataclass(slots=True)
 class KeptChoice:
-    """A choice, with as much of its outcome as has come.
+    """A choice, with as much of its outcome as has arrived.
 
     Attributes:
-        opening: Its period, as `Accounts` counts them.
-        reward: As the policy is taught it, like the `cost`.
-        outliers: The reward or the cost as it was reported, where that differs. Under `untaught`
-            are the targets of the samples that must teach nothing.
-        fingerprint: A hash of its features, if its id is the caller's.
+        opening: The number of the period in which it was made; see `Accounts.opening`.
+        reward: The value for the policy, which an outlier may have altered. `cost` is the same.
+        outliers: The reported `"reward"` or `"cost"`, where it differs from the value above.
+            `"untaught"` lists the targets whose samples the policy must not learn from.
+        fingerprint: A hash of its features, if the caller supplied its id.
         fate: `EXPIRED` or `CANCELLED`, if it closed without a whole outcome.
-        is_stated: Whether its request stated the greatest costs.
-        default_reward: What stands for a reward that is missing once it has expired, like the
-            `default_cost`.
+        is_stated: Whether its request came with its own `greatest_cost`.
+        default_reward: Replaces a missing reward after expiry, as `default_cost` does a cost.
         sample: The bytes of its `PendingSample`, from the end of its round until nothing more can
             be learned from it.
     """
@@ -68,7 +67,7 @@ class KeptChoice:
 
     @property
     def booked(self) -> list[float]:
-        """What stands in the accounts, once its cost has come or it has closed."""
+        """The amounts that the accounts record, once the cost has come or the choice has closed."""
         if self.cost is not None:
             return self.reported("cost")
         return self.default_cost or [0.0 if self.fate == CANCELLED else x for x in self.held]
@@ -87,7 +86,7 @@ Choices = OrderedDict[Id, KeptChoice]
 
 @dataclass(slots=True)
 class ClosedChoices:
-    """The latest, so that a repeated call is harmless and a late cost can be booked."""
+    """The latest closed choices, so that repeated calls are harmless and late costs are booked."""
 
     paid: Choices = field(default_factory=OrderedDict)
     unpaid: Choices = field(default_factory=OrderedDict)

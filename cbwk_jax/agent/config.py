@@ -1,4 +1,4 @@
-"""What an agent is set up with."""
+"""An agent's settings, and the checks that bring a caller's arguments into their stored form."""
 
 from __future__ import annotations
 
@@ -26,16 +26,17 @@ from cbwk_jax.engine.job import check_policy, checked_problem, one_budget, with_
 from cbwk_jax.storage.events import features_shape
 from cbwk_jax.types import Constraint, Problem, Spec
 
-LONGEST_WAIT = 10**6  # requests, and so open choices
+LONGEST_WAIT = 10**6  # requests before a choice expires, which also bounds the open choices
 LARGEST = 1e15  # a value past this would overflow the policy's sums
 _NOT_SETTINGS = ("spec", "encoder", "explore", "n_past", "retired")
 
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """Either `expire_after` or `expire_seconds` is None. `greatest_cost` is `[A, K]`.
+    """The checked arguments of `Agent`. Either `expire_after` or `expire_seconds` is None.
 
-    A huge amount stands for an infinite budget. `constraints` are the fields of each `Constraint`.
+    `budgets` has the huge amount from `Spec.finite` in place of ∞, `greatest_cost` is `[A, K]`, and
+    `constraints` lists the fields of each `Constraint`. `n_past` counts the rows of past data.
     """
 
     spec: Spec
@@ -59,7 +60,7 @@ class AgentConfig:
     retired: Sequence[str] = ()
 
     def settings(self) -> dict[str, Any]:
-        """Those that all workers share, as JSON holds them."""
+        """The settings that all workers share, as plain values for JSON."""
         return {x: getattr(self, x) for x in self.__dataclass_fields__ if x not in _NOT_SETTINGS}
 
     def problem(self) -> Problem:
@@ -74,7 +75,7 @@ class AgentConfig:
         return [Constraint(*fields) for fields in self.constraints or ()]
 
     def is_unlimited(self, resource: int, limit: int) -> bool:
-        """Whether this limit of an account stands for an infinite budget."""
+        """Whether an account's `limit` is so large that it must come from an infinite budget."""
         return bool(2 * self.periods * limit / UNITS >= self.spec.finite(np.inf)[resource])
 
     def check_policy(self, policy: Any) -> None:
@@ -83,7 +84,7 @@ class AgentConfig:
 
     @functools.cached_property
     def share(self) -> list[int]:
-        """One period's share of the budgets."""
+        """One period's share of each budget, in `UNITS`."""
         return [int(amount * UNITS) // self.periods for amount in self.budgets]
 
     @property
@@ -102,7 +103,7 @@ class AgentConfig:
         return {name: i for i, name in enumerate(self.labels)}
 
     def without(self, arms: Sequence[str]) -> bytes:
-        """For each action, whether it is none of these."""
+        """A mask with a byte for each action: 0 for these arms, and 1 for the others."""
         return bytes(name not in arms for name in self.labels) if arms else b"\1" * len(self.labels)
 
     @functools.cached_property
@@ -111,7 +112,7 @@ class AgentConfig:
 
     @functools.cached_property
     def tolerance(self) -> float | None:
-        """The seconds by which a clock may be off. It is None if nothing goes by the time."""
+        """The seconds by which a clock may be off, or None if no setting depends on the time."""
         spans = calendar.LENGTHS.get(self.every or ""), self.expire_seconds
         return max(min(filter(None, spans)), LEAST_TOLERANCE) if any(spans) else None
 
@@ -138,11 +139,11 @@ def by_arm(what: str, given: Any, spec: Spec, retired: Sequence[str], absent: An
 def checked_greatest(
     greatest: Any, spec: Spec, retired: Sequence[str] = ()
 ) -> list[list[float]] | None:
-    """`[A, K]`. Labels may be the arms' or the resources', or one inside the other."""
+    """Return an `[A, K]` table. A dict may be by arm, by resource, or by both in either order."""
     a, k, arms, what = spec.n_arms, spec.n_resources, arm_labels(spec), "greatest_cost"
 
     def numbers(value: Any) -> np.ndarray:
-        """A request may state them, so the usual ones pass in a few steps."""
+        """Plain numbers skip the slow general check, since this may run on every request."""
         with contextlib.suppress(TypeError, ValueError):
             found = np.asarray(value)
             if found.dtype.kind in "iuf" and all(0 <= x < LARGEST for x in found.ravel().tolist()):
@@ -194,7 +195,7 @@ def checked_budgets(budgets: Any, spec: Spec) -> list[float]:
 
 
 def checked_changes(config: AgentConfig, given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that a running agent can change, from any of them as the caller gave them."""
+    """Check and convert those of the `given` settings that `revise` can change."""
     spec, found = config.spec, dict(given)
     if "budgets" in given:
         found["budgets"] = checked_budgets(given["budgets"], spec)
@@ -231,7 +232,7 @@ def _check_calendar(config: AgentConfig) -> None:
 
 
 def checked_config(config: AgentConfig) -> AgentConfig:
-    """From one that holds the caller's arguments as they were given."""
+    """Check a config that holds the caller's raw arguments, and return it in the stored form."""
     checks.kind("spec", config.spec, Spec, "env.spec")
     checks.number("explore", config.explore, at_least=0, at_most=1)
     if config.encoder is not None and not isinstance(config.encoder, Encoder):

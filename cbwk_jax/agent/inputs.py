@@ -1,4 +1,4 @@
-"""The checks of what a running agent is told. The usual forms pass through in a few steps."""
+"""Checks of the arguments of `act` and `learn`. The common types take a fast path."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def checked_mask(config: AgentConfig, available: Any) -> bytes:
 
 
 def checked_own_id(id: Any) -> str:
-    """Whole numbers are the agent's own ids, which the caller's could otherwise meet."""
+    """A caller's id must be a str, so that it cannot collide with the agent's integer ids."""
     if not isinstance(id, str) or not 0 < len(id) <= _LONGEST_ID:
         raise ValueError(
             f"id must be a str of 1 to {_LONGEST_ID} characters, got {reprlib.repr(id)}"

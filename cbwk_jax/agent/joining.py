@@ -1,4 +1,4 @@
-"""Whether a call's settings are those of the running agent that it finds in a store or a log."""
+"""Joining an agent in a store or a log: comparing settings, and translating the arms' order."""
 
 from __future__ import annotations
 
@@ -16,16 +16,79 @@ from cbwk_jax.core.labels import arm_labels
 from cbwk_jax.storage.events import Event, cost_keys, spec_from_json
 
 
+def _described(config: AgentConfig) -> dict[str, Any]:
+    """The settings that must agree, in a form that does not depend on the order of the arms."""
+    spec, arms = config.spec, arm_labels(config.spec)
+    blocks = spec.n_arms if spec.scaling and spec.scaling.in_blocks else 1
+    greatest: Any = config.greatest_cost or [None] * len(arms)
+    return {
+        "arms": sorted(arms),
+        **{name: x for name, x in config.settings().items() if name != "greatest_cost"},
+        **{f"greatest_cost[{arm!r}]": costs for arm, costs in zip(arms, greatest, strict=True)},
+        "null_arm": spec.null_arm,
+        "features": spec.n_features // blocks,
+        "shared_context": spec.shared_context,
+        "resources": cost_keys(spec),
+    }
+
+
+def _accepted_forms(config: AgentConfig) -> list[dict[str, Any]]:
+    """The settings with and without the retired arms, since a call may list or omit those."""
+    whole = _described(config)
+    return [whole, whole | {"arms": [x for x in whole["arms"] if x not in config.retired]}]
+
+
+def _configs(config: AgentConfig, changes: Sequence[Event]) -> Iterator[AgentConfig]:
+    """Every config that the agent has had, rebuilt from the events that changed it."""
+    config = replace(config, retired=(), default_cost=None)
+    for kind, _, _, data, _ in changes:
+        if kind == "arm" and config.greatest_cost:
+            config = replace(config, greatest_cost=[*config.greatest_cost, data["greatest_cost"]])
+        if "spec" in data:
+            config = replace(config, spec=spec_from_json(data["spec"]))
+        if "retired" in data:
+            config = replace(config, retired=data["retired"])
+        if data.keys() & {"spec", "retired", "settings"}:
+            yield (config := replace(config, **data.get("settings", {})))
+
+
+def check_settings(
+    what: str, given: AgentConfig, now: AgentConfig, changes: Callable[[], Sequence[Event]]
+) -> None:
+    """Refuse settings that the agent never had. Former ones only warn, so old workers restart."""
+    if given.encoder and not now.encoder:
+        raise ValueError(f"{what} was made without an encoder")
+    latest, own = _accepted_forms(now), _described(given)
+    other = {
+        name: f"{name}={reprlib.repr(latest[0].get(name))}, and this call has {reprlib.repr(value)}"
+        for name, value in own.items()
+        if all(value != each.get(name) for each in latest)
+    }
+    if not other:
+        return
+    earlier = [each for config in _configs(now, changes()) for each in _accepted_forms(config)]
+    for name in (name for name in other if all(own[name] != each.get(name) for each in earlier)):
+        raise ValueError(
+            f"{what} has {other[name]}. To change a running agent, use revise or add_arm, after "
+            "Agent.open or the call that made it. A new agent needs another store, name or log"
+        )
+    said = "; ".join(other.values())
+    warnings.warn(f"this worker runs on the latest settings of {what}: {said}", stacklevel=4)
+
+
 class OwnOrder:
-    """Every index and array of this worker goes by its own `names`, so that its code calls the
-    model that was chosen. Arms that it did not list follow those, once they are on offer."""
+    """Translates indices and arrays for a worker that lists the arms in another order.
+
+    The worker keeps the order of its `names`, so that its code calls the arm that was chosen. Arms
+    that it did not list come after those, once they are on offer.
+    """
 
     def __init__(self, names: list[str]) -> None:
         self._names = names
         self._shared: AgentConfig | None = None
 
     def view(self, shared: AgentConfig) -> AgentConfig:
-        """The agent's config as this worker sees it. The other methods go by the latest one."""
+        """The config in the worker's order. Call this first, since the other methods rely on it."""
         if shared is not self._shared:
             spec, known = shared.spec, {*self._names, *shared.retired}
             names = self._names = self._names + [x for x in arm_labels(spec) if x not in known]
@@ -43,7 +106,7 @@ class OwnOrder:
         return self._view
 
     def rows(self, own: Any) -> np.ndarray:
-        """From a row for each of its arms, to one for each of the agent's."""
+        """Put rows for the worker's arms into the agent's order, with zeros for the other arms."""
         assert self._shared
         rows = np.zeros_like(own, shape=(self._shared.spec.n_arms, *np.shape(own)[1:]))
         rows[self._places] = own
@@ -72,68 +135,8 @@ class OwnOrder:
         return choice._replace(arm=self._view.actions[name])
 
 
-def _described(config: AgentConfig) -> dict[str, Any]:
-    """All that must agree, whatever the order of the arms."""
-    spec, arms = config.spec, arm_labels(config.spec)
-    blocks = spec.n_arms if spec.scaling and spec.scaling.in_blocks else 1
-    greatest: Any = config.greatest_cost or [None] * len(arms)
-    return {
-        "arms": sorted(arms),
-        **{name: x for name, x in config.settings().items() if name != "greatest_cost"},
-        **{f"greatest_cost[{arm!r}]": costs for arm, costs in zip(arms, greatest, strict=True)},
-        "null_arm": spec.null_arm,
-        "features": spec.n_features // blocks,
-        "shared_context": spec.shared_context,
-        "resources": cost_keys(spec),
-    }
-
-
-def _spellings(config: AgentConfig) -> list[dict[str, Any]]:
-    """A call may list the retired arms, or leave them out."""
-    whole = _described(config)
-    return [whole, whole | {"arms": [x for x in whole["arms"] if x not in config.retired]}]
-
-
-def _configs(config: AgentConfig, changes: Sequence[Event]) -> Iterator[AgentConfig]:
-    """Each that the agent has had."""
-    config = replace(config, retired=(), default_cost=None)
-    for kind, _, _, data, _ in changes:
-        if kind == "arm" and config.greatest_cost:
-            config = replace(config, greatest_cost=[*config.greatest_cost, data["greatest_cost"]])
-        if "spec" in data:
-            config = replace(config, spec=spec_from_json(data["spec"]))
-        if "retired" in data:
-            config = replace(config, retired=data["retired"])
-        if data.keys() & {"spec", "retired", "settings"}:
-            yield (config := replace(config, **data.get("settings", {})))
-
-
-def check_settings(
-    what: str, given: AgentConfig, now: AgentConfig, changes: Callable[[], Sequence[Event]]
-) -> None:
-    """A call may have any settings that the agent ever had, so that an old worker can restart."""
-    if given.encoder and not now.encoder:
-        raise ValueError(f"{what} was made without an encoder")
-    latest, own = _spellings(now), _described(given)
-    other = {
-        name: f"{name}={reprlib.repr(latest[0].get(name))}, and this call has {reprlib.repr(value)}"
-        for name, value in own.items()
-        if all(value != each.get(name) for each in latest)
-    }
-    if not other:
-        return
-    earlier = [each for config in _configs(now, changes()) for each in _spellings(config)]
-    for name in (name for name in other if all(own[name] != each.get(name) for each in earlier)):
-        raise ValueError(
-            f"{what} has {other[name]}. To change a running agent, use revise or add_arm, after "
-            "Agent.open or the call that made it. A new agent needs another store, name or log"
-        )
-    said = "; ".join(other.values())
-    warnings.warn(f"this worker runs on the latest settings of {what}: {said}", stacklevel=4)
-
-
 def own_order(given: AgentConfig, now: AgentConfig) -> OwnOrder | None:
-    """None if this call's arms are the agent's first ones, in their order."""
+    """The translation that this worker needs, or None if its arms are a prefix of the agent's."""
     own = arm_labels(given.spec)
     if own == arm_labels(now.spec)[: len(own)]:
         return None

@@ -1,4 +1,4 @@
-"""An agent's journal, for each way to begin: anew, from a store or a log, or from a saved file."""
+"""Building an agent's journal: for a new agent, or from a store, a log or a saved file."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _with_past(config: AgentConfig, past: Any) -> tuple[AgentConfig, Sample | No
     return replace(config, spec=spec, n_past=len(samples.arm)), samples
 
 
-def alone(policy: Policy, config: AgentConfig, past: Any, now: Now) -> Journal:
+def in_memory(policy: Policy, config: AgentConfig, past: Any, now: Now) -> Journal:
     return Journal(now, new_rounds(policy, *_with_past(config, past), now()))
 
 
@@ -49,7 +49,7 @@ def with_store(
 def with_log(
     policy: Policy, config: AgentConfig, past: Any, now: Now, path: Path, full_sync: bool
 ) -> Journal:
-    """It carries on from the log's latest agent, since a restart must not bring a new budget."""
+    """Resume the log's latest agent if it has one, since a restart must not bring a new budget."""
     size, position = path.stat().st_size, saving.new_position()
     if (agent := log_file.latest_agent(path)) is None:
         rounds = new_rounds(policy, *_with_past(config, past), now())

@@ -1,4 +1,4 @@
-"""An agent's rounds: the order in which its clock, its accounts and its policy move.
+"""An agent's state, and the steps that update its clock, its accounts and its policy in order.
 
 Arguments are already checked, and the caller holds the lock.
 """
@@ -26,14 +26,15 @@ from cbwk_jax.agent.timing.forecast import Clock
 from cbwk_jax.agent.timing.shared_time import SharedTime
 from cbwk_jax.storage.events import Id
 
-_MOST_ROUNDS = 2**31 - 1  # that a policy can count
+_MOST_ROUNDS = 2**31 - 1  # a policy counts rounds in int32
 
 
 @dataclass(slots=True)
 class Rounds:
-    """The round of the `latest` choice ends with the next call, or with its whole outcome.
+    """The whole state of a running agent. Each request is one round.
 
-    So a prompt outcome reaches the policy as in the simulator, and a late one as with a delay.
+    The `latest` choice's round stays open until its whole outcome or another call arrives. So the
+    policy gets a prompt outcome as in a plain simulation, and a late one as in a delayed one.
     """
 
     config: AgentConfig
@@ -53,8 +54,10 @@ class Rounds:
 
     @property
     def is_sampled(self) -> bool:
-        """Whether the rewards that came may stand for the others. Silence that has a meaning is no
-        fair sample, since good news may come sooner."""
+        """Whether the rewards received may be taken as a random sample of all rewards.
+
+        They may not if silence has a meaning (`default_reward`), since successes may arrive sooner.
+        """
         return self.config.default_reward is None
 
     def totals(self) -> list[float]:
@@ -66,7 +69,7 @@ class Rounds:
         return [tally.requests, reward, *tally.costs(self.accounts), error]
 
     def begin(self, features: np.ndarray, row: int, time: float, stated: Stated) -> bool:
-        """Begin a new round, and say whether some arm may be too expensive."""
+        """Begin a round, and return whether money is so tight that some arm may be unaffordable."""
         clock, compiled, config = self.clock, self.compiled, self.config
         if self.latest:
             self.end()
@@ -92,7 +95,7 @@ class Rounds:
     def choose(
         self, available: bytes, is_tight: bool, time: float, stated: Stated
     ) -> KeptChoice | None:
-        """The policy's choice among the arms that can be paid for."""
+        """Let the policy choose among the affordable arms. None means the request is refused."""
         compiled, accounts, allowed = self.compiled, self.accounts, available
         n = self.config.spec.n_arms
         if is_tight or stated:
@@ -128,7 +131,7 @@ class Rounds:
         time: float,
         is_stated: bool,
     ) -> KeptChoice:
-        """Hold the money for a decision with these estimates. The caller gives it an id."""
+        """Count a decision and hold money for it. The caller files the choice under an id."""
         accounts, clock, tally = self.accounts, self.clock, self.tally
         choice = KeptChoice(arm, probability, reward, accounts.opening, [], clock.round, time)
         self.latest, choice.is_stated = choice, is_stated
@@ -153,8 +156,10 @@ class Rounds:
         self.tally.requests += 1
         self.clock.round += 1
 
-    def take_in(self, choice: KeptChoice, reward: float | None, cost: list[float] | None) -> None:
-        """Note an outcome on its choice, and learn what it says of the arm's costs."""
+    def note_outcome(
+        self, choice: KeptChoice, reward: float | None, cost: list[float] | None
+    ) -> None:
+        """Store an outcome on its choice, update the arm's cost statistics, and limit outliers."""
         spec, fences, arm = self.config.spec, self.config.fences, choice.arm
         is_real, is_odd = arm < spec.n_arms, bool(self.outliers.running)
         if reward is not None:
@@ -165,25 +170,26 @@ class Rounds:
             choice.cost = cost
             for k, account in enumerate(self.accounts.each if is_real else ()):
                 amount, (low, high) = cost[k], fences[k + 1]
-                account.arms[arm].hear(amount)
+                account.arms[arm].observe(amount)
                 if choice.is_stated:
                     self.counts.above_greatest_cost += amount * UNITS > choice.reservations[k][1]
                 elif account.stated:
                     self.counts.above_greatest_cost += amount > account.stated[arm]
                 if amount > account.greatest_need and not account.stated:
-                    account.state(None)
+                    account.set_stated(None)
                 if not low <= amount <= high:
                     is_odd = True
         if is_odd and is_real:
-            plays = self.clock.round if spec.auction else self.counts.plays[arm]  # of one model
+            # In an auction, all bids train one model.
+            plays = self.clock.round if spec.auction else self.counts.plays[arm]
             for part, value in [("reward", reward), ("cost", cost)]:
                 if value is not None:
-                    self.outliers.temper(spec, choice, part, plays)
+                    self.outliers.limit(spec, choice, part, plays)
         if choice.is_stated and cost is not None:
             note_costs(self.accounts, choice, self.config.scales[1:])
 
     def count_reward(self, choice: KeptChoice, reward: float, sign: int = 1) -> None:
-        """Count it in place of its estimate, or with a `sign` of −1 undo that."""
+        """Count a reward in place of its estimate, or with a `sign` of −1 undo that."""
         counts, arm, error = self.counts, choice.arm, reward - choice.reward_estimate
         counts.rewards[arm] += sign
         counts.reward_sums[arm] += sign * reward
@@ -192,10 +198,10 @@ class Rounds:
             if arm < self.config.spec.n_arms:
                 self.tally.grades.add(error, sign)
 
-    def hear(self, id: Id, reward: float | None, cost: list[float] | None) -> None:
-        """Take in the parts of an open choice's outcome that are new."""
+    def take_outcome(self, id: Id, reward: float | None, cost: list[float] | None) -> None:
+        """Book and learn the new parts of an open choice's outcome, and close it if it is whole."""
         choice = self.open[id]
-        self.take_in(choice, reward, cost)
+        self.note_outcome(choice, reward, cost)
         if reward is not None:
             self.count_reward(choice, reward)
         if cost is not None and choice.cost is not None:
@@ -213,6 +219,7 @@ class Rounds:
             self.closed.add(id, choice)
 
     def end(self) -> None:
+        """End the latest round, giving the policy its own estimates for any part still missing."""
         if (choice := self.latest) is None:
             return
         compiled, reward, cost, self.latest = self.compiled, choice.reward, choice.cost, None
@@ -225,7 +232,9 @@ class Rounds:
         compiled.feedback.write(known, *charged, True, cost is not None)
         compiled.end_round()
         if known == reward and charged == cost and not (choice.outliers or choice.is_stated):
-            for learn in compiled.learners.values():  # the feedback is the outcome already
+            for (
+                learn
+            ) in compiled.learners.values():  # the feedback buffer already holds the outcome
                 learn()
         else:
             choice.sample = compiled.sample.memory.tobytes()
@@ -234,8 +243,11 @@ class Rounds:
     def deliver(
         self, choice: KeptChoice, of_reward: bool, of_costs: bool, is_first: bool = True
     ) -> None:
-        """Teach these parts, or the whole once it is in or the choice has closed, as the policy
-        wants. A part that is missing, and has no default, is given as not observed."""
+        """Train the policy on the reward, the costs or both.
+
+        A policy that needs them together waits until both have arrived or the choice has closed. A
+        part that is missing and has no default is marked as not observed.
+        """
         compiled, costs = self.compiled, choice.cost or choice.default_cost
         reward = choice.default_reward if choice.reward is None else choice.reward
         parts = [("reward", reward is not None)] * of_reward + [("costs", bool(costs))] * of_costs
@@ -264,7 +276,7 @@ class Rounds:
             accounts.opening, self.tally = accounts.opening + 1, PeriodTotals()
 
     def expect(self, start: int, horizon: int) -> None:
-        """Spread what is left over a new forecast."""
+        """Forecast `horizon` requests from round `start`, and pace the remaining money to that."""
         clock, config = self.clock, self.config
         self.end()
         clock.expect(start, horizon)

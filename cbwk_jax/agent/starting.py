@@ -1,4 +1,4 @@
-"""A new agent's rounds."""
+"""Building the `Rounds` of a new agent, and compiling a policy for live use."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from cbwk_jax.types import Oracle, OracleWrapper, Policy, Sample, Spec, State, T
 
 @component
 class RefitsOn(OracleWrapper):
-    """An oracle that takes a refit at the horizon to mean its last refit, made again."""
+    """Lets an oracle refit past the horizon, by repeating its last scheduled refit on new data."""
 
     def refit_rounds(self, horizon: int) -> tuple[int, ...]:
         return *self.oracle.refit_rounds(horizon), horizon
@@ -49,7 +49,7 @@ def compiled_for(policy: Policy, config: AgentConfig, has_first_defaults: bool) 
 
 
 def arm_costs(spec: Spec) -> list[list[ArmCosts]]:
-    """For each resource and arm. A spec whose arms were changed by hand knows nothing of them."""
+    """Initial cost statistics by resource and arm. A spec's are ignored if its arms were edited."""
     ranges, shape = np.asarray(spec.ranges, float)[1:], (spec.n_resources, spec.n_arms, 4)
     is_known = getattr(spec.arm_costs, "shape", None) == shape
     known = np.array(spec.arm_costs, float) if is_known else np.zeros(shape)

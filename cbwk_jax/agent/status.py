@@ -30,7 +30,7 @@ _LIMITED = ("budget", "remaining")
 
 
 def amounts(rounds: Rounds, name: str) -> list[float]:
-    """One of the `AMOUNTS`, for each resource."""
+    """The amount that `AMOUNTS` lists under `name`, for each resource."""
     is_limited, config = name in _LIMITED, rounds.config
     return [
         math.inf if is_limited and config.is_unlimited(k, account.limit) else AMOUNTS[name](account)
@@ -44,7 +44,7 @@ def _value(row: Row, requests: float, sums: list[float]) -> float | None:
 
 
 def _interval(row: Row, totals: list[float], grades: Grades) -> list[float] | None:
-    """At 90%. It is None while nothing can be said of the rewards that are missing."""
+    """A constraint's 90% interval, or None if it is unbounded or no error can be estimated yet."""
     requests, reward, *costs, error = totals
     ends = reward - NINETY_PERCENT * error, reward + NINETY_PERCENT * error
     values: Any = [_value(row, requests, [end, *costs]) for end in ends]
@@ -54,7 +54,7 @@ def _interval(row: Row, totals: list[float], grades: Grades) -> list[float] | No
 
 
 def _constraints(rounds: Rounds) -> dict[str, Any]:
-    """This period's mean or ratio so far, and its violation if the period ended now."""
+    """Each constraint's mean or ratio in this period, and its violation if the period ended now."""
     if not (constraints := rounds.compiled.agent.problem.spec.constraints):
         return {}
     totals, grades, found = rounds.totals(), rounds.tally.grades, dict[str, Any]()
@@ -94,12 +94,12 @@ def status(rounds: Rounds) -> dict[str, Any]:
     so_far, to_come = max(clock.round - first, 0), max(clock.end - clock.round, 0)
 
     def by_resource(values: Iterable[float | None]) -> dict[str, float | None]:
-        """JSON has no infinity."""
+        """Label the values by resource. Infinity becomes None, since JSON cannot hold it."""
         each = zip(resource_labels(config.spec), values, strict=True)
         return {name: None if value == math.inf else value for name, value in each}
 
     def pace(account: Account) -> float | None:
-        """With carry-over, the `limit` is that of all periods so far."""
+        """With carry-over, `limit` covers all periods so far, so all their requests count too."""
         used = account.limit - account.left + account.held
         seen = clock.round if config.carry_over else so_far
         return used / account.limit * (seen + to_come) / seen if seen and account.limit else None

@@ -1,1 +1,1 @@
-"""What is kept on disk: the identity of parts, manifests, locks and migrations."""
+"""Shared means of storage: an agent's events and databases, identities of parts, and locks."""

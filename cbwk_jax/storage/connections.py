@@ -1,4 +1,4 @@
-"""A connection to SQLite or to PostgreSQL, with the one lock under which events are added."""
+"""Connections to SQLite and PostgreSQL, each with the lock under which events are added."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ _AT_LEAST_ON = (
     "SELECT set_config('synchronous_commit', 'on', true) "
     "WHERE current_setting('synchronous_commit') = 'off'"
 )
-# A server that forks from C runs no hooks. Closing these would close them for the parent too.
+# Cursors inherited through a fork from C, which runs no hooks. Closing one would hurt the parent.
 _INHERITED: list[Any] = []
 
 
 class Connection(ABC):
-    """It is opened when it is needed. Any failure closes it, and raises OSError.
+    """A connection that opens on demand. Any failure closes it and raises OSError.
 
     Attributes:
-        name: What errors call the database. It holds no password.
-        types: The SQL types of a row's number and of bytes.
+        name: Identifies the database in error messages. It holds no password.
+        types: The SQL types for an event's number and for bytes.
     """
 
     name: str
@@ -45,28 +45,28 @@ class Connection(ABC):
 
     @abstractmethod
     def _connect(self) -> Any:
-        """The driver's connection, which begins no transaction by itself."""
+        """Open the driver's connection, in autocommit mode."""
 
     @abstractmethod
     def _execute(self, statement: str, values: Sequence[Any] | None) -> None: ...
 
     @abstractmethod
     def tables(self) -> list[str]:
-        """Those whose names begin with `cbwk_`. It creates nothing."""
+        """The names of the tables that begin with `cbwk_`. It creates no file or table."""
 
     @abstractmethod
     def lock(self, table: str) -> None:
-        """Begin a transaction, in which no other worker adds to this table."""
+        """Begin a transaction during which no other worker can add to this table."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Before the first write."""
+        """Set the database up before the first write."""
 
     def commit(self, added: range = range(0)) -> None:
-        """`added` are the numbers of the new events."""
+        """End the transaction. `added` has the numbers of its new events."""
         self.run("COMMIT")
 
     def run(self, statement: str, values: Sequence[Any] | None = None) -> list[Any]:
-        """The rows of a statement with `values`, for each of which it has a question mark."""
+        """Run a statement with a `?` for each of the `values`. With None, no rows are fetched."""
         try:
             if self._cursor is None or self._process != os.getpid():
                 self.close()
@@ -83,7 +83,7 @@ class Connection(ABC):
         return OSError(f"could not use the store {self.name}: {cause}")
 
     def close(self) -> None:
-        """It also ends a transaction, unwritten."""
+        """Close the connection, which rolls back any open transaction."""
         cursor, self._cursor = self._cursor, None
         if cursor is not None and self._process == os.getpid():
             cursor.connection.close()
@@ -91,8 +91,8 @@ class Connection(ABC):
             _INHERITED.append(cursor)
 
 
-def _patiently(cursor: Any, statement: str, values: Sequence[Any] = ()) -> None:
-    """SQLite's own wait for a lock sleeps so long that busy workers would starve the others."""
+def _execute_when_free(cursor: Any, statement: str, values: Sequence[Any] = ()) -> None:
+    """Poll for the lock, since SQLite's own wait sleeps so long that busy workers starve others."""
     deadline = None
     while True:
         try:
@@ -117,18 +117,18 @@ class SQLite(Connection):
         made = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
         sync = "FULL" if self._full_sync else "NORMAL"
         for setting in (f"synchronous = {sync}", "fullfsync = ON", "wal_autocheckpoint = 0"):
-            _patiently(made, f"PRAGMA {setting}")
+            _execute_when_free(made, f"PRAGMA {setting}")
         return made
 
     def _execute(self, statement: str, values: Sequence[Any] | None) -> None:
-        _patiently(self._cursor, statement, values or ())
+        _execute_when_free(self._cursor, statement, values or ())
 
     def tables(self) -> list[str]:
         query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB 'cbwk_*'"
         return [name for (name,) in self.run(query, ())] if self._path.exists() else []
 
     def prepare(self) -> None:
-        """A copy from VACUUM INTO has no write-ahead log, so this is not only for a new file."""
+        """Turn on the write-ahead log at every opening, since a copy from VACUUM INTO has none."""
         self.run("PRAGMA journal_mode = WAL", ())
 
     def lock(self, table: str) -> None:
@@ -137,14 +137,14 @@ class SQLite(Connection):
     def commit(self, added: range = range(0)) -> None:
         self.run("COMMIT")
         if added.start // _CHECKPOINT_GAP != added.stop // _CHECKPOINT_GAP:
-            with contextlib.suppress(OSError, sqlite3.Error):  # the next one makes up for it
+            with contextlib.suppress(OSError, sqlite3.Error):  # the next checkpoint catches up
                 self._checkpoint()
 
     def _checkpoint(self) -> None:
-        """Under the lock, and so on a second connection.
+        """Checkpoint on a second connection, while this one holds the write lock.
 
         Before SQLite 3.51.3, a checkpoint that races another connection's commit can lose commits
-        (the "WAL-reset bug"). Its automatic ones run after the lock has been freed.
+        (the "WAL-reset bug"). SQLite's automatic checkpoints run after the lock is released.
         """
         self.run("BEGIN IMMEDIATE")
         try:
@@ -155,7 +155,7 @@ class SQLite(Connection):
 
 
 class PostgreSQL(Connection):
-    """It leaves nothing in the session, which a pooler may share with other programs."""
+    """A connection that keeps no session state, since a pooler may share the session."""
 
     types = "BIGINT", "BYTEA"
 
@@ -180,7 +180,7 @@ class PostgreSQL(Connection):
         return self._driver.connect(**self._options, autocommit=True, prepare_threshold=None)
 
     def _execute(self, statement: str, values: Sequence[Any] | None) -> None:
-        """As text, a server with `extra_float_digits=0` would round the times."""
+        """Fetch rows in binary, since in text `extra_float_digits=0` would round the times."""
         self._cursor.execute(statement.replace("?", "%s"), values, binary=values is not None)
 
     def tables(self) -> list[str]:

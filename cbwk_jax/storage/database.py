@@ -23,7 +23,10 @@ _COLUMNS = "number, kind, time, id, data, payload"
 
 
 def is_store(place: Any) -> bool:
-    """Only SQLite may look at the file, since closing another handle on it would drop its locks."""
+    """Whether `place` is a database.
+
+    Only SQLite may open the file, since closing any other handle would drop SQLite's locks on it.
+    """
     if is_address(place):
         return True
     if not (isinstance(place, str | os.PathLike) and os.path.isfile(place)):
@@ -36,7 +39,7 @@ def is_store(place: Any) -> bool:
 
 
 def _suffix(name: Any) -> str:
-    """For an agent's tables. SQL ignores case and limits length, so a hash tells names apart."""
+    """The suffix of a named agent's tables. SQL ignores case and limits length, hence the hash."""
     if name is None:
         return ""
     if not isinstance(name, str) or not name:
@@ -51,7 +54,7 @@ def event_of(row: Sequence[Any]) -> Event:
 
 
 class Database:
-    """The events and snapshots of the agent that has this name, or of the one that has none."""
+    """The events and snapshots of one agent: the one with this `name`, or the unnamed one."""
 
     def __init__(self, place: Any, name: str | None = None, full_sync: bool = True) -> None:
         place, suffix = checked_store(place), _suffix(name)
@@ -70,7 +73,7 @@ class Database:
         self.connection.lock(self._events)
 
     def commit(self, events: Sequence[Event] = (), first: int = 0) -> None:
-        """Add these events, from this number on, and free the lock."""
+        """Add these events, numbered from `first`, and release the lock."""
         insert = f"INSERT INTO {self._events} ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
         for number, (kind, when, id, data, payload) in enumerate(events, first):
             id = None if id is None else json.dumps(id)
@@ -78,7 +81,7 @@ class Database:
         self.connection.commit(range(first, first + len(events)))
 
     def since(self, number: int, limit: int = BATCH) -> list[Any]:
-        """Rows, from this event on."""
+        """Up to `limit` rows, starting with the event that has this `number`."""
         return self._run(f"{self._select} number >= ? ORDER BY number LIMIT ?", (number, limit))
 
     def events(self) -> Iterator[Event]:
@@ -88,12 +91,12 @@ class Database:
             number = rows[-1][0] + 1
 
     def events_of(self, id: Id, last: int) -> list[Event]:
-        """Up to the one with the number `last`."""
+        """The events of one choice, up to the event number `last`."""
         rows = self._run(f"{self._select} id = ? ORDER BY number", (json.dumps(id),))
         return [event_of(row) for row in rows if row[0] <= last]
 
     def changes(self) -> list[Event]:
-        """The first event, and the others that are of no one choice."""
+        """The start event and later changes, such as new settings, arms and periods."""
         query = f"{self._select} id IS NULL AND kind NOT IN ('refusal', 'forecast') ORDER BY number"
         return list(map(event_of, self._run(query, ())))
 
@@ -113,7 +116,7 @@ class Database:
         )
 
     def find_start(self) -> Event | None:
-        """The first event, if the agent has been here. It creates nothing."""
+        """The first event, or None if the agent does not exist. It creates no file or table."""
         has_tables = self._events in self.connection.tables()
         return next(map(event_of, self.since(0, 1)), None) if has_tables else None
 

@@ -42,7 +42,7 @@ def check_format(what: Any, start: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def as_written(what: Any) -> Iterator[None]:
-    """For events from a text file, which may have been edited."""
+    """Report a missing or mistyped field as ValueError, since a text log may have been edited."""
     try:
         yield
     except (KeyError, TypeError) as error:
@@ -71,7 +71,7 @@ def named_costs(costs: list[float], spec: Spec) -> float | dict[str, float]:
 
 
 def as_line(event: Event, spec: Spec) -> dict[str, Any]:
-    """Its fields, with arms and resources by name. Features stay arrays."""
+    """An event's fields for a log line, with arms and resources by name. Features stay arrays."""
     line = {"time": event.time, "id": event.id, **event.data}
     for key in _BY_RESOURCE:
         if each := line.get(key):

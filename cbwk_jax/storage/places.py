@@ -43,14 +43,14 @@ def checked_path(name: str, place: Any) -> Path:
 
 
 def _as_libpq_reads_it(rest: str, query: str) -> str:
-    """A password ends at the last @, and may hold any character."""
+    """Percent-encode the login, so that a password may hold any character up to the last @."""
     login, at, server = rest.rpartition("@")
     login = ":".join(quote(unquote(part), safe="") for part in login.split(":", 1))
     return f"postgresql://{login}{at}{server}{query}"
 
 
 def checked_store(place: Any) -> Path | str:
-    """A SQLite file, or a connection string for PostgreSQL."""
+    """Return the path of a SQLite file, or a connection string for PostgreSQL."""
     if not isinstance(place, str | os.PathLike):
         raise TypeError(f"store must be {STORES}, got a {type(place).__name__}")
     if isinstance(place, str):

@@ -1,1 +1,1 @@
-"""What an agent has spent, holds and has counted."""
+"""An agent's bookkeeping: what it has spent, what it holds for open choices, and its counts."""

@@ -1,4 +1,4 @@
-"""What an agent counts, beside the costs that its accounts hold."""
+"""An agent's counts of requests, rewards and incidents. Its costs are in the accounts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cbwk_jax.engine.grades import Grades
 
 @dataclass(slots=True)
 class Counts:
-    """Since the start. The lists have an entry for each action."""
+    """Counts since the agent began. The lists have an entry for each action."""
 
     plays: list[int]
     rewards: list[int]
@@ -37,10 +37,10 @@ class Counts:
 
 @dataclass(slots=True)
 class PeriodTotals:
-    """This period's `requests` and their `reward`, for the constraints that it has or may be given.
+    """This period's `requests` and their total `reward`, for current or later constraints.
 
-    A reward that has not come counts as its estimate. `costs_before` were spent in this period
-    before the count began.
+    A reward that has not arrived counts as its estimate. `costs_before` is what this period had
+    spent before these totals began, and is left out of `costs`.
     """
 
     requests: int = 0

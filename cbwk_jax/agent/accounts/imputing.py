@@ -1,7 +1,7 @@
-"""What a choice teaches of a resource that its request ruled out, such as another team's budget.
+"""Imputed costs for resources that a request could not use, such as another team's budget.
 
-Its cost of 0 there says nothing of the requests that do draw on that resource, and would pull
-their estimates down. So the policy learns what it would likely have cost, had it drawn on it.
+A cost of 0 there says nothing about the requests that do use the resource, and would pull their
+estimates down. So the policy learns what the request would probably have cost in that resource.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ def _size(costs: Sequence[float], scales: Sequence[float]) -> float:
 
 
 def note_costs(accounts: Accounts, choice: KeptChoice, scales: Sequence[float]) -> None:
-    """For a choice whose request stated its greatest costs, once its own have come."""
+    """Add the costs of a request with its own `greatest_cost` to the arm's `drawn` sums."""
     assert choice.cost
     size = _size(choice.cost, scales)
     for k in (k for k, held, _ in choice.reservations if held):
@@ -28,7 +28,7 @@ def note_costs(accounts: Accounts, choice: KeptChoice, scales: Sequence[float]) 
 def imputed_costs(
     accounts: Accounts, choice: KeptChoice, costs: Sequence[float], scales: Sequence[float]
 ) -> list[float]:
-    """Each is the same share of the whole outcome as when this arm has drawn on that resource."""
+    """Give each unusable resource the share of the total cost that it has when the arm uses it."""
     size, found = _size(costs, scales), list(costs)
     for k in (k for k, held, _ in choice.reservations if not held and not costs[k]):
         if (arm := accounts.each[k].arms[choice.arm]).drawn_sizes:

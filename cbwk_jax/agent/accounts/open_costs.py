@@ -1,4 +1,4 @@
-"""What an agent knows of an arm's costs, and a safe bound on the sum of those that are open."""
+"""Statistics of each arm's costs, and a safe bound on the total cost of the open choices."""
 
 from __future__ import annotations
 
@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-KNOWN = 30.0  # costs, before which an arm may yet cost the top of the range
-_WINDOW, _RECENT = 1000.0, 20.0  # costs, in the long and the short running mean
-_SURPRISE = 2  # times the greatest cost so far
+KNOWN = 30.0  # until an arm has this many costs, assume it may cost the top of the range
+_WINDOW, _RECENT = 1000.0, 20.0  # the number of costs in the long and the short running mean
+_SURPRISE = 2  # a cost is a surprise above this multiple of the greatest so far
 _DEVIATIONS = 2.5
 
 
 @dataclass(slots=True)
 class ArmCosts:
-    """Running statistics of one arm's costs in one resource, whose range reaches up to `top`.
+    """Running statistics of one arm's costs in one resource, whose range ends at `top`.
 
     Attributes:
-        surprises: How many costs were far above all before them, and above the range.
-        n_open: This period's choices whose costs have yet to come.
-        usual: The mean to plan with. For an arm that is not yet known, it leans towards `most`.
+        surprises: How many costs were far above both the range and all earlier costs.
+        n_open: This period's choices of the arm that await a cost.
+        usual: The mean to plan with. It leans towards `most` while `count` is below `KNOWN`.
         most: The greatest cost to plan with.
-        spent: Since the start, in the accounts' units.
-        drawn: The sum of the costs whose requests stated that they may draw on this resource.
-        drawn_sizes: That of those outcomes' sizes over all resources.
+        spent: The arm's spending since the start, in `UNITS`.
+        drawn: The sum of its costs on requests whose own `greatest_cost` allowed this resource.
+        drawn_sizes: The sum of those requests' scaled costs over all resources.
     """
 
     top: float
@@ -57,8 +57,8 @@ class ArmCosts:
             usual += (1 - self.count / KNOWN) * (most - usual)
         self.usual, self.most = usual if usual > 0.0 else 0.0, most
 
-    def hear(self, cost: float) -> None:
-        """One surprise may be a wrong price, and is passed over. A second is a change of price."""
+    def observe(self, cost: float) -> None:
+        """Add a cost. A first surprise may be an error and is skipped; a second is a new price."""
         if cost > self.greatest:
             if cost > _SURPRISE * self.greatest:
                 if cost > _SURPRISE * self.top:
@@ -74,19 +74,19 @@ class ArmCosts:
         self.recent += (cost - self.recent) / (n if n < _RECENT else _RECENT)
         self.plan()
 
-    def reconsider(self, budget: float) -> None:
-        """Forget costs that would keep the arm from ever being played, and so from correcting."""
+    def forget_if_prohibitive(self, budget: float) -> None:
+        """Forget costs so high that the arm would never be played again to correct them."""
         if self.greatest > max(_SURPRISE * self.top, budget / 2):
             self.mean = self.variance = self.greatest = self.recent = self.count = 0
             self.plan()
 
     def variance_of_sum(self, n: int) -> float:
-        """Of n costs, counting the error of their estimated mean."""
+        """The variance of a sum of n costs, including the error of their estimated mean."""
         return self.variance * n * (1 + n / max(self.count, 1))
 
 
 class OpenCosts(NamedTuple):
-    """Of the sum of open costs. The `jump` is the most by which one of them could pass its mean."""
+    """Statistics of the sum of open costs. `jump` is the most that one may exceed its mean by."""
 
     most: float
     mean: float
@@ -109,6 +109,6 @@ class OpenCosts(NamedTuple):
 
     @property
     def bound(self) -> float:
-        """The mean plus 2.5 deviations or one jump, but no more than the greatest costs."""
+        """The mean plus the larger of 2.5 standard deviations and one `jump`, capped at `most`."""
         margin = max(_DEVIATIONS * math.sqrt(max(self.variance, 0)), self.jump)
         return min(self.most, self.mean + margin)

@@ -14,8 +14,9 @@ Stated = list[list[float]] | None  # a request's own greatest costs, by resource
 
 @dataclass(slots=True)
 class Accounts:
-    """`opening` counts the refills that did not carry over. A cost belongs to the
-    period in which its choice was made.
+    """An account for each resource. A cost counts against the period of its choice.
+
+    `opening` numbers the periods: it counts the refills that did not carry over.
     """
 
     each: list[Account]
@@ -26,7 +27,7 @@ class Accounts:
         return list(map(all, zip(*each, strict=True)))
 
     def outlook(self) -> tuple[list[float], bool]:
-        """What the policy is shown as remaining, and whether some arm may be too expensive."""
+        """The remaining budgets to show the policy, and whether some arm may be unaffordable."""
         shown, is_tight = [], False
         for account in self.each:
             left, need = account.left, account.greatest_need
@@ -45,7 +46,7 @@ class Accounts:
     def hold(
         self, choice: KeptChoice, estimates: Sequence[float], amounts: Sequence[float] | None
     ) -> None:
-        """Make the reservations of a new choice of a real arm; by default, of the usual amounts."""
+        """Reserve `amounts`, or else each account's default, for a new choice of a real arm."""
         arm, reservations = choice.arm, choice.reservations
         for k, account in enumerate(self.each):
             estimate = estimates[k]
@@ -60,21 +61,21 @@ class Accounts:
             reservations.append((k, held, estimated))
 
     def restate(self, choice: KeptChoice) -> None:
-        """Let an open choice of a real arm hold the greatest costs that its arm has now."""
+        """Update the hold of an open choice of a real arm, after `greatest_cost` has changed."""
         for (k, held, estimated), account in zip(choice.reservations, self.each, strict=True):
             if choice.opening == self.opening and choice.round >= account.first_round:
                 amount = int(account.amount(choice.arm, held / UNITS) * UNITS)
                 account.held += amount - held
                 choice.reservations[k] = k, amount, estimated
 
-    def settle(self, choice: KeptChoice, costs: Sequence[float], believed: Sequence[float]) -> None:
-        """Book the `costs` in place of the holds. The policy is charged the `believed` ones."""
+    def settle(self, choice: KeptChoice, costs: Sequence[float], taught: Sequence[float]) -> None:
+        """Book the `costs` in place of the holds. The policy is charged the `taught` costs."""
         arm, is_current = choice.arm, choice.opening == self.opening
         is_real = arm < len(self.each[0].arms)
         for k, held, estimated in choice.reservations:
             account, cost = self.each[k], trunc(costs[k] * UNITS)
             error = cost - estimated
-            told = error if believed is costs else int(believed[k] * UNITS) - estimated
+            told = error if taught is costs else int(taught[k] * UNITS) - estimated
             account.pending.correct(told, error if is_current else 0)
             if is_real:
                 account.arms[arm].spent += cost
@@ -100,10 +101,10 @@ class Accounts:
         choice: KeptChoice,
         booked: Sequence[float],
         costs: Sequence[float],
-        believed: Sequence[float],
+        taught: Sequence[float],
     ) -> None:
-        """Replace what was `booked` for a choice that holds nothing any more."""
-        for account, before, cost, told in zip(self.each, booked, costs, believed, strict=True):
+        """Replace the amounts `booked` for a choice whose holds were already released."""
+        for account, before, cost, told in zip(self.each, booked, costs, taught, strict=True):
             error = int(cost * UNITS) - int(before * UNITS)
             in_period = error * (choice.opening == self.opening)
             account.pending.correct(int(told * UNITS) - int(before * UNITS), in_period)
@@ -118,7 +119,7 @@ class Accounts:
                 account.drop_rounding()
 
     def charge(self, choice: KeptChoice) -> list[float]:
-        """What the policy is told that a round cost: its estimate, and the errors found since."""
+        """The round's cost for the policy: its estimate, plus the errors found in earlier ones."""
         charged = []
         for k, _, estimated in choice.reservations:
             charged.append(self.each[k].pending.charge(estimated) / UNITS)

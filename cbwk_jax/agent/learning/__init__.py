@@ -1,1 +1,1 @@
-"""An agent's policy: compiling it, and what it is taught."""
+"""An agent's policy: compiling its steps, and preparing the outcomes that it learns from."""

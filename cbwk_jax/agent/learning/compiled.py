@@ -22,7 +22,10 @@ from cbwk_jax.types import Decision, EarlyFeedback, Policy
 
 
 class CompiledPolicy:
-    """`policy` is the caller's, and `live` is the same with its oracles wrapped for an agent."""
+    """A policy's compiled steps, and the buffers that they read and write in place.
+
+    `policy` is the caller's. `live` is the same policy with its oracles wrapped for an agent.
+    """
 
     def __init__(
         self, policy: Policy, live: Policy, config: AgentConfig, has_first_defaults: bool
@@ -43,22 +46,23 @@ class CompiledPolicy:
             self.usual_costs = PackedBuffer(np.zeros((spec.n_resources, spec.n_arms)))
             self.explored = PackedBuffer(np.zeros(spec.n_arms))
             exploration = Exploration(on_host(config.explore), self.usual_costs.arrays)
-        given: Any = *on_host((live, problem, np.uint32(config.seed))), exploration
-        buffers = [x.arrays for x in (self.request, self.moment, self.decision, self.feedback)]
-        agent = AgentState(*given, on_host(each + 1), *buffers)
+        change = on_host(each + 1)
+        given: Any = *on_host((live, problem, np.uint32(config.seed))), exploration, change
+        buffers = self.request, self.moment, self.decision, self.feedback
+        agent = AgentState(*given, *(x.arrays for x in buffers))
         agent = replace(agent, explored=self.explored.arrays if self.explored else None)
         state, sample = transitions.later_shapes.eval_shape(abstract(agent))
         self.sample, self.features = PackedBuffer(sample), np.asarray(agent.request.features)
         self.masks = self.request.memory[self.features.nbytes :]
         self.agent = agent = replace(agent, state=blank(state), sample=self.sample.arrays)
-        self.is_capped = True  # as it may be after a load
+        self.is_capped = True  # a loaded agent may have a request's caps, so reset them once
 
         self.targets, self.sees_row = sample_targets(live, problem), live.sees_row
         self.refits, self.replans = due_rounds(live, problem)
         self.horizon, has_history = problem.horizon, problem.horizon in live.refit_rounds(problem)
         self.refit_gap = max(problem.horizon // 4, 1) if has_history and self.refits else 0
         self.pauses = self.refits | self.replans
-        # All are compiled now, so that no request waits for it.
+        # Every step is compiled here, so that no request has to wait for the compiler.
         self.choose = bound(transitions.choose, agent)
         self.end_round = bound(transitions.end_round, agent)
         self.learners = {each: bound(transitions.LEARN[each], agent) for each in self.targets}
@@ -70,7 +74,7 @@ class CompiledPolicy:
         return round >= self.horizon and not (round - self.horizon) % self.refit_gap
 
     def pace_to(self, rate: np.ndarray) -> None:
-        """Show the policy budgets with this rate, in each resource that has something left."""
+        """Rescale the policy's budgets to this rate per round, wherever the rate is positive."""
         budgets, change = np.asarray(self.agent.problem.budgets), np.asarray(self.agent.change)
         wanted = np.where(rate > 1e-30, rate * self.agent.problem.horizon, budgets)
         change[:], budgets[:] = change * (wanted / budgets), wanted
@@ -94,13 +98,13 @@ class CompiledPolicy:
         observed: bool,
         is_first: bool = True,
     ) -> None:
-        """From the outcome of the choice whose pending sample is in the buffer."""
+        """Learn an outcome. The `sample` buffer must hold the pending sample of its choice."""
         self.feedback.write(reward, *cost, observed, is_first)
         for each in targets:
             self.learners[each]()
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that changes. They are numbered, so that a saved agent names no private field."""
+        """Every array that changes. They are numbered, so a saved file names no private field."""
         groups = {name: getattr(self.agent.problem, name) for name in ("budgets", "greatest_cost")}
         groups |= {
             name: getattr(self.agent, name)
@@ -114,7 +118,7 @@ class CompiledPolicy:
 
     @functools.cached_property
     def computation(self) -> str:
-        """A hash of what the policy computes, whatever share it explores."""
+        """A hash of the policy's traced steps. It does not depend on `explore`."""
         shapes = abstract(replace(self.agent, exploration=None, explored=None))
         used = [transitions.choose, transitions.end_round, transitions.replan]
         used += [transitions.LEARN[each] for each in self.targets]

@@ -1,4 +1,4 @@
-"""Giving a running agent another arm or other constraints. What its policy has learned stays."""
+"""Recompiling a running agent for another arm or other constraints, keeping what it learned."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def spec_with_arm(config: AgentConfig, name: str) -> Spec:
 
 
 def _places(old: int, new: int, before: Spec, after: Spec) -> np.ndarray:
-    """Where an axis's entries go as it grows. The null arm stays last."""
+    """The new index of each entry of an axis that grows with the arms. The null arm stays last."""
     places = np.arange(old)
     if (old, new) == (before.n_actions, after.n_actions):
         return places + (places == before.n_arms)
@@ -55,8 +55,8 @@ def _copy_into(new: Any, old: Any, before: Spec, after: Spec) -> None:
         target[np.ix_(*(_places(*pair, before, after) for pair in sizes))] = source
 
 
-def started(rounds: Rounds, config: AgentConfig) -> CompiledPolicy:
-    """It changes nothing, and raises ValueError if the policy cannot play under this config."""
+def recompiled(rounds: Rounds, config: AgentConfig) -> CompiledPolicy:
+    """Compile a fresh policy for `config`, or raise ValueError. `rounds` is left unchanged."""
     new = compiled_for(rounds.compiled.policy, config, rounds.compiled.has_first_defaults)
     new.start(rounds.clock.rounds_left(), rounds.accounts.outlook()[0])
     return new
@@ -79,7 +79,7 @@ def _switch(
 
 
 def _copy_what_fits(new: Any, old: Any) -> None:
-    """The other arrays, such as a queue for each constraint, stay as they begin."""
+    """Copy the arrays whose shapes match. The others, such as constraints' queues, start afresh."""
     sources = dict(jax.tree.leaves_with_path(old))
     for path, target in jax.tree.leaves_with_path(new):
         if path in sources and sources[path].shape == target.shape:
@@ -87,30 +87,30 @@ def _copy_what_fits(new: Any, old: Any) -> None:
 
 
 def change_constraints(rounds: Rounds, config: AgentConfig) -> None:
-    new = started(rounds, config)
+    new = recompiled(rounds, config)
     rounds.end()
     _switch(rounds, config, new, _copy_what_fits)
 
 
-def grown(rounds: Rounds, spec: Spec, greatest: Any) -> tuple[AgentConfig, CompiledPolicy]:
-    """It changes nothing, and raises ValueError if the policy cannot take the arm."""
+def with_arm(rounds: Rounds, spec: Spec, greatest: Any) -> tuple[AgentConfig, CompiledPolicy]:
+    """The config and policy with one more arm, or a ValueError. `rounds` is left unchanged."""
     before, old = rounds.config, rounds.compiled
     encoder = before.encoder and replace(before.encoder, arms=arm_labels(spec))
     stated = before.greatest_cost and [*before.greatest_cost, greatest]
     config = replace(before, spec=spec, encoder=encoder, greatest_cost=stated)
-    new = started(rounds, config)
+    new = recompiled(rounds, config)
     for name in ("state", "sample"):
         _copy_into(getattr(new.agent, name), getattr(old.agent, name), before.spec, spec)
     return config, new
 
 
 def add_arm(rounds: Rounds, spec: Spec, greatest: Any) -> None:
-    (config, new), before = grown(rounds, spec, greatest), rounds.config.spec
+    (config, new), before = with_arm(rounds, spec, greatest), rounds.config.spec
     rounds.end()
-    # The null arm's index moves, and a pending sample may hold it. Its outcome is known anyway.
+    # Pending samples may hold the null arm's old index, so close its choices with outcomes of 0.
     for id, choice in [x for x in rounds.open.items() if x[1].arm == before.n_arms]:
         zeros = None if choice.cost else [0.0] * before.n_resources
-        rounds.hear(id, 0.0 if choice.reward is None else None, zeros)
+        rounds.take_outcome(id, 0.0 if choice.reward is None else None, zeros)
     for choice in (x for x in rounds.closed.values() if x.arm == before.n_arms):
         choice.arm, choice.sample = choice.arm + 1, b""
     _switch(rounds, config, new, lambda new, old: _copy_into(new, old, before, spec))
@@ -118,4 +118,4 @@ def add_arm(rounds: Rounds, spec: Spec, greatest: Any) -> None:
     each = zip(rounds.accounts.each, arm_costs(spec), config.stated, strict=True)
     for account, costs, stated in each:
         account.arms.append(costs[-1])
-        account.state(stated)
+        account.set_stated(stated)

@@ -1,4 +1,4 @@
-"""What an agent asks of its policy, each as a function from one `AgentState` to the next."""
+"""The policy's steps as pure functions of an `AgentState`, and the agent's paced exploration."""
 
 from __future__ import annotations
 
@@ -34,9 +34,16 @@ from cbwk_jax.types import (
 _MONEY_PER_SHARE = 4  # so `explore=0.05` may take a fifth of the spare budget
 
 
+def as_live(spec: Spec) -> Spec:
+    """The spec for live use: any arm may be unavailable, and outcomes may be late and split."""
+    return replace(
+        spec, restricts_arms=True, delays=Delays(Delay(2), Delay(1)), arm_costs=None, n_revealed=0
+    )
+
+
 @component
 class Exploration:
-    """`share` is the agent's `explore`, and `costs` `[K, A]` are the arms' usual ones."""
+    """Random choices, paced to the budgets. `share` is `explore`; `costs` are `[K, A]` means."""
 
     share: Array
     costs: Array
@@ -44,9 +51,10 @@ class Exploration:
     def shares(
         self, problem: Problem, allowed: Array, remaining: Array, rounds_left: Array
     ) -> Array:
-        """For each arm, the chance that it is played once it has been drawn.
+        """For each arm, the chance that it is played if the uniform draw of an arm picks it.
 
-        Only what is spare, after the cheapest arm in every round left, may pay for a costlier one.
+        A costlier arm may only use the money that is spare after the cheapest arm in every round
+        left.
         """
         costs = jnp.minimum(self.costs, jnp.asarray(problem.greatest_cost))
         least = jnp.where(allowed, costs, costs.max(axis=1, keepdims=True)).min(axis=1)
@@ -56,13 +64,6 @@ class Exploration:
         rate = jnp.minimum(_MONEY_PER_SHARE * self.share, 1.0) * spare / rounds
         paced = jnp.where(2 * extra <= spare, rate / jnp.maximum(extra, 1e-30), 0.0)
         return jnp.minimum(jnp.where(extra > 0, paced, 1.0).min(axis=0), self.share)
-
-
-def as_live(spec: Spec) -> Spec:
-    """Any arm may be missing, and a reward and its costs may come late and apart."""
-    return replace(
-        spec, restricts_arms=True, delays=Delays(Delay(2), Delay(1)), arm_costs=None, n_revealed=0
-    )
 
 
 @component
@@ -76,9 +77,9 @@ class Request:
 
 @component
 class Moment:
-    """Where the agent stands as a request comes. Its `round` counts on past the horizon.
+    """The agent's position when a request arrives. `round` keeps counting past the horizon.
 
-    With constraints, `totals` are the period's requests, reward and costs, and last the standard
+    With constraints, `totals` has the period's requests, reward and costs, and last the standard
     error of that reward.
     """
 
@@ -91,14 +92,14 @@ class Moment:
 
 @component
 class AgentState:
-    """A policy, its `state`, and the values that pass between it and Python.
+    """A policy, its `state`, and the values that pass between the compiled steps and Python.
 
     Attributes:
-        exploration: None if it never explores.
-        explored: Its latest `shares`, for the log.
-        change: For the next `Budget`.
-        feedback: What is known as a round ends, or a late outcome. For that, its flags say whether
-            there was an outcome, and whether this is the first sample of its targets.
+        exploration: None if the agent never explores.
+        explored: The latest result of `Exploration.shares`, for the log.
+        change: The factor by which the budget rate has changed since the last plan.
+        feedback: What is known as a round ends, or an outcome to learn. In the second case,
+            `played` says that it was observed, and `is_cost_observed` that it is not a repeat.
         sample: The round of a choice, and its pending sample.
     """
 
@@ -117,7 +118,7 @@ class AgentState:
 
     @property
     def round(self) -> Array:
-        """A part never sees a round past the horizon."""
+        """The round that the policy sees, which stops at T − 1."""
         return jnp.minimum(self.moment.round, self.problem.horizon - 1)
 
     @property
@@ -152,7 +153,7 @@ def choose(agent: AgentState) -> AgentState:
 
     own = decision = among(agent.request.allowed)
     if (exploration := agent.exploration) is not None:
-        # Given the policy's own draw, this is each arm's probability, whatever the policy.
+        # The probability is conditional on the policy's own draw, so it is right for any policy.
         arms = agent.request.allowed[: spec.n_arms]
         arm, chance = any_allowed(arms, draws, "explored arm")
         left = agent.moment.remaining, agent.moment.rounds_left
@@ -166,7 +167,7 @@ def choose(agent: AgentState) -> AgentState:
     greatest = take(
         jnp.asarray(agent.problem.greatest_cost).T, jnp.clip(decision.arm, 0, spec.n_arms - 1)
     )
-    costs = jnp.minimum(decision.cost_estimate, greatest)  # a user's policy need not look at it
+    costs = jnp.minimum(decision.cost_estimate, greatest)  # a user's policy may ignore the cap
     return replace(agent, decision=replace(decision, cost_estimate=costs))
 
 
@@ -200,7 +201,7 @@ def replan(agent: AgentState) -> AgentState:
 
 @jax.jit
 def later_shapes(agent: AgentState) -> Any:
-    """Of the state and the pending sample. It is jitted for its cache of shapes, and never run."""
+    """The state and the pending sample, for `eval_shape`. It is jitted only to cache the shapes."""
     first = start(words_as_keys(agent))
     later = LEARN["all"](end_round(first))
     return with_settled_types(first.state, later.state), later.sample

@@ -1,4 +1,4 @@
-"""Starting a policy from outcomes that its own run did not pay for."""
+"""Training a new policy on past outcomes, which are not charged to its budgets."""
 
 from __future__ import annotations
 
@@ -35,35 +35,35 @@ from cbwk_jax.types import (
 
 @component
 class WarmStart(OracleWrapper):
-    """An oracle whose own clock began `n` rounds before round 0, so its history has room."""
+    """Shifts an oracle's rounds and horizon by `n`, so that its history has room for the past."""
 
     n: int = static()
     has_refits: bool = static()
 
     @property
     def learns_apart(self) -> bool:  # type: ignore[override]
-        """Two copies would each keep and refit all of the past."""
+        """False with refits, since the two copies would each keep and refit all the past data."""
         return self.oracle.learns_apart and not self.has_refits
 
-    def _own(self, task: Task) -> Task:
+    def _longer(self, task: Task) -> Task:
         return replace(task, horizon=task.horizon + self.n)
 
     def check(self, task: Task) -> None:
-        self.oracle.check(self._own(task))
+        self.oracle.check(self._longer(task))
 
     def init(self, task: Task, draws: Draws) -> State:
-        return self.oracle.init(self._own(task), draws)
+        return self.oracle.init(self._longer(task), draws)
 
     def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
         seen = replace(observation, round=observation.round + self.n)
-        return self.oracle.predict(self._own(task), state, seen)
+        return self.oracle.predict(self._longer(task), state, seen)
 
     def update(self, task: Task, state: State, sample: Sample) -> State:
         sample = replace(sample, round=sample.round + self.n)
-        return self.oracle.update(self._own(task), state, sample)
+        return self.oracle.update(self._longer(task), state, sample)
 
     def refit_rounds(self, horizon: int) -> tuple[int, ...]:
-        """The last one that the past would have brought is made up for before round 0."""
+        """Refits that would fall within the past data become one refit before round 0."""
         own = self.oracle.refit_rounds(horizon + self.n)
         return tuple(sorted({max(t - self.n, 0) for t in own}))
 
@@ -71,7 +71,7 @@ class WarmStart(OracleWrapper):
         own = self.oracle.refit_rounds(task.horizon + self.n)
         missed = max((t for t in own if t <= self.n), default=0)
         rounds = jnp.where(rounds == 0, missed, rounds + self.n)
-        return self.oracle.refit(self._own(task), state, rounds)
+        return self.oracle.refit(self._longer(task), state, rounds)
 
 
 def with_warm_start(oracle: Oracle, horizon: int, n: int) -> Oracle:
@@ -93,7 +93,7 @@ def _arrays_of(log: Log, spec: Spec) -> tuple[Any, ...]:
 
 
 def checked_past(past: Any, spec: Spec) -> Sample | None:
-    """Samples, stacked, whose rounds lead up to 0; or None if there is nothing to learn."""
+    """The past as stacked samples with rounds −n to −1, or None if it has no real arm's outcome."""
     past = _arrays_of(past, spec) if isinstance(past, Log) else past
     if not isinstance(past, tuple | list) or len(past) != 4:
         raise TypeError("past must come from read_log, or be (features, arms, rewards, costs)")

@@ -1,1 +1,1 @@
-"""How an agent is kept: as events in a database or a log, or as a saved file."""
+"""How an agent persists: as events in a database or a log, or as a saved file."""

@@ -1,4 +1,7 @@
-"""Choices that close without a whole outcome, and the news that comes after that."""
+"""Expiry and cancellation of choices, and outcomes and corrections that arrive later.
+
+A closed choice that this worker no longer keeps is rebuilt from the store's events.
+"""
 
 from __future__ import annotations
 
@@ -12,61 +15,6 @@ from cbwk_jax.agent.choices import CANCELLED, EXPIRED, KeptChoice
 from cbwk_jax.agent.config import AgentConfig
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.storage.events import Event, Id, features_of, features_shape
-
-
-def recorded_choice(config: AgentConfig, events: Sequence[Event]) -> KeptChoice | None:
-    """From all the events with its id."""
-    if not events or events[0].kind != "choice":
-        return None
-    first, data = events[0], events[0].data
-    held = [(k, int(amount * UNITS), 0) for k, amount in enumerate(data["held"])]
-    arm, estimate = config.actions[data["arm"]], data["estimates"][0]
-    made = data["period"], held, data.get("round", 0), first.time
-    choice = KeptChoice(arm, data["probability"], estimate, *made)
-    choice.fingerprint, choice.is_stated = data.get("fingerprint"), "greatest_cost" in data
-    choice.is_stated &= arm < config.spec.n_arms
-    for kind, _, _, data, _ in events[1:]:
-        choice.reward = data.get("reward", choice.reward)
-        choice.cost = data.get("cost", choice.cost)
-        if kind == "expiry":
-            choice.fate = EXPIRED
-            choice.reservations = [(k, int(x * UNITS), 0) for k, x in enumerate(data["held"])]
-            if arm < config.spec.n_arms:
-                choice.default_reward = data["default_reward"]
-                choice.default_cost = data.get("default_cost")
-        elif kind == "cancellation" or data.get("is_cancelled"):
-            choice.fate, choice.default_reward, choice.default_cost = CANCELLED, None, None
-    return choice
-
-
-def _features_then(config: AgentConfig, event: Event) -> np.ndarray | None:
-    """Arms that were added later have zeros. None if the event does not say how many it had."""
-    spec, n_arms = config.spec, event.data.get("n_arms", config.spec.n_arms)
-    width = spec.scaling.width(n_arms) if spec.scaling else spec.n_features
-    then = replace(spec, n_arms=n_arms, n_features=width)
-    if len(event.payload or b"") / np.prod(shape := features_shape(then)) not in (4, 8):
-        return None
-    padding = [(0, new - old) for new, old in zip(config.features_shape, shape, strict=True)]
-    return np.pad(features_of(event, then), padding)
-
-
-def recall_sample(rounds: Rounds, choice: KeptChoice, event: Event) -> None:
-    """End the round of this `choice` event once more, and keep nothing of that but the sample."""
-    compiled, config, data = rounds.compiled, rounds.config, event.data
-    if (features := _features_then(config, event)) is None:
-        return
-    rounds.end()
-    kept = [(array, array.copy()) for array in compiled.arrays().values()]
-    compiled.features[...] = features
-    compiled.masks[:] = 2 * config.without(data.get("absent", ()))
-    np.asarray(compiled.agent.moment.round)[...] = choice.round % 2**31
-    np.asarray(compiled.agent.moment.row)[...] = data.get("row", 0)
-    compiled.decision.write(choice.arm, *data["estimates"], choice.probability)
-    compiled.feedback.write(*data["estimates"], True, False)
-    compiled.end_round()
-    choice.sample = compiled.sample.memory.tobytes()
-    for array, before in kept:
-        array[...] = before
 
 
 def _close(rounds: Rounds, id: Id, choice: KeptChoice) -> None:
@@ -92,12 +40,12 @@ def expire(
             rounds.reward_correction += default_reward - choice.reward_estimate
         if choice.cost is None and default_cost:
             for account, cost in zip(rounds.accounts.each, default_cost, strict=True):
-                account.arms[choice.arm].hear(cost)
+                account.arms[choice.arm].observe(cost)
     _close(rounds, id, choice)
 
 
 def _mark_cancelled(rounds: Rounds, choice: KeptChoice) -> None:
-    """It counts as no request at all."""
+    """Remove the choice from the reward counts and the period's totals, as if never requested."""
     counted = choice.default_reward if choice.reward is None else choice.reported("reward")
     if counted is not None:
         rounds.count_reward(choice, counted, -1)
@@ -121,16 +69,16 @@ def cancel_late(rounds: Rounds, choice: KeptChoice, booked: list[float]) -> None
     rounds.accounts.rebook(choice, booked, zeros := [0.0] * len(booked), zeros)
 
 
-def hear_late(
+def take_late_outcome(
     rounds: Rounds,
     choice: KeptChoice,
     booked: list[float],
     reward: float | None,
     cost: list[float] | None,
 ) -> None:
-    """The cost is booked whatever became of the choice, but only one that expired teaches."""
+    """Book the cost of any closed choice. The policy learns only if the choice had expired."""
     rounds.end()
-    rounds.take_in(choice, reward, cost)
+    rounds.note_outcome(choice, reward, cost)
     if cost and choice.cost:
         rounds.accounts.rebook(choice, booked, cost, choice.cost)
     if choice.fate != EXPIRED:
@@ -149,7 +97,7 @@ def hear_late(
 
 
 def correct(rounds: Rounds, choice: KeptChoice, booked: list[float], cost: list[float]) -> None:
-    """The policy's pacing hears of the difference, unless it was spared one of the two costs."""
+    """Rebook a cost. The policy is charged the difference, unless either cost is an outlier."""
     rounds.end()
     told = []
     for (low, high), old, new in zip(rounds.config.fences[1:], booked, cost, strict=True):
@@ -159,5 +107,60 @@ def correct(rounds: Rounds, choice: KeptChoice, booked: list[float], cost: list[
     rounds.counts.corrections += 1
     for account, old, new in zip(rounds.accounts.each, booked, cost, strict=True):
         if new > old and choice.arm < len(account.arms):  # later holds must allow for it
-            account.arms[choice.arm].hear(new)
-            account.state(account.stated)
+            account.arms[choice.arm].observe(new)
+            account.set_stated(account.stated)
+
+
+def recorded_choice(config: AgentConfig, events: Sequence[Event]) -> KeptChoice | None:
+    """Rebuild a closed choice from all the events with its id."""
+    if not events or events[0].kind != "choice":
+        return None
+    first, data = events[0], events[0].data
+    held = [(k, int(amount * UNITS), 0) for k, amount in enumerate(data["held"])]
+    arm, estimate = config.actions[data["arm"]], data["estimates"][0]
+    made = data["period"], held, data.get("round", 0), first.time
+    choice = KeptChoice(arm, data["probability"], estimate, *made)
+    choice.fingerprint, choice.is_stated = data.get("fingerprint"), "greatest_cost" in data
+    choice.is_stated &= arm < config.spec.n_arms
+    for kind, _, _, data, _ in events[1:]:
+        choice.reward = data.get("reward", choice.reward)
+        choice.cost = data.get("cost", choice.cost)
+        if kind == "expiry":
+            choice.fate = EXPIRED
+            choice.reservations = [(k, int(x * UNITS), 0) for k, x in enumerate(data["held"])]
+            if arm < config.spec.n_arms:
+                choice.default_reward = data["default_reward"]
+                choice.default_cost = data.get("default_cost")
+        elif kind == "cancellation" or data.get("is_cancelled"):
+            choice.fate, choice.default_reward, choice.default_cost = CANCELLED, None, None
+    return choice
+
+
+def _features_then(config: AgentConfig, event: Event) -> np.ndarray | None:
+    """A choice's features, padded with zeros for arms added since. None if the shape is unknown."""
+    spec, n_arms = config.spec, event.data.get("n_arms", config.spec.n_arms)
+    width = spec.scaling.width(n_arms) if spec.scaling else spec.n_features
+    then = replace(spec, n_arms=n_arms, n_features=width)
+    if len(event.payload or b"") / np.prod(shape := features_shape(then)) not in (4, 8):
+        return None
+    padding = [(0, new - old) for new, old in zip(config.features_shape, shape, strict=True)]
+    return np.pad(features_of(event, then), padding)
+
+
+def recall_sample(rounds: Rounds, choice: KeptChoice, event: Event) -> None:
+    """Rebuild a choice's pending sample by replaying its round, then restore the policy's state."""
+    compiled, config, data = rounds.compiled, rounds.config, event.data
+    if (features := _features_then(config, event)) is None:
+        return
+    rounds.end()
+    kept = [(array, array.copy()) for array in compiled.arrays().values()]
+    compiled.features[...] = features
+    compiled.masks[:] = 2 * config.without(data.get("absent", ()))
+    np.asarray(compiled.agent.moment.round)[...] = choice.round % 2**31
+    np.asarray(compiled.agent.moment.row)[...] = data.get("row", 0)
+    compiled.decision.write(choice.arm, *data["estimates"], choice.probability)
+    compiled.feedback.write(*data["estimates"], True, False)
+    compiled.end_round()
+    choice.sample = compiled.sample.memory.tobytes()
+    for array, before in kept:
+        array[...] = before

@@ -1,4 +1,4 @@
-"""What each kind of event does to an agent, whether it is its own, another worker's or a log's."""
+"""What each kind of event does to an agent, whether it is new or replayed from a store or log."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from cbwk_jax.agent.store.closing import recall_sample, recorded_choice
 from cbwk_jax.agent.timing import refills
 from cbwk_jax.storage.events import Event, Id, check_format, features_of, spec_from_json
 
-History = Callable[[Id], Sequence[Event]]  # a choice's events so far, where they are kept
-SLOW = ("arm", "constraints")  # kinds that compile, which takes seconds
+History = Callable[[Id], Sequence[Event]]  # looks up a choice's events; empty without a store
+SLOW = ("arm", "constraints")  # the kinds of event that recompile, which takes seconds
 
 
 def _request(rounds: Rounds, event: Event) -> None:
-    """The decision is the recorded one, so the accounts are the same under any policy."""
+    """Replay the recorded decision, so that the accounts are the same under any policy."""
     config, data, compiled = rounds.config, event.data, rounds.compiled
     features, absent = features_of(event, config.spec), data.get("absent", [])
     stated = transposed(data["greatest_cost"]) if "greatest_cost" in data else None
@@ -44,7 +44,7 @@ def _outcome(rounds: Rounds, event: Event) -> None:
     if event.id is not None and (choice := rounds.open.get(event.id)):
         reward = event.data.get("reward") if choice.reward is None else None
         cost = event.data.get("cost") if choice.cost is None else None
-        rounds.hear(event.id, reward, cost)
+        rounds.take_outcome(event.id, reward, cost)
 
 
 def _expiry(rounds: Rounds, event: Event) -> None:
@@ -55,9 +55,12 @@ def _expiry(rounds: Rounds, event: Event) -> None:
         closing.expire(rounds, event.id, *defaults)
 
 
-def _subject(rounds: Rounds, event: Event, history: History) -> KeptChoice:
-    """The choice that a later event is about. One from a saved file may be forgotten here, and
-    have no events, so the event says enough to book its money."""
+def _choice_of(rounds: Rounds, event: Event, history: History) -> KeptChoice:
+    """The choice that a `late` or `correction` event is about.
+
+    A choice from a saved file has no events, and this worker may have forgotten it. The event then
+    supplies enough to book the money.
+    """
     assert event.id is not None
     data, kept = event.data, rounds.open.get(event.id) or rounds.closed.get(event.id)
     if choice := kept or recorded_choice(rounds.config, history(event.id)):
@@ -68,13 +71,13 @@ def _subject(rounds: Rounds, event: Event, history: History) -> KeptChoice:
 
 def _late(rounds: Rounds, event: Event, history: History) -> None:
     history = functools.cache(history)  # one query serves the choice and its sample
-    data, choice = event.data, _subject(rounds, event, history)
+    data, choice = event.data, _choice_of(rounds, event, history)
     if data.get("is_cancelled"):
         return closing.cancel_late(rounds, choice, data["booked"])
     if choice.fate == EXPIRED and not choice.sample and event.id is not None:
         for made in (x for x in history(event.id) if x.kind == "choice"):
             recall_sample(rounds, choice, made)
-    closing.hear_late(rounds, choice, data["booked"], data.get("reward"), data.get("cost"))
+    closing.take_late_outcome(rounds, choice, data["booked"], data.get("reward"), data.get("cost"))
 
 
 def _forecast(rounds: Rounds, event: Event) -> None:
@@ -86,7 +89,7 @@ def _forecast(rounds: Rounds, event: Event) -> None:
 def _restate_holds(rounds: Rounds) -> None:
     config = rounds.config
     for account, greatest in zip(rounds.accounts.each, config.stated, strict=True):
-        account.state(greatest)
+        account.set_stated(greatest)
     for choice in rounds.open.values():
         is_usual = choice.arm < config.spec.n_arms and config.offered[choice.arm]
         if is_usual and choice.cost is None and not choice.is_stated:
@@ -124,7 +127,7 @@ def apply(rounds: Rounds, event: Event, history: History = lambda id: ()) -> Non
         case "late":
             _late(rounds, event, history)
         case "correction":
-            choice = _subject(rounds, event, history)
+            choice = _choice_of(rounds, event, history)
             closing.correct(rounds, choice, event.data["booked"], event.data["cost"])
         case "period":
             refills.begin_period(rounds, event)
@@ -141,5 +144,5 @@ def apply(rounds: Rounds, event: Event, history: History = lambda id: ()) -> Non
             rounds.config = replace(rounds.config, retired=event.data["retired"])
         case "start" | "upgrade":
             check_format("an event", event.data)
-        case kind if kind != "earlier":  # those are for `read_log` alone
+        case kind if kind != "earlier":  # only `read_log` uses `earlier` events
             raise ValueError(f"an event of kind {kind!r} is from a later release; upgrade")

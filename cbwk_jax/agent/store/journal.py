@@ -26,15 +26,14 @@ def start_event(rounds: Rounds, now: float) -> Event:
 
 
 def fresh_id() -> int:
-    """Microseconds since 1970. A choice takes longer than one, so no earlier id is as large."""
+    """Microseconds since 1970. A choice takes longer than 1 µs, so no earlier id is as large."""
     return time.time_ns() // 1000
 
 
 class Journal:
     """Each call on the agent runs inside `with journal as rounds`.
 
-    Attributes:
-        events: Those of the present call, or None if they are not kept.
+    `events` collects the events of the current call, or is None if the journal stores none.
     """
 
     remembers_all = False
@@ -58,7 +57,7 @@ class Journal:
         self._lock.release()
 
     def record(self, event: Event) -> None:
-        """Make it happen, and keep it."""
+        """Apply an event to the agent, and queue it for writing if events are stored."""
         effects.apply(self.rounds, event, self.history)
         if self.events is not None:
             self.events.append(event)
@@ -71,7 +70,7 @@ class Journal:
         return self.rounds.closed.get(id) or recorded_choice(self.rounds.config, self.history(id))
 
     def position(self) -> dict[str, Any] | None:
-        """For a saved agent: where its log goes on."""
+        """The log's path, the agent's token and its last event number, for `save` to record."""
         return None
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""An agent's events as lines of JSON, and the recovery of those that came after a save."""
+"""The journal that appends events to a file of JSON lines, and recovering an agent from it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _AGENT = b'"agent": "'
 
 
 def checked_log(log: Any) -> Path:
-    """A log that cannot be written fails before any long work."""
+    """Check the name and create the file, so that an unwritable log fails before any compiling."""
     path = checked_path("log", log)
     if path.suffix.lower() not in (".jsonl", ".ndjson"):
         raise ValueError(f"log must be a file whose name ends in .jsonl, got {str(path)!r}")
@@ -66,7 +66,7 @@ def latest_agent(path: Path) -> str | None:
 
 
 def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]]:
-    """This agent's whole lines, from the one with this number if the file has it."""
+    """This agent's whole lines, from the one with this `number`, or else from its first."""
     if not (path.is_file() and path.stat().st_size):
         return
     own = f'"agent": "{agent}", "number": '.encode()
@@ -117,10 +117,11 @@ def recover(rounds: Rounds, path: Path, position: dict[str, Any]) -> list[Event]
 
 
 class LogFile(Journal):
-    """The file is opened for each call, so it can be rotated. Lines that could not be written
-    are kept, and no later call goes ahead until they have been.
+    """A journal that opens its file anew for each call, so that the file can be rotated.
 
-    `size` is the file's from before it was read. If it grows by itself, it has another writer.
+    Lines that could not be written are kept, and no later call proceeds until they are written.
+    `size` is the file's size before it was read. Any growth that this journal did not cause means
+    that there is a second writer.
     """
 
     events: list[Event]
@@ -143,7 +144,7 @@ class LogFile(Journal):
             file.seek(max(size - 1, 0))
             if file.read(1) not in (b"", b"\n"):  # the last line is torn
                 self._separator = b"\n"
-        # One that only looks at a running agent must not write, so these wait for a first event.
+        # A process that only inspects a running agent must not write, so these wait for an event.
         self._first = [start_event(rounds, now()), *earlier]
         if not (self._number and size):
             with self:

@@ -46,12 +46,12 @@ Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 
 def new_position() -> dict[str, Any]:
-    """In a log that has no line yet. `agent` tells its lines from those of others."""
+    """The position in an empty log. The `agent` token tells this agent's lines from others'."""
     return {"agent": uuid.uuid4().hex[:16], "number": 0, "path": None}
 
 
 def contents(rounds: Rounds, log: Any = None, past: Sample | None = None) -> Contents:
-    """A copy, so that the agent can go on while it is written."""
+    """The header and arrays to save. They are copies, so the agent can go on during the write."""
     config, compiled = rounds.config, rounds.compiled
     own = {"explore": config.explore, "n_past": config.n_past, "retired": config.retired}
     groups = {"open": rounds.open, "paid": rounds.closed.paid, "unpaid": rounds.closed.unpaid}
@@ -112,7 +112,7 @@ def write(path: Path, made: Contents) -> None:
 
 
 class Stored:
-    """A saved agent of any format. `name` is what errors call it."""
+    """A saved agent of any format. `name` identifies it in error messages."""
 
     def __init__(self, saved: bytes, name: Any) -> None:
         if not _is_an_agent(io.BytesIO(saved)):
@@ -186,7 +186,7 @@ class Stored:
         return formats.agent_grades(arrays, compiled.arrays(), compiled.agent.state)
 
     def rounds(self, policy: Policy, explore: float | None = None) -> Rounds:
-        """It carries on with the defaults of its day, and raises ValueError for another policy."""
+        """Restore the agent with the policy defaults that it had. Refuse any other policy."""
         header, is_old = self._header, self._format < 3
         if header["has_first_defaults"]:
             policy = formats.first_agent_policy(policy, header["policy"])
@@ -216,7 +216,7 @@ class Stored:
         return rounds
 
     def rounds_for_another(self, policy: Policy, explore: float | None) -> Rounds:
-        """Its accounts and choices, under a policy that starts afresh from the past data."""
+        """Restore the accounts and choices under a new policy, which knows only the past data."""
         past: Any = [x for name, x in self._arrays.items() if name.startswith("past.")]
         config = replace(self._config(explore), n_past=len(past[0]) if past else 0)
         rounds = self._rounds(config, compiled := compiled_for(policy, config, False))

@@ -1,6 +1,6 @@
-"""An agent that its workers share. The database holds the events, and each worker follows them.
+"""The journal of an agent that several workers share through a database of events.
 
-A call takes the database's lock, applies the events of the others, and adds its own.
+A call takes the database's lock, applies the other workers' new events, and adds its own.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ from cbwk_jax.storage.database import BATCH, Database, event_of
 from cbwk_jax.storage.events import FORMAT, Event, Id, check_format
 from cbwk_jax.types import Policy, Sample
 
-SNAPSHOT_GAP = 10_000  # events, at the least
-_BAD_CALLS = ValueError, TypeError, RuntimeError, Warning  # which leave the agent whole
-_TIMEKEEPING = "expiry", "period", "forecast"  # which even `status` may record
+SNAPSHOT_GAP = 10_000  # the least number of events between two snapshots
+_BAD_CALLS = ValueError, TypeError, RuntimeError, Warning  # these leave the state consistent
+_TIMEKEEPING = "expiry", "period", "forecast"  # even `status` may record these
 _STORES: weakref.WeakSet[Store] = weakref.WeakSet()
 _FORKING: list[Store] = []
 
 
 def _before_fork() -> None:
-    """Neither database's connection may be shared with a child, or even closed by one."""
+    """Close every connection, since a child may neither use nor close one that it inherits."""
     for store in sorted(_STORES, key=id):
         store._lock.acquire()
         _FORKING.append(store)
@@ -59,14 +59,14 @@ def create(
     origin: str | None = None,
     earlier: Sequence[Event] = (),
 ) -> None:
-    """The first event holds the agent as it began. `origin` is the hash of a file that moves in."""
+    """Create a store whose first event holds the agent. `origin` is the hash of a loaded file."""
     start, agent = start_event(rounds, now), saving.as_bytes(saving.contents(rounds, past=past))
     data = start.data | {"origin": origin, "name": database.agent_name}
     database.create([start._replace(data=data, payload=agent), *earlier])
 
 
 class Store(Journal):
-    """`explore` is this worker's own, or None for that of the first."""
+    """One worker's journal on a database. With `explore=None`, it explores as the creator did."""
 
     events: list[Event]
     remembers_all = True
@@ -91,26 +91,26 @@ class Store(Journal):
         return start
 
     def _restore(self) -> None:
-        """From the policy's snapshot. That is a cache, so if it does not open, from the start."""
+        """Load the policy's snapshot. That is only a cache, so fall back on the first event."""
         first, name = self._start(), self._database.name
         start, self._may_be_older = first.payload or b"", first.data["format"] < FORMAT
         for number, agent in [*self._database.snapshots(self._key), (0, start)]:
             with contextlib.suppress(ValueError, IndexError):
-                return self._go_on(saving.Stored(agent, name).rounds, number, len(agent))
-        self._go_on(saving.Stored(start, name).rounds_for_another, 0, len(start))
+                return self._resume(saving.Stored(agent, name).rounds, number, len(agent))
+        self._resume(saving.Stored(start, name).rounds_for_another, 0, len(start))
 
-    def _go_on(self, rounds_of: Callable[..., Rounds], number: int, n_bytes: int) -> None:
+    def _resume(self, rounds_of: Callable[..., Rounds], number: int, n_bytes: int) -> None:
         self._is_stale, self._last = True, (number, self._database.since(number, 1)[0][2])
         self.rounds = rounds_of(self._policy, self._explore)
         self._is_stale = False
         self._note_snapshot(number, n_bytes)
 
     def _note_snapshot(self, number: int, n_bytes: int) -> None:
-        """Taking them should cost a small share of the time, however large they are."""
+        """Space larger snapshots further apart, so that they take a small share of the time."""
         self._snapshot, self._gap = number, max(SNAPSHOT_GAP, n_bytes // 500)
 
     def _new_rows(self) -> list[Any]:
-        """The store may have been put back to a backup, so our last event must still be there."""
+        """The rows after our last event. If a restored backup lacks that event, we are stale."""
         rows = self._database.since(self._last[0])
         self._is_stale = not rows or (rows[0][0], rows[0][2]) != self._last
         return [] if self._is_stale else rows[1:]
@@ -123,7 +123,7 @@ class Store(Journal):
         self._is_stale = False
 
     def _catch_up(self) -> None:
-        """Without the lock, so that a worker who is far behind delays no other."""
+        """Apply new events without the database's lock, so a lagging worker delays no other."""
         while True:
             is_far = not self._is_stale and (
                 self._database.snapshot_number(self._key) > self._last[0] + self._gap
@@ -180,7 +180,7 @@ class Store(Journal):
             self._lock.release()
 
     def _upgrade(self) -> None:
-        """Workers of an earlier release stop at this event, before any that they would misread."""
+        """Add an event that stops workers of earlier releases before they misread a newer one."""
         self._may_be_older = False
         *_, latest = (event.data for event in self._database.changes() if "format" in event.data)
         if latest["format"] < FORMAT:
@@ -188,12 +188,12 @@ class Store(Journal):
             self.events.insert(0, Event("upgrade", self.events[0].time, None, data))
 
     def _keep_snapshot(self, unless_recent: bool = False) -> None:
-        """A failure costs only time, at the next opening."""
+        """Store a snapshot. A failure is ignored, since it only slows the next opening."""
         number = self._snapshot = self._last[0]
         with contextlib.suppress(OSError):
             if unless_recent and self._database.snapshot_number(self._key) > number - self._gap:
                 return
-            # Closed choices are found among the events, but for those that came from a file.
+            # Closed choices can be rebuilt from events, except those that came from a saved file.
             closed = self.rounds.closed.before(self._first_round)
             agent = saving.as_bytes(saving.contents(replace(self.rounds, closed=closed)))
             self._database.keep_snapshot(self._key, number, agent)

@@ -1,4 +1,4 @@
-"""Periods that follow the calendar, and a forecast of the requests that this one has left."""
+"""Calendar periods, and a forecast of how many requests the current period has left."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from zoneinfo import ZoneInfo
 
 LENGTHS = {"hour": 3600, "day": 86_400, "week": 604_800, "month": 2_629_746}  # mean seconds
 _BINS = 48  # into which a period is cut
-_PRIOR_REQUESTS = 20  # the weight of the usual level against the arrivals
-_EVEN_SHARE = 0.1  # of the profile, so that no hour is thought to be empty
-_TOLERANCE = 0.05  # by which a forecast may be off before it is replaced
+_PRIOR_REQUESTS = 20  # the weight of the usual traffic level against the observed arrivals
+_EVEN_SHARE = 0.1  # the weight of a flat profile, so that no hour is forecast to be empty
+_TOLERANCE = 0.05  # the relative error at which a forecast is replaced
 
 
 def period_around(now: float, every: str, timezone: str) -> tuple[float, float]:
-    """Its start and end. Weeks start on Monday, and a day may have 23 or 25 hours."""
+    """The bounds of the period at `now`. Weeks start on Monday; a day may have 23 or 25 hours."""
     local = datetime.fromtimestamp(now := math.floor(now), zone := ZoneInfo(timezone))
     if every == "hour":
         start = now - 60 * local.minute - local.second
@@ -32,23 +32,23 @@ def period_around(now: float, every: str, timezone: str) -> tuple[float, float]:
 
 
 def periods_between(first: float, second: float, every: str) -> int:
-    """From one period's start to another's. Their lengths differ too little to round wrongly."""
+    """The number of periods between two starts. Lengths vary too little to round wrongly."""
     return round((second - first) / LENGTHS[every])
 
 
 @dataclass(slots=True)
 class Traffic:
-    """The requests of the period from `start` to `end`, which has been watched `since` then.
+    """The arrivals of requests in the period from `start` to `end`, counted from the time `since`.
 
     Attributes:
-        usual: The requests that a whole period is expected to have.
+        usual: The number of requests that a whole period is expected to have.
         counts: This period's requests in each bin of time.
-        profile: The share of a period's requests that has fallen into each bin.
-        n_periods: How many whole periods the profile is from.
-        check_round: The forecast is checked in this round, or at `check_time`.
-        jumped_from: The end of the period that the latest jump over whole periods closed.
-        longest_jump: In periods. No more budgets than that can be owed to a wrong clock.
-        taken_back: The periods whose budgets were taken back when the time last went back.
+        profile: The share of a period's requests that fell into each bin, averaged over periods.
+        n_periods: The number of whole periods in that average.
+        check_round: The forecast is next checked in this round, or at `check_time` if sooner.
+        jumped_from: The end of the last period before the latest jump over whole periods.
+        longest_jump: In periods. A wrong clock cannot have granted more budgets than this.
+        taken_back: How many periods' budgets were withdrawn when the time last went back.
     """
 
     start: float
@@ -76,9 +76,10 @@ class Traffic:
         return (1 - _EVEN_SHARE) * learned + _EVEN_SHARE * place / _BINS
 
     def expected(self, now: float) -> int:
-        """The requests to come, with a reserve of two deviations.
+        """The number of requests still to come, plus a reserve of two standard deviations.
 
-        Their level is that of the latest arrivals, over as long a time as is left.
+        The traffic level is estimated from the latest arrivals, over a window as long as the time
+        left.
         """
         place = self._place(now)
         first = max(int(place - max(_BINS - place, 2)), 0)
@@ -90,7 +91,7 @@ class Traffic:
         return min(math.ceil(left + 2 * math.sqrt(left) + 3), 2**30)
 
     def revised(self, now: float, round: int, left: int) -> int | None:
-        """A new number of requests to come, if `left` has been found wrong."""
+        """A new forecast of the requests to come, or None while `left` is close enough."""
         if round < self.check_round and now < self.check_time:
             return None
         expected = self.expected(now)

@@ -1,4 +1,4 @@
-"""An agent's rounds, against a forecast that may be revised or passed."""
+"""Counting an agent's rounds against a forecast, which may be revised or exceeded."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ _REMEMBERED = 7  # periods
 
 @dataclass(slots=True)
 class Clock:
-    """`horizon` rounds are expected from round `start` on, and this `period` lasts until `end`.
+    """`horizon` rounds are expected from round `start` on. The current `period` ends at `end`.
 
-    Once traffic has left the first schedule, the policy plans again in round `next_plan`.
-    `lengths` are the rounds between the latest refills.
+    Once the forecast is revised or exceeded, the policy replans in round `next_plan`. `lengths` has
+    the number of rounds between each two of the latest refills.
     """
 
     horizon: int
@@ -40,25 +40,25 @@ class Clock:
         self.end = self._period_end()
 
     def recent_lengths(self, guess: int) -> list[int]:
-        """With the period that now ends. The first may be partial, so counts as the `guess`."""
+        """`lengths` plus this period's. A first period may be partial, so gets at least `guess`."""
         if not (length := self.round - self.start):
             return self.lengths
         return [*self.lengths, length if self.lengths else max(length, guess)][-_REMEMBERED:]
 
     def forecast(self, guess: int) -> int:
-        """Of the next period. It rises at once, since one that is too low refuses requests."""
+        """The next period's requests. It rises at once, since a low forecast causes refusals."""
         lengths = self.recent_lengths(guess) or [guess]
         return min(max(lengths[-1], statistics.median_low(lengths)), 2**30)
 
     def turns(self) -> bool:
-        """Begin the next period, if it is due."""
+        """Begin the next period if it is due, and return whether it was."""
         if is_due := self.period + 1 < self.periods and self.round >= self.end:
             self.period += 1
             self.end = self._period_end()
         return is_due
 
     def rounds_left(self) -> int:
-        """If traffic has passed the end by n requests, plan for n more."""
+        """The rounds left in this period. If traffic has exceeded it by n, plan for n more."""
         left = self.end - self.round
         return left if left > 0 else min(1 - left, 2**30)
 
@@ -66,5 +66,5 @@ class Clock:
         return max(self.start + self.horizon - self.round, self.rounds_left())
 
     def planned(self) -> None:
-        """As on the schedule, a quarter of the rounds played or left pass until the next plan."""
+        """Replan after a quarter of the rounds played or of those left, whichever are fewer."""
         self.next_plan = self.round + max(min(self.round, self.rounds_left()) // 4, 1)

@@ -1,4 +1,4 @@
-"""What the passing of time brings about: new periods, and dealing with a clock that is wrong."""
+"""Applying `period` events, which refill the budgets, and `clock` events about wrong clocks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cbwk_jax.storage.events import Event
 
 
 def calendar_at(rounds: Rounds, time: float) -> tuple[int, dict[str, Any]]:
-    """How many periods on this time lies, and the start and the end of its own."""
+    """How many periods ahead `time` lies, and the start and end of the period around it."""
     config, arrivals = rounds.config, rounds.arrivals
     assert arrivals and config.every
     start, end = period_around(time, config.every, config.timezone)
@@ -19,7 +19,7 @@ def calendar_at(rounds: Rounds, time: float) -> tuple[int, dict[str, Any]]:
 
 
 def _jump(rounds: Rounds, n: int) -> None:
-    """Over periods without a call. It is noted, in case that a wrong clock made it."""
+    """Skip periods that had no call, noting the gain so that it can be undone for a wrong clock."""
     config, arrivals = rounds.config, rounds.arrivals
     assert arrivals
     arrivals.jumped_from, arrivals.longest_jump = arrivals.end, max(arrivals.longest_jump, n)
@@ -48,7 +48,7 @@ def begin_period(rounds: Rounds, event: Event) -> None:
 
 
 def _move_calendar(rounds: Rounds, event: Event) -> None:
-    """No period begins. Undoing a jump takes back what it gave, and redoing it gives that again."""
+    """Move to another period with no refill. Undoing or redoing a jump also moves its money."""
     data, arrivals, config = event.data, rounds.arrivals, rounds.config
     assert arrivals and config.every
     n = periods_between(arrivals.start, data["start"], config.every)
@@ -63,7 +63,7 @@ def _move_calendar(rounds: Rounds, event: Event) -> None:
     arrivals.taken_back = max(-given, 0)
     for account in rounds.accounts.each:
         account.add(given * account.jump_gain)
-    arrivals.counts = []  # they were of another time, and must not shape the profile
+    arrivals.counts = []  # they were counted under a wrong time, so keep them out of the profile
     arrivals.begin(data["start"], data["end"], arrivals.usual)
     arrivals.since = event.time
     rounds.expect(rounds.clock.start, rounds.clock.horizon)

@@ -1,9 +1,9 @@
 """The time that workers share, when one of their clocks may be wrong.
 
-A clock that runs far ahead looks like a long pause, so it is believed at first. If a later call
-comes from before that jump, the time goes back, and the clock that is ahead is ignored from then
-on. So is one that is far behind. An ignored clock takes over once it has been the only one for a
-whole period, so no mistake lasts.
+A clock that is far ahead looks like a long pause, so it is believed at first. If a later call has a
+time from before that jump, the shared time goes back, and the clock that is ahead is ignored from
+then on. A clock that is far behind is ignored too. So that no mistake lasts, an ignored clock takes
+over once it has been the only one to call for a whole period.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ _LATEST = 3e10  # seconds since 1970, in about the year 2900
 
 @dataclass(slots=True)
 class SharedTime:
-    """It follows from the events alone.
+    """The agreed time. It is derived from the events alone, so every worker has the same.
 
     Attributes:
         latest: The latest time of a request, an expiry or a new period.
-        longest_step: Between two of those. A wrong clock can have moved the time by no more.
+        longest_step: The longest gap between two such times, which bounds a wrong clock's jump.
         lead: How far the ignored clock is ahead, or 0.
         ignored: The first reading that was ignored since the time last moved.
     """
@@ -45,7 +45,7 @@ class SharedTime:
         return step >= -tolerance and not is_ahead
 
     def verdict(self, reading: float, tolerance: float) -> tuple[float, dict[str, Any]] | None:
-        """For a reading that it does not trust: the time and data of a `clock` event, if due."""
+        """The time and data of the `clock` event for an untrusted reading, if one is needed."""
         data = {"reading": reading}
         if 0 < self.latest - reading <= self.longest_step + tolerance:
             return reading, data | {"verdict": "jump undone"}
