@@ -53,13 +53,13 @@ def users_xla(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--as-gpu", action="store_true", help="take a GPU's code paths on the CPU")
-    parser.addoption("--thorough", action="store_true", help="also run the costly repeats")
+    parser.addoption("--thorough", action="store_true", help="also run the costly tests")
 
 
 def pytest_collection_modifyitems(config, items):
     """`thorough` marks a whole test, or with keywords, its cases that have one of these values."""
 
-    def is_repeat(item):
+    def is_costly(item):
         given = getattr(item, "callspec", None)
         return any(
             all(given.params[name] in values for name, values in mark.kwargs.items())
@@ -73,8 +73,8 @@ def pytest_collection_modifyitems(config, items):
         lanes.TARGETS += lanes.ALONE, lanes.IN_GROUPS
     else:
         native.OPTIMISATION = 0
-        config.hook.pytest_deselected(items=[item for item in items if is_repeat(item)])
-        items[:] = [item for item in items if not is_repeat(item)]
+        config.hook.pytest_deselected(items=[item for item in items if is_costly(item)])
+        items[:] = [item for item in items if not is_costly(item)]
 
 
 @pytest.fixture

@@ -75,6 +75,7 @@ def test_a_burst_after_a_rise_in_price_keeps_to_the_budget():
     assert 14 <= sum(agent.act(available=ONLY_LAST).arm == 2 for _ in range(200)) <= 18
 
 
+@pytest.mark.thorough
 def test_late_coupons_refuse_nobody_and_spend_most_of_the_budget():
     faces, chances = np.array([0, 5, 10]), np.array([0.05, 0.1, 0.15])
     random, shares = np.random.default_rng(0), []

@@ -234,8 +234,8 @@ def play(seed, folder):
     return len(run.sums.requests)
 
 
-@pytest.mark.thorough(seed=range(4, 16))
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.thorough(seed=range(2, 16))
 def test_random_calls_agree_with_plain_sums(seed, tmp_path):
     assert play(seed, tmp_path) > 20
 

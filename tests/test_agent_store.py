@@ -98,6 +98,7 @@ def assert_never_overspent(events):
 
 @pytest.mark.thorough(n_kills=[50])
 @pytest.mark.parametrize("n_kills", [5, 50])
+@pytest.mark.thorough(store=["pgbouncer"])
 def test_killed_workers_lose_nothing_and_never_overspend(store, n_kills, tmp_path, request):
     draws, seeds, notes = random.Random(0), itertools.count(), tmp_path / "notes"
     notes.touch()

@@ -100,6 +100,7 @@ def check(seed):
 
 
 @pytest.mark.parametrize("seed", [8, 57, 94, 192, 496])
+@pytest.mark.thorough(seed=[94, 192, 496])
 def test_auto_keeps_the_invariants_beats_uniform_and_meets_an_easy_floor(seed):
     check(seed)
 

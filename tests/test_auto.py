@@ -66,6 +66,7 @@ def test_a_dozen_coin_flip_arms_come_close_to_the_best_mix():
     assert cb.run_trials(env, AUTO, 5000, [budget], 64).reward.mean() > 0.97 * 5000 * rewards[8]
 
 
+@pytest.mark.thorough
 def test_on_real_routing_it_answers_nearly_all_and_beats_the_cheapest_model(shared):
     frame = pd.read_csv(shared / "llm-routing.csv")
     columns = {"context": "prompt", "arm": "model", "reward": "quality", "costs": "cost_usd"}

@@ -69,6 +69,7 @@ def test_a_wrapper_that_replans_is_asked_to_in_each_period():
     assert Replans(FIRST).replan_rounds(problem) == (3, 6)
 
 
+@pytest.mark.thorough
 def test_the_best_fixed_mix_and_arm_are_those_that_really_earn_most():
     env = switching([1, 0], [0, 0.9])
     assert cb.run_trials(env, policies.best_mix(env), 1000, [300], 8).reward.mean() > 298
@@ -101,6 +102,7 @@ def test_a_study_takes_hindsight_too():
     np.testing.assert_allclose(results.hindsight_value.squeeze(), results.reward.squeeze(), 1e-4)
 
 
+@pytest.mark.thorough
 def test_the_command_takes_hindsight_and_reports_on_it(tmp_path):
     rows = "".join(f"{x},{a},{x % 2},1\n" for x in range(4) for a in "ab")
     (path := tmp_path / "table.csv").write_text("context,arm,reward,cost\n" + rows)

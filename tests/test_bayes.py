@@ -79,6 +79,7 @@ def test_one_poor_reward_does_not_rule_an_arm_out():
 
 @pytest.mark.parametrize("shared", [None, True])
 @pytest.mark.parametrize("noise", [0.01, 0.3, "bernoulli"])
+@pytest.mark.thorough(noise=[0.01, "bernoulli"])
 def test_its_intervals_cover_about_90_percent(noise, shared):
     random, (runs, n, a, d) = np.random.default_rng(1), (60, 800, 4, 5)
     x = random.dirichlet([0.5] * d, (runs, n, 1 if shared else a)) + np.zeros((a, 1))
@@ -127,6 +128,7 @@ def test_scaling_removes_units_and_ignores_columns_that_only_round():
 
 
 @pytest.mark.parametrize(("size", "is_flagged"), [(1e4, False), (1e7, True), (1e9, True)])
+@pytest.mark.thorough
 def test_ridge_fits_a_huge_repeated_column_or_flags_it(size, is_flagged):
     for seed in range(3):
         u = np.random.default_rng(seed).random((200, 2))

@@ -125,6 +125,7 @@ def test_run_and_report_keep_names_as_text(tmp_path, capsys):
 @pytest.mark.parametrize(
     "rows", [["0,fair,0.8,1", "0,best,0.9,1"], ["0,best,0.9,1", "0,fair,0.8,1"]]
 )
+@pytest.mark.thorough
 def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows, monkeypatch):
     monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
     (tmp_path / "t.csv").write_text("\n".join(["context,arm,reward,cost", *rows]))
@@ -136,6 +137,7 @@ def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows, monke
 SIZED = "context,arm,size,reward,cost\n0,fair,1,0.5,0.25\n0,best,1,0.75,1\n1,fair,2,0.25,0.25\n"
 
 
+@pytest.mark.thorough
 def test_a_stored_run_keeps_its_policies_and_encoding_and_a_new_one_gets_auto(
     tmp_path, capsys, monkeypatch
 ):

@@ -74,7 +74,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.thorough(case=["scan", "steady periods", "periods"])
+@pytest.mark.thorough(case=["scan", "steady periods", "periods", "hindsight", "carry-over"])
 def test_the_benchmarks_match_highs_and_refuse_what_it_finds_infeasible(case, request):
     value, order, null_arm, minimize, periods = CASES[case]
     n_refused, n = 0, 120 if request.config.option.thorough else 16

@@ -50,6 +50,7 @@ def test_a_bound_that_is_met_exactly_is_met():
 
 @pytest.mark.parametrize("carry_over", [False, True])
 @pytest.mark.thorough(carry_over=[True])
+@pytest.mark.thorough(engine=["scan"])
 def test_numpy_replays_the_queues_the_choices_and_the_violations(engine, carry_over):
     policy = policies.pgd(oracles.exact(), step=0.5, margin=[0, 0.01, 0])
     options = {"periods": 3, "carry_over": carry_over, "trace": True, "minimize": "usd"}
@@ -138,7 +139,7 @@ TAKERS = {
 
 
 @pytest.mark.parametrize("name", TAKERS)
-@pytest.mark.thorough(name=["pgd", "best_mix"])
+@pytest.mark.thorough(name=["pgd", "best_mix", "resolving", "own"])
 def test_policies_come_near_the_floor_and_the_least_cost(name):
     """Half of the rounds on each of the first two arms meets the floor, for 1.5 a round."""
     policy, most = TAKERS[name]
@@ -260,6 +261,7 @@ def test_tune_keeps_to_constraints_and_to_budgets_that_do_not_stop_the_run():
 
 
 @pytest.mark.filterwarnings("ignore:.* slopes are NaN")
+@pytest.mark.thorough
 def test_growth_gives_the_slope_of_violations():
     results = cb.study({"e": ENV}, FIXED, [8, 16], {"ample": math.inf}, 2, progress=False, **FLOOR)
     table = cb.growth(results)
@@ -360,6 +362,7 @@ def test_evaluate_shows_policies_the_constraints_and_reports_violations():
         cb.evaluate(log(), {"a": policies.paced(oracles.ridge())}, 80, costs="usd", **FLOOR)
 
 
+@pytest.mark.thorough
 def test_the_commands_take_constraints_as_flags(tmp_path, capsys, monkeypatch):
     log().to_csv(path := tmp_path / "log.csv", index=False)
     flags = "--costs usd --horizon 8 --budgets inf --at-least reward 0.625 --minimize usd"

@@ -20,6 +20,7 @@ UNLIKE |= {"boosted_trees", "finite_class", "ranking"}
 
 
 @pytest.mark.parametrize("name", PLAYERS)
+@pytest.mark.thorough(name=["thompson", "resolving", "neural", "two_stage", "finite_class"])
 def test_shapes_finiteness_no_recompiling_jit_and_vmap(name, compilations, request):
     policy = PLAYERS[name]
     env = linear_table()
@@ -76,8 +77,8 @@ def test_the_textbook_forms_give_the_releases_numbers(name, optimised):
     assert_pinned_totals(name, trials)
 
 
-@pytest.mark.thorough(name=set(NAMES) - UNLIKE)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thorough(name=set(NAMES) - {"aupd", "auto"})
 def test_the_engines_agree_with_each_other_and_float64(name):
     env, policy = case(name)
     kernel = run(env, policy, engine="kernel")
@@ -91,6 +92,7 @@ def test_the_engines_agree_with_each_other_and_float64(name):
 @pytest.mark.parametrize(
     "name", ["paced", "two_stage", "neural", "boosted_trees", "regression_bounds"]
 )
+@pytest.mark.thorough(name=["two_stage", "neural", "boosted_trees", "regression_bounds"])
 def test_it_lowers_for_cuda_without_tf32_or_callbacks(name, as_gpu):
     env, policy = case(name)
     text = jax.export.export(jax.jit(run), platforms=["cuda"])(env, policy, 0).mlir_module()

@@ -45,10 +45,10 @@ def share(env, policy, budget=100):
     return earned.item() / cb.fluid_value(env, 1000, [budget]).item()
 
 
-@pytest.mark.thorough(oracle=["neural", "exact"])
 @pytest.mark.thorough(name=["aupd"], oracle=set(ORACLES) - {"ridge"})
 @pytest.mark.parametrize("name", ["aupd", "paced"])
 @pytest.mark.parametrize("oracle", ORACLES)
+@pytest.mark.thorough(oracle=set(ORACLES) - {"ridge", "arm_mean", "bayes"})
 def test_every_oracle_leads_a_policy_to_the_best_arm_in_either_order(oracle, name):
     policy = getattr(policies, name)(getattr(oracles, oracle)())
     for rewards in ([0.5, 0.7, 0.9], [0.9, 0.7, 0.5]):
@@ -64,6 +64,7 @@ def test_ridge_tries_an_arm_that_only_an_indicator_tells_apart():
 
 
 @pytest.mark.parametrize("name", ["aupd", "paced"])
+@pytest.mark.thorough
 def test_that_costs_ridge_under_2_percent_on_a_linear_world(name):
     job = 2000, [45, 300, 600], 256
     ours, textbook = (
@@ -76,8 +77,8 @@ def test_that_costs_ridge_under_2_percent_on_a_linear_world(name):
 UNLIKE = {"auto", "in_unit_ranges", "pgd_adaptive", "square_cbwk", "lagrange_cbwlc", "logistic"}
 
 
-@pytest.mark.thorough(name=set(PLAYERS) - UNLIKE - {"aupd", "thompson"})
 @pytest.mark.parametrize("name", PLAYERS)
+@pytest.mark.thorough(name=set(PLAYERS) - {"aupd", "auto"})
 def test_no_unit_and_no_single_cell_moves_the_share_of_the_fluid_value(name):
     policy = PLAYERS[name]
     plain = share(mixed(), policy)
@@ -94,6 +95,7 @@ def test_no_unit_and_no_single_cell_moves_the_share_of_the_fluid_value(name):
 
 
 @pytest.mark.parametrize("name", ["auto", "paced"])
+@pytest.mark.thorough(name=["auto"])
 def test_one_outlying_cell_does_not_wipe_out_its_column(name):
     x = np.random.default_rng(0).uniform(size=2000)
     frame = pd.DataFrame({"size": 1000 * x, "a": x, "b": 1 - x, "a|cost": 0.1, "b|cost": 0.1})
@@ -186,6 +188,7 @@ class Threshold(policies.Selection):
 
 
 @pytest.mark.parametrize("units", ["ranges", "raw"])
+@pytest.mark.thorough(units=["raw"])
 def test_a_users_copy_of_aupd_plays_as_ours_in_either_units(units):
     selection = Threshold() if units == "ranges" else None
     own = policies.compose(RIDGE, OwnAupd(), selection=selection, units=units)
@@ -215,12 +218,14 @@ class OwnWorld(Environment):
 
 
 @pytest.mark.parametrize("name", ["aupd", "auto"])
+@pytest.mark.thorough(name=["auto"])
 def test_the_features_of_a_users_world_are_scaled_too(name):
     for unit in (1e-6, 1.0, 1e6):
         assert cb.run_trials(OwnWorld(unit), PLAYERS[name], 1000, [999], 16).reward.mean() > 735
 
 
 @pytest.mark.parametrize("name", ["auto", "paced"])
+@pytest.mark.thorough
 def test_prices_stay_finite_in_a_debt_that_lasts(name):
     env = arms([0.9, 0.5], [0.3, 0.1], noise=0.1, null_arm=True)
     trials = cb.run_trials(env, PLAYERS[name], 4000, [1e-3, 1e-20], 32, stop="never")

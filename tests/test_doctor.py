@@ -54,6 +54,7 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
     assert isolation.attempt(listed[3], seconds=0)["error"] == "no time was left"
 
 
+@pytest.mark.thorough
 def test_a_resume_that_gives_other_bits_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(probes, "_refitting_job", lambda: case("aupd"))
     probes.store("auto", tmp_path)
@@ -64,6 +65,7 @@ def test_a_resume_that_gives_other_bits_fails(tmp_path, monkeypatch):
         probes.resume("auto", tmp_path)
 
 
+@pytest.mark.thorough
 def test_it_runs_from_a_checkout_that_is_not_installed(tmp_path):
     shutil.copytree(Path(cb.__file__).parent, tmp_path / "cbwk_jax")
     (tmp_path / "sitecustomize.py").write_text(

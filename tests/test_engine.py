@@ -57,6 +57,7 @@ def test_stopping_rules_by_hand(stop, rounds, engine):
     assert trials.spent[:, 0, 0].tolist() == [2.0 * n for n in rounds]
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_the_paper_stops_on_mean_costs_and_strict_on_observed_ones(engine):
     env = one_context([1.0], [1.0], noise=1.0)
     paper = cb.run_trials(env, GREEDY, 50, [20], 6, stop="paper")
@@ -87,6 +88,7 @@ def test_curves_are_even_and_end_at_the_horizon(horizon):
     np.testing.assert_array_equal(curve.reward[0, 0], 0.5 * np.minimum(curve.round, 500))
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_skipping_stopped_blocks_changes_nothing(engine):
     fast, whole = (
         cb.run_trials(linear_table(), AUPD, 300, [3, 4], 5, trace=t) for t in (False, True)
@@ -95,6 +97,7 @@ def test_skipping_stopped_blocks_changes_nothing(engine):
     chex.assert_trees_all_close(fast, replace(whole, trace=None), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_a_large_batch_agrees_with_numpy(engine):
     # jax 0.10.2 got products with a shared matrix wrong in large batches only.
     features, n = linear_arrays()[0], 20_000
@@ -107,6 +110,7 @@ def test_a_large_batch_agrees_with_numpy(engine):
     np.testing.assert_allclose(trace.reward_estimate[:, 1], (mean + width).clip(0, 1), atol=1e-5)
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_inside_a_users_jit_and_vmap(engine):
     env = linear_table()
 
@@ -137,6 +141,7 @@ def test_xla_knows_our_compiler_options_and_an_unknown_one_is_left_out(kind, mon
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.thorough
 def test_the_scan_gives_a_lone_cpu_a_thread_for_each_core(monkeypatch):
     def play(seed):
         return cb.run_trials(linear_table(), AUPD, 32, [5], 4, seed, engine="scan").reward
@@ -194,6 +199,7 @@ class Faulty(cb.types.Oracle):
 
 @pytest.mark.parametrize("policy", ["aupd", "square_cbwk", "mirror_descent"])
 @pytest.mark.parametrize("n_arms", [2, 40])
+@pytest.mark.thorough(engine=["scan"], policy=["square_cbwk", "mirror_descent"])
 def test_a_nan_flags_its_trial_alone(policy, n_arms, engine):
     env = one_context([1.0] * n_arms, [1.0] * n_arms)
     made = getattr(cb.policies, policy)(Faulty(), cost_oracle=cb.oracles.exact())

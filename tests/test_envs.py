@@ -95,6 +95,7 @@ def test_deferral_charges_for_the_expert_alone():
     assert abs(trace.reward_seen.mean() - trace.reward_mean.mean()) < 0.01
 
 
+@pytest.mark.thorough
 def test_rideshare_reproduces_the_published_figure():
     published = [0.4688, 0.4648, 0.4650, 0.4613, 0.4571, 0.4554, 0.4501]
     np.testing.assert_allclose(study(1e-7, n_trials=24, seed=0).reward, published, atol=1e-3)

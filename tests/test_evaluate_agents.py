@@ -194,6 +194,7 @@ def test_a_released_log_that_left_out_silent_choices_is_not_trusted(path):
     assert covers(cb.evaluate(path, ARMS, drop_missing=True), REWARDS)
 
 
+@pytest.mark.thorough
 def test_the_method_follows_the_length_of_the_log():
     options = {"features": "kind", "null_arm": True, "stop": "strict"}
     long, short = (
@@ -203,6 +204,7 @@ def test_the_method_follows_the_length_of_the_log():
     assert covers(short, long.reward[0]) and short.reward_low[0] > 0
 
 
+@pytest.mark.thorough
 def test_a_learner_gains_nothing_by_learning_the_logs_noise():
     """Every arm pays half the time, and 60 useless features tell the 300 rows apart."""
     random = np.random.default_rng(0)

@@ -66,6 +66,7 @@ def test_an_interval_keeps_within_what_is_possible(method):
 
 
 @pytest.mark.parametrize("rule", [{"a1": 1}, lambda row: "a1", cb.policies.fixed("a1")])
+@pytest.mark.thorough
 def test_memory_follows_the_rows_and_not_the_arms(rule):
     n, random = 8000, np.random.default_rng(0)
     rows = {"arm": [f"a{i % 400}" for i in range(n)], "reward": 1.0, "cost": random.random(n)}

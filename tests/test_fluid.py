@@ -23,7 +23,7 @@ def twelve_orders(random, *shape):
         ["plain", "free arm", "signed", "dollars", "ties", "twins", "wide arms", "wide"]
     ),
 )
-@pytest.mark.thorough(k=[20], allow_stop=[False])
+@pytest.mark.thorough(k=[1, 20])
 def test_fluid_value_matches_highs(k, allow_stop, seed, style):
     random = np.random.default_rng(seed)
     rewards, costs = random.uniform(size=(25, 5)), random.uniform(size=(25, 5, k))
@@ -53,6 +53,7 @@ def test_fluid_value_matches_highs(k, allow_stop, seed, style):
 
 
 @pytest.mark.parametrize("k", [2, 8])
+@pytest.mark.thorough
 def test_both_bounds_are_true_where_highs_is_not_exact(k):
     """Signed entries of any size, beside a solution in rational numbers."""
     solve = jax.jit(solver.fluid_bounds, static_argnums=3)
@@ -99,6 +100,7 @@ def test_under_vmap_and_differentiation_in_float32():
     np.testing.assert_allclose(jax.vmap(jax.jacfwd(value))(rewards), 25, 1e-3)
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_the_papers_program_is_nan_just_below_the_cheapest_arm(engine):
     env, budgets = one_context([1.0, 3.0], [0.1, 0.5]), [9.999, 10, 10.001, 30]
     np.testing.assert_allclose(
@@ -125,6 +127,7 @@ def test_each_trial_is_measured_on_its_own_instance(engine):
         np.testing.assert_allclose(values[:, trial], expected, rtol=1e-4)
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_with_a_null_arm_both_forms_agree_also_under_jit(engine):
     features, rewards, costs = linear_arrays()
     env = cb.envs.table(features, rewards, costs, null_arm=True)
@@ -161,6 +164,7 @@ def test_slater_margin_by_hand(engine):
 
 
 @pytest.mark.parametrize("options", [{}, {"order": "given"}, {"starts": (0, 30)}], ids=str)
+@pytest.mark.thorough(options=[{"order": "given"}, {"starts": (0, 30)}])
 def test_prices_are_the_slopes_of_highs_value(options):
     world, budgets, step = World(**options), np.array([14.0, 9.0]), 1e-3 * np.eye(2)
     low, high = (

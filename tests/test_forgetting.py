@@ -6,6 +6,7 @@ from cbwk_jax import envs, oracles, policies
 from tests.helpers import TEXTBOOK, teach
 
 
+@pytest.mark.thorough
 def test_ridge_holds_to_float64_for_a_million_rounds_with_a_direction_that_has_no_data():
     n, memory, random = 10**6, 200, np.random.default_rng(0)
     x = np.column_stack([random.dirichlet(np.ones(3), n), np.zeros(n)])
@@ -18,6 +19,7 @@ def test_ridge_holds_to_float64_for_a_million_rounds_with_a_direction_that_has_n
     np.testing.assert_allclose(widths, np.diag(covariance) ** 0.5, rtol=0.01)
 
 
+@pytest.mark.thorough
 def test_bayes_follows_a_change_and_its_doubt_neither_vanishes_nor_passes_the_prior():
     n, random = 50_000, np.random.default_rng(0)
     x = np.column_stack([random.uniform(-1, 1, n), np.zeros(n)])
@@ -29,6 +31,7 @@ def test_bayes_follows_a_change_and_its_doubt_neither_vanishes_nor_passes_the_pr
     assert found.deviation[0, 1] == pytest.approx(0.17, 0.02)
 
 
+@pytest.mark.thorough
 def test_auto_with_a_memory_returns_to_an_arm_that_it_had_given_up():
     def coins(rewards):
         return envs.table(None, [rewards], np.full((1, 3, 1), 0.3), noise=["bernoulli", 0])

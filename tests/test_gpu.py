@@ -37,6 +37,7 @@ from tests.test_release import assert_pinned_totals, released_case
 AUPD, CAPABILITY = PLAYERS["aupd"], launch.compute_capability
 
 
+@pytest.mark.thorough
 def test_a_gpus_engines_play_what_the_cpus_kernel_plays(on_cpu, monkeypatch):
     trees = cb.oracles.boosted_trees(n_trees=2, depth=2, n_bins=4, first_refit=30, growth=1.7)
     policy = cb.policies.aupd(trees, cost_oracle=cb.oracles.ridge())
@@ -81,6 +82,7 @@ def on_a_card(jaxpr):
 
 
 @pytest.mark.parametrize("name", ["aupd", "boosted_trees", "neural"])
+@pytest.mark.thorough(name=["boosted_trees", "neural"])
 def test_no_loop_has_a_length_that_the_host_must_fetch(name, as_gpu):
     job = linear_table(), PLAYERS[name], 900, [9], 2
     equations = [*on_a_card(jax.make_jaxpr(lambda: cb.run_trials(*job, engine="scan"))().jaxpr)]
@@ -116,6 +118,7 @@ def test_a_block_follows_the_cards_free_memory_and_xla_times_nothing():
 
 
 @pytest.mark.filterwarnings("ignore:.*non-finite")
+@pytest.mark.thorough
 def test_curves_summed_on_the_devices_are_the_hosts(on_cpu, monkeypatch, tmp_path):
     def swept(name):
         env = one_context([1000.0, 1000.001], [1.0, 1.0])  # a spread far below float32's squares
@@ -153,7 +156,7 @@ def test_auto_takes_the_kernel_unless_it_refits_trees(name, as_gpu):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.thorough(name=set(CASES) - {"wide"})
+@pytest.mark.thorough
 def test_no_bit_depends_on_the_layout_or_the_neighbours(name, as_gpu, monkeypatch):
     def played(group, n_trials, first=0):
         monkeypatch.setattr(GpuProgram, "kernel", lambda program, n: program.layouts[group])
@@ -169,6 +172,7 @@ def test_no_bit_depends_on_the_layout_or_the_neighbours(name, as_gpu, monkeypatc
     assert played(1, 19) == played(8, 19) == played(32, *others)
 
 
+@pytest.mark.thorough
 def test_a_sweeps_layout_suits_its_batches(as_gpu, monkeypatch):
     def layout(**options):
         with pytest.raises(LookupError) as stopped:
@@ -205,6 +209,7 @@ def new_process(tmp_path, monkeypatch, compared_with_jax):
     forget()
 
 
+@pytest.mark.thorough
 def test_a_kernel_is_checked_once_for_each_card_and_driver(on_cpu, new_process, monkeypatch):
     def n_checks(n_trials=1):
         new_process()
@@ -228,6 +233,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.thorough(fault=set(FAULTS) - {"one thread"})
 def test_a_faulty_kernel_sends_auto_to_the_scan(fault, on_cpu, new_process, monkeypatch):
     def faulty(kernel, operands, far):
         if fault == "the launch":
@@ -268,6 +274,7 @@ def test_so_does_a_function_of_the_c_library(as_gpu):
         assert runner_of(one_context([1.0], [1.0]), pacing(jnp.sin)).engine == "scan"
 
 
+@pytest.mark.thorough
 def test_the_scan_stands_in_where_a_caller_transforms_the_kernel(as_gpu):
     def play(reward):
         env = cb.envs.table([[[1.0]]], reward[None, None], [[[1.0]]])
@@ -297,6 +304,7 @@ def test_xla_is_asked_for_one_pointer_for_each_of_the_ptxs(on_cpu, monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["scan", "kernel"])
+@pytest.mark.thorough
 def test_auto_resumes_a_sweep_on_the_engine_that_began_it(engine, tmp_path, as_gpu):
     swept = partial(cb.sweep, linear_table(), {"aupd": AUPD}, 9, [4], regret=False, batch_size=3)
     swept(3, out=tmp_path, engine=engine, progress=False)

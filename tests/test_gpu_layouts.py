@@ -161,7 +161,7 @@ def test_no_compiler_sees_a_divisor_that_only_one_layout_knows():
         ("128 features", 32, 60.8, 0, 10440),
     ],
 )
-@pytest.mark.thorough(name={"128 features"})
+@pytest.mark.thorough(name={"auto", "128 features"})
 def test_kernels_are_like_those_that_were_timed(name, group, kib, spilled, instructions, tmp_path):
     """The figures are those of the kernels whose speed docs/gpu.md gives, from `ptxas` 13.0."""
     program = of_job(*JOBS[name].make())

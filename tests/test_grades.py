@@ -57,6 +57,7 @@ class Counting(cb.types.PolicyWrapper):
 
 
 @pytest.mark.parametrize("delay", [0, [2, 9]], ids=["at once", "random"])
+@pytest.mark.thorough(engine=["scan"])
 def test_only_the_observed_share_of_the_rewards_arrives(engine, delay):
     env = envs.delayed(arms([0.5], [0.25]), reward=delay, observed=0.2)
     trials = cb.run_trials(env, Counting(policies.fixed(0)), 500, [999], 64, trace=True)
@@ -87,6 +88,7 @@ def graded_run(seed, n=2000):
     return rewards.mean(), agent.status()["constraints"]["reward >= 0.8"]
 
 
+@pytest.mark.thorough
 def test_a_floor_is_met_and_reported_from_a_sample_as_the_simulator_predicts():
     truths, told = zip(*map(graded_run, range(20)), strict=True)
     low, high = np.transpose([x["interval"] for x in told])

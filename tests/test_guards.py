@@ -180,6 +180,7 @@ def test_a_derivative_that_would_be_a_silent_zero_raises(reward):
             derivative(jnp.float32(1))
 
 
+@pytest.mark.thorough
 def test_the_engine_named_is_the_one_that_ran():
     def play(reward):
         env = cb.envs.table([[[1.0]]], reward[None, None], [[[1.0]]])

@@ -161,6 +161,7 @@ def test_a_constant_changed_in_place_is_played_and_not_the_compiled_one(tmp_path
     assert (sweep(tmp_path / "b", composed(module)).reward != first.reward).any()
 
 
+@pytest.mark.thorough
 def test_an_optimisers_settings_are_part_of_the_experiment(tmp_path, monkeypatch):
     def neural(rate):
         return cb.policies.greedy(cb.oracles.neural(hidden=(2,), optimiser=optax.sgd(rate)))

@@ -25,7 +25,7 @@ CASES = [(p, k, STOPS[(i + k) % 3]) for i, p in enumerate(QUEUE_POLICIES) for k 
     signed=st.booleans(),
     beta=st.sampled_from([0, 0.3, 2]),
 )
-@pytest.mark.thorough(k=[3, 4])
+@pytest.mark.thorough(k=[3, 4, 5])
 def test_invariants_hold_on_random_instances(name, k, stop, seed, noise, signed, beta):
     random = np.random.default_rng(seed)
     unit = 10.0 ** random.integers(-3, 4, k)

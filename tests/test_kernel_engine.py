@@ -276,6 +276,7 @@ def test_clearing_jaxs_caches_compiles_a_changed_part_again():
         jax.clear_caches()
 
 
+@pytest.mark.thorough
 def test_ctrl_c_ends_a_run_that_would_take_days():
     script = """
 import signal

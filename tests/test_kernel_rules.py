@@ -354,6 +354,7 @@ def test_powers_are_the_c_librarys_at_every_edge():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86-64's")
 @pytest.mark.parametrize("dropped", [("avx512",), ("avx", "fma", "f16c", "vaes", "vpclmul")])
 @pytest.mark.parametrize("name", ["floats float32", "reads", "reads float64", "sums", "control"])
+@pytest.mark.thorough(name=["reads float64", "control"])
 def test_narrower_vectors_agree_too(name, dropped):
     target = narrowed(*dropped)
     assert target.vectors.lanes == (4 if "avx" in dropped else 8)
@@ -382,7 +383,7 @@ def test_other_processors_compile(target, machine, lanes):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.thorough(seed=range(20, 60))
+@pytest.mark.thorough(seed=range(8, 60))
 def test_random_programs_agree(seed):
     random_programs.check(seed, length=2 if seed < 50 else 8)
 

@@ -86,7 +86,9 @@ def test_every_path_in_the_api_reference_imports():
         r"^::: (cbwk_jax\.\S+)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE
     )
     assert all(map(importlib.import_module, paths)) and "cbwk_jax.types" in paths
-    members = re.search(r"members: \[(.*)\]", (ROOT / "docs/reference/api.md").read_text())[1].split(", ")
+    members = re.search(r"members: \[(.*)\]", (ROOT / "docs/reference/api.md").read_text())[
+        1
+    ].split(", ")
     modules = {path.rpartition(".")[2] for path in paths}
     assert {*members, *modules, "__version__"} == {*cb.__all__}
     assert cb.__version__ == importlib.metadata.version("cbwk-jax")

@@ -61,8 +61,8 @@ def test_ridge_shrinks_towards_its_prior():
         np.testing.assert_allclose(found, expected.clip(-1, 2), atol=2e-5)
 
 
-@pytest.mark.thorough(mixing=[0.0, 0.99])
 @pytest.mark.parametrize("mixing", [0.0, 0.99, 0.9999])
+@pytest.mark.thorough
 def test_ridge_holds_over_a_million_updates(mixing):
     x, y, probe = linear_examples(10**6, d=16, mixing=mixing)
     estimate = teach(oracles.ridge(beta=0.015, **TEXTBOOK), x, y, probe, WIDE)
@@ -208,6 +208,7 @@ def test_neural_beats_ridge_on_a_non_linear_instance():
     assert regret.sel(policy="neural") < 0.5 * regret.sel(policy="ridge")
 
 
+@pytest.mark.thorough
 def test_neural_uses_the_given_optimiser_and_is_unsure_far_from_its_data():
     x = np.random.default_rng(0).uniform(-1, 1, (600, 1))
     y, probe = np.sin(6 * x), np.array([[-0.8], [-0.25], [0.25], [0.8], [1.3]])

@@ -114,6 +114,7 @@ def test_growth_frontier_and_heat_map_show_the_values_worked_by_hand(study):
 
 @pytest.mark.filterwarnings("error")  # Matplotlib warns when a layout collapses
 @pytest.mark.parametrize("name", ["reward", "arm_shares", "growth"])
+@pytest.mark.thorough(name=["arm_shares", "growth"])
 def test_long_names_fit(study, name):
     cell = {} if name == "growth" else {"budget": "√T", "horizon": 20}
     ax = np.ravel(getattr(cb.plots, name)(study[0], **cell))[0]
@@ -138,6 +139,7 @@ def test_save_embeds_no_type_3_font_and_changes_no_setting(study, tmp_path):
         cb.plots.save(axes, tmp_path / "g")
 
 
+@pytest.mark.thorough
 def test_report_takes_a_study_and_panels_wrap(study, monkeypatch, capsys):
     figures = {}
     monkeypatch.setattr("cbwk_jax.cli.output.save", lambda f, path: figures.update({path.name: f}))
@@ -148,6 +150,7 @@ def test_report_takes_a_study_and_panels_wrap(study, monkeypatch, capsys):
     assert axes[0].get_gridspec().get_geometry() == (3, 3) and len(axes[0].figure.axes) == 7
 
 
+@pytest.mark.thorough
 def test_the_frontier_joins_no_two_arms_by_a_slope():
     env = one_context([0.5, 0.9], [0.01, 1.0])
     policies = {"one": cb.policies.best_mix(env, one_arm=True), "mix": cb.policies.best_mix(env)}

@@ -256,6 +256,7 @@ def test_without_a_null_arm_paced_ends_early_just_when_that_pays(rewards, costs,
 
 
 @pytest.mark.parametrize("null_arm", [True, False])
+@pytest.mark.thorough(null_arm=[False])
 def test_paced_is_indifferent_to_units_and_well_ahead_of_aupd(null_arm):
     features, rewards, costs = linear_arrays(x=200, a=6, d=4)
 

@@ -54,7 +54,7 @@ def unbroken(start, tmp_path_factory):
     return cb.load(out)
 
 
-@pytest.mark.thorough(start=["scan"])
+@pytest.mark.thorough
 def test_killed_and_resumed_equals_unbroken_bit_for_bit(start, unbroken, tmp_path):
     for pattern, n in [("experiment.json", 1), ("trials-*", 7)]:
         process = start(tmp_path, 2)

@@ -77,6 +77,7 @@ WORLDS = {
 
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("name", COPIES)
+@pytest.mark.thorough(world=["late costs", "periods"])
 def test_a_copy_gives_the_built_ins_result(name, world):
     env, rules = WORLDS[world]
     options = {"trace": True, "devices": jax.devices()[:1]} | rules
@@ -87,6 +88,7 @@ def test_a_copy_gives_the_built_ins_result(name, world):
 
 
 @pytest.mark.parametrize("name", COPIES)
+@pytest.mark.thorough(name=["auto"])
 def test_a_copy_makes_the_built_ins_choices_in_an_agent_that_starts_from_past_data(name):
     past = FEATURES, np.arange(30) % 4, *np.split(OUTCOMES[range(30), np.arange(30) % 4], [1], 1)
     past = *past[:2], past[2][:, 0], past[3]
@@ -167,6 +169,7 @@ HIDDEN |= {
 
 
 @pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.thorough(name=set(HIDDEN) - {"aupd", "auto", "fixed", "best_mix"})
 def test_built_in_parts_use_no_other_hook(name):
     """Hiding all else leaves the trace of a run as it is, so nothing has to be compiled."""
     env, policy = HIDDEN[name]

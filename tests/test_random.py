@@ -59,6 +59,7 @@ def test_a_key_is_two_words_of_its_stream():
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.thorough
 def test_thompson_sampling_takes_the_kernel_and_matches_the_scan():
     kernel, scan = (
         cb.run_trials(ENV, Thompson(), 150, [150], 18, trace=True, engine=engine)

@@ -97,6 +97,7 @@ def test_files_in_random_forms_read_back(tmp_path_factory, seed, forms, box, pie
     np.testing.assert_array_equal(data.query_ids, range(5) if box == "query" else ids)
 
 
+@pytest.mark.thorough
 def test_real_mslr_equals_scikit_learn(shared, mslr):
     x, y, ids = load_svmlight_file(str(shared / "mslr-181-queries.txt.gz"), query_id=True)
     rows = np.array(
@@ -195,8 +196,8 @@ def test_the_cache_serves_only_the_same_bytes_and_options(tmp_path, monkeypatch)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
-@pytest.mark.thorough(kind=["index", "line"])
 @pytest.mark.parametrize("kind", ["index", "table", "line"])
+@pytest.mark.thorough
 def test_input_past_a_limit_is_refused_under_a_2_gb_cap(tmp_path, kind):
     path = tmp_path / "rows.gz"
     text = {"index": "1 qid:1 2000000000:1\n", "line": "1" * 10**7}.get(kind)

@@ -95,6 +95,7 @@ def frame_of(n_arms, d):
 
 
 @pytest.mark.parametrize("policy", [policies.paced(oracles.ridge()), policies.auto()])
+@pytest.mark.thorough
 def test_memory_grows_linearly_in_arms(policy):
     def size(n_arms):
         options = {"shared_context": True} if n_arms < 12 else {}

@@ -28,6 +28,7 @@ def no_flock(request, monkeypatch):
     monkeypatch.setattr("cbwk_jax.storage.lock.LEASE_SECONDS", 0.6)
 
 
+@pytest.mark.thorough
 def test_without_flock_a_live_writer_is_respected_and_a_dead_one_is_not(
     tmp_path, no_flock, monkeypatch
 ):
@@ -118,6 +119,7 @@ def test_a_finished_sweep_repeats_from_a_read_only_folder(tmp_path, monkeypatch)
         sweep(tmp_path, n_trials=15)
 
 
+@pytest.mark.thorough
 def test_extending_does_work_in_proportion_to_the_batches(tmp_path, monkeypatch):
     def steps_to_double(n):
         sweep(tmp_path / str(n), n_trials=n, batch_size=1)

@@ -39,6 +39,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.thorough(engine=["scan"])
 def test_a_sweep_is_run_trials_with_labels(compilations, engine):
     env = cb.envs.linear(n_arms=3, n_features=3, n_contexts=20, null_arm=True)
     sweep(env=env, n_trials=6)
@@ -86,7 +87,7 @@ def test_a_grid_compiles_once_and_equals_its_points(compilations, engine, on_cpu
         np.testing.assert_allclose(cube.sel(beta=beta, v_scale=v_scale), expected, rtol=1e-5)
 
 
-@pytest.mark.thorough(engine=["scan"])
+@pytest.mark.thorough
 def test_a_grid_over_shapes_and_refitting_oracles(engine):
     def make(first_refit, reg):
         return cb.policies.aupd(cb.oracles.logistic(first_refit=first_refit, reg=reg, growth=3))
@@ -153,6 +154,7 @@ def test_another_experiment_is_refused_and_changes_nothing(tmp_path, change, mes
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "empty", "foreign"])
+@pytest.mark.thorough(damage=["flip", "empty"])
 def test_a_damaged_batch_is_named_and_only_it_is_played_again(tmp_path, damage):
     whole = sweep(tmp_path / "a")
     batch = sorted((tmp_path / "a").glob("trials-*"))[1]
@@ -263,6 +265,7 @@ def test_a_large_penalty_does_not_loosen_the_fluid_value():
     np.testing.assert_allclose(results.regret, 0, atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_each_policy_keeps_its_engine(tmp_path, on_cpu):
     policies = {"aupd": aupd(), "loud": cb.policies.compose(cb.oracles.exact(), Printing())}
     assert sweep(tmp_path, policies=policies, n_trials=6).engine == "aupd: kernel; loud: scan"

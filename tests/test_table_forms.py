@@ -194,6 +194,7 @@ def test_a_category_for_each_context_and_rewards_below_zero_get_a_warning():
         cb.envs.from_frame(CLEAN.assign(reward=-CLEAN.cost))
 
 
+@pytest.mark.thorough
 def test_awkward_names_and_small_rewards_reach_the_report(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
     (tmp_path / "t.csv").write_text("arm,reward,a_low,b\n(null),0.000123,1,1\nx,0.0001,1,1\n")

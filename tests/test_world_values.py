@@ -23,7 +23,11 @@ CARRIED = {"periods": 7, "carry_over": True}
     [
         (World(masked=True, rules={"periods": 7}), "auto"),
         (World(order="given", starts=(0, 25), masked=True, rules={"periods": 4}), "scan"),
-        (World(by_round=True, starts=(0, 25), masked=True, cost_delay=2, rules=CARRIED), "auto"),
+        pytest.param(
+            World(by_round=True, starts=(0, 25), masked=True, cost_delay=2, rules=CARRIED),
+            "auto",
+            marks=pytest.mark.thorough,
+        ),
         (World(order="shuffled", starts=(0, 20, 45), noise=0, rules={"stop": "skip"}), "auto"),
     ],
 )
@@ -107,6 +111,7 @@ def test_a_free_arm_goes_on_earning_once_the_budget_is_gone():
 
 
 @pytest.mark.parametrize("engine", ["auto", "scan"])
+@pytest.mark.thorough(engine=["scan"])
 def test_no_benchmark_spends_income_before_it_comes(engine, tmp_path):
     spend, earn = arms([1, 0], [1, 0]), arms([0, 0], [-1, -1])
     late, early = (envs.phases(x, [0, 500]) for x in ([spend, earn], [earn, spend]))
@@ -131,6 +136,7 @@ def test_regret_in_a_changing_world_follows_the_benchmarks_own_path(rules):
     np.testing.assert_allclose(cb.plots.regret(results).lines[0].get_ydata(), 0, atol=0.02)
 
 
+@pytest.mark.thorough
 def test_the_benchmarks_path_waits_for_the_richer_rounds():
     env = envs.table(None, [[0.1]] * 50 + [[0.9]] * 50, np.ones((100, 1, 1)), order="given")
     results = cb.sweep(env, {"a": policies.fixed(0)}, 100, [50], stop="skip", progress=False)
@@ -167,6 +173,7 @@ class Own(Environment):
         return jnp.arange(2), jnp.full(2, 0.5)
 
 
+@pytest.mark.thorough
 def test_a_users_world_that_follows_the_round_is_valued_rightly_or_refused():
     def value(pick):
         return cb.fluid_value(Own(pick, 1.0, 0.1), 100, [40]).item()

@@ -45,6 +45,7 @@ def play(world, policy, n=4, **options):
 
 
 @pytest.mark.parametrize(("name", "engine"), [*((n, "auto") for n in WORLDS), ("all", "scan")])
+@pytest.mark.thorough(engine=["scan"])
 def test_aupd_agrees_with_float64(name, engine):
     world, memory = WORLDS[name], 20 if name == "all" else None
     policy = policies.aupd(oracles.ridge(memory=memory, **TEXTBOOK), units="raw")
@@ -145,7 +146,7 @@ LAGRANGE, PARTS = policies.lagrange_cbwlc(oracles.exact()), ("pacing", "selectio
 
 
 @pytest.mark.parametrize("name", EVERY_KIND)
-@pytest.mark.thorough(name=["two_stage", "warmup", "paced", "best_mix"])
+@pytest.mark.thorough(name=set(EVERY_KIND) - {"auto", "fixed"})
 def test_every_kind_of_policy_keeps_to_the_rules_and_below_the_benchmarks(name):
     for seed in range(3):
         world = replace(WORLDS["all"], noise=0.0, seed=seed)
