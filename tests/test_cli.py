@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax import cli
 from cbwk_jax.cli import dispatch, output, paper, parser
-from cbwk_jax.migrations import formats
+from cbwk_jax.sweeps import manifest
 from tests.helpers import one_context
 
 SMALL = [
@@ -137,31 +136,44 @@ def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows, monke
 SIZED = "context,arm,size,reward,cost\n0,fair,1,0.5,0.25\n0,best,1,0.75,1\n1,fair,2,0.25,0.25\n"
 
 
-@pytest.mark.thorough
-def test_a_stored_run_keeps_its_policies_and_encoding_and_a_new_one_gets_auto(
-    tmp_path, capsys, monkeypatch
-):
+def test_a_stored_run_keeps_its_policies_and_a_new_one_gets_auto(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
     (tmp_path / "t.csv").write_text(SIZED + "1,best,2,1,1\n")
     flags = ["--features", "size", "--budgets", "4", "--horizon", "8", "--trials", "3"]
     run = ["run", str(tmp_path / "t.csv"), *flags, "--out"]
-    with monkeypatch.context() as patch:  # a run that began in format 1 and has been upgraded
-        wrapped = partial(formats.command_policies, {"experiment": {"p": "in_unit_ranges"}})
-        patch.setattr(formats, "command_policies", lambda _, named: wrapped(named))
-        patch.setattr(formats, "command_may_share_context", lambda _: False)
-        first = ["--trials", "2", "--policies", "aupd", "paced", "greedy"]
-        assert dispatch([*run, str(tmp_path / "old"), *first]) == 0
+    first = ["--trials", "2", "--policies", "aupd", "paced", "greedy"]
+    assert dispatch([*run, str(tmp_path / "old"), *first]) == 0
     before = cb.load(tmp_path / "old")
     for name, more in {"old": [], "new": ["auto"]}.items():
         out = tmp_path / name
         for _ in range(2):  # the second call finds nothing to add
             assert dispatch([*run, str(out)]) == 0
         results, table = cb.load(out), pd.read_csv(out / "summary.csv")
-        assert ('shared_context": "True' in results.experiment) == (name == "new")
+        assert 'shared_context": "True' in results.experiment
         assert table.policy.tolist() == ["aupd", "paced", "greedy", *more, "best_arm", "best_mix"]
         assert table.rounds[table.policy == "best_arm"].item() == 4  # 4 × 0.875 beats 8 × 0.375
         assert "greedy runs dry early" in capsys.readouterr().err
     np.testing.assert_array_equal(cb.load(tmp_path / "old").reward[..., :2], before.reward)
+
+
+@pytest.mark.parametrize(
+    "former", [{"env.spec.shared_context": "False"}, {"policies.greedy": "in_unit_ranges"}]
+)
+def test_a_run_with_former_settings_is_reported_but_not_extended(
+    tmp_path, capsys, monkeypatch, former
+):
+    monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
+    (tmp_path / "t.csv").write_text(SIZED + "1,best,2,1,1\n")
+    out, flags = tmp_path / "out", "--features size --budgets 4 --horizon 8 --policies greedy"
+    run = ["run", str(tmp_path / "t.csv"), *flags.split(), "--out", str(out), "--trials"]
+    assert dispatch([*run, "2"]) == 0
+    stored = manifest.read(out)
+    manifest.write(out, stored | {"experiment": stored["experiment"] | former})
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
+    assert dispatch([*run, "3"]) == 2
+    assert "Read it with `load` or `cbwk report`" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
+    assert dispatch(["report", str(out)]) == 0
 
 
 def test_a_run_in_format_1_is_reported_but_not_resumed(tmp_path, capsys, monkeypatch):

@@ -50,8 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--horizon", type=int, help="rounds in one run; None gives a mean per round")
     shared.add_budgets(add, required=False)
     add("--stop", choices=STOPS, default="fallback", help="go on with the arms that fit, or end")
-    add("--periods", type=int, help="split the budgets evenly over so many")
-    add("--carry-over", action="store_true", help="add what a period leaves to the next")
     add(
         "--method",
         nargs="+",

@@ -40,6 +40,8 @@ def add_budgets(add: Add, required: bool = True) -> None:
         required=required,
         help="totals, in the costs' units; 5/20 gives one per resource, and inf is no limit",
     )
+    add("--periods", type=int, help="split the budgets evenly over so many")
+    add("--carry-over", action="store_true", help="add what a period leaves to the next")
     for flag, kind in [("--at-least", "floor"), ("--at-most", "cap")]:
         add(
             flag,

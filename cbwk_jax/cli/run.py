@@ -21,11 +21,10 @@ from cbwk_jax.data.tables.reading import read_columns
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.envs._timetable import ORDERS, Timetable
-from cbwk_jax.migrations import formats
 from cbwk_jax.runners.choice import ENGINES
 from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.sweep import sweep
-from cbwk_jax.types import Environment, Policy
+from cbwk_jax.types import Environment
 
 DEFAULT_POLICIES = ["aupd", "paced", "greedy", "auto"]
 WITH_CONSTRAINTS = ["aupd", "pgd", "auto"]
@@ -48,7 +47,7 @@ def delay(text: str) -> int | range:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, nargs="?", metavar="FILE", help="CSV, JSON Lines or Parquet")
+    add("file", type=Path, metavar="FILE", help="CSV, JSON Lines or Parquet")
     add("--out", type=Path, required=True, help="a new folder, or this run's own to resume it")
     add("--engine", choices=ENGINES, default="auto", help="auto takes the kernel where it pays")
     output.add_format(parser)
@@ -101,19 +100,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--delay-reward", type=delay, default=0, help="rounds; 50-150 draws from that span")
     add("--delay-cost", type=delay, default=0, help="likewise")
-    add("--periods", type=int, help="split the budgets evenly over so many")
-    add("--carry-over", action="store_true", help="add what a period leaves to the next")
 
     shared.add_csv(parser)
-
-
-def _source(options: argparse.Namespace) -> tuple[Path, list[str]]:
-    """The file and the context's columns. argparse reads `--context id FILE` as two columns."""
-    if options.file is not None:
-        return options.file, options.context
-    if len(options.context) < 2:
-        raise ValueError("FILE is required; put it before the flags")
-    return Path(options.context[-1]), options.context[:-1]
 
 
 def _costs(options: argparse.Namespace) -> list[Any]:
@@ -124,8 +112,8 @@ def _costs(options: argparse.Namespace) -> list[Any]:
     return given or [usual_outcomes(bool(options.arms))[1]]
 
 
-def _table(options: argparse.Namespace, path: Path, may_share: bool) -> Environment:
-    context, arms, costs = _source(options)[1], options.arms, _costs(options)
+def _table(options: argparse.Namespace, path: Path) -> Environment:
+    context, arms, costs = options.context, options.arms, _costs(options)
     reward = options.reward or usual_outcomes(bool(arms))[0]
     numeric = (name for name in options.features if name not in options.categories)
     frame = read_columns(
@@ -146,18 +134,18 @@ def _table(options: argparse.Namespace, path: Path, may_share: bool) -> Environm
             reward=reward,
             costs=costs,
             per_arm=not options.shared_features,
-            shared_context="prefer" if may_share else False,
+            shared_context="prefer",
             **{name: getattr(options, name) for name in names + changes},
         )
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def environment(options: argparse.Namespace, may_share: bool = False) -> Environment:
+def environment(options: argparse.Namespace) -> Environment:
     for start, _ in (phase for phase in options.phase if not phase[0].isdecimal()):
         raise ValueError(f"--phase takes a round and then a file, got {start!r} first")
-    paths = [_source(options)[0], *(Path(path) for _, path in options.phase)]
-    env, *later = (_table(options, path, may_share) for path in paths)
+    paths = [options.file, *(Path(path) for _, path in options.phase)]
+    env, *later = (_table(options, path) for path in paths)
     if later:
         env = envs.phases([env, *later], [0, *(int(start) for start, _ in options.phase)])
     return envs.delayed(env, reward=options.delay_reward, cost=options.delay_cost)
@@ -181,23 +169,16 @@ def _regret(env: Environment, options: argparse.Namespace, job: dict[str, Any]) 
     return True if options.regret == "fluid" else options.regret
 
 
-def _policies(options: argparse.Namespace, stored: manifest.Manifest) -> dict[str, Policy]:
+def _policy_names(options: argparse.Namespace, stored: manifest.Manifest) -> list[str]:
     own = stored["labels"]["families"] if stored else []
     usual = WITH_CONSTRAINTS if options.at_least or options.at_most else DEFAULT_POLICIES
-    names = options.policies or (own if own and {*own} <= {*POLICIES} else usual)
-
-    def named(**changes: Any) -> dict[str, Policy]:
-        own = argparse.Namespace(**vars(options) | changes)
-        return shared.named_policies(own, names, len(_costs(options)))
-
-    return named() if options.units == "raw" else formats.command_policies(stored, named)
+    return options.policies or (own if own and {*own} <= {*POLICIES} else usual)
 
 
 def main(options: argparse.Namespace) -> None:
-    folder = options.out.expanduser()
-    stored = manifest.earlier(folder)
-    chosen, budgets = _policies(options, stored), shared.budgets(options, len(_costs(options)))
-    env = environment(options, formats.command_may_share_context(stored))
+    folder, k = options.out.expanduser(), len(_costs(options))
+    chosen = shared.named_policies(options, _policy_names(options, manifest.earlier(folder)), k)
+    budgets, env = shared.budgets(options, k), environment(options)
     job: dict[str, Any] = {
         "horizon": _horizon(options, env),
         "budgets": budgets,
@@ -215,7 +196,7 @@ def main(options: argparse.Namespace) -> None:
         stop=options.stop,
         regret=_regret(env, options, job),
         engine=options.engine,
-        note=_source(options)[0].name,
+        note=options.file.name,
     )
     results = run(chosen, out=folder)
     # The baselines are a separate sweep, so that a folder that lacks them can gain them.

@@ -170,22 +170,6 @@ def price_units(data: Any) -> np.ndarray:
     return lengths[1:] / lengths[0]
 
 
-def command_policies(stored: Manifest, named: Callable[..., dict[str, Policy]]) -> Any:
-    """The policies of `cbwk run`, which `named` makes with the given `units` or the command's own.
-
-    The command once wrapped raw policies in `in_unit_ranges`, and such a folder keeps doing so.
-    """
-    if "in_unit_ranges" not in stored.get("experiment", {}).values():
-        return named()
-    first = {name: with_first_defaults(policy) for name, policy in named(units="raw").items()}
-    return {n: p if n == "auto" else policies.in_unit_ranges(p) for n, p in first.items()}
-
-
-def command_may_share_context(stored: Manifest) -> bool:
-    """`cbwk run` once gave each arm its own block of features. Such a folder keeps that layout."""
-    return not stored or stored["experiment"].get("env.spec.shared_context") == "True"
-
-
 # ---- Results that a later release corrected
 
 OLDEST_RESUMABLE = 5  # sweeps in earlier formats are only read
