@@ -17,7 +17,7 @@ import pytest
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.core.program_hashes import digest
-from cbwk_jax.migrations.formats import _former_parts, with_first_defaults
+from cbwk_jax.migrations.agents import _former_parts, with_first_defaults
 from cbwk_jax.migrations.former_accounts import without_newer_parts as in_format_8
 from cbwk_jax.migrations.former_learners import without_newer_parts
 from cbwk_jax.oracles._root import Root

@@ -16,7 +16,7 @@ import pytest
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.cli.options import ORACLES, POLICIES, WITHOUT_UNITS
 from cbwk_jax.core.description import description
-from cbwk_jax.migrations.formats import (
+from cbwk_jax.migrations.agents import (
     described_by_class,
     differences_by_class,
     with_first_defaults,

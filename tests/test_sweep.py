@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import cbwk_jax as cb
-from cbwk_jax.migrations import formats
+from cbwk_jax.migrations import sweeps as formats
 from cbwk_jax.sweeps import manifest
 from tests.helpers import TEXTBOOK, arms, linear_arrays, linear_table, one_context
 from tests.test_engine import Faulty

@@ -12,7 +12,7 @@ import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.core.periods import period_of
 from cbwk_jax.engine.job import bytes_per_trial, checked_job
-from cbwk_jax.migrations.formats import described_by_class, with_first_defaults
+from cbwk_jax.migrations.agents import described_by_class, with_first_defaults
 from cbwk_jax.types import Decision, Policy
 from tests.helpers import TEXTBOOK, linear_table, one_run
 from tests.worlds import T, World, X, replay

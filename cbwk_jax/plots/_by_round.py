@@ -11,7 +11,7 @@ import numpy as np
 
 from cbwk_jax.core.checks import choice
 from cbwk_jax.core.intervals import half_width
-from cbwk_jax.migrations import formats
+from cbwk_jax.migrations.sweeps import price_units
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, style, wrapped
 from cbwk_jax.plots._picking import picked, policy_names, title
 
@@ -132,19 +132,13 @@ def violation(
     return _curves(data, "curve_violation", f"violation: {data.constraint.item()}", ax)
 
 
-def _price_units(data: xr.Dataset) -> list[float]:
-    """The factors that turn a price into a reported queue: 1, or those of `in_unit_ranges`."""
-    if "cost_scale" in data:
-        return [1.0, *np.ravel(data.cost_scale / data.reward_scale)]
-    return [1.0, *formats.price_units(data)]
-
-
 def with_queues(data: xr.Dataset) -> np.ndarray:
-    """The indices of the policies that keep a queue. The others report their prices as a queue."""
-    queue = data.curve_queue
-    differs = [
-        abs(queue - unit * data.curve_prices) > 1e-4 * abs(queue) for unit in _price_units(data)
-    ]
+    """The indices of the policies that keep a queue.
+
+    The others report their prices as a queue, either as they are or in `in_unit_ranges`' units.
+    """
+    queue, units = data.curve_queue, [1.0, *price_units(data)]
+    differs = [abs(queue - unit * data.curve_prices) > 1e-4 * abs(queue) for unit in units]
     is_own = functools.reduce(operator.and_, differs)
     return np.flatnonzero(is_own.any([dim for dim in queue.dims if dim != "policy"]))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cbwk_jax.core.files import written_whole
-from cbwk_jax.migrations import formats
+from cbwk_jax.migrations.sweeps import upgraded_manifest
 
 FORMAT = 6
 NAME = "experiment.json"
@@ -33,7 +33,7 @@ def damaged(folder: Path, cause: str) -> ValueError:
 
 def _checked(stored: Manifest) -> Manifest:
     checksum = stored.pop("checksum") if stored["format"] >= 3 else None
-    manifest = stored if stored["format"] >= 4 else formats.sweep_manifest(stored, hashed)
+    manifest = stored if stored["format"] >= 4 else upgraded_manifest(stored, hashed)
     if not isinstance(manifest["labels"]["note"], str):
         raise ValueError("its note is no text")
     if checksum not in (None, _checksum(stored)):

@@ -19,7 +19,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.engine.empty_budgets import check_empty_budgets
 from cbwk_jax.engine.job import Job, check_policy
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.migrations import formats
+from cbwk_jax.migrations import sweeps as formats
 from cbwk_jax.runners import devices as placing
 from cbwk_jax.runners.choice import ENGINES
 from cbwk_jax.storage import identity

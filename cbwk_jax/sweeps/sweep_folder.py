@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cbwk_jax.core.files import PARTIAL, written_whole
-from cbwk_jax.migrations import formats
+from cbwk_jax.migrations.sweeps import known_faults, upgraded_batch
 from cbwk_jax.storage import lock
 from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.dataset import Batch, assemble, batch_shapes
@@ -48,7 +48,7 @@ def _read_batch(path: Path, trials: list[int]) -> Batch:
         raise OSError(error.errno, f"could not read {path}: {error.strerror}") from error
     try:
         with np.load(io.BytesIO(data)) as stored:
-            batch = formats.sweep_batch(dict(stored))
+            batch = upgraded_batch(dict(stored))
         if missing := {"trials", "experiment", "made_by"} - {*batch}:
             raise ValueError(f"it lacks {missing.pop()}")
         if batch["trials"].tolist() != trials:
@@ -82,7 +82,7 @@ def load(folder: Path) -> tuple[xr.Dataset | None, int]:
     """The finished trials, if any, and how many were asked for."""
     stored = manifest.read(folder)
     done = read_batches(folder, stored)
-    if faults := formats.known_faults(stored, done):
+    if faults := known_faults(stored, done):
         listed = "; ".join(faults)
         warnings.warn(f"an earlier release stored these results, and in it {listed}", stacklevel=3)
     return assemble(stored, done) if done else None, stored["n_trials"]

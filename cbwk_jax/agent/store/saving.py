@@ -32,7 +32,8 @@ from cbwk_jax.core.files import written_whole
 from cbwk_jax.core.program_hashes import digest
 from cbwk_jax.data.tables.encoder import Encoder
 from cbwk_jax.engine.edits import has_users_code
-from cbwk_jax.migrations import formats, former_accounts
+from cbwk_jax.migrations import agents as formats
+from cbwk_jax.migrations import former_accounts
 from cbwk_jax.migrations.former_learners import with_todays_beta, without_newer_parts
 from cbwk_jax.runners.cpu.in_place import on_host
 from cbwk_jax.storage import identity

@@ -1,4 +1,4 @@
-"""Reading the older formats of sweeps and saved agents, with help from the `former_*` modules.
+"""Reading the older formats of saved agents, with help from the `former_*` modules.
 
 The oldest formats describe a built-in part by its private class and field names, so renaming one of
 those needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is missing.
@@ -7,7 +7,6 @@ those needs an entry in `_FORMER_NAMES`. `tests/test_release.py` fails if it is 
 from __future__ import annotations
 
 import dataclasses
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,26 +16,21 @@ import numpy as np
 
 from cbwk_jax import oracles, policies
 from cbwk_jax.core import checks
-from cbwk_jax.core.component import parts_of
 from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
-from cbwk_jax.core.labels import action_labels, variant_name
+from cbwk_jax.core.labels import action_labels
 from cbwk_jax.core.program_hashes import as_numpy, digest
-from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.migrations import former_accounts
 from cbwk_jax.migrations.former_auto import former_state, upgraded_state
 from cbwk_jax.migrations.former_learners import with_newer_parts, without_newer_parts
-from cbwk_jax.oracles._bayes import Bayes
 from cbwk_jax.oracles._least_squares import LeastSquares
-from cbwk_jax.oracles._ridge import Ridge
 from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto.rule import Auto
 from cbwk_jax.runners.cpu.in_place import PackedBuffer
 from cbwk_jax.storage.events import Event, spec_from_json
-from cbwk_jax.storage.identity import are_equal, differences
+from cbwk_jax.storage.identity import differences
 from cbwk_jax.types import Policy, Spec
 
-Manifest = dict[str, Any]
-Batch = dict[str, np.ndarray]
+Arrays = dict[str, np.ndarray]
 
 # ---- Descriptions by private classes and fields
 
@@ -115,112 +109,7 @@ def with_first_defaults(parts: Any) -> Any:
     return jax.tree.map(remade, parts, is_leaf=lambda part: call_of(part) is not None)
 
 
-# ---- Sweeps
-
-
-def _check_early_labels(manifest: Manifest) -> None:
-    """Formats 1 and 2 have no checksum, so check the labels against the settings they repeat."""
-    labels, experiment = manifest["labels"], manifest["experiment"]
-    names = list(map(variant_name, labels["families"], labels["parameters"]))
-    repeated = {
-        "budgets": np.array(labels["budgets"], experiment["precision"].strip("'")),
-        "horizon": labels["horizon"],
-        "policy names": ", ".join(names),
-    }
-    agrees = {
-        key: are_equal(experiment[key], text) for key, text in described_by_class(repeated).items()
-    }
-    for field, key in [("arm_names", "arms"), ("resource_names", "resources")]:
-        agrees[key] = all(  # NumPy's strings are described without quotes
-            experiment.get(f"env.spec.{field}[{i}]") in (None, repr(x), str(x).replace("'", ""))
-            for i, x in enumerate(labels[key])
-        )
-    agrees |= {
-        "policies": labels["policies"] == names,
-        "rounds": labels["rounds"] == curve_rounds(labels["horizon"]).tolist(),
-        "engines": {manifest["engines"][name] for name in names} <= {"kernel", "scan"},
-        "n_trials": isinstance(manifest["n_trials"], int),
-    }
-    for key in (key for key in agrees if not agrees[key]):
-        raise ValueError(f"its entry for {key} does not fit the experiment")
-    if missing := {"seed", "stop", "random_stream", "regret"} - {*experiment}:
-        raise KeyError(missing.pop())
-
-
-def sweep_manifest(stored: Manifest, hashed: Callable[[Any], str]) -> Manifest:
-    """Add format 4's entries to a manifest of formats 1 to 3. The `experiment` is left as it is."""
-    engines = stored.get("engines") or dict.fromkeys(stored["labels"]["policies"], "scan")
-    added = {"engines": engines, "programs": {}, "build": "", "id": hashed(stored["experiment"])}
-    _check_early_labels(stored | added)
-    return stored | added
-
-
-def sweep_batch(batch: Batch) -> Batch:
-    return {"reference" if name == "witness" else name: x for name, x in batch.items()}
-
-
-def price_units(data: Any) -> np.ndarray:
-    """Each cost's scale over the reward's, for old results that hold only the ranges."""
-    described = json.loads(data.attrs.get("experiment", "{}"))
-    if "env" in data.coords and data.env.size == 1:
-        described = described.get(data.env.item(), described)
-    ranges = described.get("env.spec.ranges", "")
-    lengths = np.ptp(json.loads(ranges), axis=1) if ranges.startswith("[") else np.ones(1)
-    lengths = np.where(lengths > 0, lengths, 1)
-    return lengths[1:] / lengths[0]
-
-
-# ---- Results that a later release corrected
-
-OLDEST_RESUMABLE = 5  # sweeps in earlier formats are only read
-_LAGRANGE_STEP = "lagrange_cbwlc's step"
-_DEFAULTS = "scales, skips and the benchmark's path"
-_NEW_RULES = "the rules of auto, bayes and best_mix"
-_LEARNERS = "what the learners see and learn"
-CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS, _NEW_RULES, _LEARNERS]  # every new batch records these
-
-
-def _came_before(correction: str, batches: list[Batch]) -> bool:
-    made = (json.loads(str(batch["made_by"])).get("corrections", []) for batch in batches)
-    return any(correction not in each for each in made)
-
-
-def known_faults(stored: Manifest, batches: list[Batch]) -> list[str]:
-    """The ways in which the values of a sweep that is too old to resume may be wrong."""
-    if stored["format"] >= OLDEST_RESUMABLE:  # older batches in it were checked when it was resumed
-        return []
-    experiment, faults = stored["experiment"], []
-    has_regret = experiment["regret"] != "False"
-    has_lagrange = {"LagrangeHedge", "lagrange_cbwlc"} & {*experiment.values()}
-    if has_regret and stored["format"] == 1:
-        faults.append("fluid values and regrets can be too high if an arm has a large penalty")
-    if has_regret and _came_before(_DEFAULTS, batches):
-        faults.append("only the last point of curve_regret is right if the world changes")
-    if experiment["stop"].strip("'") == "skip" and _came_before(_DEFAULTS, batches):
-        faults.append('stop="skip" let a policy keep only the cheap draws of a noisy cost')
-    if has_lagrange and _came_before(_LAGRANGE_STEP, batches):
-        faults.append(f"{_LAGRANGE_STEP} was wrong if budgets are unequal shares of their ranges")
-    return faults
-
-
-def may_play_otherwise(batches: list[Batch]) -> bool:
-    """Whether any batch is older than format 6, which changed ranges, ties and refused rounds.
-
-    It also changed `best_mix`. Only some runs are affected, so a replay must decide.
-    """
-    return _came_before(_LEARNERS, batches)
-
-
-def changed_learner(batches: list[Batch], named: Mapping[str, Policy]) -> str:
-    """Name a policy whose learning rule has changed since the batches were played, or return ""."""
-    for name, policy in named.items() if _came_before(_LEARNERS, batches) else ():
-        has_ridge = any(part.learns_noise for part in parts_of(policy, Ridge))
-        if has_ridge or parts_of(policy, Bayes) or parts_of(policy, Auto):
-            return f"played {name!r} before {_LEARNERS} changed"
-    return ""
-
-
-# ---- Agents
+# ---- Headers and arrays
 
 
 def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
@@ -231,7 +120,7 @@ def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
     return policy
 
 
-def _as_format_3(header: dict[str, Any], arrays: Batch) -> tuple[dict[str, Any], Batch]:
+def _as_format_3(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
     def account(old: dict[str, Any]) -> dict[str, Any]:
         spent = old["limit"] - old["left"] + old["estimated"]
         return old | {"pending": {"spent": spent, "correction": old["untold"]}}
@@ -247,7 +136,7 @@ def _as_format_3(header: dict[str, Any], arrays: Batch) -> tuple[dict[str, Any],
     }, {name.removeprefix("desk.").removeprefix("problem."): x for name, x in arrays.items()}
 
 
-def _agent_spec(header: dict[str, Any], arrays: Batch) -> dict[str, Any]:
+def _agent_spec(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
     def named(prefix: str) -> dict[str, Any]:
         own = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
         return {name: x.tolist() for name, x in own.items() if "." not in name}
@@ -283,8 +172,8 @@ def _unlogged_choices(header: dict[str, Any], spec: Spec, now: float) -> Iterato
 
 
 def upgraded_agent(
-    header: dict[str, Any], arrays: Batch, hash: str
-) -> tuple[dict[str, Any], Batch]:
+    header: dict[str, Any], arrays: Arrays, hash: str
+) -> tuple[dict[str, Any], Arrays]:
     """Upgrade to format 4. Formats 1 and 2 also need `agent_arrays` and `agent_open_choices`."""
     header, arrays = _as_format_3(header, arrays) if header["format"] < 3 else (header, arrays)
     config, spec, now = dict(header["config"]), _agent_spec(header, arrays), time.time()
@@ -313,18 +202,23 @@ def upgraded_agent(
     }, {name: x for name, x in arrays.items() if not name.startswith("spec.")}
 
 
-def _under(prefix: str, arrays: Batch) -> list[np.ndarray]:
+def _under(prefix: str, arrays: Arrays) -> list[np.ndarray]:
     return [array for name, array in arrays.items() if name.startswith(prefix)]
 
 
-def _state(arrays: Batch) -> list[np.ndarray]:
-    """The state's arrays in numerical order. A file sorts them by name, with 10 before 2."""
-    return [arrays[f"state.{i}"] for i in range(len(_under("state.", arrays)))]
+def _upgraded(arrays: Arrays, former: Any, upgrade: Callable[[Any], Any]) -> Arrays:
+    """Apply `upgrade` to the stored state, which has the structure and shapes of `former`.
 
-
-def _with_state(arrays: Batch, state: Any) -> Batch:
+    Arrays that do not fit `former` are left as they are, for the caller to refuse.
+    """
+    # A file sorts its arrays by name, with 10 before 2.
+    stored = [arrays[f"state.{i}"] for i in range(len(_under("state.", arrays)))]
+    leaves, tree = jax.tree.flatten(former)
+    if [np.shape(x) for x in leaves] != [x.shape for x in stored]:
+        return arrays
+    state = upgrade(jax.tree.unflatten(tree, stored))
     others = {name: x for name, x in arrays.items() if not name.startswith("state.")}
-    return others | {f"state.{i}": x for i, x in enumerate(jax.tree.leaves(state))}
+    return others | {f"state.{i}": np.array(x) for i, x in enumerate(jax.tree.leaves(state))}
 
 
 def _former_parts(state: Any) -> list[Any]:
@@ -334,47 +228,37 @@ def _former_parts(state: Any) -> list[Any]:
     return [part for each in own for part in each]
 
 
-def agent_roots(arrays: Batch, state: Any) -> Batch:
-    """Upgrade to format 5. Arrays that do not fit the `state` are left for the caller to refuse."""
-    stored, parts = _state(arrays), _former_parts(state)
-    shapes = [np.shape(part.whole() if isinstance(part, Root) else part) for part in parts]
-    if shapes != [x.shape for x in stored]:
-        return arrays
-    pairs = zip(parts, stored, strict=True)
-    return _with_state(arrays, [part.like(x) if isinstance(part, Root) else x for part, x in pairs])
+def agent_roots(arrays: Arrays, state: Any) -> Arrays:
+    """Upgrade to format 5, which splits each `Root` into blocks."""
+    parts = _former_parts(state)
+
+    def split(old: list[np.ndarray]) -> list[Any]:
+        pairs = zip(parts, old, strict=True)
+        return [part.like(x) if isinstance(part, Root) else x for part, x in pairs]
+
+    return _upgraded(arrays, [x.whole() if isinstance(x, Root) else x for x in parts], split)
 
 
-def agent_beliefs(arrays: Batch, first: Any, spec: Spec) -> Batch:
-    """Upgrade to format 6, given the state before round 0. Arrays that do not fit are left."""
-    stored, (leaves, tree) = _state(arrays), jax.tree.flatten(former_state(first))
-    if [x.shape for x in leaves] != [x.shape for x in stored]:
-        return arrays
-    return _with_state(arrays, upgraded_state(jax.tree.unflatten(tree, stored), first, spec))
+def agent_beliefs(arrays: Arrays, first: Any, spec: Spec) -> Arrays:
+    """Upgrade to format 6. Here and below, `first` is the state before round 0."""
+    return _upgraded(arrays, former_state(first), lambda old: upgraded_state(old, first, spec))
 
 
-def agent_learners(arrays: Batch, first: Any) -> Batch:
-    """Upgrade to format 8, in the manner of `agent_beliefs`."""
-    stored, (leaves, tree) = _state(arrays), jax.tree.flatten(without_newer_parts(first))
-    if [x.shape for x in leaves] != [x.shape for x in stored]:
-        return arrays
-    state = with_newer_parts(jax.tree.unflatten(tree, stored), first)
-    return _with_state(arrays, jax.tree.map(np.array, state))
+def agent_learners(arrays: Arrays, first: Any) -> Arrays:
+    """Upgrade to format 8."""
+    return _upgraded(arrays, without_newer_parts(first), lambda old: with_newer_parts(old, first))
 
 
-def agent_grades(arrays: Batch, own: Batch, first: Any) -> Batch:
-    """Upgrade to format 9, in the same manner. `own` has the arrays of the agent being loaded."""
-    stored = _state(arrays)
-    leaves, tree = jax.tree.flatten(former_accounts.without_newer_parts(first))
-    if [x.shape for x in leaves] != [x.shape for x in stored]:
-        return arrays
-    state = former_accounts.with_newer_parts(jax.tree.unflatten(tree, stored), first)
-    added = {"greatest_cost.0": own["greatest_cost.0"]}
-    if (totals := arrays.get("moment.4")) is not None:
-        added["moment.4"] = np.pad(totals, (0, 1))
-    return _with_state(arrays, jax.tree.map(np.array, state)) | added
+def agent_grades(arrays: Arrays, own: Arrays, first: Any) -> Arrays:
+    """Upgrade to format 9. `own` has the arrays of the agent that is being loaded."""
+    arrays = arrays | {"greatest_cost.0": own["greatest_cost.0"]}
+    if "moment.4" in arrays:
+        arrays["moment.4"] = np.pad(arrays["moment.4"], (0, 1))
+    former = former_accounts.without_newer_parts(first)
+    return _upgraded(arrays, former, lambda old: former_accounts.with_newer_parts(old, first))
 
 
-def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:
+def agent_arrays(arrays: Arrays, own: Arrays, state: Any) -> Arrays:
     """Rename the arrays by number. `own` and `state` belong to the agent that is being loaded."""
     if len(_under("state", arrays)) > len(_former_parts(state)):  # `resolving` kept `remaining`
         stems = {name.partition(".rules")[0] for name in arrays if ".rules" in name}
@@ -384,7 +268,7 @@ def agent_arrays(arrays: Batch, own: Batch, state: Any) -> Batch:
     return numbered | {name: x for name, x in own.items() if name.startswith("sample.")}
 
 
-def _sample_leaves(choice: Any, old: Batch, horizon: int, n_arms: int) -> list[Any]:
+def _sample_leaves(choice: Any, old: Arrays, horizon: int, n_arms: int) -> list[Any]:
     """A pending sample's features, arm, weight and memo, from the choice's stored `note`."""
     note, round = _under("letter.note", old), min(old["letter.moment.round"], horizon - 1)
     if "letter.note[0].round" in old:  # a policy with only `update`: an observation and a decision
@@ -395,7 +279,7 @@ def _sample_leaves(choice: Any, old: Batch, horizon: int, n_arms: int) -> list[A
     return note or [np.zeros(())] * 3
 
 
-def _move_waiting_rule(rounds: Any, choice: Any, old: Batch) -> None:
+def _move_waiting_rule(rounds: Any, choice: Any, old: Arrays) -> None:
     """Advance a user's pacing rule by this choice's round. It once waited for the whole outcome."""
     compiled, seen = rounds.compiled, "letter.note[1][0]"
     buffers = compiled.request, compiled.moment, compiled.decision
@@ -414,7 +298,7 @@ def _move_waiting_rule(rounds: Any, choice: Any, old: Batch) -> None:
         buffer.memory[:] = contents
 
 
-def agent_open_choices(rounds: Any, arrays: Batch) -> None:
+def agent_open_choices(rounds: Any, arrays: Arrays) -> None:
     """Turn each open choice's stored bytes, which were named "letter", into its pending sample."""
     letter = PackedBuffer([x for name, x in arrays.items() if name.startswith("letter")])
     names, sample = [name for name in arrays if name.startswith("letter")], rounds.compiled.sample
