@@ -7,7 +7,7 @@ import itertools
 import json
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ from cbwk_jax.sweeps.dataset import RECORDED, Batch
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.reducing import play_reduced
 
+# One runner for policies that share a `vmap`, or one for each budget of a tuned policy.
+Entry = list[Runner]
 # The scan's blocks are sized to the device, so this many rounds of one take a few seconds.
 _BLOCK_ROUNDS = 2**14
 _MOST_BLOCKS = {True: 16, False: 1}  # by whether on a CPU; bounds the curves in memory
@@ -42,26 +44,14 @@ def runners_of(
     return runners
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One runner for policies that share a `vmap`, or one for each budget of a tuned policy."""
-
-    runners: list[Runner]
-    is_tuned: bool = False
-
-    def play(self, job: Job, n: int, fluid: Solution | None) -> Batch:
-        if not self.is_tuned:
-            return play_reduced(self.runners[0], job, n, fluid)
-        parts = [
-            play_reduced(
-                runner,
-                replace(job, budgets=job.budgets[i : i + 1]),
-                n,
-                jax.tree.map(operator.itemgetter(slice(i, i + 1)), fluid),
-            )
-            for i, runner in enumerate(self.runners)
-        ]
-        return _joined(parts, axis=1)
+def _play_entry(entry: Entry, job: Job, n: int, fluid: Solution | None) -> Batch:
+    if len(entry) == 1:
+        return play_reduced(entry[0], job, n, fluid)
+    parts = []
+    for i, runner in enumerate(entry):
+        own = jax.tree.map(operator.itemgetter(slice(i, i + 1)), fluid)
+        parts.append(play_reduced(runner, replace(job, budgets=job.budgets[i : i + 1]), n, own))
+    return _joined(parts, axis=1)
 
 
 def _joined(parts: list[Batch], axis: int) -> Batch:
@@ -89,7 +79,7 @@ def _tuned_entry(
     runners = [choose_runner(engine, one, point.policy, rules, devices) for point in chosen]
     if len({runner.engine for runner in runners}) > 1:
         return _tuned_entry(chosen, job, stop, devices, "scan")
-    return Entry(runners, is_tuned=True)
+    return runners
 
 
 def entries_of(
@@ -107,7 +97,7 @@ def entries_of(
             chosen = [first.candidates[choice["place"]] for choice in choices[first.name]]
             entries.append(_tuned_entry(chosen, job, stop, devices, engines[first.name]))
         else:
-            entries += (Entry([p]) for p in runners_of(family, job, stop, devices, engines))
+            entries += ([runner] for runner in runners_of(family, job, stop, devices, engines))
     return entries
 
 
@@ -151,7 +141,7 @@ def play_batch(
     job: Job, entries: list[Entry], start: int, stop: int, benchmark: str | None
 ) -> Batch:
     """Trials `start` to `stop`, padded to the job's `n_trials` so that nothing compiles again."""
-    runners = [entry.runners[0] for entry in entries]
+    runners = [entry[0] for entry in entries]
     engine = "scan" if all(runner.engine == "scan" for runner in runners) else "auto"
     devices, rule = runners[0].devices, runners[0].rules.stop
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
@@ -159,7 +149,7 @@ def play_batch(
     if benchmark:
         padded = solve(job, BenchmarkSpec.of(benchmark, job, rule), devices, engine)
         fluid = jax.tree.map(lambda x: np.array(x[:, : stop - start]), padded)
-    batch = _joined([entry.play(job, stop - start, fluid) for entry in entries], axis=0)
+    batch = _joined([_play_entry(entry, job, stop - start, fluid) for entry in entries], axis=0)
     known: dict[str, Any] = {
         "trials": np.array([start, stop]),
         "fluid_value": fluid and fluid.value,

@@ -59,17 +59,18 @@ def read(folder: Path) -> Manifest:
     )
 
 
-def refuse_other_files(folder: Path) -> None:
+def is_begun(folder: Path, name: str) -> bool:
+    """Whether the folder has this index file. If not, it must be new or empty."""
+    if (folder / name).exists():
+        return True
     if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise ValueError(f"out={str(folder)!r} holds other files; name a new or empty folder")
+    return False
 
 
 def earlier(folder: Path) -> Manifest:
     """The stored manifest, or {} for a new or empty folder. Any other folder is refused."""
-    if (folder / NAME).exists():
-        return read(folder)
-    refuse_other_files(folder)
-    return {}
+    return read(folder) if is_begun(folder, NAME) else {}
 
 
 def extended(earlier: Manifest, wanted: Manifest) -> Manifest:

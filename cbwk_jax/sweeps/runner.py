@@ -119,14 +119,14 @@ class SweepRunner:
             return self.earlier["labels"].get("choices", {})
         how = self.job, self.options.stop, self.devices, self.options.engine
         tuned = (variant for variant in self.variants if variant.tuning)
-        return {v.name: tuning.described(v, tuning.winners(v, *how)) for v in tuned}
+        return {v.name: tuning.choices(v, *how) for v in tuned}
 
     def _entries(
         self, job: Job, choices: dict[str, Any], engines: dict[str, str]
     ) -> tuple[list[batches.Entry], int]:
         where, stop = self.devices, self.options.stop
         entries = batches.entries_of(self.variants, choices, job, stop, where, engines)
-        runners = [entry.runners[0] for entry in entries]
+        runners = [entry[0] for entry in entries]
         size = self.options.batch_size or batches.default_batch_size(job, runners, where)
         return entries, min(int(size), job.n_trials)
 
@@ -144,8 +144,7 @@ class SweepRunner:
                 job, n_trials=self._entries(job, choices, dict.fromkeys(asked, "scan"))[1]
             )
         entries, size = self._entries(job, choices, asked)
-        runners = (entry.runners[0] for entry in entries)
-        chosen = (runner.engine for runner in runners for _ in range(runner.n_variants))
+        chosen = (runner.engine for runner, *_ in entries for _ in range(runner.n_variants))
         self.wanted["engines"] = dict(zip(asked, chosen, strict=True))
         _check_memory(self.job, len(self.variants), size, where)
         if placing.spans_processes(where):

@@ -63,10 +63,7 @@ def read(folder: Path) -> Index:
 
 def earlier(folder: Path) -> Index:
     """The stored index, or {} for a new or empty folder. Any other folder is refused."""
-    if (folder / NAME).exists():
-        return read(folder)
-    manifest.refuse_other_files(folder)
-    return {}
+    return read(folder) if manifest.is_begun(folder, NAME) else {}
 
 
 def write(folder: Path, index: Index) -> None:

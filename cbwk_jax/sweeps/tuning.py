@@ -128,30 +128,26 @@ def _scores(
     return np.concatenate(rows)
 
 
-def winners(
-    variant: Variant, job: Job, stop: str, devices: tuple[Any, ...], engine: str
-) -> list[int]:
-    """The index in the grid of the best point at each budget."""
+def _winner(variant: Variant, job: Job, stop: str, devices: tuple[Any, ...], engine: str) -> int:
+    """The index in the grid of the best point, for a job of one budget."""
     assert variant.tuning
-    points, n_trials, found = variant.candidates, variant.tuning.n_trials, []
-    for amounts in job.budgets:
+    points, n_trials = variant.candidates, variant.tuning.n_trials
 
-        def play(alive: np.ndarray, start: int, end: int, amounts: Any = amounts) -> np.ndarray:
-            first: Any = np.uint32(FIRST_TRIAL + start)
-            heat = replace(job, budgets=amounts[None], first_trial=first, n_trials=end - start)
-            return _scores([points[i] for i in alive], heat, stop, devices, engine)
+    def play(alive: np.ndarray, start: int, end: int) -> np.ndarray:
+        first: Any = np.uint32(FIRST_TRIAL + start)
+        heat = replace(job, first_trial=first, n_trials=end - start)
+        return _scores([points[i] for i in alive], heat, stop, devices, engine)
 
-        if job.env.spec.constraints or stop == "never":
-            scores = play(np.arange(len(points)), 0, n_trials)
-            winner = best_within(scores[..., 0], scores[..., 1:])
-        else:
-            winner = race(lambda *heat, play=play: play(*heat)[..., 0], len(points), n_trials)  # type: ignore[misc]
-        if winner is None:
-            raise ValueError(
-                f"every point of {variant.name!r} went non-finite at budget {amounts.tolist()}"
-            )
-        found.append(winner)
-    return found
+    if job.env.spec.constraints or stop == "never":
+        scores = play(np.arange(len(points)), 0, n_trials)
+        winner = best_within(scores[..., 0], scores[..., 1:])
+    else:
+        winner = race(lambda *heat: play(*heat)[..., 0], len(points), n_trials)
+    if winner is None:
+        raise ValueError(
+            f"every point of {variant.name!r} went non-finite at budget {job.budgets[0].tolist()}"
+        )
+    return winner
 
 
 def _edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
@@ -166,7 +162,11 @@ def _edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def described(variant: Variant, places: list[int]) -> list[dict[str, Any]]:
+def choices(
+    variant: Variant, job: Job, stop: str, devices: tuple[Any, ...], engine: str
+) -> list[dict[str, Any]]:
     """The choice at each budget, as the manifest keeps it."""
+    jobs = (replace(job, budgets=amounts[None]) for amounts in job.budgets)
+    places = [_winner(variant, one, stop, devices, engine) for one in jobs]
     points = [candidate.parameters for candidate in variant.candidates]
     return [{"place": i, "point": points[i], "edges": _edges(points[i], points)} for i in places]
