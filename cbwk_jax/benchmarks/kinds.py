@@ -16,7 +16,6 @@ from cbwk_jax.core.periods import period_starts, released
 from cbwk_jax.core.protocols.environment import as_drawn, is_steady
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.lp import solver
 from cbwk_jax.lp.allocations import dual_prices
 from cbwk_jax.types import Demand, Environment, EnvironmentWrapper, State, component
@@ -128,19 +127,12 @@ class BenchmarkSpec:
     def _gain(
         self, env: Environment, pieces: list[Demand], budgets: Array, may_stop: Array
     ) -> Solution:
-        may_pass = self._may_pass(env)
-        starts, carry_over = period_starts(self.horizon, self.periods), bool(self.carry_over)
-        if env.spec.constraints and is_steady(pieces):
-            table = programs.action_means(pieces, may_pass), programs.mean_weights(pieces)
-            value = programs.steady_constrained_value(
-                env.spec, *table, budgets, starts, carry_over, may_stop
-            )
-            return Solution(value, jnp.bool_(False), None)
         if self.kind in ("paper", "margin") or is_steady(pieces):
-            return Solution(self._steady_value(pieces, budgets, may_pass), jnp.bool_(False), None)
-        points = curve_rounds(self.horizon)
+            value = self._steady_value(env, pieces, budgets, may_stop)
+            return Solution(value, jnp.bool_(False), None)
+        may_pass, starts = self._may_pass(env), period_starts(self.horizon, self.periods)
         value, overdraws, path = programs.changing_solution(
-            env.spec, pieces, budgets, starts, carry_over, may_pass, may_stop, points
+            env.spec, pieces, budgets, starts, bool(self.carry_over), may_pass, may_stop
         )
         overdraws &= (self.stop != "never") & ~jnp.isinf(value)
         if self.kind == "prices":
@@ -148,13 +140,21 @@ class BenchmarkSpec:
         path = path if self.kind in REGRETS else None
         return Solution(jnp.where(overdraws, jnp.nan, value), overdraws, path)
 
-    def _steady_value(self, pieces: list[Demand], budgets: Array, may_pass: bool) -> Array:
-        means, weights = programs.action_means(pieces, may_pass), programs.mean_weights(pieces)
+    def _steady_value(
+        self, env: Environment, pieces: list[Demand], budgets: Array, may_stop: Array
+    ) -> Array:
+        means = programs.action_means(pieces, self._may_pass(env))
+        weights = programs.mean_weights(pieces)
+        # With carry-over, an even pace makes all periods one.
+        starts = period_starts(self.horizon, None if self.carry_over else self.periods)
+        if env.spec.constraints and is_steady(pieces):
+            return programs.steady_constrained_value(
+                env.spec, means, weights, budgets, starts, may_stop
+            )
         if self.kind == "margin":
             return solver.slater_margin(means, weights, budgets / self.horizon)
         if self.kind == "prices":
             return dual_prices(means, weights, budgets / self.horizon)
         if self.kind == "paper":
             return self.horizon * solver.fluid_rate(means, weights, budgets / self.horizon, False)
-        starts = period_starts(self.horizon, self.periods)
-        return programs.steady_value(means, weights, budgets, starts, bool(self.carry_over))
+        return programs.steady_value(means, weights, budgets, starts)
