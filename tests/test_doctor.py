@@ -15,7 +15,8 @@ import pytest
 
 import cbwk_jax as cb
 from cbwk_jax.cli import dispatch
-from cbwk_jax.cli.doctor import in_float64, isolation, probes
+from cbwk_jax.cli.doctor import command as doctor
+from cbwk_jax.cli.doctor import in_float64, probes
 from experiments.speed import common
 from tests.cases import case, run
 
@@ -39,10 +40,10 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
         "error": "raise ValueError('no card')",
         "sound": "print('noise'); print('{\"rate\": 7}')",
     }
-    listed = [isolation.Step(name, ["-c", script]) for name, script in scripts.items()]
-    monkeypatch.setattr(isolation, "_own", lambda *_: listed[0])
-    monkeypatch.setattr(isolation, "steps", lambda *_: listed[1:])
-    monkeypatch.setattr(isolation, "_LONGEST_STEP", 0.002)
+    listed = [doctor.Step(name, ["-c", script]) for name, script in scripts.items()]
+    monkeypatch.setattr(doctor, "_own", lambda *_: listed[0])
+    monkeypatch.setattr(doctor, "steps", lambda *_: listed[1:])
+    monkeypatch.setattr(doctor, "_LONGEST_STEP", 0.002)
     monkeypatch.chdir(tmp_path)
     assert dispatch(["doctor", "--full", "--minutes", "20"]) == 2
     assert "3 of 4 steps failed: crash; hang; error" in capsys.readouterr().err
@@ -51,7 +52,7 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
     assert "stopped after 2 s" in hang["error"] and "no card" in error["error"]
     assert sound["passed"] and sound["findings"] == {"rate": 7}
     assert dispatch(["doctor", "--full"]) == 2 and "--overwrite" in capsys.readouterr().err
-    assert isolation.attempt(listed[3], seconds=0)["error"] == "no time was left"
+    assert doctor.attempt(listed[3], seconds=0)["error"] == "no time was left"
 
 
 @pytest.mark.thorough
@@ -75,8 +76,8 @@ def test_it_runs_from_a_checkout_that_is_not_installed(tmp_path):
     )
     script = """
 from cbwk_jax import cli
-from cbwk_jax.cli.doctor import isolation
-isolation.steps = lambda *_: []
+from cbwk_jax.cli.doctor import command as doctor
+doctor.steps = lambda *_: []
 raise SystemExit(cli.main())
 """
     done = subprocess.run(

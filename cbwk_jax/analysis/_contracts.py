@@ -18,9 +18,11 @@ Contract = Callable[[Any, tuple[Any, ...]], None]  # takes a method's result and
 
 
 class ContractError(ValueError):
-    """A method broke its contract. Once `where` is set, the message begins with its name."""
+    """A method broke its contract."""
 
-    where = ""
+
+class _LocatedError(ContractError):
+    """A `ContractError` whose message begins with the method's name."""
 
 
 def _holds(demand: str, assertion: str, *arguments: Any) -> None:
@@ -155,24 +157,21 @@ def _refuse_nan(result: Any) -> None:
 
 
 def _watching(owner: type, name: str, contract: Contract) -> Callable[..., Any]:
+    where = f"{owner.__name__}.{name}"
+
     def method(self: Any, *args: Any, **named: Any) -> Any:
         try:
             result = getattr(super(self._watcher, self), name)(*args, **named)
             if not named:  # the engine passes every argument by position
                 contract(result, args)
             _refuse_nan(result)
+        except _LocatedError:  # from another watched method, which this one called
+            raise
+        except ContractError as error:
+            raise _LocatedError(f"{where}: {error}") from None
         except Exception as error:
-            if isinstance(error, ContractError) and error.where:
-                raise
             said = str(error).strip().partition("\n")[0]
-            said = (
-                said
-                if isinstance(error, ContractError)
-                else f"it raised {type(error).__name__}: {said}"
-            )
-            fault = ContractError(f"{owner.__name__}.{name}: {said}")
-            fault.where = name
-            raise fault from (None if isinstance(error, ContractError) else error)
+            raise _LocatedError(f"{where}: it raised {type(error).__name__}: {said}") from error
         return result
 
     return method

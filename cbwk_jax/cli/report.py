@@ -97,22 +97,19 @@ def _longest(results: xr.Dataset) -> list[xr.Dataset]:
 
 
 def _cell_figures(cell: xr.Dataset) -> dict[str, list[Any]]:
-    def by_budget(plot: Any) -> list[Any]:
-        return [output.each(plot, cell, "budget")]
-
-    def by_resource(plot: Any) -> list[Any]:
-        each = (picked(cell, resource=name) for name in cell.resource.values)
-        return [output.each(plot, one, "budget") for one in each]
+    def by_budget(plot: Any, axis: str | None = None) -> list[Any]:
+        """A group with a panel for each budget, or such a group for each label on the `axis`."""
+        parts = [picked(cell, **{axis: x}) for x in cell[axis].values] if axis else [cell]
+        return [output.each(plot, part, "budget") for part in parts]
 
     regret = by_budget(plots.regret) if "regret" in cell else []
-    queues = by_resource(plots.queues) if len(with_queues(cell)) else []
-    stated = (picked(cell, constraint=x) for x in cell.constraint.values) if "met" in cell else ()
-    violations = [output.each(plots.violation, one, "budget") for one in stated]
+    queues = by_budget(plots.queues, "resource") if len(with_queues(cell)) else []
+    violations = by_budget(plots.violation, "constraint") if "met" in cell else []
     return ({"violation": violations} if violations else {}) | {
         "reward": by_budget(plots.reward) + regret,
         "frontier": [output.each(plots.frontier, cell, "resource")],
-        "spending": by_resource(plots.spending),
-        "queues": queues + by_resource(plots.prices),
+        "spending": by_budget(plots.spending, "resource"),
+        "queues": queues + by_budget(plots.prices, "resource"),
         "stopping": by_budget(plots.stopping),
         "arm_shares": by_budget(plots.arm_shares),
     }

@@ -25,6 +25,7 @@ _MARKERS = "os^Dv*PX<>hp"
 _PANEL, _MOST_COLUMNS = (4.0, 3.2), 3  # inches, and panels in a row
 _LINE = 36  # characters of a name
 _FEW, _SHORT = 6, 24  # up to this many names, of up to this length, fit inside the axes
+_LEGEND = {"frameon": False, "fontsize": "small", "handlelength": 3, "handleheight": 1.2}
 _OURS: weakref.WeakSet[Any] = weakref.WeakSet()  # figures that we made, and so may resize
 
 
@@ -52,13 +53,7 @@ def opened(ax: Axes | None, title: str) -> Axes:
 
 def _legend(owner: Any, handles: Sequence[Any], names: Sequence[str], **options: Any) -> Any:
     """Show names literally, without reading $ as mathematics or hiding a leading underscore."""
-    options = {
-        "frameon": False,
-        "fontsize": "small",
-        "handlelength": 3,
-        "handleheight": 1.2,
-    } | options
-    legend = owner.legend(handles, ["x"] * len(handles), **options)
+    legend = owner.legend(handles, ["x"] * len(handles), **_LEGEND, **options)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, **AS_TEXT)
     return legend

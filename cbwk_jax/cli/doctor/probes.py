@@ -1,4 +1,4 @@
-"""The doctor's steps. Each returns its findings or raises, and `isolation.py` runs it."""
+"""The doctor's steps. Each returns its findings or raises, and `command.py` runs it."""
 
 from __future__ import annotations
 
