@@ -41,7 +41,7 @@ def test_a_crash_and_a_hang_leave_the_other_steps_and_the_file(tmp_path, monkeyp
         "sound": "print('noise'); print('{\"rate\": 7}')",
     }
     listed = [doctor.Step(name, ["-c", script]) for name, script in scripts.items()]
-    monkeypatch.setattr(doctor, "_own", lambda *_: listed[0])
+    monkeypatch.setattr(doctor, "_probe", lambda *_: listed[0])
     monkeypatch.setattr(doctor, "steps", lambda *_: listed[1:])
     monkeypatch.setattr(doctor, "_LONGEST_STEP", 0.002)
     monkeypatch.chdir(tmp_path)

@@ -112,7 +112,7 @@ def _costs(options: argparse.Namespace) -> list[Any]:
     return given or [usual_outcomes(bool(options.arms))[1]]
 
 
-def _table(options: argparse.Namespace, path: Path) -> Environment:
+def _table(options: argparse.Namespace, path: Path, may_share: bool) -> Environment:
     context, arms, costs = options.context, options.arms, _costs(options)
     reward = options.reward or usual_outcomes(bool(arms))[0]
     numeric = (name for name in options.features if name not in options.categories)
@@ -134,18 +134,18 @@ def _table(options: argparse.Namespace, path: Path) -> Environment:
             reward=reward,
             costs=costs,
             per_arm=not options.shared_features,
-            shared_context="prefer",
+            shared_context="prefer" if may_share else False,
             **{name: getattr(options, name) for name in names + changes},
         )
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def environment(options: argparse.Namespace) -> Environment:
+def environment(options: argparse.Namespace, may_share: bool = False) -> Environment:
     for start, _ in (phase for phase in options.phase if not phase[0].isdecimal()):
         raise ValueError(f"--phase takes a round and then a file, got {start!r} first")
     paths = [options.file, *(Path(path) for _, path in options.phase)]
-    env, *later = (_table(options, path) for path in paths)
+    env, *later = (_table(options, path, may_share) for path in paths)
     if later:
         env = envs.phases([env, *later], [0, *(int(start) for start, _ in options.phase)])
     return envs.delayed(env, reward=options.delay_reward, cost=options.delay_cost)
@@ -178,7 +178,7 @@ def _policy_names(options: argparse.Namespace, stored: manifest.Manifest) -> lis
 def main(options: argparse.Namespace) -> None:
     folder, k = options.out.expanduser(), len(_costs(options))
     chosen = shared.named_policies(options, _policy_names(options, manifest.earlier(folder)), k)
-    budgets, env = shared.budgets(options, k), environment(options)
+    budgets, env = shared.budgets(options, k), environment(options, may_share=True)
     job: dict[str, Any] = {
         "horizon": _horizon(options, env),
         "budgets": budgets,
