@@ -148,6 +148,24 @@ def test_a_rotated_log_brings_no_new_budget(files, rotation):
     assert agent_of(BLIND["fixed"], 10, log=log, greatest_cost=1).remaining == [10, 10]
 
 
+@pytest.mark.parametrize("rotation", ["moved", "truncated"])
+def test_an_older_save_is_refused_after_a_rotation(files, rotation):
+    (older, log), latest = files, files[0].with_name("latest")
+    (agent := agent_of(BLIND["fixed"], 10, log=log, greatest_cost=1)).save(older)
+    agent.learn(agent.act(FEATURES[0]).id, 1, [1, 1])
+    agent.save(latest)
+    part = shutil.copy(log, log.with_name("part.jsonl"))
+    log.unlink() if rotation == "moved" else log.write_text("")
+    for place in ({}, {"log": log}, {"store": log.with_suffix(".db")}):
+        with pytest.raises(ValueError, match="lacks this agent's events 2 to 3"):
+            cb.Agent.load(older, BLIND["fixed"], **place)
+    assert cb.Agent.load(latest, BLIND["fixed"]).remaining == [9, 9]
+    assert cb.Agent.load(older, BLIND["fixed"], log=part).remaining == [9, 9]
+    for text in ("", "\0\0", "another 99\n"):
+        log.with_name(".log.jsonl.used").write_text(text)
+        assert cb.Agent.load(older, BLIND["fixed"]).remaining == [10, 10]
+
+
 def test_a_log_without_a_marker_gains_one_or_warns(files, monkeypatch):
     log, marker = files[1], files[1].with_name(".log.jsonl.used")
     agent_of(log=log).act(FEATURES[0])

@@ -80,8 +80,11 @@ def from_saved(
     stored, size = saving.read(path), log.stat().st_size if log else 0
     if database is None or database.find_start() is None:
         rounds, position = stored.rounds(policy), dict(stored.log)
-        for each in filter(None, dict.fromkeys([position["path"], log and str(log)])):
-            log_file.recover(rounds, Path(each), position)
+        logs = dict.fromkeys(Path(each) for each in (position["path"], log) if each)
+        for each in logs:
+            log_file.recover(rounds, each, position)
+        for each in logs:  # only now, since one log may hold the lines that the other has lost
+            log_file.check_rotation(each, position)
         rounds.next_id = max(rounds.next_id, fresh_id())
         if database is not None:
             shared.create(database, rounds, now(), origin=stored.hash, earlier=stored.earlier)

@@ -33,7 +33,10 @@ def checked_log(log: Any) -> Path:
 
 
 def _marker(log: Path) -> Path:
-    """An empty file that outlasts a rotation. It is hidden, so that `mv log*` leaves it behind."""
+    """A file that outlasts a rotation, with the token and the number of the log's last event.
+
+    It is hidden, so that `mv log*` leaves it behind.
+    """
     return log.with_name(f".{log.name}.used")
 
 
@@ -81,17 +84,28 @@ def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]
                     yield json.loads(line)
 
 
-def _events_after(path: Path, agent: str, number: int) -> Iterator[Event]:
-    for line in _later_lines(path, agent, number):
-        if line["number"] > number + 1:
-            raise ValueError(
-                f"{path} lacks this agent's events {number + 1} to {line['number'] - 1}, so its "
-                "spending cannot be recovered; if the log was rotated, join its parts in order, or "
-                "use Agent.load with a later save"
-            )
-        if line["number"] > number:
-            yield from_line(line)
-            number += 1
+def _refuse_gap(path: Path, recovered: int, written: int) -> None:
+    if written > recovered:
+        raise ValueError(
+            f"{path} lacks this agent's events {recovered + 1} to {written}, so its spending "
+            "cannot be recovered; if the log was rotated, join its parts in order, or use "
+            "Agent.load with a later save"
+        )
+
+
+def check_rotation(path: Path, position: dict[str, Any]) -> None:
+    """Raise if a rotation took all the agent's lines, and some of them came after `position`.
+
+    While any line remains, `recover` finds the gaps. The marker is not trusted then, since after a
+    power cut it may be ahead of the log.
+    """
+    try:
+        agent, number = _marker(path).read_text().split()[:2]
+        written = int(number)
+    except (OSError, ValueError):  # the marker is missing, empty or damaged
+        return
+    if agent == position["agent"] and not any(_later_lines(path, agent, position["number"])):
+        _refuse_gap(path, position["number"], written)
 
 
 def first_event(path: Path, agent: str) -> Event:
@@ -108,8 +122,11 @@ def recover(rounds: Rounds, path: Path, position: dict[str, Any]) -> list[Event]
     """Apply the events after `position`, advance it, and return those that may change settings."""
     changes = []
     with as_written(path):
-        for event in _events_after(path, position["agent"], position["number"]):
-            effects.apply(rounds, event)
+        for line in _later_lines(path, position["agent"], position["number"]):
+            if line["number"] <= position["number"]:
+                continue
+            _refuse_gap(path, position["number"], line["number"] - 1)
+            effects.apply(rounds, event := from_line(line))
             position["number"] += 1
             if event.id is None and event.kind not in ("refusal", "start"):
                 changes.append(event)
@@ -139,6 +156,7 @@ class LogFile(Journal):
         super().__init__(now, rounds)
         self._path, self._size, self._full_sync = path, size, full_sync
         self._agent, self._number = position["agent"], position["number"]
+        self._marker = _marker(path)
         self.events, self._unwritten, self._separator = [], b"", b""
         with path.open("rb") as file:
             file.seek(max(size - 1, 0))
@@ -149,7 +167,7 @@ class LogFile(Journal):
         if not (self._number and size):
             with self:
                 self.events, self._first = self._first, []
-        if not _marker(path).exists():
+        if not self._marker.exists():
             _mark_as_used(path)
 
     def _check_alone(self) -> None:
@@ -189,6 +207,8 @@ class LogFile(Journal):
                     os.fsync(file.fileno())
         except OSError as error:
             raise OSError(error.errno, f"could not write {self._path}: {error.strerror}") from None
+        with contextlib.suppress(OSError), open(self._marker, "r+b", buffering=0) as marker:
+            marker.write(f"{self._agent} {self._number}\n".encode())  # in place, so never empty
 
     def __enter__(self) -> Rounds:
         rounds = super().__enter__()
