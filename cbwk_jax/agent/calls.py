@@ -13,7 +13,7 @@ from cbwk_jax.agent.choices import CANCELLED, REMEMBERED, Choice, KeptChoice
 from cbwk_jax.agent.config import LONGEST_WAIT, transposed
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.store.journal import Journal
-from cbwk_jax.agent.timing.refills import calendar_at
+from cbwk_jax.agent.timing.calendar import period_around, periods_between
 from cbwk_jax.storage.events import Event, Id
 
 _NOTHING = Choice(None, None, 1.0)
@@ -43,12 +43,20 @@ def _expire(journal: Journal, now: float, is_request: bool) -> None:
         journal.record(Event("expiry", now, id, data))
 
 
+def _calendar_at(rounds: Rounds, time: float) -> tuple[int, dict[str, Any]]:
+    """How many periods ahead `time` lies, and the start and end of the period around it."""
+    config, arrivals = rounds.config, rounds.arrivals
+    assert arrivals and config.every
+    start, end = period_around(time, config.every, config.timezone)
+    return periods_between(arrivals.start, start, config.every), {"start": start, "end": end}
+
+
 def _follow_calendar(journal: Journal, now: float) -> None:
     rounds, config, arrivals = journal.rounds, journal.rounds.config, journal.rounds.arrivals
     assert arrivals
     clock = rounds.clock
     if now >= arrivals.end:
-        n, period = calendar_at(rounds, now)
+        n, period = _calendar_at(rounds, now)
         budgets = [amount * (n if config.carry_over else 1) for amount in config.budgets]
         data = {"budgets": budgets, "horizon": clock.forecast(config.horizon)}
         journal.record(Event("period", now, None, data | period))
@@ -61,7 +69,7 @@ def _handle_wrong_clock(journal: Journal, reading: float, tolerance: float) -> f
     if (verdict := rounds.time.verdict(reading, tolerance)) is None:
         return rounds.time.latest
     time, data = verdict
-    if rounds.arrivals and abs((found := calendar_at(rounds, time))[0]) > 1:
+    if rounds.arrivals and abs((found := _calendar_at(rounds, time))[0]) > 1:
         data |= found[1]
     journal.record(Event("clock", time, None, data))
     warnings.warn(_WRONG_CLOCK, stacklevel=2)

@@ -15,7 +15,6 @@ import numpy as np
 
 from cbwk_jax.agent.accounts.account import UNITS
 from cbwk_jax.agent.accounts.counts import Counts, PeriodTotals
-from cbwk_jax.agent.accounts.imputing import imputed_costs, note_costs
 from cbwk_jax.agent.accounts.resources import Accounts, Stated
 from cbwk_jax.agent.choices import Choices, ClosedChoices, KeptChoice
 from cbwk_jax.agent.config import AgentConfig
@@ -186,7 +185,7 @@ class Rounds:
                 if value is not None:
                     self.outliers.limit(spec, choice, part, plays)
         if choice.is_stated and cost is not None:
-            note_costs(self.accounts, choice, self.config.scales[1:])
+            self.accounts.note_drawn(choice, self.config.scales[1:])
 
     def count_reward(self, choice: KeptChoice, reward: float, sign: int = 1) -> None:
         """Count a reward in place of its estimate, or with a `sign` of −1 undo that."""
@@ -232,10 +231,8 @@ class Rounds:
         compiled.feedback.write(known, *charged, True, cost is not None)
         compiled.end_round()
         if known == reward and charged == cost and not (choice.outliers or choice.is_stated):
-            for (
-                learn
-            ) in compiled.learners.values():  # the feedback buffer already holds the outcome
-                learn()
+            for learn in compiled.learners.values():
+                learn()  # the feedback buffer already holds the outcome
         else:
             choice.sample = compiled.sample.memory.tobytes()
             self.deliver(choice, reward is not None, cost is not None)
@@ -258,7 +255,7 @@ class Rounds:
             parts = [("all", is_whole)] * (is_whole or choice.fate is not None)
         if parts and choice.sample:  # a choice from another policy's file has none
             if costs and choice.is_stated and compiled.policy.moves_at_once:
-                costs = imputed_costs(self.accounts, choice, costs, self.config.scales[1:])
+                costs = self.accounts.imputed(choice, costs, self.config.scales[1:])
             compiled.sample.memory[:] = choice.sample
             outcome = reward or 0.0, costs or [0.0] * len(self.accounts.each)
             untaught = choice.outliers.get("untaught", ()) if choice.outliers else ()

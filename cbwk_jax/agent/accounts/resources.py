@@ -12,6 +12,10 @@ from cbwk_jax.agent.choices import KeptChoice
 Stated = list[list[float]] | None  # a request's own greatest costs, by resource and then arm
 
 
+def _size(costs: Sequence[float], scales: Sequence[float]) -> float:
+    return sum(abs(cost) / scale for cost, scale in zip(costs, scales, strict=True))
+
+
 @dataclass(slots=True)
 class Accounts:
     """An account for each resource. A cost counts against the period of its choice.
@@ -124,3 +128,23 @@ class Accounts:
         for k, _, estimated in choice.reservations:
             charged.append(self.each[k].pending.charge(estimated) / UNITS)
         return charged
+
+    def note_drawn(self, choice: KeptChoice, scales: Sequence[float]) -> None:
+        """Add the costs of a request with its own `greatest_cost` to the arm's `drawn` sums."""
+        assert choice.cost
+        size = _size(choice.cost, scales)
+        for k in (k for k, held, _ in choice.reservations if held):
+            arm = self.each[k].arms[choice.arm]
+            arm.drawn, arm.drawn_sizes = arm.drawn + choice.cost[k], arm.drawn_sizes + size
+
+    def imputed(self, choice: KeptChoice, costs: list[float], scales: list[float]) -> list[float]:
+        """Impute the costs in resources that a request could not use, such as another team's.
+
+        A cost of 0 there would pull down the estimates for the requests that do use the resource.
+        So it gets the share of the total cost that it has when the arm uses it.
+        """
+        size, found = _size(costs, scales), list(costs)
+        for k in (k for k, held, _ in choice.reservations if not held and not costs[k]):
+            if (arm := self.each[k].arms[choice.arm]).drawn_sizes:
+                found[k] = size * arm.drawn / arm.drawn_sizes
+        return found

@@ -40,9 +40,8 @@ class Outliers:
         excess, is_repeated = abs(value - end) / length, key in self.running
         if is_repeated:
             self.running.remove(key)
-        is_success = (
-            target == 0 and value == 1 and low >= 0
-        )  # the range may bound a 0/1 reward's mean
+        # The range may bound only the mean of a 0/1 reward, so a 1 is no outlier.
+        is_success = target == 0 and value == 1 and low >= 0
         if excess <= _FAR or is_success:
             return value
         self.count += 1

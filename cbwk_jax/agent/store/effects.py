@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from cbwk_jax.agent.accounts.account import UNITS
 from cbwk_jax.agent.choices import CANCELLED, EXPIRED, KeptChoice
 from cbwk_jax.agent.config import transposed
 from cbwk_jax.agent.learning import recompiling
 from cbwk_jax.agent.rounds import Rounds
 from cbwk_jax.agent.store import closing
 from cbwk_jax.agent.store.closing import recall_sample, recorded_choice
-from cbwk_jax.agent.timing import refills
+from cbwk_jax.agent.timing.calendar import periods_between
 from cbwk_jax.storage.events import Event, Id, check_format, features_of, spec_from_json
 
 History = Callable[[Id], Sequence[Event]]  # looks up a choice's events; empty without a store
@@ -80,6 +81,69 @@ def _late(rounds: Rounds, event: Event, history: History) -> None:
     closing.take_late_outcome(rounds, choice, data["booked"], data.get("reward"), data.get("cost"))
 
 
+def _jump(rounds: Rounds, n: int) -> None:
+    """Skip periods that had no call, noting the gain so that it can be undone for a wrong clock."""
+    config, arrivals = rounds.config, rounds.arrivals
+    assert arrivals
+    arrivals.jumped_from, arrivals.longest_jump = arrivals.end, max(arrivals.longest_jump, n)
+    if config.carry_over:
+        rounds.refill([(n - 1) * share for share in config.share])
+    for k, (account, share) in enumerate(zip(rounds.accounts.each, config.share, strict=True)):
+        if config.carry_over:
+            account.jump_gain = 0 if config.is_unlimited(k, share) else share
+        else:
+            account.jump_gain = account.granted - account.remaining  # what had been used
+
+
+def _period(rounds: Rounds, event: Event) -> None:
+    data, clock, config = event.data, rounds.clock, rounds.config
+    rounds.end()
+    clock.lengths = clock.recent_lengths(config.horizon)
+    if rounds.arrivals and config.every:
+        if (n := periods_between(rounds.arrivals.start, data["start"], config.every)) > 1:
+            _jump(rounds, n)
+        rounds.time.note(event.time)
+        rounds.refill(config.share)
+        rounds.arrivals.begin(data["start"], data["end"], data["horizon"])
+    else:
+        rounds.refill([int(amount * UNITS) for amount in data["budgets"]])
+    rounds.expect(clock.round, data["horizon"])
+
+
+def _move_calendar(rounds: Rounds, event: Event) -> None:
+    """Move to another period with no refill. Undoing or redoing a jump also moves its money."""
+    data, arrivals, config = event.data, rounds.arrivals, rounds.config
+    assert arrivals and config.every
+    n = periods_between(arrivals.start, data["start"], config.every)
+    if n > 0:
+        given = arrivals.longest_jump = arrivals.taken_back * config.carry_over
+    elif data["verdict"] != "jump undone":
+        given = 0
+    elif config.carry_over:
+        given = max(n, -arrivals.longest_jump)
+    else:
+        given = -(event.time < arrivals.jumped_from)
+    arrivals.taken_back = max(-given, 0)
+    for account in rounds.accounts.each:
+        account.add(given * account.jump_gain)
+    arrivals.counts = []  # they were counted under a wrong time, so keep them out of the profile
+    arrivals.begin(data["start"], data["end"], arrivals.usual)
+    arrivals.since = event.time
+    rounds.expect(rounds.clock.start, rounds.clock.horizon)
+
+
+def _clock(rounds: Rounds, event: Event) -> None:
+    rounds.counts.clock_jumps += 1
+    if event.data["verdict"] == "ignored":
+        rounds.time.ignored = event.data["reading"]
+        return
+    for choice in rounds.open.values():
+        choice.time = min(choice.time + max(event.time - rounds.time.latest, 0), event.time)
+    rounds.time.move_to(event.time)
+    if "start" in event.data:
+        _move_calendar(rounds, event)
+
+
 def _forecast(rounds: Rounds, event: Event) -> None:
     if rounds.arrivals and "usual" in event.data:
         rounds.arrivals.usual, rounds.arrivals.check_round = event.data["usual"], 0
@@ -130,9 +194,9 @@ def apply(rounds: Rounds, event: Event, history: History = lambda id: ()) -> Non
             choice = _choice_of(rounds, event, history)
             closing.correct(rounds, choice, event.data["booked"], event.data["cost"])
         case "period":
-            refills.begin_period(rounds, event)
+            _period(rounds, event)
         case "clock":
-            refills.judge_clock(rounds, event)
+            _clock(rounds, event)
         case "forecast":
             _forecast(rounds, event)
         case "settings" | "constraints":
