@@ -15,7 +15,7 @@ from cbwk_jax.agent.store.journal import Journal, Now, fresh_id
 from cbwk_jax.agent.store.log_file import LogFile
 from cbwk_jax.core.labels import arm_labels
 from cbwk_jax.storage.database import Database
-from cbwk_jax.storage.events import as_written, check_format, spec_from_json
+from cbwk_jax.storage.events import as_written, check_format, from_line, spec_from_json
 from cbwk_jax.types import Policy, Sample, Scaling
 
 
@@ -51,10 +51,10 @@ def with_log(
 ) -> Journal:
     """Resume the log's latest agent if it has one, since a restart must not bring a new budget."""
     size, position = path.stat().st_size, saving.new_position()
-    if (agent := log_file.latest_agent(path)) is None:
+    if (line := log_file.latest_start(path)) is None:
         rounds = new_rounds(policy, *_with_past(config, past), now())
         return LogFile(rounds, now, path, position, size, full_sync)
-    start, position["agent"] = log_file.first_event(path, agent), agent
+    start, position["agent"] = from_line(line), line["agent"]
     with as_written(path):
         check_format(path, start.data)
         spec = spec_from_json(start.data["spec"])

@@ -14,7 +14,7 @@ from typing import Any
 
 from cbwk_jax.core.program_hashes import digest
 from cbwk_jax.storage.connections import Connection, PostgreSQL, SQLite
-from cbwk_jax.storage.events import Event, Id
+from cbwk_jax.storage.events import Event, Id, check_format
 from cbwk_jax.storage.places import checked_store, is_address
 
 BATCH = 1000  # events in one read
@@ -122,6 +122,7 @@ class Database:
 
     def start(self) -> Event:
         if start := self.find_start():
+            check_format(self.name, start.data)
             return start
         tables = (x for x in self.connection.tables() if re.fullmatch(rf"{_EVENTS}\w*", x))
         starts = (self._run(f"SELECT data FROM {x} WHERE number = 0", ()) for x in tables)

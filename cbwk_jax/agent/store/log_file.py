@@ -52,22 +52,6 @@ def _mark_as_used(log: Path) -> None:
     sync_folder(log.parent)
 
 
-def latest_agent(path: Path) -> str | None:
-    """The agent's token on the last whole line that has one, or None if the log was never used."""
-    if not path.stat().st_size:
-        if _marker(path).exists():
-            raise ValueError(
-                f"{path} is empty, but an agent has written to it, and a new one would spend the "
-                "budget again. Carry on with Agent.load(saved, policy, log=...), or for a new "
-                f"agent delete {_marker(path)}"
-            )
-        return None
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        end = text.rfind(b"\n") + 1 or len(text)
-        place = text.rfind(_AGENT, 0, end)
-        return "" if place < 0 else text[place + len(_AGENT) : end].partition(b'"')[0].decode()
-
-
 def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]]:
     """This agent's whole lines, from the one with this `number`, or else from its first."""
     if not (path.is_file() and path.stat().st_size):
@@ -82,6 +66,29 @@ def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]
             with contextlib.suppress(ValueError):  # a torn line
                 if own in line:
                     yield json.loads(line)
+
+
+def latest_start(path: Path) -> dict[str, Any] | None:
+    """The first line of the agent that wrote the last whole line, or None if the log is unused."""
+    if not path.stat().st_size:
+        if _marker(path).exists():
+            raise ValueError(
+                f"{path} is empty, but an agent has written to it, and a new one would spend the "
+                "budget again. Carry on with Agent.load(saved, policy, log=...), or for a new "
+                f"agent delete {_marker(path)}"
+            )
+        return None
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n") + 1 or len(text)
+        place = text.rfind(_AGENT, 0, end)
+        agent = "" if place < 0 else text[place + len(_AGENT) : end].partition(b'"')[0].decode()
+    first = next(_later_lines(path, agent, 0), {})
+    if first.get(KIND) != "start" or first["number"] != 1 or first.get("round"):
+        raise ValueError(
+            f"{path} does not hold its agent from the beginning, and a new one would spend the "
+            "budget again. Carry on with Agent.load(saved, policy, log=...), or name another log"
+        )
+    return first
 
 
 def _refuse_gap(path: Path, recovered: int, written: int) -> None:
@@ -106,16 +113,6 @@ def check_rotation(path: Path, position: dict[str, Any]) -> None:
         return
     if agent == position["agent"] and not any(_later_lines(path, agent, position["number"])):
         _refuse_gap(path, position["number"], written)
-
-
-def first_event(path: Path, agent: str) -> Event:
-    first = next(_later_lines(path, agent, 0), {})
-    if first.get(KIND) != "start" or first["number"] != 1 or first.get("round"):
-        raise ValueError(
-            f"{path} does not hold its agent from the beginning, and a new one would spend the "
-            "budget again. Carry on with Agent.load(saved, policy, log=...), or name another log"
-        )
-    return from_line(first)
 
 
 def recover(rounds: Rounds, path: Path, position: dict[str, Any]) -> list[Event]:

@@ -20,7 +20,7 @@ from cbwk_jax.agent.store.journal import Journal, Now, fresh_id, start_event
 from cbwk_jax.core.description import description
 from cbwk_jax.core.program_hashes import digest
 from cbwk_jax.storage.database import BATCH, Database, event_of
-from cbwk_jax.storage.events import FORMAT, Event, Id, check_format
+from cbwk_jax.storage.events import FORMAT, Event, Id
 from cbwk_jax.types import Policy, Sample
 
 SNAPSHOT_GAP = 10_000  # the least number of events between two snapshots
@@ -75,7 +75,7 @@ class Store(Journal):
         super().__init__(now)
         self._database, self._policy, self.events = database, policy, []
         self._key = digest(json.dumps([saving.FORMAT, description({"policy": policy})]).encode())
-        start = self._start().data
+        start = database.start().data
         self._explore = start["explore"] if explore is None else explore
         self._first_round = start["round"]
         database.connection.prepare()
@@ -86,13 +86,9 @@ class Store(Journal):
         _watch_forks()
         _STORES.add(self)
 
-    def _start(self) -> Event:
-        check_format(self._database.name, (start := self._database.start()).data)
-        return start
-
     def _restore(self) -> None:
         """Load the policy's snapshot. That is only a cache, so fall back on the first event."""
-        first, name = self._start(), self._database.name
+        first, name = self._database.start(), self._database.name
         start, self._may_be_older = first.payload or b"", first.data["format"] < FORMAT
         for number, agent in [*self._database.snapshots(self._key), (0, start)]:
             with contextlib.suppress(ValueError, IndexError):
