@@ -23,9 +23,8 @@ from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.long_and_wide import listed
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, with_constraints
-from cbwk_jax.offline import given
 from cbwk_jax.offline.chances import Chances
-from cbwk_jax.offline.estimates import Answer, Question, UnanswerableError, possible_rewards
+from cbwk_jax.offline.estimates import Answer, Question, possible_rewards
 from cbwk_jax.offline.methods import METHODS, Candidate, Estimator
 from cbwk_jax.policies._fixed import Fixed
 from cbwk_jax.types import Constraint, Environment, Policy, Problem, Spec
@@ -61,6 +60,8 @@ def _check(policy: Policy, problem: Problem) -> None:
 
 def _candidates(policies: Mapping[str, Any], log: Log, problem: Problem) -> dict[str, Candidate]:
     """Check each policy, or turn it into probabilities, so that errors show before long work."""
+    from cbwk_jax.offline import given  # pandas is slow to import
+
     rows, found = functools.cache(lambda: conversion.typed(log.others)), dict[str, Candidate]()
     for name, policy in policies.items():
         try:
@@ -134,17 +135,6 @@ def _row(
     row = {name: float(x) / (problem.horizon if is_per_round else 1) for name, x in totals.items()}
     met = {"met": answer.met} if problem.spec.constraints and not is_per_round else {}
     return row | met | {"rows": np.round(answer.rows), "method": method}
-
-
-def _answered(
-    estimator: Estimator, policy: Candidate, question: Question, method: str | None
-) -> tuple[str, Answer]:
-    method = method or estimator.usual_method(policy, question)
-    try:
-        return method, estimator(method, policy, question)
-    except UnanswerableError as refusal:
-        nothing = np.full(question.problem.spec.n_resources, np.nan)
-        return method, Answer(np.nan, np.nan, nothing, np.nan, np.nan, note=str(refusal))
 
 
 def _warn_of_refusals(rows: list[dict[str, Any]]) -> None:
@@ -248,7 +238,9 @@ def evaluate(
 
     rows = []
     for name, (budget, question), asked in itertools.product(candidates, questions, methods):
-        used, answer = _answered(estimator, policy := candidates[name], question, asked)
+        policy = candidates[name]
+        used = asked or estimator.usual_method(policy, question)
+        answer = estimator(used, policy, question)
         note = answer.note
         if horizon is None and not note and not estimator.is_rule(policy, question):
             note = f"it is the mean over a first run of {length:,} rounds"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, is_labelled
 from cbwk_jax.data.logs.log import Log
@@ -16,9 +18,6 @@ from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.headers import key
 from cbwk_jax.data.tables.reading import read_columns
 from cbwk_jax.offline.chances import Chances
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _ROUNDING = 0.025  # by which a row's probabilities may miss 1
 
@@ -49,18 +48,14 @@ class Actions:
         self._places = {conversion.spelling(x): i for i, x in enumerate([*self.names, NULL_ARM])}
         spelled = map(conversion.spelling, self.names)
         self._takes_indices = not any(x.lstrip("-").isdecimal() for x in spelled)
-        self._known: dict[Any, int] = {}
+        self.place = functools.lru_cache(None, typed=True)(self._look_up)
 
     def __contains__(self, label: Any) -> bool:
         return conversion.spelling(label) in self._places
 
-    def place(self, label: Any) -> int:
-        """None is the null arm. An integer is an index, unless some arm's label is an integer."""
-        if (own := (type(label), label)) not in self._known:
-            self._known[own] = self._look_up(NULL_ARM if label is None else label)
-        return self._known[own]
-
     def _look_up(self, label: Any) -> int:
+        """None is the null arm. An integer is an index, unless some arm's label is an integer."""
+        label = NULL_ARM if label is None else label
         if isinstance(label, bool | np.bool_) and label not in self:
             label = int(label)
         if label in self:
@@ -119,8 +114,6 @@ def _of_function(
 
 
 def _keys(frame: pd.DataFrame) -> pd.MultiIndex:
-    import pandas as pd
-
     def spelled(column: pd.Series) -> np.ndarray:
         codes, values = column.factorize(use_na_sentinel=False)
         return np.array(list(map(conversion.spelling, values)), object)[codes]
@@ -197,8 +190,6 @@ def _of_file(path: Path, rows: pd.DataFrame, actions: Actions) -> Chances:
 
 def probabilities(given: Any, log: Log, rows: Callable[[], pd.DataFrame]) -> Chances:
     """Each action's probability in each row. `rows()` returns the columns that a policy may see."""
-    import pandas as pd
-
     actions, n = Actions(log), len(log.arms)
     if callable(given):
         return _of_function(given, rows(), actions)

@@ -65,11 +65,15 @@ class Estimator:
         return max(round(np.median(self.weights.rows)), 1)
 
     def __call__(self, method: str, policy: Candidate, question: Question) -> Answer:
-        if self.weights.bias:
-            raise UnanswerableError(self.weights.bias)
-        if method in scores.METHODS:
-            return self._by_scores(method, policy, question)
-        return self._by_runs(method, policy, question)
+        """The estimate. If the log cannot give one, the numbers are NaN and the note says why."""
+        estimate = self._by_scores if method in scores.METHODS else self._by_runs
+        try:
+            if self.weights.bias:
+                raise UnanswerableError(self.weights.bias)
+            return estimate(method, policy, question)
+        except UnanswerableError as refusal:
+            nothing = np.full(question.problem.spec.n_resources, np.nan)
+            return Answer(np.nan, np.nan, nothing, np.nan, np.nan, note=str(refusal))
 
     def _rule(self, policy: Candidate, question: Question) -> Callable[[Mask], Chances]:
         """The policy as a rule. The latest is cached, since several methods may ask for it."""

@@ -72,12 +72,7 @@ class Tabled(Unchanging):
     index: Array
     falls_to_null: bool = static()
 
-    @property
-    def sees_row(self) -> bool:
-        return True
-
-    def init(self, problem: Problem, draws: Draws) -> None:
-        return None
+    sees_row = True
 
     def decide(
         self, problem: Problem, state: None, observation: Observation, draws: Draws
