@@ -19,7 +19,7 @@ from cbwk_jax.core.protocols.scaling import Scaling
 from cbwk_jax.data.logs.agent_log import AgentLog, no_reward_message, store_lines
 from cbwk_jax.data.logs.ids import is_released_log, refuse_repeats
 from cbwk_jax.data.logs.sampling import Sampling
-from cbwk_jax.data.tables import conversion, feature_kinds, long_and_wide
+from cbwk_jax.data.tables import conversion, long_and_wide
 from cbwk_jax.data.tables.encoder import Encoder, block_scaling
 from cbwk_jax.data.tables.encoding import encode
 from cbwk_jax.data.tables.headers import ColumnError
@@ -116,7 +116,7 @@ def _arms(column: pd.Series, given: Any) -> tuple[list[str], np.ndarray]:
     known = {conversion.spelling(name): i for i, name in enumerate([*names, NULL_ARM])}
     places = np.array([known.get(conversion.spelling(label), -1) for label in labels])[codes]
     conversion.refuse(column, places < 0, "{} is not one of the arms that were listed")
-    feature_kinds.warn_of_similar_names(column, "arms")
+    conversion.warn_of_similar_names(column, "arms")
     return names, places.astype(np.int32)
 
 

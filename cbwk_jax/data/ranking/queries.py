@@ -49,7 +49,7 @@ class _Gatherer:
 
     n_arms: int
     queries: dict[int, int] = field(default_factory=dict)
-    sizes: list[int] = field(default_factory=list)
+    sizes: collections.Counter[int] = field(default_factory=collections.Counter)
     kept: list[tuple[np.ndarray, ...]] = field(default_factory=list)
     n_kept: int = 0
     n_missing: int = 0
@@ -60,8 +60,6 @@ class _Gatherer:
         places = []
         for query_id in query_ids.tolist():
             query = self.queries.setdefault(query_id, len(self.queries))
-            if query == len(self.sizes):
-                self.sizes.append(0)
             places.append((query, self.sizes[query]))
             self.sizes[query] += 1
         queries, arms = np.array(places, np.int64).reshape(-1, 2).T
@@ -86,11 +84,11 @@ class _Gatherer:
     def arrays(self, path: Path, first_index: int | None, n_features: int | None) -> dict[str, Any]:
         if not self.sizes or self.highest < 0:
             raise ValueError(f"{path} holds no rows with features")
-        full = np.array(self.sizes) >= self.n_arms
+        full = np.array(list(self.sizes.values())) >= self.n_arms
         if not full.any():
             raise ValueError(
                 f"{path}: no query has n_arms={self.n_arms} documents; "
-                f"the longest has {max(self.sizes)}"
+                f"the longest has {max(self.sizes.values())}"
             )
         first = self.lowest if first_index is None else first_index
         width = n_features or self.highest + 1 - first

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -85,6 +86,20 @@ def arm_names(column: pd.Series) -> pd.Series:
     fault = "{} is also written with other zeros; if those are two arms, rename one"
     refuse(column, ~names.isin(twins.values()), fault)
     return names
+
+
+def warn_of_similar_names(column: pd.Series, what: str) -> None:
+    """Warn of names like `Code` and `code.`, since only the user knows if they are the same."""
+    names = labels(column).drop_duplicates()
+    plain = names.str.normalize("NFKC").str.casefold().str.strip(" .")
+    if plain.duplicated().any():
+        similar = names[(plain == plain[plain.duplicated()].iloc[0]).to_numpy()]
+        warnings.warn(
+            f"column {column.name!r}, rows {similar.index[0]} and {similar.index[1]}: "
+            f"{similar.iloc[0]!a} and {similar.iloc[1]!a} are spelled differently, "
+            f"so they count as two {what}",
+            stacklevel=2,
+        )
 
 
 def is_blank(column: pd.Series) -> np.ndarray:
