@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from cbwk_jax.core import checks
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.ranking.queries import RankingData
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # The cumulative shares of MSLR's labels 0 to 3.
 _LABEL_QUANTILES = (0.52, 0.84, 0.97, 0.99)
@@ -32,8 +28,6 @@ def routing_stand_in(*, n_prompts: int = 1000, seed: int = 0) -> pd.DataFrame:
 
     Its columns are prompt, task, prompt_chars, model, quality and cost_usd. No model was run.
     """
-    import pandas as pd
-
     n = checks.count("n_prompts", n_prompts)
     random = np.random.RandomState(checks.word("seed", seed))
     task, chars = random.randint(3, size=n), random.lognormal(5, 0.7, n).round()

@@ -8,7 +8,7 @@ import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,19 +18,18 @@ from cbwk_jax.agent.starting import arm_costs
 from cbwk_jax.core import checks
 from cbwk_jax.core.intervals import budget_labels
 from cbwk_jax.core.labels import resource_labels
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.logs.log import COST_IF_ANY, Log, read_log
 from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.long_and_wide import listed
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, with_constraints
+from cbwk_jax.offline import given
 from cbwk_jax.offline.chances import Chances
 from cbwk_jax.offline.estimates import Answer, Question, possible_rewards
 from cbwk_jax.offline.methods import METHODS, Candidate, Estimator
 from cbwk_jax.policies._fixed import Fixed
 from cbwk_jax.types import Constraint, Environment, Policy, Problem, Spec
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 STOPS = ("fallback", "strict")
 _AMPLE = 1000  # without budgets, a policy is shown this many times the most that it could spend
@@ -60,8 +59,6 @@ def _check(policy: Policy, problem: Problem) -> None:
 
 def _candidates(policies: Mapping[str, Any], log: Log, problem: Problem) -> dict[str, Candidate]:
     """Check each policy, or turn it into probabilities, so that errors show before long work."""
-    from cbwk_jax.offline import given  # pandas is slow to import
-
     rows, found = functools.cache(lambda: conversion.typed(log.others)), dict[str, Candidate]()
     for name, policy in policies.items():
         try:
@@ -198,8 +195,6 @@ def evaluate(
         >>> cb.evaluate(log, {"mix": {"a": 0.8, "b": 0.2}}, method="ipw").reward.round(9).item()
         0.9
     """
-    import pandas as pd
-
     methods: list[Any] = [checks.choice("method", x, METHODS) for x in listed(method)] or [None]
     seed, stop = int(checks.word("seed", seed)), checks.choice("stop", stop, STOPS)
     if not isinstance(policies, Mapping) or not policies:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, is_labelled
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.logs.log import Log
 from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.headers import key

@@ -6,19 +6,17 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core.labels import NULL_ARM, arm_labels
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.logs.ids import repeat_message
 from cbwk_jax.data.logs.sampling import Line, Sampling
 from cbwk_jax.storage.database import Database
 from cbwk_jax.storage.events import KIND, as_line, check_format, named_costs, spec_from_json
 from cbwk_jax.types import Spec
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _COLUMNS = ("id", "time", "arm", "probability", "reward", "cost", "features", "available")
 _EVENT_KEYS = ("time", "number")  # with the agent and the id, these identify an event
@@ -129,8 +127,6 @@ class AgentLog:
 
     def table(self, default: float | None, drop_missing: bool) -> tuple[pd.DataFrame, Sampling]:
         """The settled choices. As in the agent, a missing cost is the default cost or the hold."""
-        import pandas as pd
-
         settled = self._settled()
         rows = {number: row for number, row in settled.items() if "is_cancelled" not in row}
         if drop_missing:

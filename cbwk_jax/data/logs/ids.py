@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables.conversion import is_blank
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _ID = re.compile(r"(?i:(.*[\W_])?(uu|gu)?id)|.*[a-z]I[dD]")
 _RELEASED = {"id", "arm", "probability", "reward", "cost", "features", "available"}
@@ -30,13 +28,12 @@ def repeat_message(first: Any, second: Any, name: str) -> str:
 
 def refuse_repeats(frame: pd.DataFrame, not_ids: Sequence[str]) -> None:
     """Raise if a row is duplicated, id and all. `user_id` is no id if different rows share it."""
-    from pandas.api.types import infer_dtype
-
     names = [x for x in frame.columns if _ID.fullmatch(str(x)) and x not in not_ids]
     for name in (x for x in names if list(frame.columns).count(x) == 1):
         own = frame[~is_blank(frame[name])]
         # Lists are slow to compare, so find the candidates by the other columns first.
-        cells = own.loc[:, [not infer_dtype(x).startswith("mixed") for _, x in own.items()]]
+        is_plain = [not pd.api.types.infer_dtype(x).startswith("mixed") for _, x in own.items()]
+        cells = own.loc[:, is_plain]
         cells = cells.assign(**{name: own[name].astype(str)}).reset_index(drop=True)
         if name.casefold() != "id" and not cells.drop_duplicates()[name].is_unique:
             continue

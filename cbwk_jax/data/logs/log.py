@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, by_resource
 from cbwk_jax.core.protocols.scaling import Scaling
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.logs.agent_log import AgentLog, no_reward_message, store_lines
 from cbwk_jax.data.logs.ids import is_released_log, refuse_repeats
 from cbwk_jax.data.logs.sampling import Sampling
@@ -29,9 +30,6 @@ from cbwk_jax.data.tables.reading import holds_records, named_columns, read_colu
 from cbwk_jax.storage.database import is_store
 from cbwk_jax.storage.events import KIND, as_written, cost_keys
 from cbwk_jax.types import Spec
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MOST_ARMS = 1000
 _ROUNDING = 1e-6  # a probability may exceed 1 by this much
@@ -100,8 +98,6 @@ def _columns_of(spec: Spec) -> tuple[list[str], list[str], list[str], str]:
 
 def _arms(column: pd.Series, given: Any) -> tuple[list[str], np.ndarray]:
     """The arms' names and each row's arm index. Labels that are all numbers sort as numbers."""
-    import pandas as pd
-
     read = conversion.arm_names if given is None else conversion.labels
     codes, labels = read(column).factorize()
     names = sorted(set(labels) - {NULL_ARM}) if given is None else list(map(str, listed(given)))
@@ -142,8 +138,6 @@ def _available(
 
 def _opened(log: Any, encoding: str | None, name: str | None) -> AgentLog | pd.DataFrame | None:
     """Read an agent's events or JSON records whole. Return None for a CSV or Parquet file."""
-    import pandas as pd
-
     if isinstance(log, pd.DataFrame):
         if KIND in log.columns:
             raise ValueError("log is a frame of an agent's events; pass its path instead")

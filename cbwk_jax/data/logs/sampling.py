@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.logs.ids import missing_choices, refuse_copied_log
 from cbwk_jax.storage.events import KIND
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Line = dict[str, Any]
 _SMALLEST_GROUP = 100  # smaller groups of rows with the same available arms are pooled

@@ -6,12 +6,11 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    import pandas as pd
+from cbwk_jax.data._lazy import pd
 
 _DURATION = r"-?\d+ days? \+?\d\d:\d\d:\d\d(?:\.\d+)?"  # as pandas writes one
 _TIME = r"(?:,?[T ]+\d{1,2}:\d\d.*)?"
@@ -46,8 +45,6 @@ def refuse(column: pd.Series, bad: Any, fault: str) -> None:
 
 def flattened(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
     """The frame, plus columns like `arms.small.reward` for the fields of cells that are dicts."""
-    import pandas as pd
-
     parts, missing = [frame], [name for name in wanted if name not in frame.columns]
     for name, column in frame.items():
         if column.dtype.kind == "O" and any(str(w).startswith(f"{name}.") for w in missing):
@@ -119,8 +116,6 @@ def is_mostly(column: pd.Series, pattern: str) -> bool:
 
 
 def finite(column: pd.Series, advice: str = "") -> np.ndarray:
-    import pandas as pd
-
     values = pd.to_numeric(filled(column), errors="coerce").to_numpy(float, na_value=np.nan)
     refuse(column, ~(np.abs(values) < 3e38), "{} is not a finite number" + advice)
     return values
@@ -128,8 +123,6 @@ def finite(column: pd.Series, advice: str = "") -> np.ndarray:
 
 def in_seconds(column: pd.Series) -> pd.Series | None:
     """The column in seconds if it holds durations, as values or as text; otherwise None."""
-    import pandas as pd
-
     is_held = pd.api.types.infer_dtype(column) == "timedelta" or column.dtype.kind == "m"
     if not is_held and not (column.dtype.kind in "OU" and is_mostly(column.head(99), _DURATION)):
         return None
@@ -152,7 +145,6 @@ def outcomes(column: pd.Series) -> np.ndarray:
 
 def typed(frame: pd.DataFrame) -> pd.DataFrame:
     """Convert a CSV file's text columns to numbers or booleans. Other frames are unchanged."""
-    import pandas as pd
 
     def own(column: pd.Series) -> pd.Series:
         cells = column.mask(column == "")
@@ -183,8 +175,6 @@ def is_day_first(column: pd.Series) -> bool | None:
 
 def as_dates(column: pd.Series, day_first: bool | None = None) -> pd.Series | None:
     """The column as dates if it holds them, as text or as objects; otherwise None."""
-    import pandas as pd
-
     if not is_mostly(column, "|".join(_DATES)):
         return None
     texts = filled(column).astype(str).str.strip()

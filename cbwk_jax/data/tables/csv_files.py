@@ -9,12 +9,10 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables.headers import key, positions
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN, _HEADER_LINES = 50, 200
@@ -131,8 +129,6 @@ def columns(
     keep_others: bool,
 ) -> tuple[pd.DataFrame, str]:
     """The wanted columns as text, with rows numbered as in a spreadsheet; and the separator."""
-    import pandas as pd
-
     lines = io.StringIO(text, newline="").readlines()
     limit = csv.field_size_limit(2**31 - 1)  # a cell may hold a long prompt
     try:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.core.protocols.scaling import Scaling
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables import conversion, headers
 from cbwk_jax.data.tables.csv_files import COMMA_NUMBER
 from cbwk_jax.data.tables.long_and_wide import ARM
@@ -80,8 +81,6 @@ class Coding:
         return numbers | {conversion.spelling(level): i for i, level in enumerate(self.levels)}
 
     def _time(self, name: str, value: Any) -> float | None:
-        import pandas as pd
-
         column = pd.Series([value], name=name)
         if self.kind == "date":
             dates = conversion.as_dates(column, self.day_first)

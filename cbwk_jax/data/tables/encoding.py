@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cbwk_jax.core.checks import MAX_TABLE_SIZE
 from cbwk_jax.core.outliers import fence, is_in_bulk
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.encoder import Coding, Encoder, arranged
 from cbwk_jax.data.tables.long_and_wide import Layout
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_ENCODED_FEATURES = 4096
 # Such as 1,5 or $20 or 30 %: a person reads it as a number, so it must not become a category.

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core import checks
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables import conversion
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 ARM = "{arm}"
 Prices = Mapping[str, float]
@@ -81,8 +79,6 @@ class Layout:
 
     def cells(self, name: str) -> tuple[pd.Series, np.ndarray]:
         """The column, or all arms' columns joined, and each context and arm's index into it."""
-        import pandas as pd
-
         if not (self.is_wide and _is_pattern(name)):
             return self.frame[name], self.rows
         columns = [self.frame[column] for column in spelled_out([name], self.arms)]
@@ -107,8 +103,6 @@ class Layout:
 
 def _context_codes(frame: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
     """Each row's context, numbered in order of first appearance."""
-    import pandas as pd
-
     codes = np.zeros(len(frame), np.int64)
     for name in names:
         codes = pd.factorize(codes * len(frame) + conversion.labels(frame[name]).factorize()[0])[0]

@@ -6,15 +6,13 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables import csv_files
 from cbwk_jax.data.tables.conversion import flattened
 from cbwk_jax.data.tables.headers import positions
 from cbwk_jax.storage.events import KIND
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _RELEASED_LINE = r'^\{"id": \d+, "arm": .*, "available": \{'
@@ -102,8 +100,6 @@ def read_columns(
     keep_others: bool = False,
 ) -> pd.DataFrame:
     """Read the text columns `names` and the possibly numeric `numbers`, under those names."""
-    import pandas as pd
-
     if not path.is_file():
         raise FileNotFoundError(f"FILE {str(path)!r} is not a file")
     wanted = list(dict.fromkeys([*names, *numbers]))
