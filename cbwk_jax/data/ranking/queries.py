@@ -22,7 +22,7 @@ from cbwk_jax.core.checks import MAX_TABLE_SIZE
 from cbwk_jax.core.files import written_whole
 from cbwk_jax.core.machine import cache_folder, usable_cores
 from cbwk_jax.data.ranking import sources
-from cbwk_jax.data.ranking.sources import MAX_FEATURE_INDEX, Rows
+from cbwk_jax.data.ranking.sources import MAX_FEATURE_INDEX, ParsedRows
 
 _SMALLEST_CACHED = 2**24  # smaller files parse in about a second
 _READER_VERSION = 1  # part of the cache's key; raise it when a file would read differently
@@ -56,7 +56,7 @@ class _Gatherer:
     lowest: int = 1
     highest: int = -1
 
-    def add(self, rows: Rows, query_ids: np.ndarray) -> None:
+    def add(self, rows: ParsedRows, query_ids: np.ndarray) -> None:
         places = []
         for query_id in query_ids.tolist():
             query = self.queries.setdefault(query_id, len(self.queries))
@@ -117,11 +117,11 @@ class _Gatherer:
         }
 
 
-def _parsed(path: Path, with_query_ids: bool, progress: bool) -> Iterator[Rows]:
+def _parsed(path: Path, with_query_ids: bool, progress: bool) -> Iterator[ParsedRows]:
     """Yield the parsed pieces in order, while threads parse the next few."""
     from cbwk_jax.data.ranking.svmlight import parse  # Arrow is slow to import
 
-    ahead: collections.deque[Future[Rows]] = collections.deque()
+    ahead: collections.deque[Future[ParsedRows]] = collections.deque()
     n_threads = min(usable_cores(), _MOST_THREADS)
     with ThreadPoolExecutor(n_threads) as threads:
         for piece in sources.pieces(path, progress):

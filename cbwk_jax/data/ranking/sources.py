@@ -32,7 +32,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ParsedRows:
     """A parsed piece. `indices` and `values` list all entries, and `lengths` counts each row's."""
 
     name: str

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cbwk_jax.data.ranking.sources import MAX_FEATURE_INDEX, MAX_LINE_LENGTH, Piece, Rows
+from cbwk_jax.data.ranking.sources import MAX_FEATURE_INDEX, MAX_LINE_LENGTH, ParsedRows, Piece
 
 _FORM = "rows are UTF-8 text like '2 qid:7 1:0.5 2:3'"
 
@@ -62,7 +62,7 @@ def _content(piece: Piece) -> _Words:
     return _Words(piece.name, text.filter(filled), lines.lines[filled])
 
 
-def parse(piece: Piece, with_query_ids: bool) -> Rows:
+def parse(piece: Piece, with_query_ids: bool) -> ParsedRows:
     content = _content(piece)
     name, lines = piece.name, content.lines
     split = pc.ascii_split_whitespace(content.text)
@@ -90,7 +90,7 @@ def parse(piece: Piece, with_query_ids: bool) -> Rows:
     lower = piece.text.lower()
     entries = _Words(name, words.filter(is_entry), lines.repeat(lengths), "0x" in lower)
     indices, values, n_missing = _entries(entries, "null" in lower)
-    return Rows(name, lines, labels, query_ids, lengths, indices, values, n_missing)
+    return ParsedRows(name, lines, labels, query_ids, lengths, indices, values, n_missing)
 
 
 def _entries(entries: _Words, has_null: bool) -> tuple[np.ndarray, np.ndarray, int]:
