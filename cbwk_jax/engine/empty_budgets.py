@@ -6,24 +6,29 @@ from functools import partial
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.component import parts_of
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Job
-from cbwk_jax.engine.measuring import in_any_round
 from cbwk_jax.types import Environment, Oracle, Policy
+
+_PROBES = 1024
 
 
 @partial(jax.jit, static_argnums=2)
 def _has_free_gain(env: Environment, is_empty: Array, horizon: int) -> Array:
     """Whether, in a sample of rounds, some arm earns a reward and uses no empty resource."""
 
-    def has_one(means: Array, draws: Draws) -> Array:
+    def in_trial(trial: Array) -> Array:
+        draws = Draws.for_trial(0, trial)
+        instance = env.instance(draws)
+        draws = draws.at(draws.integers("probe", horizon))
+        means = env.means(instance, env.context(instance, draws))
         return ((means[0] > 0) & ((means[1:] <= 0) | ~is_empty[:, None]).all(axis=0)).any()
 
-    return in_any_round(has_one, env, horizon)
+    return lax.map(in_trial, np.arange(_PROBES, dtype=np.uint32)).any()
 
 
 def _learns_costs(policy: Policy) -> bool:

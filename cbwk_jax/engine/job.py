@@ -19,18 +19,13 @@ from cbwk_jax.core.periods import MOST_PERIODS
 from cbwk_jax.core.protocols.constraints import checked_constraints
 from cbwk_jax.engine.delays import empty_buffer
 from cbwk_jax.engine.edits import has_users_code, notice_env_edits
-from cbwk_jax.engine.measuring import Measured, measured
-from cbwk_jax.types import Environment, EnvironmentWrapper, Policy, Problem, Spec, component, static
-
-
-@component
-class Constrained(EnvironmentWrapper):
-    """An environment whose spec has been given the run's constraints."""
+from cbwk_jax.engine.measuring import Amended, measured
+from cbwk_jax.types import Environment, Policy, Problem, Spec, component, static
 
 
 def as_given(env: Environment) -> Environment:
     """The user's environment, without the wrappers that `checked_job` added."""
-    return as_given(env.env) if isinstance(env, Constrained | Measured) else env
+    return as_given(env.env) if isinstance(env, Amended) else env
 
 
 def with_constraints(spec: Spec, constraints: Any, minimize: Any) -> Spec:
@@ -166,7 +161,7 @@ def checked_job(
     env.check_horizon(horizon := problem.horizon)
     env, periods, carry_over = measured(env, horizon), problem.periods, problem.carry_over
     if (spec := with_constraints(env.spec, constraints, minimize)).constraints:
-        env = Constrained(spec, env)
+        env = Amended(spec, env)
     return Job(env, problem.budgets, seed, first_trial, horizon, n_trials, periods, carry_over)
 
 

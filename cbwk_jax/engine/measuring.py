@@ -1,8 +1,7 @@
-"""Sampling an environment's rounds, to measure its features' `Scaling` or to test its means."""
+"""Sampling an environment's rounds, to measure its features' `Scaling`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -17,12 +16,11 @@ from cbwk_jax.types import Environment, EnvironmentWrapper, Scaling, component
 
 _TRIALS, _ROUNDS = 32, 32
 _MOST_NUMBERS = 2**22
-_PROBES = 1024
 
 
 @component
-class Measured(EnvironmentWrapper):
-    """An environment whose spec has been given a measured `scaling`."""
+class Amended(EnvironmentWrapper):
+    """An environment to whose spec a run has added a measured `scaling`, or its constraints."""
 
 
 @partial(jax.jit, static_argnums=1)
@@ -47,20 +45,8 @@ def _sample(env: Environment, horizon: int) -> Array:
     return lax.map(lambda each: in_trial(*each), (trials, rounds)).reshape(-1, *shape)
 
 
-def in_any_round(test: Callable[[Array, Draws], Array], env: Environment, horizon: int) -> Array:
-    """Whether `test(means, draws)` holds in any of many sampled rounds. Means are `[1 + K, A]`."""
-
-    def in_trial(trial: Array) -> Array:
-        draws = Draws.for_trial(0, trial)
-        instance = env.instance(draws)
-        draws = draws.at(draws.integers("probe", horizon))
-        return test(env.means(instance, env.context(instance, draws)), draws)
-
-    return lax.map(in_trial, np.arange(_PROBES, dtype=np.uint32)).any()
-
-
 def measured(env: Environment, horizon: int) -> Environment:
     spec = env.spec
     if not spec.n_features or (spec.scaling and spec.scaling.width(spec.n_arms) == spec.n_features):
         return env
-    return Measured(replace(spec, scaling=Scaling.of(_sample(env, horizon))), env)
+    return Amended(replace(spec, scaling=Scaling.of(_sample(env, horizon))), env)
