@@ -24,8 +24,7 @@ from cbwk_jax.runners import choice, devices
 from cbwk_jax.runners.choice import choose_runner
 from cbwk_jax.runners.compiler_options import compiler_options
 from cbwk_jax.runners.gpu import card_check
-from cbwk_jax.runners.gpu.scan_blocks import with_few_lengths
-from cbwk_jax.runners.scan.refits import refit_together
+from cbwk_jax.runners.gpu.scan_blocks import refit_together, with_few_lengths
 from tests import gpu
 from tests.cases import NAMES, PLAYERS, case, feature_cases, run
 from tests.helpers import linear_table, one_context

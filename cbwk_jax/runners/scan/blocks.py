@@ -30,10 +30,11 @@ from cbwk_jax.engine.segments import (
     totals,
 )
 from cbwk_jax.runners import devices as placing
-from cbwk_jax.runners.scan.refits import Refit, refit_in_turn
 from cbwk_jax.types import Environment, Policy, State
 
 Carry = tuple[TrialState, Trace | None]
+# Takes what stays fixed through one trial, and the policy's state. Returns the new state.
+Refit = Callable[[Any, State], State]
 # Reduces results on the device. It takes the outcome, the trials' positions, which are wanted, the
 # caller's `given` and the horizon. It returns what to keep for each trial, and for the device.
 Condense = Callable[[Outcome, Array, Array, Any, int], tuple[Any, Any]]
@@ -100,7 +101,19 @@ class Block:
         return lax.fori_loop(start, end, self.step, carry)
 
     def refit_each(self, refit: Refit, fixed: Any, states: State, waiting: Array) -> State:
-        return refit_in_turn(refit, fixed, states, waiting)
+        """Refit one trial at a time, so that stopped ones cost nothing."""
+        waiting_first = jnp.argsort(~waiting)
+
+        def refit_next(i: Array, states: State) -> State:
+            own, old = jax.tree.map(lambda x: x[waiting_first[i]], (fixed, states))
+            return jax.tree.map(
+                lambda all, old, new: all if new is old else all.at[waiting_first[i]].set(new),
+                states,
+                old,
+                refit(own, old),
+            )
+
+        return lax.fori_loop(0, waiting.sum(), refit_next, states)
 
     def refit(self, trial: TrialState, rounds: Array, due: Array) -> TrialState:
         def one(fixed: tuple[Any, Array, TrialState], state: State) -> State:
