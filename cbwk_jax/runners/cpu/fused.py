@@ -69,6 +69,15 @@ def _round(
     return play_context(run.env, run.policy, inputs, trial, t, rules, context)
 
 
+def shapes_of(run: Run, rules: Rules) -> tuple[TrialState, Trace | None, State, Any]:
+    """The shapes of a run's state, trace, instance and `QueueLaw`."""
+    trial, instance, law = opening.eval_shape(run, rules)
+    context = jax.eval_shape(_context, run, instance, t := abstract(np.int32(0)))
+    after, row = _round.eval_shape(run, instance, trial, t, context, rules)
+    trace = stacked((rules.horizon,), row) if rules.trace else None
+    return jax.eval_shape(with_settled_types, trial, after), trace, instance, law
+
+
 def _each_round(step: Any, draw: Any, n_ahead: int, start: Array, end: Array, carry: Any) -> Any:
     """Call `step(t, draw(t), carry)` in each round. Drawing ahead overlaps waits for memory."""
     if n_ahead == 1:
@@ -134,12 +143,8 @@ class Stages:
         jax.eval_shape(lambda run: found.append(schedule(run.policy, run.problem(rules))), run)
         (times,) = found
         t, chunk = abstract((np.int32(0), np.zeros(3, np.int32)))
-        trial, instance, law = opening.eval_shape(run, rules)
-        context = jax.eval_shape(_context, run, instance, t)
-        after, row = _round.eval_shape(run, instance, trial, t, context, rules)
-        trial = jax.eval_shape(with_settled_types, trial, after)
-        curve = stacked(times.points.shape, jax.eval_shape(totals, trial))
-        carry = trial, curve, stacked((rules.horizon,), row) if rules.trace else None
+        trial, trace, instance, law = shapes_of(run, rules)
+        carry = trial, stacked(times.points.shape, jax.eval_shape(totals, trial)), trace
         advance = Stage(partial(_advance, rules=rules), carry, run, instance, chunk).as_kernel()
         start = Stage(partial(_start, rules=rules), (trial, instance, law), run)
         refit = None

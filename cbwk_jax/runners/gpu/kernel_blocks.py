@@ -23,10 +23,10 @@ from cbwk_jax.core.keys import keys_as_words, words_as_keys
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.results import Outcome
 from cbwk_jax.engine.round import TrialInputs, play_round
-from cbwk_jax.engine.segments import due_rounds, with_settled_types
+from cbwk_jax.engine.segments import due_rounds
 from cbwk_jax.kernel import GpuProgram
-from cbwk_jax.runners.cpu.fused import Run, opening
-from cbwk_jax.runners.cpu.stages import Stage, cached_like_jit, stacked
+from cbwk_jax.runners.cpu.fused import Run, shapes_of
+from cbwk_jax.runners.cpu.stages import Stage, cached_like_jit
 from cbwk_jax.runners.gpu.scan_blocks import GpuBlock
 from cbwk_jax.runners.scan.blocks import Carry
 from cbwk_jax.types import Environment, Policy
@@ -66,14 +66,9 @@ class Segment:
     @cached_like_jit
     def of(run: Run, rules: Rules) -> Segment:
         """Build it from a run's shapes. Raise `Unsupported` if the round cannot be a kernel."""
-        trial, instance, _ = opening.eval_shape(run, rules)
+        trial, trace, instance, _ = shapes_of(run, rules)
         inputs = TrialInputs(run.budgets, Draws(run.seed, run.seed, run.seed), instance)
-        t, span = abstract((np.int32(0), np.zeros(2, np.int32)))
-        after, row = jax.eval_shape(
-            partial(play_round, rules=rules), run.env, run.policy, inputs, trial, t
-        )
-        trial = jax.eval_shape(with_settled_types, trial, after)
-        carry = abstract(trial), stacked((rules.horizon,), row) if rules.trace else None
+        carry, span = (abstract(trial), trace), abstract(np.zeros(2, np.int32))
         arguments = carry, run.env, run.policy, inputs, span
         stage = Stage(partial(_play_segment, rules=rules), *arguments).as_kernel()
         assert stage.program
