@@ -195,12 +195,12 @@ def _check_barriers(threads, group):
 
 def run_threads(kernel, operands, n_blocks, order=range(WARP)):
     """The bytes of shared memory, of the operands and of `far`, after these threads have run."""
-    source, reads, _, near_bytes, far_bytes = kernel.rendered
+    code = kernel.rendered
     given = [np.frombuffer(np.asarray(x).tobytes(), np.uint8) for x in operands]
-    near, far = (np.full(n, POISON, np.uint8) for n in (near_bytes, n_blocks * far_bytes))
+    near, far = (np.full(n, POISON, np.uint8) for n in (code.near_bytes, n_blocks * code.far_bytes))
     areas = [_guarded(data) for data in (near, *given, far)]
     table = np.array([area.ctypes.data + MARGIN for area in areas], np.int64)
-    function, threads = _function(source, len(table)), _threads()
+    function, threads = _function(code.source, len(table)), _threads()
     threads["number"] = [*order, *sorted({*range(WARP)} - {*order})]
     for block in range(n_blocks):
         areas[0][MARGIN:-MARGIN] = POISON
@@ -213,7 +213,7 @@ def run_threads(kernel, operands, n_blocks, order=range(WARP)):
         (area[:MARGIN] == POISON).all() and (area[-MARGIN:] == POISON).all() for area in areas
     )
     after = [area[MARGIN:-MARGIN] for area in areas]
-    assert all(map(np.array_equal, after[1:], given[: 1 + len(reads)]))
+    assert all(map(np.array_equal, after[1:], given[: 1 + len(code.reads)]))
     return after
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +18,6 @@ from cbwk_jax.kernel.lowering.primitives import lower
 from cbwk_jax.kernel.planning.plan import Plan
 
 _ALIGNMENT = 64
-
-
-class Loaded(NamedTuple):
-    function: Callable[[int, int, int], None]
-    inputs: list[Node]
-    scratch_bytes: int
 
 
 class Kernel:
@@ -50,11 +44,12 @@ class Kernel:
         return json.dumps(needs).encode() + b"\n" + native.machine_code(source, self.target)
 
     @functools.cached_property
-    def loaded(self) -> Loaded:
+    def loaded(self) -> tuple[Callable[[int, int, int], None], list[Node], int]:
+        """The native function, the inputs that it takes, and its bytes of scratch memory."""
         header, _, code = cached(self.key, self._compile).partition(b"\n")
         needs = json.loads(header)
         inputs = [self._graph.nodes[i] for i in needs["inputs"]]
-        return Loaded(native.load(code), inputs, needs["scratch"])
+        return native.load(code), inputs, needs["scratch"]
 
 
 def _checked(x: Node, shared: Sequence[bool], arrays: Any, rows: Any) -> tuple[np.ndarray, Any]:

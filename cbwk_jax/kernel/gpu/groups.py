@@ -18,8 +18,8 @@ from cbwk_jax.kernel.gpu.warps import NEAR, THREAD, WARP, WIDEST_LOAD, WORD, InW
 from cbwk_jax.kernel.graph import Node, Shape
 from cbwk_jax.kernel.planning.plan import Buffer, Plan, overlaid, rounded_up
 from cbwk_jax.kernel.rendering.ir import Value, constant, i64
-from cbwk_jax.kernel.rendering.memory import Index, StoredArray, Term, flat
-from cbwk_jax.kernel.rendering.render import Tile
+from cbwk_jax.kernel.rendering.memory import Index, Term, flat
+from cbwk_jax.kernel.rendering.render import StoredArray, Tile
 from cbwk_jax.kernel.rendering.strided import Strided
 
 _ACCUMULATORS = 32

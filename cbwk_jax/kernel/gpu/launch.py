@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import Array
 from cbwk_jax.kernel.cache import cached
 from cbwk_jax.kernel.cpu.native import llvm_binding
 from cbwk_jax.kernel.gpu import layouts
-from cbwk_jax.kernel.gpu.warps import WARP
+from cbwk_jax.kernel.gpu.warps import WARP, InWarps
 from cbwk_jax.kernel.graph import Node, Refused
 from cbwk_jax.kernel.program import Program
 
@@ -55,17 +55,7 @@ define ptx_kernel void @play({parameters}) "denormal-fp-math-f32"="preserve-sign
 }}"""
 
 
-class _Rendered(NamedTuple):
-    """A layout's LLVM IR, with the attributes of `InWarps` that a launch needs."""
-
-    source: str
-    reads: list[Node]
-    writes: list[Node]
-    near_bytes: int
-    far_bytes: int
-
-
-def _as_ptx(rendered: _Rendered) -> str:
+def _as_ptx(rendered: InWarps) -> str:
     """PTX whose entry `play` calls the rendered function `thread`."""
     # XLA passes all operands and then all results, so a written array appears twice.
     n_read, n_written = 1 + len(rendered.reads), len(rendered.writes)
@@ -124,10 +114,10 @@ class GpuKernel:
         return self.program.hash, self.shared, self.group, llvm_binding().llvm_version_info
 
     @functools.cached_property
-    def rendered(self) -> _Rendered:
+    def rendered(self) -> InWarps:
         found = layouts.renderer_for(self.program.graph, self.shared, self.group)
-        source = found.module()
-        return _Rendered(source, found.reads, found.writes, found.near_bytes, found.far_bytes)
+        found.render()
+        return found
 
     @functools.cached_property
     def ptx(self) -> str:
@@ -145,7 +135,7 @@ class GpuKernel:
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """Run the program on arguments in its own order, and return the results."""
-        _, reads, writes, _, far_bytes = self.rendered
+        reads, writes = self.rendered.reads, self.rendered.writes
         n_runs = len(arrays[self.shared.index(False)])
         n_blocks = -(-n_runs * self.group // WARP)
 
@@ -159,7 +149,7 @@ class GpuKernel:
             return jnp.asarray(arrays[x.detail], x.dtype)
 
         operands = [jnp.int32(n_runs), *map(operand, (*reads, *writes))]
-        far = jax.ShapeDtypeStruct((n_blocks, max(far_bytes // 4, 1)), np.uint32)
+        far = jax.ShapeDtypeStruct((n_blocks, max(self.rendered.far_bytes // 4, 1)), np.uint32)
         written = self.launch(operands, far)
         results = list(arrays[: len(self.program.graph.main.ends)])
         for x, array in zip(writes, written, strict=True):

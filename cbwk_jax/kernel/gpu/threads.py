@@ -15,8 +15,8 @@ from cbwk_jax.kernel.gpu.warps import NEAR, THREAD, WARP, WIDEST_LOAD, WORD, InW
 from cbwk_jax.kernel.graph import Node
 from cbwk_jax.kernel.planning.plan import Buffer, Plan, overlaid, rounded_up
 from cbwk_jax.kernel.rendering.ir import Writer
-from cbwk_jax.kernel.rendering.memory import Index, StoredArray
-from cbwk_jax.kernel.rendering.render import unrolled_runs
+from cbwk_jax.kernel.rendering.memory import Index
+from cbwk_jax.kernel.rendering.render import StoredArray, unrolled_runs
 from cbwk_jax.kernel.rendering.strided import Strided
 
 _ACCUMULATORS, _STATE_REGISTERS = 96, 112  # of a thread's 255
@@ -48,7 +48,7 @@ class InThreads(InWarps):
     @classmethod
     def for_plan(cls, plan: Plan) -> InThreads:
         """Render a draft first, to find the buffers whose indices are all constants."""
-        (draft := cls(plan)).module()
+        (draft := cls(plan)).render()
         fixed = (buffer for buffer in draft._busy if buffer not in draft._indexed)
         return cls(plan, {b for b in fixed if draft._size(b) <= _LARGEST_UNROLLED})
 

@@ -15,8 +15,8 @@ import math
 from cbwk_jax.kernel.graph import Node, literal
 from cbwk_jax.kernel.planning.plan import SMALL, Buffer, Plan, lifetimes, rounded_up
 from cbwk_jax.kernel.rendering.ir import Value, Writer, i64
-from cbwk_jax.kernel.rendering.memory import Index, Registers, StoredArray
-from cbwk_jax.kernel.rendering.render import Renderer
+from cbwk_jax.kernel.rendering.memory import Index, Registers
+from cbwk_jax.kernel.rendering.render import Renderer, StoredArray
 from cbwk_jax.kernel.rendering.strided import Strided
 
 WARP = 32
@@ -62,7 +62,8 @@ class InWarps(Renderer):
         self._busy, self._lives = _busy_buffers(plan), lifetimes(plan)
         self._place_in_warp = self.w.apply("div", "u", THREAD, i64(group))
 
-    def module(self) -> str:
+    def render(self) -> None:
+        """Write the IR to `source`. Only then is `far_bytes` known."""
         w, arrays = self.w, [*self.reads, *self.writes]
         first_run = w.apply("mul", "i", BLOCK, i64(WARP // self.group))
         run = w.apply("add", "i", first_run, self._place_in_warp)
@@ -77,7 +78,7 @@ class InWarps(Renderer):
         pointers = ["near", "n_runs", *(f"array{i}" for i in range(len(arrays))), "far"]
         arguments = ", ".join([str(BLOCK), str(THREAD), *(f"ptr %{name}" for name in pointers)])
         text = w.function("@thread", arguments, "alwaysinline convergent")
-        return text.replace("%far_bytes", str(self.far_bytes))
+        self.source = text.replace("%far_bytes", str(self.far_bytes))
 
     # Memory
 
@@ -111,7 +112,7 @@ class InWarps(Renderer):
         return pointer
 
     def _far(self, n_bytes: int) -> Value:
-        """Allocate in the block's part of `far`. `module` fills in that part's size at the end."""
+        """Allocate in the block's part of `far`. `render` fills in that part's size at the end."""
         start = self.far_bytes
         self.far_bytes += rounded_up(n_bytes, WARP * WORD)
         return self._moved(Value("%far", "ptr"), BLOCK, Value("%far_bytes", "i64"), start)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -105,21 +105,6 @@ class Registers:
         return found
 
 
-class StoredArray(Protocol):
-    """An array in memory. It `is_scattered` if each access takes an instruction for each lane."""
-
-    shape: tuple[int, ...]
-
-    @property
-    def is_scattered(self) -> bool: ...
-
-    def load(self, w: Writer, places: Sequence[Index]) -> list[Value]: ...
-
-    def store(self, w: Writer, place: Index, value: Value) -> None: ...
-
-    def add(self, w: Writer, place: Index, value: Value) -> None: ...
-
-
 @dataclass
 class Memory:
     """An array on a CPU. It is shared by all lanes, `interleaved`, or has a base for each lane."""
@@ -133,6 +118,7 @@ class Memory:
 
     @property
     def is_scattered(self) -> bool:
+        """Whether each access takes an instruction for each lane."""
         return len(self.bases) > 1
 
     @property

@@ -12,10 +12,12 @@ from cbwk_jax.kernel.graph import Axis, Body, Node, Shape, literal, resized
 from cbwk_jax.kernel.planning.fusion import Fused
 from cbwk_jax.kernel.planning.plan import SMALL, Buffer, Plan
 from cbwk_jax.kernel.rendering.ir import Value, Writer, constant, element_type, i64
-from cbwk_jax.kernel.rendering.memory import Index, Registers, StoredArray, Term, computed, flat
+from cbwk_jax.kernel.rendering.memory import Index, Memory, Registers, Term, computed, flat
+from cbwk_jax.kernel.rendering.strided import Strided
 
 # Elements that are computed together, so that they share loads and overlap their latencies.
 Tile = tuple[tuple[Index, ...], ...]
+StoredArray = Memory | Strided
 
 
 def even_part(n: int, most: int) -> int:
