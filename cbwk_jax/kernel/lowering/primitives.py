@@ -120,7 +120,7 @@ def _apply_rule(equation: Any, args: list[Node]) -> Sequence[Node]:
     return results
 
 
-class _Refused(Unsupported):
+class _Located(Unsupported):
     def __init__(self, operation: str, reason: str, equation: Any) -> None:
         frames = getattr(equation.source_info.traceback, "frames", ())
         lines = [f" at {f.file_name}:{f.line_num}" for f in frames if not _is_library(f.file_name)]
@@ -134,13 +134,13 @@ def _is_library(file: str) -> bool:
 
 def _located(error: Unsupported, equation: Any) -> Unsupported:
     """The error with the operation's name, and the innermost source line outside any library."""
-    if not isinstance(error, _Refused):
-        return _Refused(equation.primitive.name, str(error), equation)
+    if not isinstance(error, _Located):
+        return _Located(equation.primitive.name, str(error), equation)
     # JAX caches a library function's jaxpr with its first caller's lines, so use this call's.
     if equation.primitive.name == "jit":
         source = equation.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
         if source.partition(" at ")[2].startswith(tuple(jax.__path__)):
-            return _Refused(error.operation, error.reason, equation)
+            return _Located(error.operation, error.reason, equation)
     return error
 
 
