@@ -46,10 +46,10 @@ def _from_its_row(pick: Node) -> Node:
     source, at = pick.args
     axis = next(i for i, own in enumerate(pick.detail) if own.reach is not None)
     axes = tuple(Axis() if i == axis else own for i, own in enumerate(pick.detail))
-    return replace(pick, args=(_Rows(pick.body).of(source, axis, at, 0),), detail=axes)
+    return replace(pick, args=(_RowBuilder(pick.body).of(source, axis, at, 0),), detail=axes)
 
 
-class _Rows:
+class _RowBuilder:
     """Builds the slice of an array at position `at` from the matching slices of its arguments.
 
     An array from outside the loop `body` is computed only once, so it is read and not recomputed.
