@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.arrays import cast_like
 from cbwk_jax.oracles._least_squares import Regressor
 from cbwk_jax.types import Sample, Task, component, static
 
@@ -60,13 +62,8 @@ class History:
         row = History(sample.features, sample.values, sample.weight)
         place = lax.rem(jnp.asarray(sample.round, jnp.int32), jnp.int32(max(refits, default=1)))
         place = jnp.where(sample.weight > 0, place, len(self.weights) - 1)
-        return jax.tree.map(
-            lambda rows, new: lax.dynamic_update_index_in_dim(
-                rows, new.astype(rows.dtype), place, 0
-            ),
-            self,
-            row,
-        )
+        write = partial(lax.dynamic_update_index_in_dim, index=place, axis=0)
+        return jax.tree.map(write, self, cast_like(row, self))
 
     def filled_rows(self, places: Array) -> Array:
         """The indices at these quantiles, from 0 to 1, of the rows with a positive weight."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import first_largest, if_played, take
+from cbwk_jax.core.arrays import cast_like, first_largest, if_played, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.allocations import constrained_plans, priced_plans
@@ -108,13 +109,10 @@ class Resolving(Planner):
         means = observation.means if self.sees_means else None
         overtime = 0 if problem.overtime is None else problem.overtime
         slot = (observation.round + overtime) % self.window
-        features, means, available = jax.tree.map(
-            lambda rows, new: lax.dynamic_update_index_in_dim(
-                rows, new.astype(rows.dtype), slot, 0
-            ),
-            (state.features, state.means, state.available),
-            (observation.features, means, observation.available),
-        )
+        rows = state.features, state.means, state.available
+        row = cast_like((observation.features, means, observation.available), rows)
+        write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+        features, means, available = jax.tree.map(write, rows, row)
         if (constraints := problem.spec.constraints) and state.optimism is not None:
             errors = jnp.append(feedback.reward, feedback.cost)
             errors -= jnp.append(decision.reward_estimate, decision.cost_estimate)

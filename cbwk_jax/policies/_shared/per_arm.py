@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import n_bytes, take
+from cbwk_jax.core.arrays import cast_like, n_bytes, take
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import (
     Estimate,
@@ -65,13 +66,8 @@ class Copied(OracleWrapper):
                 lambda state, weight: self.update_arm(task, state, replace(sample, weight=weight))
             )(state, weights)
         new = self.update_arm(task, jax.tree.map(lambda x: take(x, sample.arm), state), sample)
-        return jax.tree.map(
-            lambda x, own: lax.dynamic_update_index_in_dim(
-                x, jnp.asarray(own, x.dtype), sample.arm, 0
-            ),
-            state,
-            new,
-        )
+        write = partial(lax.dynamic_update_index_in_dim, index=sample.arm, axis=0)
+        return jax.tree.map(write, state, cast_like(new, state))
 
     def forget_arms(self, task: Task, state: State, arms: Array) -> State:
         own = self.own(task)
