@@ -42,7 +42,7 @@ def test_bad_tables_name_the_cause(arguments, message):
 
 @pytest.mark.parametrize("cached_bytes", [0, 2**19])
 def test_ridge_on_a_shared_context_is_numpys_on_blocks(cached_bytes, monkeypatch):
-    monkeypatch.setattr("cbwk_jax.policies._shared.per_arm._CACHED_BYTES", cached_bytes)
+    monkeypatch.setattr("cbwk_jax.policies._shared.learner._CACHED_BYTES", cached_bytes)
     env = shared_table(noise=0.1, null_arm=True, **UNIT)
     horizon = 60 + bool(cached_bytes)  # so that each is traced anew
     trace = one_run(
