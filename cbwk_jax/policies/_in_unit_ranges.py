@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import jax
 from jax import Array
 
 from cbwk_jax.core import checks
+from cbwk_jax.core.component import forwarded
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.policies._best_mix import BestMix
@@ -69,12 +71,9 @@ class ScaledPacing(Pacing):
 
     rule: Pacing
 
-    @property
-    def takes_constraints(self) -> bool:  # type: ignore[override]
-        return self.rule.takes_constraints
-
-    def check(self, problem: Problem) -> None:
-        self.rule.check(problem)
+    takes_constraints = property(attrgetter("rule.takes_constraints"))
+    replans_each_period = property(attrgetter("rule.replans_each_period"))
+    check = forwarded("rule", Pacing.check)
 
     def init(self, problem: Problem) -> State:
         return self.rule.init(scaled_problem(problem))
@@ -106,10 +105,6 @@ class ScaledPacing(Pacing):
 
     def replan(self, problem: Problem, state: State, budget: Budget) -> State:
         return self.rule.replan(scaled_problem(problem), state, scaled_budget(budget, problem))
-
-    @property
-    def replans_each_period(self) -> bool:
-        return self.rule.replans_each_period
 
     def recorded(self, problem: Problem, state: State) -> dict[str, Array]:
         return self.rule.recorded(scaled_problem(problem), state)

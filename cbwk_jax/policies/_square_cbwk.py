@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from operator import attrgetter
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import first_largest, if_due, select
-from cbwk_jax.core.component import derived
+from cbwk_jax.core.component import derived, forwarded
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.lp.solver import fluid_rate, with_stand_ins
@@ -142,9 +143,8 @@ class TwoStage(Policy):
     error: Array | None
     pulls: int = static()
 
-    @property
-    def sees_means(self) -> bool:
-        return self.inner.sees_means
+    sees_means = property(attrgetter("inner.sees_means"))
+    learns_apart = forwarded("inner", Policy.learns_apart)
 
     def _length(self, problem: Problem) -> int:
         return (problem.spec.n_arms + 1) * self.pulls
@@ -202,9 +202,6 @@ class TwoStage(Policy):
         forced = Decision(arm, means[0, arm], means[1:, arm], jnp.ones(()))
         free = self._second_stage(problem, state).decide(problem, state.inner, observation, draws)
         return select(t < self._length(problem), forced, free)
-
-    def learns_apart(self, problem: Problem) -> bool:
-        return self.inner.learns_apart(problem)
 
     def advance(
         self,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax import Array, lax
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import cast_like, if_due, n_bytes, take
-from cbwk_jax.core.component import derived
+from cbwk_jax.core.component import derived, forwarded
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.types import (
     Estimate,
@@ -232,12 +233,9 @@ class Learning(Policy):
 
     learner: Learner
 
-    @property
-    def sees_means(self) -> bool:
-        return self.learner.sees_means
-
-    def check(self, problem: Problem) -> None:
-        self.learner.check(problem)
+    sees_means = property(attrgetter("learner.sees_means"))
+    check = forwarded("learner", Policy.check)
+    learns_apart = forwarded("learner", Policy.learns_apart)
 
     def advance(
         self, problem: Problem, state: State, *round: Any, **named: Any
@@ -246,9 +244,6 @@ class Learning(Policy):
 
     def learn(self, problem: Problem, state: State, sample: Sample) -> State:
         return replace(state, learned=self.learner.learn(problem, state.learned, sample))
-
-    def learns_apart(self, problem: Problem) -> bool:
-        return self.learner.learns_apart(problem)
 
     def refit_rounds(self, problem: Problem) -> tuple[int, ...]:
         return tuple(sorted(self.learner.refit_rounds(problem.horizon)))
