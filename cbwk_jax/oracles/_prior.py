@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.core.protocols.specs import HEADROOM
 from cbwk_jax.types import (
     Estimate,
@@ -64,24 +66,29 @@ def count_pull(counts: Array, sample: Sample) -> Array:
 
 
 @component
-class WithPrior(OracleWrapper):
+class PriorWrapper(OracleWrapper):
+    """An oracle with the `prior` that sets its `starting_point`."""
+
+    prior: Array | None
+
+    def for_targets(self, rows: slice, n_targets: int) -> Oracle:
+        prior = None if self.prior is None else of_targets(self.prior, rows)
+        return replace(self, oracle=self.oracle.for_targets(rows, n_targets), prior=prior)
+
+    def check(self, task: Task) -> None:
+        if self.prior is not None:
+            check_per_target("prior", self.prior, task)
+        self.oracle.check(task)
+
+
+@component
+class WithPrior(PriorWrapper):
     """Estimates an untried arm at the starting point. The state also counts each arm's plays.
 
     For the reward, the point then counts as one observation, so that one poor draw does not rule an
     arm out. An oracle with a posterior does not need that, and for a cost it would cause
     overspending.
     """
-
-    prior: Array | None
-
-    def for_targets(self, rows: slice, n_targets: int) -> Oracle:
-        prior = None if self.prior is None else of_targets(self.prior, rows)
-        return WithPrior(self.oracle.for_targets(rows, n_targets), prior)
-
-    def check(self, task: Task) -> None:
-        if self.prior is not None:
-            check_per_target("prior", self.prior, task)
-        self.oracle.check(task)
 
     def init(self, task: Task, draws: Draws) -> State:
         return self.oracle.init(task, draws), jnp.zeros(task.n_arms, jnp.int32)
@@ -106,6 +113,26 @@ class WithPrior(OracleWrapper):
 
     def refit(self, task: Task, state: State, rounds: Array) -> State:
         return self.oracle.refit(task, state[0], rounds), state[1]
+
+
+@component
+class AroundPrior(PriorWrapper):
+    """Fits each target less a point of its range, so that predictions shrink towards that point."""
+
+    def _shifted(self, task: Task) -> Task:
+        origin = starting_point(task, self.prior)[:, None]
+        return with_ranges(task, task.ranges - origin, task.usual_ranges - origin)
+
+    def init(self, task: Task, draws: Draws) -> State:
+        return self.oracle.init(self._shifted(task), draws)
+
+    def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
+        estimate = self.oracle.predict(self._shifted(task), state, observation)
+        return jax.tree.map(lambda x: x + starting_point(task, self.prior)[:, None], estimate)
+
+    def update(self, task: Task, state: State, sample: Sample) -> State:
+        sample = replace(sample, values=sample.values - starting_point(task, self.prior))
+        return self.oracle.update(self._shifted(task), state, sample)
 
 
 def with_prior(oracle: Oracle, prior: Any) -> Oracle:

@@ -14,10 +14,10 @@ from cbwk_jax.core.arrays import Sum
 from cbwk_jax.core.component import derived
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.outliers import with_ranges
 from cbwk_jax.oracles._forgetting import forgetting, restored
 from cbwk_jax.oracles._least_squares import LeastSquares, Regressor
 from cbwk_jax.oracles._prior import (
+    AroundPrior,
     check_per_target,
     checked_prior,
     is_reward,
@@ -26,17 +26,7 @@ from cbwk_jax.oracles._prior import (
     starting_point,
 )
 from cbwk_jax.oracles._rescaled import feature_sizes, influence, starting_coefficients
-from cbwk_jax.types import (
-    Estimate,
-    Observation,
-    Oracle,
-    OracleWrapper,
-    Sample,
-    State,
-    Task,
-    component,
-    static,
-)
+from cbwk_jax.types import Estimate, Observation, Oracle, Sample, Task, component, static
 
 BETA = 0.3
 
@@ -154,35 +144,6 @@ class SelfNormalisedRidge(Regressor):
         (fit, log_det), features = state, sample.weight * sample.features
         growth = jnp.log1p(fit.norms(features[None])[0] ** 2)
         return fit.absorb(features, sample.values), (log_det + growth)
-
-
-@component
-class AroundPrior(OracleWrapper):
-    """Fits each target less a point of its range, so that predictions shrink towards that point."""
-
-    prior: Array
-
-    def for_targets(self, rows: slice, n_targets: int) -> Oracle:
-        return AroundPrior(self.oracle.for_targets(rows, n_targets), of_targets(self.prior, rows))
-
-    def _shifted(self, task: Task) -> Task:
-        origin = starting_point(task, self.prior)[:, None]
-        return with_ranges(task, task.ranges - origin, task.usual_ranges - origin)
-
-    def check(self, task: Task) -> None:
-        check_per_target("prior", self.prior, task)
-        self.oracle.check(task)
-
-    def init(self, task: Task, draws: Draws) -> State:
-        return self.oracle.init(self._shifted(task), draws)
-
-    def predict(self, task: Task, state: State, observation: Observation) -> Estimate:
-        estimate = self.oracle.predict(self._shifted(task), state, observation)
-        return jax.tree.map(lambda x: x + starting_point(task, self.prior)[:, None], estimate)
-
-    def update(self, task: Task, state: State, sample: Sample) -> State:
-        sample = replace(sample, values=sample.values - starting_point(task, self.prior))
-        return self.oracle.update(self._shifted(task), state, sample)
 
 
 @factory
