@@ -15,7 +15,7 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.protocols.messages import NINETY_PERCENT
 from cbwk_jax.oracles._forgetting import forgetting, restored
-from cbwk_jax.oracles._linear_models import Forecast, Kalman, Levels, models_for
+from cbwk_jax.oracles._linear_models import LEVEL, Forecast, Kalman, Levels, models_for
 from cbwk_jax.oracles._noise import Noise, Squares, Steps
 from cbwk_jax.oracles._prior import is_reward, with_prior
 from cbwk_jax.oracles._rescaled import influence, narrowing
@@ -49,10 +49,12 @@ class Belief:
 
     @property
     def levels(self) -> Levels:
-        noise = self.noise
-        return Levels.of(
-            self.counts, self.values, noise.variance, noise.scale, noise.widening, self.features
-        )
+        noise, scale = self.noise.variance, self.noise.scale
+        prior = (LEVEL * scale) ** 2
+        share = 1 / (self.counts * prior + noise)
+        trust, rest = self.counts * prior * share, noise * share
+        mean = trust * self.values + rest * scale / 2
+        return Levels(mean, rest * prior, trust, noise, scale, self.noise.widening, self.features)
 
 
 def _shrunk_outlier(

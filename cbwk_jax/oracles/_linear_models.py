@@ -89,16 +89,6 @@ class Levels:
     widening: Array
     features: Array
 
-    @staticmethod
-    def of(
-        counts: Array, values: Array, noise: Array, scale: Array, widening: Array, features: Array
-    ) -> Levels:
-        prior = (LEVEL * scale) ** 2
-        share = 1 / (counts * prior + noise)
-        trust, rest = counts * prior * share, noise * share
-        mean = trust * values + rest * scale / 2
-        return Levels(mean, rest * prior, trust, noise, scale, widening, features)
-
     def only(self, arm: Array) -> Levels:
         own = jax.tree.map(
             lambda x: take(x.T, arm)[:, None], replace(self, features=self.features.T)

@@ -13,7 +13,7 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import released
 from cbwk_jax.lp.allocations import allocation
 from cbwk_jax.policies._pacing import optimistic
-from cbwk_jax.policies._resolving.planner import Planner, even_rate, playable, solving_rounds
+from cbwk_jax.policies._resolving.planner import Planner, even_rate, playable
 from cbwk_jax.policies._selection import sample
 from cbwk_jax.policies._shared.composed import lagrangian
 from cbwk_jax.policies._shared.refusals import Refusals
@@ -29,7 +29,6 @@ from cbwk_jax.types import (
     static,
 )
 
-_FEWEST_SOLVES = 50
 _TIE = 1e-5  # bid prices are cut by this share, so that rounding cannot reject an equal reward
 
 
@@ -69,6 +68,7 @@ class Forecasting(Planner):
     """`in_unit_ranges` sets `is_scaled`, so that the forecast's means are scaled like the run's."""
 
     sees_row = True
+    fewest_solves = 50
 
     forecast: Environment
     is_scaled: bool = static(default=False)
@@ -96,9 +96,6 @@ class Forecasting(Planner):
         left = released(problem.limits, 1, problem.periods) if problem.periods else problem.limits
         state = Allotment(self.learner.init(problem, draws), None, draws, Refusals.start(problem))
         return self.replan(problem, state, Budget(jnp.int32(0), left, jnp.ones_like(left)))
-
-    def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return solving_rounds(problem, self.every, problem.horizon // _FEWEST_SOLVES)
 
     def _contexts(self, piece: Demand) -> tuple[Array, Array | None, Array]:
         spec = piece.env.spec

@@ -26,17 +26,6 @@ from cbwk_jax.types import (
 )
 
 
-def solving_rounds(problem: Problem, every: int | None, longest_gap: int) -> tuple[int, ...]:
-    """By default, each gap is a quarter of the rounds played, or of those left in the period."""
-    if every is not None:
-        return tuple(sorted({*range(every, problem.horizon, every), *problem.period_starts}))
-    rounds = [1]
-    for end in (*problem.period_starts, problem.horizon):
-        while (t := rounds[-1]) < end:
-            rounds.append(t + max(min(min(t, end - t) // 4, longest_gap), 1))
-    return tuple(rounds[:-1])
-
-
 def even_rate(problem: Problem, budget: Budget) -> Array:
     """The remaining budget, divided by the rounds that it has to last."""
     return jnp.maximum(budget.remaining / problem.rounds_left(budget.round), 1e-6 * problem.rate)
@@ -59,6 +48,8 @@ class Planner(Learning):
 
     every: int | None = static()
     bid_prices: bool = static()
+
+    fewest_solves = 1
 
     def outlooks(self, problem: Problem, learned: State, budget: Budget, *contexts: Any) -> Array:
         """r̂ and č as the solver's means, for stacked features, means and available actions."""
@@ -86,7 +77,14 @@ class Planner(Learning):
         return replace(state, rules=self.solved(problem, state, budget))
 
     def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
-        return solving_rounds(problem, self.every, problem.horizon)
+        """By default, each gap is a quarter of the rounds played, or of those left in a period."""
+        if (every := self.every) is not None:
+            return tuple(sorted({*range(every, problem.horizon, every), *problem.period_starts}))
+        rounds, longest_gap = [1], problem.horizon // self.fewest_solves
+        for end in (*problem.period_starts, problem.horizon):
+            while (t := rounds[-1]) < end:
+                rounds.append(t + max(min(min(t, end - t) // 4, longest_gap), 1))
+        return tuple(rounds[:-1])
 
     @abstractmethod
     def solved(self, problem: Problem, state: State, budget: Budget) -> Any:
