@@ -122,12 +122,11 @@ def pool_generator(n_contexts: int, numbers_per_context: int, seed: int) -> Any:
 
 
 def block_per_arm(features: np.ndarray, n_arms: int) -> np.ndarray:
-    """`[X, A, A(1 + d)]`: 1 and the features, `[X, d]` or `[X, A, d]`, in each arm's own block.
+    """`[X, A, A(1 + d)]`: 1 and the features `[X, d]`, in each arm's own block.
 
     One linear model over these is a separate model for each arm. Norms are at most 1.
     """
-    rows = features if features.ndim == 3 else features[:, None]
-    rows = np.pad(rows, ((0, 0), (0, 0), (1, 0)), constant_values=1)
+    rows = np.pad(features[:, None], ((0, 0), (0, 0), (1, 0)), constant_values=1)
     return into_blocks(rows / np.linalg.norm(rows, axis=2).max(), n_arms)
 
 

@@ -36,8 +36,7 @@ def lagrange_cbwlc_gamma(spec: Spec, horizon: int, share: Array) -> Array:
 
 @component
 class LogBarrier(InverseGap):
-    def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
-        return log_barrier_weights(scores, gamma, available)
+    weights = staticmethod(log_barrier_weights)
 
     def published_gamma(self, problem: Problem, share: Array) -> Array:
         return lagrange_cbwlc_gamma(problem.spec, problem.horizon, jnp.minimum(share, 1.0))

@@ -75,8 +75,7 @@ class InverseGap(Selection):
     is_scaled: bool = static(default=False)
     as_published: bool = derived(False, is_static=True)
 
-    def weights(self, scores: Array, gamma: Array | float, available: Array | None) -> Array:
-        return inverse_gap_weights(scores, gamma, available)
+    weights = staticmethod(inverse_gap_weights)
 
     def published_gamma(self, problem: Problem, share: Array) -> Array:
         return square_cbwk_gamma(problem.spec, problem.horizon, 1 / share + 1)

@@ -124,18 +124,18 @@ class Resolving(Planner):
     def prices(self, problem: Problem, state: ResolvingState) -> Array:
         return state.rules[-1, 1:]
 
-    def solved(self, problem: Problem, state: ResolvingState, budget: Budget) -> Array:
+    def replan(self, problem: Problem, state: ResolvingState, budget: Budget) -> ResolvingState:
         rate = even_rate(problem, budget)
         latest = state.features, state.means, state.available
         means = self.outlooks(problem, state.learned, budget, *latest)
         is_seen = jnp.arange(self.window) < budget.round
         contexts = jnp.where(is_seen, means, 0.0), is_seen.astype(float)
         if budget.slack is None or state.optimism is None:
-            return priced_plans(*contexts, rate)
+            return replace(state, rules=priced_plans(*contexts, rate))
         rounds = problem.rounds_left(budget.round)
         margin = _MARGIN * row_scales(problem.spec) * one_period(problem).horizon ** 0.5
         slack = (budget.slack - margin) / rounds - state.optimism
-        return constrained_plans(problem.spec, *contexts, rate, slack)
+        return replace(state, rules=constrained_plans(problem.spec, *contexts, rate, slack))
 
 
 @factory

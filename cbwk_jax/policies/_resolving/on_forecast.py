@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,7 +120,7 @@ class Forecasting(Planner):
         gap, left = until([0, *self.replan_rounds(problem)]), until([0, *(x.end for x in pieces)])
         return jnp.minimum(gap / left, 1.0)
 
-    def solved(self, problem: Problem, state: Allotment, budget: Budget) -> tuple[Array, Array]:
+    def replan(self, problem: Problem, state: Allotment, budget: Budget) -> Allotment:
         rounds, rate = budget.round, even_rate(problem, budget)
         pieces, end = self._demand(problem, state.draws), rounds + problem.rounds_left(rounds)
         contexts = jax.tree.map(lambda *x: jnp.concatenate(x), *map(self._contexts, pieces))
@@ -129,7 +131,8 @@ class Forecasting(Planner):
         if problem.spec.null_arm:
             shares = shares.at[:, -1].add(jnp.maximum(1 - shares.sum(axis=1), 0.0))
         shares /= jnp.maximum(shares.sum(axis=1, keepdims=True), 1e-30)
-        return surest_first(shares, self._reach(problem, pieces, rounds)), duals
+        shares = surest_first(shares, self._reach(problem, pieces, rounds))
+        return replace(state, rules=(shares, duals))
 
     def decide(
         self, problem: Problem, state: Allotment, observation: Observation, draws: Draws

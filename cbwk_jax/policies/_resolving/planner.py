@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +43,7 @@ def playable(
 
 @component
 class Planner(Learning):
-    """The state of a subclass holds `refusals`, and the `rules` from the last solve."""
+    """A subclass solves its program in `replan`. Its state holds the `rules` and `refusals`."""
 
     every: int | None = static()
     bid_prices: bool = static()
@@ -73,9 +72,6 @@ class Planner(Learning):
         refusals = state.refusals and state.refusals.after(problem, observation, decision, feedback)
         return replace(state, refusals=refusals), None
 
-    def replan(self, problem: Problem, state: State, budget: Budget) -> State:
-        return replace(state, rules=self.solved(problem, state, budget))
-
     def replan_rounds(self, problem: Problem) -> tuple[int, ...]:
         """By default, each gap is a quarter of the rounds played, or of those left in a period."""
         if (every := self.every) is not None:
@@ -85,7 +81,3 @@ class Planner(Learning):
             while (t := rounds[-1]) < end:
                 rounds.append(t + max(min(min(t, end - t) // 4, longest_gap), 1))
         return tuple(rounds[:-1])
-
-    @abstractmethod
-    def solved(self, problem: Problem, state: State, budget: Budget) -> Any:
-        """Solve the program on the remaining `budget`, and return the new `rules`."""
