@@ -136,6 +136,7 @@ def test_run_finds_the_best_arm_wherever_the_file_lists_it(tmp_path, rows, monke
 SIZED = "context,arm,size,reward,cost\n0,fair,1,0.5,0.25\n0,best,1,0.75,1\n1,fair,2,0.25,0.25\n"
 
 
+@pytest.mark.thorough
 def test_a_stored_run_keeps_its_policies_and_a_new_one_gets_auto(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(cli.output, "write_panels", lambda *_: None)
     (tmp_path / "t.csv").write_text(SIZED + "1,best,2,1,1\n")

@@ -87,7 +87,7 @@ def test_features_with_a_column_for_each_arm():
         cb.envs.from_frame(wide.assign(**{"large|cost": np.nan}), arms=ARMS)
 
 
-def test_gzip_byte_order_marks_and_a_file_after_its_context(tmp_path):
+def test_gzip_and_byte_order_marks(tmp_path):
     text = (FILES / "clean.csv").read_text()
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(text.encode()))
     (tmp_path / "t.csv").write_bytes(("\ufeff" + text).encode("utf-16-be"))
@@ -95,17 +95,6 @@ def test_gzip_byte_order_marks_and_a_file_after_its_context(tmp_path):
     assert_like(read(tmp_path / "t.csv", "--features size"))
     with pytest.raises(ValueError, match="is not utf-8 text"):
         read(tmp_path / "t.csv", "--encoding utf-8")
-    arguments = [
-        "run",
-        "--context",
-        "context",
-        str(tmp_path / "t.csv"),
-        "--out",
-        "o",
-        "--budgets",
-        "1",
-    ]
-    assert_like(cli.run.environment(cli.parser().parse_args(arguments)), features=[])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Literal, overload
+from typing import Literal, overload
 
 import numpy as np
 
@@ -16,10 +16,7 @@ from cbwk_jax.core.intervals import (
     share_met,
     with_parameters,
 )
-
-if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
+from cbwk_jax.core.lazy import pd, xr
 
 _NEEDS = {"regret": "regret=True", "violation": "constraints="}
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.core.protocols.constraints import USUALLY
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _WITH_INTERVALS = ("reward", "regret", "rounds", "spent", "difference", "slope", "violation_slope")
 _MOST_DIGITS = 6

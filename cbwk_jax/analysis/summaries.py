@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -20,11 +20,8 @@ from cbwk_jax.core.intervals import (
     totals_table,
     with_parameters,
 )
+from cbwk_jax.core.lazy import pd, xr
 from cbwk_jax.engine.results import Trials, labelled
-
-if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
 
 _MORE_IS_BETTER = ("reward", "rounds")
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.cli import options as shared
 from cbwk_jax.cli import output
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.core.protocols.constraints import USUALLY
 from cbwk_jax.data.logs.log import COST_IF_ANY, read_log
 from cbwk_jax.offline.evaluation import STOPS, evaluate
 from cbwk_jax.offline.methods import METHODS
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _COLUMNS = (
     "arm", "probability", "reward", "features", "categories", "components",

@@ -11,16 +11,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cbwk_jax.analysis.printing import with_half_widths
 from cbwk_jax.core.files import written_whole
+from cbwk_jax.core.lazy import pd, xr
 from cbwk_jax.core.machine import usable_cores
 from cbwk_jax.plots._figures import AS_TEXT, DPI, panels, save, wrapped
-
-if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
 
 Task = Callable[[], None]
 

@@ -7,21 +7,19 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cbwk_jax import plots
 from cbwk_jax.analysis.growth import growth
 from cbwk_jax.analysis.summaries import compare, summary
 from cbwk_jax.cli import output
 from cbwk_jax.core.intervals import share_met
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.core.protocols.constraints import USUALLY
 from cbwk_jax.plots._across import growth_panels
 from cbwk_jax.plots._by_round import with_queues
 from cbwk_jax.plots._picking import picked
 from cbwk_jax.sweeps.sweep import load
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 BASELINES = "baselines"
 _MOST_ARMS_PRINTED = 8
@@ -61,8 +59,6 @@ def cautions(results: xr.Dataset) -> Iterator[str]:
 
 def _beside(results: xr.Dataset, baselines: xr.Dataset) -> xr.Dataset:
     """Append the baselines to the results as further policies, if they cover the same trials."""
-    import xarray as xr
-
     if not set(results.trial.values) <= set(baselines.trial.values):
         return results
     both = [results, baselines.sel(trial=results.trial)]

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core.checks import choice
-
-if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
+from cbwk_jax.core.lazy import pd, xr
 
 
 def budget_labels(amounts: np.ndarray) -> Any:
@@ -86,7 +83,6 @@ def flagged(results: xr.Dataset) -> xr.DataArray:
 
 
 def as_frame(columns: dict[str, xr.DataArray]) -> pd.DataFrame:
-    import xarray as xr
 
     bare = {name: column.reset_coords(drop=True) for name, column in columns.items()}
     return xr.Dataset(bare).to_dataframe().reset_index()

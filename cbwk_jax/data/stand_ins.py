@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cbwk_jax.core import checks
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.ranking.queries import RankingData
 
 # The cumulative shares of MSLR's labels 0 to 3.

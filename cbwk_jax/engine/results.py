@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import field
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jax import Array
 
 from cbwk_jax.core.checks import traced
 from cbwk_jax.core.intervals import budget_labels, totals_table, with_violations
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.types import Constraints, QueueLaw, component, static
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 CURVE_POINTS = 100
 
@@ -188,8 +185,6 @@ class Trials:
 
 def labelled(trials: Trials) -> xr.Dataset:
     """The trials' totals as a dataset, with the names that a sweep uses."""
-    import xarray as xr
-
     runs = ("budget", "trial")
     data = {
         name: (runs, np.asarray(getattr(trials, name))) for name in ("reward", "rounds", "finite")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.description import argument, call_of, made_by
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.tables import conversion, long_and_wide
 from cbwk_jax.data.tables.encoder import Encoder
 from cbwk_jax.data.tables.encoding import encode
@@ -16,9 +17,6 @@ from cbwk_jax.data.tables.long_and_wide import Layout, Prices, listed
 from cbwk_jax.envs._pool import in_blocks
 from cbwk_jax.envs._table import table
 from cbwk_jax.types import Environment
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def _weights(layout: Layout, name: str) -> np.ndarray:

@@ -18,7 +18,7 @@ from cbwk_jax.agent.starting import arm_costs
 from cbwk_jax.core import checks
 from cbwk_jax.core.intervals import budget_labels
 from cbwk_jax.core.labels import resource_labels
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.logs.log import COST_IF_ANY, Log, read_log
 from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.long_and_wide import listed

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, is_labelled
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.logs.log import Log
 from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.headers import key

@@ -11,11 +11,11 @@ import numpy as np
 from cbwk_jax.analysis.growth import growing
 from cbwk_jax.core.checks import choice
 from cbwk_jax.core.intervals import interval, objective, parameter_names, totals_of
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, panels, style, wrapped
 from cbwk_jax.plots._picking import misses, picked, policy_names, title
 
 if TYPE_CHECKING:
-    import xarray as xr
     from matplotlib.axes import Axes
 
 _MOST_NAMED_ARMS = 12

@@ -11,12 +11,12 @@ import numpy as np
 
 from cbwk_jax.core.checks import choice
 from cbwk_jax.core.intervals import half_width
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.migrations.sweeps import price_units
 from cbwk_jax.plots._figures import AS_TEXT, legend, opened, style, wrapped
 from cbwk_jax.plots._picking import picked, policy_names, title
 
 if TYPE_CHECKING:
-    import xarray as xr
     from matplotlib.axes import Axes
 
 _HATCHES = ("", "///", "...", "xxx", "\\\\\\", "ooo", "---")

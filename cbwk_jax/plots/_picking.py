@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core.intervals import share_met
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.core.protocols.constraints import USUALLY
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 _ROUNDING = 0.02
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    import xarray as xr
+from cbwk_jax.core.lazy import xr
 
 Cell = tuple[str, int]  # an environment's name, and a horizon
 _NOT_PLAYED: dict[str, Any] = {"finite": False, "played": False, "rounds": 0}
@@ -46,8 +45,6 @@ def joined(
     horizons: list[int],
 ) -> xr.Dataset:
     """Rounds, arms and resources are the unions of the cells', with NaN where a cell has none."""
-    import xarray as xr
-
     cells = {key: _by_name(sweep, budgets[key]) for key, sweep in sweeps.items()}
     axes: dict[Any, Any] = {}
     for dim, index in (pair for cell in cells.values() for pair in cell.indexes.items()):

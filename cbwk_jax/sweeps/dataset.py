@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core.intervals import budget_labels, with_violations
 from cbwk_jax.core.labels import action_labels, resource_labels, spelled
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.sweeps.grids import Variant, candidates
 from cbwk_jax.types import Spec
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 Batch = dict[str, np.ndarray]
 REFERENCE_TRIALS = 32  # trials whose own curves are kept at a few points, for a resume to compare
@@ -166,7 +164,6 @@ def _recorded_dims(batch: Batch) -> dict[str, tuple[str, ...]]:
 
 
 def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
-    import xarray as xr
 
     def joined(name: str, axis: int = 2) -> np.ndarray:
         return np.concatenate([batch[name] for batch in batches], axis=axis)

@@ -7,12 +7,13 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import by_resource
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.engine.job import checked_job
 from cbwk_jax.storage import lock
 from cbwk_jax.sweeps import cells, dataset, study_folder
@@ -21,9 +22,6 @@ from cbwk_jax.sweeps.grids import Variant, expand
 from cbwk_jax.sweeps.runner import Options, SweepRunner, leads, progress_bar
 from cbwk_jax.sweeps.sweep import warn_of_edges, warn_of_flags
 from cbwk_jax.types import Environment, Policy
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 _OWN_NAMES = {"env", "horizon", "played"}
 

@@ -6,14 +6,12 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cbwk_jax.core.files import written_whole
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.sweeps import cells, manifest, sweep_folder
 from cbwk_jax.sweeps.cells import Cell
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 FORMAT = 1
 NAME = "study.json"

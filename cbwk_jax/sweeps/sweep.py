@@ -6,17 +6,15 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cbwk_jax.core.intervals import flagged
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.engine.job import budgets_by_name, checked_job
 from cbwk_jax.sweeps import dataset, study_folder, sweep_folder
 from cbwk_jax.sweeps.grids import Grid, Tuning, expand
 from cbwk_jax.sweeps.runner import Options, SweepRunner, progress_bar
 from cbwk_jax.types import Constraint, Environment, Policy
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 
 def warn_of_flags(results: xr.Dataset) -> None:

@@ -10,19 +10,16 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cbwk_jax.core.files import PARTIAL, written_whole
+from cbwk_jax.core.lazy import xr
 from cbwk_jax.migrations.sweeps import known_faults, upgraded_batch
 from cbwk_jax.storage import lock
 from cbwk_jax.sweeps import manifest
 from cbwk_jax.sweeps.dataset import Batch, assemble, batch_shapes
 from cbwk_jax.sweeps.manifest import Manifest
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 _UNPARSED = (ValueError, KeyError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 

@@ -32,8 +32,7 @@ from cbwk_jax.core.files import written_whole
 from cbwk_jax.core.program_hashes import digest
 from cbwk_jax.data.tables.encoder import Encoder
 from cbwk_jax.engine.edits import has_users_code
-from cbwk_jax.migrations import agents as formats
-from cbwk_jax.migrations import former_accounts
+from cbwk_jax.migrations import agents, former_accounts
 from cbwk_jax.migrations.former_learners import with_todays_beta, without_newer_parts
 from cbwk_jax.runners.cpu.in_place import on_host
 from cbwk_jax.storage import identity
@@ -130,7 +129,7 @@ class Stored:
                 f"{name} has format {self._format}, from a later release; upgrade cbwk-jax"
             )
         if self._format < 4:
-            header, self._arrays = formats.upgraded_agent(header, self._arrays, self.hash)
+            header, self._arrays = agents.upgraded_agent(header, self._arrays, self.hash)
         if self._format < 9:
             header = former_accounts.upgraded_header(header)
         self._header, self.log = header, header["log"]
@@ -177,22 +176,22 @@ class Stored:
         in_format_8 = former_accounts.without_newer_parts(compiled.agent.state)
         arrays, state = self._arrays, without_newer_parts(in_format_8)
         if self._format < 3:
-            arrays = formats.agent_arrays(arrays, compiled.arrays(), state)
+            arrays = agents.agent_arrays(arrays, compiled.arrays(), state)
         if self._format < 5:
-            arrays = formats.agent_roots(arrays, state)
+            arrays = agents.agent_roots(arrays, state)
         if self._format < 6:
-            arrays = formats.agent_beliefs(arrays, state, config.spec)
+            arrays = agents.agent_beliefs(arrays, state, config.spec)
         if self._format < 8:
-            arrays = formats.agent_learners(arrays, in_format_8)
-        return formats.agent_grades(arrays, compiled.arrays(), compiled.agent.state)
+            arrays = agents.agent_learners(arrays, in_format_8)
+        return agents.agent_grades(arrays, compiled.arrays(), compiled.agent.state)
 
     def rounds(self, policy: Policy, explore: float | None = None) -> Rounds:
         """Restore the agent with the policy defaults that it had. Refuse any other policy."""
         header, is_old = self._header, self._format < 3
         if header["has_first_defaults"]:
-            policy = formats.first_agent_policy(policy, header["policy"])
+            policy = agents.first_agent_policy(policy, header["policy"])
         if is_old:
-            self._refuse(formats.differences_by_class(header["policy"], {"policy": policy}))
+            self._refuse(agents.differences_by_class(header["policy"], {"policy": policy}))
         else:
             stored, now = header["policy"], description({"policy": policy})
             stored = with_todays_beta(stored, now) if self._format < 8 else stored
@@ -213,7 +212,7 @@ class Stored:
             array[...] = arrays[name]
         rounds = self._rounds(config, compiled)
         if is_old:
-            formats.agent_open_choices(rounds, self._arrays)
+            agents.agent_open_choices(rounds, self._arrays)
         return rounds
 
     def rounds_for_another(self, policy: Policy, explore: float | None) -> Rounds:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.core.labels import NULL_ARM, arm_labels
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.logs.ids import repeat_message
 from cbwk_jax.data.logs.sampling import Line, Sampling
 from cbwk_jax.storage.database import Database

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.tables.conversion import is_blank
 
 _ID = re.compile(r"(?i:(.*[\W_])?(uu|gu)?id)|.*[a-z]I[dD]")

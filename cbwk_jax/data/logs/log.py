@@ -15,8 +15,8 @@ import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.labels import NULL_ARM, arm_labels, by_resource
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.core.protocols.scaling import Scaling
-from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.logs.agent_log import AgentLog, no_reward_message, store_lines
 from cbwk_jax.data.logs.ids import is_released_log, refuse_repeats
 from cbwk_jax.data.logs.sampling import Sampling

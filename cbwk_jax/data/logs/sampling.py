@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.logs.ids import missing_choices, refuse_copied_log
 from cbwk_jax.storage.events import KIND
 

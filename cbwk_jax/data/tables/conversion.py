@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 
 _DURATION = r"-?\d+ days? \+?\d\d:\d\d:\d\d(?:\.\d+)?"  # as pandas writes one
 _TIME = r"(?:,?[T ]+\d{1,2}:\d\d.*)?"

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.core.protocols.scaling import Scaling
-from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables import conversion, headers
 from cbwk_jax.data.tables.csv_files import COMMA_NUMBER
 from cbwk_jax.data.tables.long_and_wide import ARM

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cbwk_jax.core.checks import MAX_TABLE_SIZE
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.core.outliers import fence, is_in_bulk
-from cbwk_jax.data._lazy import pd
 from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.encoder import Coding, Encoder, arranged
 from cbwk_jax.data.tables.long_and_wide import Layout

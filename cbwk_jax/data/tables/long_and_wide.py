@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cbwk_jax.core import checks
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.tables import conversion
 
 ARM = "{arm}"

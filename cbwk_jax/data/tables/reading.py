@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cbwk_jax.data._lazy import pd
+from cbwk_jax.core.lazy import pd
 from cbwk_jax.data.tables import csv_files
 from cbwk_jax.data.tables.conversion import flattened
 from cbwk_jax.data.tables.headers import positions
