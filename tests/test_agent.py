@@ -18,8 +18,7 @@ import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
 from cbwk_jax.core.program_hashes import digest
 from cbwk_jax.migrations.agents import _former_parts, with_first_defaults
-from cbwk_jax.migrations.former_accounts import without_newer_parts as in_format_8
-from cbwk_jax.migrations.former_learners import without_newer_parts
+from cbwk_jax.migrations.former_states import as_format_7, as_format_8
 from cbwk_jax.oracles._root import Root
 from cbwk_jax.types import Decision, Policy, Scaling
 from tests.cases import PLAYERS
@@ -42,7 +41,7 @@ def agent_of(policy=AUPD, budgets=BUDGETS, **options):
 
 def layout(agent):
     """As in formats 1 to 4. `test_root.py` holds the blocks that format 5 cuts a root into."""
-    parts = _former_parts(without_newer_parts(in_format_8(agent._rounds.compiled.agent.state)))
+    parts = _former_parts(as_format_7(as_format_8(agent._rounds.compiled.agent.state)))
     return digest(repr([(x.whole() if isinstance(x, Root) else x).shape for x in parts]).encode())
 
 

@@ -21,7 +21,7 @@ from cbwk_jax.migrations.agents import (
     differences_by_class,
     with_first_defaults,
 )
-from cbwk_jax.migrations.former_learners import ranges_with_headroom
+from cbwk_jax.migrations.sweeps import ranges_with_headroom
 from tests.cases import NAMES, case, run
 
 FILES = Path(__file__).parent.glob("samples/release-*.json")

@@ -1,4 +1,4 @@
-"""The checked arguments that say which trials to play."""
+"""The arguments that say which trials to play, and their checks."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import n_bytes
+from cbwk_jax.core.component import parts_of
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import by_resource, is_labelled, resource_labels
 from cbwk_jax.core.periods import MOST_PERIODS
@@ -20,7 +21,9 @@ from cbwk_jax.core.protocols.constraints import checked_constraints
 from cbwk_jax.engine.delays import empty_buffer
 from cbwk_jax.engine.edits import has_users_code, notice_env_edits
 from cbwk_jax.engine.measuring import Amended, measured
-from cbwk_jax.types import Environment, Policy, Problem, Spec, component, static
+from cbwk_jax.types import Environment, Oracle, Policy, Problem, Spec, component, static
+
+_PROBES = 1024
 
 
 def as_given(env: Environment) -> Environment:
@@ -200,3 +203,35 @@ def _carried(env: Environment, policy: Policy, horizon: int) -> Any:
     state = policy.init(problem, draws)
     buffer = empty_buffer(policy, problem, state, draws)
     return policy.recorded(problem, state), env.instance(draws), state, buffer
+
+
+@partial(jax.jit, static_argnums=2)
+def _has_free_gain(env: Environment, is_empty: Array, horizon: int) -> Array:
+    """Whether, in a sample of rounds, some arm earns a reward and uses no empty resource."""
+
+    def in_trial(trial: Array) -> Array:
+        draws = Draws.for_trial(0, trial)
+        instance = env.instance(draws)
+        draws = draws.at(draws.integers("probe", horizon))
+        means = env.means(instance, env.context(instance, draws))
+        return ((means[0] > 0) & ((means[1:] <= 0) | ~is_empty[:, None]).all(axis=0)).any()
+
+    return lax.map(in_trial, np.arange(_PROBES, dtype=np.uint32)).any()
+
+
+def _learns_costs(policy: Policy) -> bool:
+    return not policy.sees_means and bool(parts_of(policy, Oracle))
+
+
+def check_empty_budgets(job: Job, policies: list[Policy], stop: str) -> None:
+    """Auctions are exempt since bids are known, and periods since each one resumes the run."""
+    is_final = stop in ("strict", "paper") and not job.periods and not job.env.spec.auction
+    if not is_final or not any(map(_learns_costs, policies)) or checks.traced(job.env, job.budgets):
+        return
+    for is_empty in np.unique(np.asarray(job.budgets) <= 0, axis=0):
+        with jax.ensure_compile_time_eval():
+            if is_empty.any() and _has_free_gain(job.env, is_empty, job.horizon):
+                raise ValueError(
+                    f'with a budget of 0, stop="{stop}" ends a run at the first arm that costs '
+                    'anything, so a policy that learns cannot find the free ones. Pass stop="skip"'
+                )

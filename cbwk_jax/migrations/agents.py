@@ -19,9 +19,8 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.description import LARGEST_SPELLED_OUT, Described, call_of, describe
 from cbwk_jax.core.labels import action_labels
 from cbwk_jax.core.program_hashes import as_numpy, digest
-from cbwk_jax.migrations import former_accounts
 from cbwk_jax.migrations.former_auto import former_state, upgraded_state
-from cbwk_jax.migrations.former_learners import with_newer_parts, without_newer_parts
+from cbwk_jax.migrations.former_states import as_format_7, as_format_8, from_format_7, from_format_8
 from cbwk_jax.oracles._least_squares import LeastSquares
 from cbwk_jax.oracles._root import Root
 from cbwk_jax.policies._auto.rule import Auto
@@ -112,6 +111,12 @@ def with_first_defaults(parts: Any) -> Any:
 # ---- Headers and arrays
 
 
+def with_todays_beta(stored: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """The `stored` description, with the old default `beta` of 0.3 as None where `now` has None."""
+    keys = (key for key in stored if key.endswith(".beta") and stored[key] == "0.3")
+    return {**stored, **{key: "None" for key in keys if now.get(key) == "None"}}
+
+
 def first_agent_policy(policy: Policy, stored: Mapping[str, str]) -> Policy:
     """The policy with the first defaults, under which `auto` could forget in its prices alone."""
     policy, memory = with_first_defaults(policy), stored.get("policy.memory", "None")
@@ -174,7 +179,7 @@ def _unlogged_choices(header: dict[str, Any], spec: Spec, now: float) -> Iterato
 def upgraded_agent(
     header: dict[str, Any], arrays: Arrays, hash: str
 ) -> tuple[dict[str, Any], Arrays]:
-    """Upgrade to format 4. Formats 1 and 2 also need `agent_arrays` and `agent_open_choices`."""
+    """Upgrade to format 4. Formats 1 and 2 also need `agent_open_choices`."""
     header, arrays = _as_format_3(header, arrays) if header["format"] < 3 else (header, arrays)
     config, spec, now = dict(header["config"]), _agent_spec(header, arrays), time.time()
     opening, encoder = header["accounts"]["opening"], config.pop("encoder")
@@ -228,7 +233,7 @@ def _former_parts(state: Any) -> list[Any]:
     return [part for each in own for part in each]
 
 
-def agent_roots(arrays: Arrays, state: Any) -> Arrays:
+def _with_split_roots(arrays: Arrays, state: Any) -> Arrays:
     """Upgrade to format 5, which splits each `Root` into blocks."""
     parts = _former_parts(state)
 
@@ -239,26 +244,28 @@ def agent_roots(arrays: Arrays, state: Any) -> Arrays:
     return _upgraded(arrays, [x.whole() if isinstance(x, Root) else x for x in parts], split)
 
 
-def agent_beliefs(arrays: Arrays, first: Any, spec: Spec) -> Arrays:
-    """Upgrade to format 6. Here and below, `first` is the state before round 0."""
-    return _upgraded(arrays, former_state(first), lambda old: upgraded_state(old, first, spec))
+def upgraded_arrays(arrays: Arrays, version: int, own: Arrays, first: Any, spec: Spec) -> Arrays:
+    """Upgrade a saved agent's arrays from an older format, one format at a time.
 
-
-def agent_learners(arrays: Arrays, first: Any) -> Arrays:
-    """Upgrade to format 8."""
-    return _upgraded(arrays, without_newer_parts(first), lambda old: with_newer_parts(old, first))
-
-
-def agent_grades(arrays: Arrays, own: Arrays, first: Any) -> Arrays:
-    """Upgrade to format 9. `own` has the arrays of the agent that is being loaded."""
+    `own` has the arrays of the agent that is being loaded, and `first` is its state before round 0.
+    """
+    in_8 = as_format_8(first)
+    in_7 = as_format_7(in_8)
+    if version < 3:
+        arrays = _numbered(arrays, own, in_7)
+    if version < 5:
+        arrays = _with_split_roots(arrays, in_7)
+    if version < 6:
+        arrays = _upgraded(arrays, former_state(in_7), lambda old: upgraded_state(old, in_7, spec))
+    if version < 8:
+        arrays = _upgraded(arrays, in_7, lambda old: from_format_7(old, in_8))
     arrays = arrays | {"greatest_cost.0": own["greatest_cost.0"]}
     if "moment.4" in arrays:
         arrays["moment.4"] = np.pad(arrays["moment.4"], (0, 1))
-    former = former_accounts.without_newer_parts(first)
-    return _upgraded(arrays, former, lambda old: former_accounts.with_newer_parts(old, first))
+    return _upgraded(arrays, in_8, lambda old: from_format_8(old, first))
 
 
-def agent_arrays(arrays: Arrays, own: Arrays, state: Any) -> Arrays:
+def _numbered(arrays: Arrays, own: Arrays, state: Any) -> Arrays:
     """Rename the arrays by number. `own` and `state` belong to the agent that is being loaded."""
     if len(_under("state", arrays)) > len(_former_parts(state)):  # `resolving` kept `remaining`
         stems = {name.partition(".rules")[0] for name in arrays if ".rules" in name}

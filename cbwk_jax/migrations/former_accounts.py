@@ -2,15 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
-
-import jax
-import numpy as np
-
-from cbwk_jax.oracles._kaplan_meier import PriceCounts
-from cbwk_jax.policies._auto.awaited import Awaited
-from cbwk_jax.policies._auto.rule import AutoState
 
 _UNITS = 2.0**150
 _ARM, _OPENING, _TIME, _REWARD = 1, 4, 7, 8  # places in a stored choice, which begins with its id
@@ -59,35 +51,3 @@ def write_off_what_was_stopped(rounds: Any) -> None:
         if is_stopped or config.is_unlimited(k, account.limit):
             account.write_off(rounds.clock.round)
             account.add(account.granted)
-
-
-def _has_changed(part: Any) -> bool:
-    return isinstance(part, PriceCounts | AutoState)
-
-
-def without_newer_parts(state: Any) -> Any:
-    """The state as format 8 had it."""
-
-    def former(part: Any) -> Any:
-        if isinstance(part, AutoState):
-            counts = np.zeros((1 + len(part.prices), len(part.plays)), part.plays.dtype)
-            awaited: Any = part.awaited and (counts, part.awaited.guesses, part.awaited.settled)
-            return replace(part, learned=without_newer_parts(part.learned), awaited=awaited)
-        return replace(part, won=None) if isinstance(part, PriceCounts) else part  # type: ignore[arg-type]
-
-    return jax.tree.map(former, state, is_leaf=_has_changed)
-
-
-def with_newer_parts(old: Any, first: Any) -> Any:
-    """Upgrade a state to format 9. Each reward that `auto` was not awaiting counts as received."""
-
-    def upgraded(new: Any, old: Any) -> Any:
-        if isinstance(old, AutoState):
-            awaited: Any = old.awaited
-            if awaited is not None:
-                (rewards, costs, *_), guesses, settled = awaited
-                awaited = Awaited(costs, guesses, settled, (old.plays - rewards).clip(0))
-            return replace(old, learned=with_newer_parts(old.learned, new.learned), awaited=awaited)
-        return replace(old, won=new.won) if isinstance(old, PriceCounts) else old
-
-    return jax.tree.map(upgraded, first, old, is_leaf=_has_changed)

@@ -11,12 +11,12 @@ import numpy as np
 from cbwk_jax.core.component import parts_of
 from cbwk_jax.core.labels import variant_name
 from cbwk_jax.engine.results import curve_rounds
-from cbwk_jax.migrations.agents import described_by_class
+from cbwk_jax.migrations.agents import described_by_class, with_todays_beta
 from cbwk_jax.oracles._bayes import Bayes
 from cbwk_jax.oracles._ridge import Ridge
 from cbwk_jax.policies._auto.rule import Auto
 from cbwk_jax.storage.identity import are_equal
-from cbwk_jax.types import Policy
+from cbwk_jax.types import Policy, Spec
 
 Manifest = dict[str, Any]
 Batch = dict[str, np.ndarray]
@@ -107,6 +107,33 @@ def known_faults(stored: Manifest, batches: list[Batch]) -> list[str]:
     if has_lagrange and _came_before(_LAGRANGE_STEP, batches):
         faults.append(f"{_LAGRANGE_STEP} was wrong if budgets are unequal shares of their ranges")
     return faults
+
+
+def _lacks_headroom(stored: str, now: str) -> bool:
+    if not (stored.startswith("[") and now.startswith("[")):  # many resources are kept as a hash
+        return stored.partition(" ")[0] == now.partition(" ")[0]
+    was, ranges = np.array(json.loads(stored)), np.array(json.loads(now))
+    outwards = np.array([[0, 1]] + [[-1, 0]] * (len(ranges) - 1))
+    return was.shape == ranges.shape and ((was == ranges) | (outwards * (ranges - was) > 0)).all()
+
+
+def ranges_with_headroom(
+    stored: Mapping[str, str], now: Mapping[str, str], spec: Spec
+) -> dict[str, str]:
+    """Today's entries for the `stored` ranges that differ only by their headroom."""
+    if np.array_equal(spec.ranges, spec.usual_ranges):
+        return {}
+    keys = (key for key in stored if key.endswith("spec.ranges") and key in now)
+    changed = (key for key in keys if not are_equal(stored[key], now[key]))
+    return {key: now[key] for key in changed if _lacks_headroom(stored[key], now[key])}
+
+
+def in_todays_terms(stored: Manifest, now: Mapping[str, str], spec: Spec) -> Mapping[str, str]:
+    """The stored settings. Before format 6, `beta` had a default of 0.3 and ranges no headroom."""
+    settings = stored["experiment"]
+    if stored["format"] >= 6:
+        return settings
+    return with_todays_beta(settings, now) | ranges_with_headroom(settings, now, spec)
 
 
 def may_play_otherwise(batches: list[Batch]) -> bool:

@@ -1,4 +1,4 @@
-"""What all estimators share: the question, the answer, and facts about the log's rewards."""
+"""What all estimators share: the question, the answer, a policy's chances and the log's rewards."""
 
 from __future__ import annotations
 
@@ -9,12 +9,49 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.core.arrays import take
+from cbwk_jax.core.program_hashes import digest
 from cbwk_jax.data.logs.log import Log
 from cbwk_jax.engine.steps import build_observation
 from cbwk_jax.types import Observation, Policy, Problem, Spec, component, span
 
 INVALID = "the policy met a NaN, or an arm that it cannot play"
 _ROUNDING = 3e-7  # a relative tolerance, so that in float32 ten times 0.1 fits a budget of 1
+
+
+class Chances(NamedTuple):
+    """Row i has the probabilities `table[places[i]]`, `[A + 1]` with the null arm last.
+
+    If they sum to less than 1, the rest is the probability that the request is refused.
+    """
+
+    table: np.ndarray
+    places: np.ndarray
+
+    @staticmethod
+    def each(table: np.ndarray) -> Chances:
+        return Chances(table, np.arange(len(table)))
+
+    @property
+    def hash(self) -> str:
+        return digest(self.table.tobytes() + self.places.tobytes())
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each action's mean probability."""
+        return np.bincount(self.places, minlength=len(self.table)) @ self.table / len(self.places)
+
+    @property
+    def arms(self) -> list[int]:
+        """The arms that have a positive probability in some row."""
+        return np.flatnonzero(self.shares[:-1]).tolist()
+
+    def of(self, actions: np.ndarray | int) -> np.ndarray:
+        """Each row's probability `[n]` of one action, or of that row's entry in `actions`."""
+        return self.table[self.places, actions]
+
+    def of_any(self, arms: np.ndarray) -> np.ndarray:
+        """Each row's total probability `[n]` of the arms in a boolean mask."""
+        return (self.table[:, :-1] @ arms)[self.places]
 
 
 class UnanswerableError(Exception):

@@ -25,8 +25,7 @@ from cbwk_jax.data.tables.long_and_wide import listed
 from cbwk_jax.engine.edits import notice_policy_edits
 from cbwk_jax.engine.job import check_policy, checked_problem, with_constraints
 from cbwk_jax.offline import given
-from cbwk_jax.offline.chances import Chances
-from cbwk_jax.offline.estimates import Answer, Question, possible_rewards
+from cbwk_jax.offline.estimates import Answer, Chances, Question, possible_rewards
 from cbwk_jax.offline.methods import METHODS, Candidate, Estimator
 from cbwk_jax.policies._fixed import Fixed
 from cbwk_jax.types import Constraint, Environment, Policy, Problem, Spec

@@ -17,7 +17,7 @@ from cbwk_jax.data.logs.log import Log
 from cbwk_jax.data.tables import conversion
 from cbwk_jax.data.tables.headers import key
 from cbwk_jax.data.tables.reading import read_columns
-from cbwk_jax.offline.chances import Chances
+from cbwk_jax.offline.estimates import Chances
 
 _ROUNDING = 0.025  # by which a row's probabilities may miss 1
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from cbwk_jax.data.logs.log import Log
 from cbwk_jax.offline import bootstrap, replay, rules, scores
-from cbwk_jax.offline.chances import Chances
 from cbwk_jax.offline.drawn_runs import Mask
 from cbwk_jax.offline.estimates import (
     Answer,
+    Chances,
     Contexts,
     Question,
     UnanswerableError,

@@ -15,8 +15,7 @@ from cbwk_jax.core.dependence import sources
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.data.logs.log import Log
 from cbwk_jax.engine.steps import decide
-from cbwk_jax.offline.chances import Chances
-from cbwk_jax.offline.estimates import INVALID, Contexts, UnanswerableError
+from cbwk_jax.offline.estimates import INVALID, Chances, Contexts, UnanswerableError
 from cbwk_jax.policies._fixed import Unchanging
 from cbwk_jax.policies._selection import sample
 from cbwk_jax.runners.cpu.in_place import bound, on_host

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbwk_jax.data.logs.log import Log
-from cbwk_jax.offline.chances import Chances
+from cbwk_jax.offline.estimates import Chances
 from cbwk_jax.offline.weights import Weights, effective_rows, typical
 
 _FOLDS, _PENALTY = 5, 10.0

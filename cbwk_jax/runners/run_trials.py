@@ -12,8 +12,14 @@ import numpy as np
 
 from cbwk_jax.core import checks
 from cbwk_jax.engine.derivatives import without_derivative
-from cbwk_jax.engine.empty_budgets import check_empty_budgets
-from cbwk_jax.engine.job import Job, Rules, check_policy, checked_job, recorded_size
+from cbwk_jax.engine.job import (
+    Job,
+    Rules,
+    check_empty_budgets,
+    check_policy,
+    checked_job,
+    recorded_size,
+)
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.engine.results import CURVE_POINTS, Curve, Trials, curve_rounds
 from cbwk_jax.runners.choice import choose_runner

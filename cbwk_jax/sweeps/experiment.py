@@ -19,7 +19,7 @@ from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
 from cbwk_jax.engine.job import Job, as_given
 from cbwk_jax.engine.round import TrialInputs, begin, play_round
 from cbwk_jax.engine.segments import between_rounds, schedule
-from cbwk_jax.migrations.former_learners import ranges_with_headroom, with_todays_beta
+from cbwk_jax.migrations.sweeps import in_todays_terms
 from cbwk_jax.storage import identity
 from cbwk_jax.sweeps.grids import Variant, candidates, stack_alike
 from cbwk_jax.sweeps.manifest import Manifest
@@ -89,11 +89,8 @@ class Experiment:
         return description(self._contents() | {"env.spec": spec})
 
     def other_settings(self, earlier: Manifest) -> list[str]:
-        stored, now = earlier["experiment"], self.described()
-        if earlier["format"] < 6:
-            widened = ranges_with_headroom(stored, now, self.job.env.spec)
-            stored = with_todays_beta(stored, now) | widened
-        return identity.differences(stored, now)
+        now = self.described()
+        return identity.differences(in_todays_terms(earlier, now, self.job.env.spec), now)
 
     def programs(self) -> dict[str, str]:
         """The hash of a round's trace for each kind of policy, and of the env's means."""

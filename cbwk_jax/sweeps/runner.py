@@ -16,8 +16,7 @@ from jax.experimental import multihost_utils
 
 from cbwk_jax.benchmarks.solving import check_benchmark
 from cbwk_jax.core import checks
-from cbwk_jax.engine.empty_budgets import check_empty_budgets
-from cbwk_jax.engine.job import Job, check_policy
+from cbwk_jax.engine.job import Job, check_empty_budgets, check_policy
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.migrations import sweeps as formats
 from cbwk_jax.runners import devices as placing

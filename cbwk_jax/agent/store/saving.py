@@ -33,7 +33,6 @@ from cbwk_jax.core.program_hashes import digest
 from cbwk_jax.data.tables.encoder import Encoder
 from cbwk_jax.engine.edits import has_users_code
 from cbwk_jax.migrations import agents, former_accounts
-from cbwk_jax.migrations.former_learners import with_todays_beta, without_newer_parts
 from cbwk_jax.runners.cpu.in_place import on_host
 from cbwk_jax.storage import identity
 from cbwk_jax.storage.database import is_store
@@ -173,17 +172,8 @@ class Stored:
 
     def _upgraded(self, compiled: CompiledPolicy, config: AgentConfig) -> dict[str, np.ndarray]:
         compiled.start(config.horizon, config.budgets)
-        in_format_8 = former_accounts.without_newer_parts(compiled.agent.state)
-        arrays, state = self._arrays, without_newer_parts(in_format_8)
-        if self._format < 3:
-            arrays = agents.agent_arrays(arrays, compiled.arrays(), state)
-        if self._format < 5:
-            arrays = agents.agent_roots(arrays, state)
-        if self._format < 6:
-            arrays = agents.agent_beliefs(arrays, state, config.spec)
-        if self._format < 8:
-            arrays = agents.agent_learners(arrays, in_format_8)
-        return agents.agent_grades(arrays, compiled.arrays(), compiled.agent.state)
+        own, first = compiled.arrays(), compiled.agent.state
+        return agents.upgraded_arrays(self._arrays, self._format, own, first, config.spec)
 
     def rounds(self, policy: Policy, explore: float | None = None) -> Rounds:
         """Restore the agent with the policy defaults that it had. Refuse any other policy."""
@@ -194,7 +184,7 @@ class Stored:
             self._refuse(agents.differences_by_class(header["policy"], {"policy": policy}))
         else:
             stored, now = header["policy"], description({"policy": policy})
-            stored = with_todays_beta(stored, now) if self._format < 8 else stored
+            stored = agents.with_todays_beta(stored, now) if self._format < 8 else stored
             self._refuse(identity.differences(stored, now))
         config = self._config(explore)
         compiled = compiled_for(policy, config, header["has_first_defaults"])
