@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cbwk_jax as cb
-from cbwk_jax.runners import compiler_options, devices
+from cbwk_jax.runners import devices
 from cbwk_jax.runners.host import in_threads
 from cbwk_jax.types import Decision, Estimate
 from tests.helpers import TEXTBOOK, linear_arrays, linear_table, one_context, one_run, ridge_bounds
@@ -130,14 +130,10 @@ def test_inside_a_users_jit_and_vmap(engine):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the options are for x86-64")
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
 def test_xla_knows_our_compiler_options_and_an_unknown_one_is_left_out(kind, monkeypatch):
-    ours = (
-        compiler_options._FOR_TINY_PRODUCTS
-        if kind == "cpu"
-        else compiler_options._FOR_THE_SAME_BITS
-    )
+    ours = devices._FOR_TINY_PRODUCTS if kind == "cpu" else devices._FOR_THE_SAME_BITS
     known = dict(ours)
     monkeypatch.setitem(ours, "xla_since_renamed", True)
-    assert compiler_options.compiler_options.__wrapped__(SimpleNamespace(platform=kind)) == known
+    assert devices.compiler_options.__wrapped__(SimpleNamespace(platform=kind)) == known
 
 
 @pytest.mark.usefixtures("on_cpu")

@@ -22,7 +22,7 @@ from cbwk_jax.kernel import GpuKernel, GpuProgram
 from cbwk_jax.kernel.gpu import launch, layouts
 from cbwk_jax.runners import choice, devices
 from cbwk_jax.runners.choice import choose_runner
-from cbwk_jax.runners.compiler_options import compiler_options
+from cbwk_jax.runners.devices import compiler_options
 from cbwk_jax.runners.gpu import card_check
 from cbwk_jax.runners.gpu.scan_blocks import refit_together, with_few_lengths
 from tests import gpu

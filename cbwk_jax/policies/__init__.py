@@ -1,4 +1,7 @@
-"""Policies. Most combine oracles, a pacing rule that sets prices, and a selection rule."""
+"""Policies. Most combine oracles, a pacing rule that sets prices, and a selection rule.
+
+`oracle`, `cost_oracle` and `units` mean the same in all published policies, as `aupd` describes.
+"""
 
 from cbwk_jax.policies._aupd import aupd
 from cbwk_jax.policies._auto.rule import auto

@@ -81,8 +81,6 @@ def lagrange_cbwlc(
             √(8 ln(K + 1)/T).
         as_published: Take the default γ from the paper's Theorem 14, for a linear model's error
             d ln T. It is in proportion to B/T.
-        cost_oracle: As in `aupd`.
-        units: As in `aupd`.
     """
     pacing = LagrangeHedge(checked_step(step), None, False, checks.is_scaled(units))
     greed = checks.optional_number("gamma", gamma, at_least=0)

@@ -113,12 +113,10 @@ def mirror_descent(
     Args:
         oracle: As in `aupd`. Its bounds go unused.
         step: By default 1/√T.
-        cost_oracle: As in `aupd`.
         as_published: Choose the best arm even if it is unaffordable, and move the prices by its
             cost. The null arm, if there is one, is then played in its place.
         start: The first prices: one number or one per resource; by default 0. If they are given,
             the policy keeps no queue, and reports its prices instead.
-        units: As in `aupd`.
     """
     is_scaled, size = checks.is_scaled(units), checked_step(step)
     pacing: Pacing = MirrorDescent(size, checked_margin(0), is_scaled)

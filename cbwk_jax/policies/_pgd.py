@@ -70,12 +70,9 @@ def pgd(
     Its queue is λ/step.
 
     Args:
-        oracle: As in `aupd`.
         step: By default 1/√T.
         margin: One number, or one per resource and then per constraint; by default 1/√T.
         warmup: Play this many rounds uniformly first, with λ frozen.
-        cost_oracle: As in `aupd`.
-        units: As in `aupd`.
     """
     pacing = ProjectedGradient(checked_step(step), checked_margin(margin), checks.is_scaled(units))
     return composed(oracle, pacing, cost_oracle=cost_oracle, units=units, warmup=warmup)
@@ -159,14 +156,11 @@ def pgd_adaptive(
     """`pgd` whose step doubles when ‖[Σ (observed cost − b + margin)]⁺‖ passes a threshold.
 
     Args:
-        oracle: As in `aupd`.
         step: The step of the first regime; by default 1/√T. Each doubling starts a new regime.
         margin: As in `pgd`.
         threshold: By default 4√T + 2√(T ln T), from the AUPD paper's Table 2.
         carry_prices: Keep λ from one regime to the next, instead of restarting it at 0.
         warmup: As in `pgd`.
-        cost_oracle: As in `aupd`.
-        units: As in `aupd`.
     """
     limit = checks.optional_number("threshold", threshold, above=0)
     is_scaled = checks.is_scaled(units)

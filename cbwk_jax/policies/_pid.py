@@ -67,11 +67,9 @@ def pid(
     e is what has been spent beyond the even pace. Rewards and costs are divided by their scales.
 
     Args:
-        oracle: As in `aupd`.
         kp: By default 1/√B.
         ki: By default kp² b/4: critical damping, if a unit of price cuts spending by b a round.
         kd: 0 makes it the usual PI controller.
-        cost_oracle: As in `aupd`.
     """
     pacing = Controller(
         checks.optional_number("kp", kp, at_least=0),

@@ -270,8 +270,6 @@ def square_cbwk(
         as_published: Take the default γ from the paper's Theorem 3.1 instead of its authors' code.
             With `two_stage`, take M and γ from its section 4, and pace on the least that the first
             stage can leave. The oracle's error is taken to be a linear model's, d ln T.
-        cost_oracle: As in `aupd`.
-        units: As in `aupd`.
     """
     pacing = checked_hedge(step, z, use_bounds=False, units=units)
     greed = checks.optional_number("gamma", gamma, at_least=0)

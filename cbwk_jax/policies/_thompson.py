@@ -28,8 +28,6 @@ def thompson(
         oracle: Preferably `oracles.bayes()`. Another's width is taken as one standard deviation.
         scale: Multiplies the standard deviation of the draws.
         step: By default 1/√T.
-        cost_oracle: As in `aupd`.
-        units: As in `aupd`.
     """
     checks.number("scale", scale, at_least=0)
     pacing = DualDescent(checked_step(step), None, True, checks.is_scaled(units))

@@ -28,7 +28,7 @@ from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.cli.doctor import probes
 from cbwk_jax.engine.job import Job, Rules, checked_job
 from cbwk_jax.runners.choice import choose_runner
-from cbwk_jax.runners.compiler_options import compiler_options
+from cbwk_jax.runners.devices import compiler_options
 from cbwk_jax.runners.scan import blocks
 from cbwk_jax.sweeps.reducing import on_one_device
 

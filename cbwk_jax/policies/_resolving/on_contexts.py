@@ -155,12 +155,10 @@ def resolving(
     each constraint by a small margin, and by how optimistic the estimates have been.
 
     Args:
-        oracle: As in `aupd`.
         every: Rounds between solves. By default, a quarter of those played or of those left,
             and with a forecast at most a fiftieth of the horizon. Each period also starts with one.
         window: How many recent contexts are taken as the distribution of contexts.
         bid_prices: Play the best arm at the program's duals instead. That cannot mix tied arms.
-        cost_oracle: As in `aupd`.
         forecast: An environment with the same rows as the run's, usually the same one. From round
             0, the program is then solved on its expected demand for the rest of the period, and the
             policy sees each context's row. Only `oracles.exact()` is shown the forecast's means.

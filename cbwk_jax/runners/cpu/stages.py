@@ -22,7 +22,7 @@ from cbwk_jax.core.keys import keys_as_words, words_as_keys
 from cbwk_jax.core.machine import free_memory, usable_cores
 from cbwk_jax.kernel import KernelCall, KernelFault, Program, Refused, Unsupported
 from cbwk_jax.kernel.cpu import native
-from cbwk_jax.runners.compiler_options import compiler_options
+from cbwk_jax.runners.devices import compiler_options
 
 FEW = 16  # runs that go to XLA in one call
 _T = TypeVar("_T")

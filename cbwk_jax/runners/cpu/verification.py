@@ -25,10 +25,10 @@ from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.round import TrialState
 from cbwk_jax.kernel import KernelFault
 from cbwk_jax.kernel.cache import cached
-from cbwk_jax.runners.compiler_options import quick_options
 from cbwk_jax.runners.cpu import chunks
 from cbwk_jax.runners.cpu.fused import Stages
 from cbwk_jax.runners.cpu.stages import Stage
+from cbwk_jax.runners.devices import quick_options
 from cbwk_jax.types import Policy
 
 RUNS, ROUNDS = 6, (0, 1, 2, 3, 5, 8, 13, 21, 34, 55)

@@ -20,9 +20,9 @@ from cbwk_jax.engine.round import TrialInputs
 from cbwk_jax.kernel import GpuKernel, KernelFault, Unsupported
 from cbwk_jax.kernel.cache import cached
 from cbwk_jax.kernel.gpu import launch
-from cbwk_jax.runners.compiler_options import compiler_options
 from cbwk_jax.runners.cpu.fused import Run, opening
 from cbwk_jax.runners.cpu.verification import ROUNDS, RUNS, Reference, as_fault, outside_any_trace
+from cbwk_jax.runners.devices import compiler_options
 from cbwk_jax.runners.gpu.kernel_blocks import Segment
 from cbwk_jax.types import Policy
 
