@@ -163,7 +163,7 @@ def test_no_compiler_sees_a_divisor_that_only_one_layout_knows():
 )
 @pytest.mark.thorough(name={"auto", "128 features"})
 def test_kernels_are_like_those_that_were_timed(name, group, kib, spilled, instructions, tmp_path):
-    """The figures are those of the kernels whose speed docs/gpu.md gives, from `ptxas` 13.0."""
+    """The figures are those of the kernels that were timed on an H100, from `ptxas` 13.0."""
     program = of_job(*JOBS[name].make())
     kernel = program.kernel(layouts.MANY_RUNS)
     assert (kernel.group, program.kernel(layouts.MANY_RUNS - 1).group) == (group, 32)

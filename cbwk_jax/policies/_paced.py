@@ -1,4 +1,4 @@
-"""`paced`, this project's own policy. docs/auto.md states its rule.
+"""`paced`, this project's own policy. docs/reference/paced.md states its rule.
 
 Rewards and costs are divided by their scales. R is the remaining budget, b is B/T, p is a price
 before `pressure`, and g is a round's cost less its target. `auto` shares some of these functions.

@@ -1,6 +1,6 @@
 """What an agent records. A store holds these events as rows, and a log file as lines of JSON.
 
-docs/ledger.md lists their kinds and fields.
+docs/reference/formats.md lists their kinds and fields.
 """
 
 from __future__ import annotations

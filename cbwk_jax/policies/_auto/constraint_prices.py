@@ -1,4 +1,4 @@
-"""How `auto` prices constraints. docs/constraints.md states the rule.
+"""How `auto` prices constraints. docs/reference/auto.md states the rule.
 
 A constraint is met if Σg ≤ 0, where g is divided by its scale. σ² is the running mean of g², n is
 the number of rounds left, and the slack is −Σg so far.

@@ -1,4 +1,4 @@
-"""`auto`, the recommended policy. docs/auto.md states its rule.
+"""`auto`, the recommended policy. docs/reference/auto.md states its rule.
 
 `decide` scores each arm by r̃ − λ·c̃, where r̃ and c̃ are optimistic estimates, and `advance` moves
 the prices λ. In this package, rewards and costs are divided by their scales. R is the remaining
