@@ -85,7 +85,7 @@ def test_a_killed_study_resumes_and_a_new_horizon_plays_only_itself(tmp_path, pl
     played.clear()
     assert study(tmp_path, horizons=[40, 8, 16]).horizon.values.tolist() == [8, 16, 40]
     assert {horizon for horizon, _ in played} == {8}
-    monkeypatch.setattr(tuning, "winners", None)  # the choices are stored
+    monkeypatch.setattr(tuning, "choices", None)  # the choices are stored
     xr.testing.assert_allclose(study(tmp_path, n_trials=9).reward[..., :6], whole.reward)
 
 
