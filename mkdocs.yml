@@ -60,6 +60,8 @@ validation:
   unrecognized_links: warn
   anchors: warn
 markdown_extensions:
+  - pymdownx.highlight:
+      use_pygments: false
   - pymdownx.superfences
   - pymdownx.snippets:
       base_path: !relative $config_dir/experiments/results
@@ -74,5 +76,6 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            filters: ["!^_"]
             separate_signature: true
             docstring_section_style: list
