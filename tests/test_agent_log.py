@@ -166,18 +166,17 @@ def test_an_older_save_is_refused_after_a_rotation(files, rotation):
         assert cb.Agent.load(older, BLIND["fixed"]).remaining == [10, 10]
 
 
-def test_a_log_without_a_marker_gains_one_or_warns(files, monkeypatch):
+def test_no_call_proceeds_while_the_marker_cannot_be_written(files):
     log, marker = files[1], files[1].with_name(".log.jsonl.used")
-    agent_of(log=log).act(FEATURES[0])
-    marker.unlink()  # as for a log from an earlier release
-
-    def denied(path):
-        raise PermissionError(errno.EACCES, "Permission denied")
-
-    with monkeypatch.context() as patch, pytest.warns(match="could not create .*fresh budget"):
-        patch.setattr(Path, "touch", denied)
-        assert agent_of(log=log).rounds == 1
-    assert agent_of(log=log).rounds == 1 and marker.exists()
+    marker.touch()  # as in a folder where the agent may not create files
+    agent = agent_of(log=log)
+    marker.unlink()
+    marker.mkdir()
+    for call in [lambda: agent.act(FEATURES[0])] * 2 + [lambda: agent_of(log=log)]:
+        with pytest.raises(OSError, match=r"could not write .*\.log\.jsonl\.used"):
+            call()
+    marker.rmdir()  # as for a log from an earlier release
+    assert agent_of(log=log).rounds == 1 and marker.read_text().endswith(" 2\n")
 
 
 def test_only_the_first_of_two_writers_goes_on(files):

@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import cbwk_jax as cb
-from cbwk_jax.migrations import sweeps as formats
+from cbwk_jax.migrations import sweeps as migrations
 from cbwk_jax.sweeps import manifest
 from tests.helpers import TEXTBOOK, arms, linear_arrays, linear_table, one_context
 from tests.test_engine import Faulty
@@ -251,7 +251,7 @@ def test_load_warns_of_skips_only_from_before_their_correction(tmp_path, monkeyp
     job = {"env": arms([0.9], [0.1], noise=0.1), "stop": "skip", "regret": False, "n_trials": 2}
     monkeypatch.setattr(manifest, "FORMAT", 4)
     sweep(tmp_path / "after", **job)
-    monkeypatch.setattr(formats, "CORRECTIONS", formats.CORRECTIONS[:1])
+    monkeypatch.setattr(migrations, "CORRECTIONS", migrations.CORRECTIONS[:1])
     sweep(tmp_path / "before", **job)
     with pytest.warns(UserWarning, match="cheap draws"):
         cb.load(tmp_path / "before")

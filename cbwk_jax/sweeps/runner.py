@@ -18,7 +18,7 @@ from cbwk_jax.benchmarks.solving import check_benchmark
 from cbwk_jax.core import checks
 from cbwk_jax.engine.job import Job, check_empty_budgets, check_policy
 from cbwk_jax.engine.ledger import STOPS
-from cbwk_jax.migrations import sweeps as formats
+from cbwk_jax.migrations import sweeps as migrations
 from cbwk_jax.runners import devices as placing
 from cbwk_jax.runners.choice import ENGINES
 from cbwk_jax.storage import identity
@@ -71,7 +71,7 @@ class SweepRunner:
         self.devices = placing.choose_devices(options.devices, job.n_trials)
         experiment = Experiment(job, variants, options.stop, options.benchmark)
         self.earlier = manifest.earlier(folder) if folder else {}
-        if self.earlier and (version := self.earlier["format"]) < formats.OLDEST_RESUMABLE:
+        if self.earlier and (version := self.earlier["format"]) < migrations.OLDEST_RESUMABLE:
             raise ValueError(
                 f"{folder} has storage format {version}, which is too old to resume. {_ADVICE}"
             )
@@ -159,7 +159,7 @@ class SweepRunner:
         if not self.stored or (is_same and not has_users_code):
             return ""
         padded, labels = replace(self.job, n_trials=self._plan[1]), self.wanted["labels"]
-        is_suspect = (has_users_code or formats.may_play_otherwise(self.stored)) and not is_same
+        is_suspect = (has_users_code or migrations.may_play_otherwise(self.stored)) and not is_same
         found = spot_check.difference(self.stored, self._play, padded, labels, is_suspect)
         return found and another_experiment([found])
 
@@ -173,7 +173,7 @@ class SweepRunner:
                     "another folder"
                 )
         named = {variant.name: variant.policy for variant in self.variants}
-        fault = formats.changed_learner(self.stored, named)
+        fault = migrations.changed_learner(self.stored, named)
         fault = fault or self._replayed_difference(has_users_code)
         # If all parts are built in, a release made the change, and a finished sweep is returned.
         if fault and (self._missing or has_users_code):
@@ -184,7 +184,7 @@ class SweepRunner:
     def run(self, bar: Any) -> tuple[Manifest, list[Batch]]:
         """Play and store what is missing. Each new trial advances the `bar`."""
         padded, wanted, done = replace(self.job, n_trials=self._plan[1]), self.wanted, self.done
-        made_by = batches.made_by(self.devices, formats.CORRECTIONS)
+        made_by = batches.made_by(self.devices, migrations.CORRECTIONS)
         stamp = {"made_by": made_by, "experiment": wanted["id"]}
         kept_from, adds = self._kept_from, self.adds
         with contextlib.ExitStack() as stack:

@@ -6,7 +6,6 @@ import contextlib
 import json
 import mmap
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,16 +39,8 @@ def _marker(log: Path) -> Path:
     return log.with_name(f".{log.name}.used")
 
 
-def _mark_as_used(log: Path) -> None:
-    try:
-        _marker(log).touch()
-    except OSError as error:  # a log may be writable in a folder that is not
-        warnings.warn(
-            f"could not create {_marker(log)}: {error.strerror}. After the log is rotated, "
-            "Agent(...) would start with a fresh budget, so restart with Agent.load",
-            stacklevel=5,
-        )
-    sync_folder(log.parent)
+def _is_marked(log: Path) -> bool:
+    return _marker(log).is_file() and _marker(log).stat().st_size > 0
 
 
 def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]]:
@@ -71,7 +62,7 @@ def _later_lines(path: Path, agent: str, number: int) -> Iterator[dict[str, Any]
 def latest_start(path: Path) -> dict[str, Any] | None:
     """The first line of the agent that wrote the last whole line, or None if the log is unused."""
     if not path.stat().st_size:
-        if _marker(path).exists():
+        if _is_marked(path):
             raise ValueError(
                 f"{path} is empty, but an agent has written to it, and a new one would spend the "
                 "budget again. Carry on with Agent.load(saved, policy, log=...), or for a new "
@@ -153,7 +144,7 @@ class LogFile(Journal):
         super().__init__(now, rounds)
         self._path, self._size, self._full_sync = path, size, full_sync
         self._agent, self._number = position["agent"], position["number"]
-        self._marker = _marker(path)
+        self._marked = self._number if _is_marked(path) else 0
         self.events, self._unwritten, self._separator = [], b"", b""
         with path.open("rb") as file:
             file.seek(max(size - 1, 0))
@@ -164,8 +155,8 @@ class LogFile(Journal):
         if not (self._number and size):
             with self:
                 self.events, self._first = self._first, []
-        if not self._marker.exists():
-            _mark_as_used(path)
+        self._mark()
+        sync_folder(path.parent)
 
     def _check_alone(self) -> None:
         try:
@@ -191,8 +182,11 @@ class LogFile(Journal):
             )
             self._unwritten += line.encode() + b"\n"
         self.events.clear()
-        if not self._unwritten:
-            return
+        if self._unwritten:
+            self._append()
+        self._mark()
+
+    def _append(self) -> None:
         try:
             with self._path.open("ab", buffering=0) as file:
                 if self._full_sync and not self._size:
@@ -204,8 +198,18 @@ class LogFile(Journal):
                     os.fsync(file.fileno())
         except OSError as error:
             raise OSError(error.errno, f"could not write {self._path}: {error.strerror}") from None
-        with contextlib.suppress(OSError), open(self._marker, "r+b", buffering=0) as marker:
-            marker.write(f"{self._agent} {self._number}\n".encode())  # in place, so never empty
+
+    def _mark(self) -> None:
+        """Overwrite the marker in place, so that it is never empty."""
+        if self._marked == self._number:
+            return
+        marker = _marker(self._path)
+        try:
+            with open(os.open(marker, os.O_WRONLY | os.O_CREAT, 0o666), "wb", 0) as file:
+                file.write(f"{self._agent} {self._number}\n".encode())
+        except OSError as error:
+            raise OSError(error.errno, f"could not write {marker}: {error.strerror}") from None
+        self._marked = self._number
 
     def __enter__(self) -> Rounds:
         rounds = super().__enter__()
