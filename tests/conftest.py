@@ -92,7 +92,7 @@ def _only_if_short(runner, segment, engine, job, runs_at_once, own=choice._on_gp
 @pytest.fixture(autouse=True)
 def _everything_as_gpu(request, monkeypatch):
     """Emulating every run in a warp would take hours, so only the GPU's own tests do."""
-    is_own = {"on_cpu", "as_gpu"} & {*request.fixturenames}
+    is_own = {"on_cpu", "reference_on_cpu", "as_gpu"} & {*request.fixturenames}
     if request.config.getoption("--as-gpu") and not is_own:
         request.getfixturevalue("as_gpu")
         monkeypatch.setattr(layouts, "MANY_RUNS", 0)
@@ -126,6 +126,13 @@ def on_cpu():
     """For tests of the CPU's own kernel."""
     if jax.default_backend() != "cpu":
         pytest.skip("this needs JAX_PLATFORMS=cpu")
+
+
+@pytest.fixture
+def reference_on_cpu():
+    """For tests of the compiler, which follows the CPU's XLA where a card's differs."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture(params=["kernel", "scan"])

@@ -1,11 +1,12 @@
 """Running any JAX function through the kernel, beside `jax.vmap` of the same."""
 
+import contextlib
 import functools
 
 import jax
 import numpy as np
 
-from cbwk_jax.kernel import GpuKernel, KernelCall, Program
+from cbwk_jax.kernel import GpuKernel, KernelCall, Program, Refused
 from cbwk_jax.kernel.cpu import native
 from tests import gpu
 
@@ -49,7 +50,11 @@ def program_of(function, args):
 
 
 def in_warps(program, shared, arrays, group):
-    kernel = GpuKernel(program, shared, group)
+    """On a card if there is one, and if the program calls nothing in the C library."""
+    kernel, card = GpuKernel(program, shared, group), jax.devices()[0]
+    with contextlib.suppress(Refused):
+        kernel.check(card)
+        return jax.device_get(jax.jit(kernel)(jax.device_put(arrays, card)))
     kernel.launch = functools.partial(gpu.launch, kernel)
     return kernel(arrays)
 

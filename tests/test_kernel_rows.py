@@ -8,7 +8,7 @@ from cbwk_jax.kernel.cpu import native
 from cbwk_jax.kernel.planning.plan import Plan
 from tests.lanes import ALONE, IN_GROUPS, LANES, THREADS, assert_like_jax, in_lanes, program_of
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = pytest.mark.usefixtures("reference_on_cpu")
 N, D = 23, 28  # neither is a whole number of vectors, or of a fused loop's passes
 
 

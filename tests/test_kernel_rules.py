@@ -28,7 +28,7 @@ from tests.lanes import (
     program_of,
 )
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = pytest.mark.usefixtures("reference_on_cpu")
 COMPARE = "eq ne lt le gt ge max min"
 NUMBERS = "add sub mul div rem"
 BITS = "bitwise_and bitwise_or bitwise_xor"
