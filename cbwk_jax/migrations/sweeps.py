@@ -83,7 +83,9 @@ _LAGRANGE_STEP = "lagrange_cbwlc's step"
 _DEFAULTS = "scales, skips and the benchmark's path"
 _NEW_RULES = "the rules of auto, bayes and best_mix"
 _LEARNERS = "what the learners see and learn"
-CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS, _NEW_RULES, _LEARNERS]  # every new batch records these
+_BIDDING = "auto's pacing in auctions"
+# Every new batch records these.
+CORRECTIONS = [_LAGRANGE_STEP, _DEFAULTS, _NEW_RULES, _LEARNERS, _BIDDING]
 
 
 def _came_before(correction: str, batches: list[Batch]) -> bool:
@@ -137,11 +139,11 @@ def in_todays_terms(stored: Manifest, now: Mapping[str, str], spec: Spec) -> Map
 
 
 def may_play_otherwise(batches: list[Batch]) -> bool:
-    """Whether any batch is older than format 6, which changed ranges, ties and refused rounds.
+    """Whether any batch is older than the last change to ranges, ties, refused rounds or bidding.
 
-    It also changed `best_mix`. Only some runs are affected, so a replay must decide.
+    Only some runs are affected, so a replay must decide.
     """
-    return _came_before(_LEARNERS, batches)
+    return _came_before(_BIDDING, batches)
 
 
 def changed_learner(batches: list[Batch], named: Mapping[str, Policy]) -> str:

@@ -303,7 +303,9 @@ class Auto(Learning):
             moved["constraints"] = state.constraints.moved(
                 problem, *round, t, is_guess, means, lasting
             )
-        excess = decision.cost_estimate / unit[1:] - target
+        # A model of the market lags behind rivals that learn, so a bidder paces what it paid.
+        cost = feedback.cost if self.learner.knows_all_bids(problem) else decision.cost_estimate
+        excess = cost / unit[1:] - target
         squares = recent_squares(state.squares, excess, t)
         step = price_step(state.prices, rate, are_joint(problem))
         prices = adagrad_step(state.prices, step, excess, squares)
