@@ -11,8 +11,9 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.protocols.constraints import at_least, at_most
 from cbwk_jax.core.version import VERSION as __version__
 from cbwk_jax.data.logs.log import Log, read_log
-from cbwk_jax.engine.results import Curve, Trace, Trials
+from cbwk_jax.engine.results import Curve, Rivals, Trace, Trials
 from cbwk_jax.engine.stepping import Simulator, SimulatorState, simulator
+from cbwk_jax.envs._rivals import Bidder
 from cbwk_jax.offline.evaluation import evaluate
 from cbwk_jax.runners.devices import use_all_cores
 from cbwk_jax.runners.run_trials import run_trials
@@ -24,10 +25,12 @@ from cbwk_jax.types import component, static
 
 __all__ = [
     "Agent",
+    "Bidder",
     "Choice",
     "Curve",
     "Draws",
     "Log",
+    "Rivals",
     "Simulator",
     "SimulatorState",
     "Trace",

@@ -22,6 +22,7 @@ from cbwk_jax.cli import parser
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "experiments" / "results"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 EXAMPLE = re.compile(r"^(```python\n(.*?)^```\n)(?:\n```text\n(.*?)^```\n)?", re.S | re.M)
 WITH_EXAMPLES = [page for page in PAGES if EXAMPLE.search(page.read_text())]
 NUMBER = r"-?\d+(?:[.,]\d*)*(?:e[-+]?\d+)?"
@@ -86,8 +87,8 @@ def test_the_readmes_links_lead_to_files():
 
 
 @pytest.mark.filterwarnings("ignore:tune chose the edge")
-@pytest.mark.thorough(path=sorted(ROOT.glob("notebooks/[2-9]_*.ipynb")))  # like the manual's
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.thorough(path=[x for x in NOTEBOOKS if x.stem != "1_quick_start"])  # like the manual's
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
 def test_notebooks_run_without_real_data(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CBWK_QUICK", "1")

@@ -123,7 +123,7 @@ def opaque_class(protocol):
             return lambda self, *args: getattr(self.part, name)(*args)
         return property(lambda self: getattr(self.part, name))
 
-    members = {name: passing_on(name) for name in hooks(protocol) - {"forget"}}
+    members = {name: passing_on(name) for name in hooks(protocol) - {"forget", "react"}}
     return cb.component(
         type("Opaque", (protocol,), members | {"__annotations__": {"part": object}})
     )

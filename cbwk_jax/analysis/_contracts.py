@@ -145,7 +145,8 @@ def contracts(spec: Spec) -> dict[type, dict[str, Contract]]:
         Environment: dict.fromkeys(["instance", "context", "noise"], _anything)
         | {"features": array(arms | {"features": spec.n_features}), "support": support}
         | {"mean": array(targets), "observe": array(targets), "available_arms": array(arms)}
-        | {"reveal": array({"n_revealed": spec.n_revealed})},
+        | {"reveal": array({"n_revealed": spec.n_revealed}), "react": _like_state(0)}
+        | {"recorded": priced["recorded"]},
     }
 
 

@@ -17,9 +17,10 @@ from cbwk_jax.analysis._contracts import ContractError, contracts, watched
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import resource_labels
-from cbwk_jax.core.protocols.environment import is_steady
+from cbwk_jax.core.protocols.environment import is_steady, reacts
 from cbwk_jax.engine.job import Rules, checked_job
-from cbwk_jax.engine.round import TrialInputs, begin, play_round, promised_law
+from cbwk_jax.engine.reacting import fixed_instance
+from cbwk_jax.engine.round import TrialInputs, begin_in, play_round, promised_law
 from cbwk_jax.policies._greedy import Unpaced
 from cbwk_jax.runners.choice import choose_runner
 from cbwk_jax.runners.devices import choose_devices
@@ -61,8 +62,8 @@ def _play(env: Environment, policy: Policy, budgets: Any, n_rounds: int) -> None
     problem, draws = _RULES.problem(env, budgets), Draws.for_trial(0, 0)
     is_traced = checks.traced(budgets)
     with _during("At the start", is_traced):
-        inputs = TrialInputs(budgets, draws, env.instance(draws))
-        trial = begin(policy, problem, draws, _RULES.stop, jnp.bool_(True))
+        inputs = TrialInputs(budgets, draws, fixed_instance(env, draws))
+        trial = begin_in(env, policy, problem, draws, jnp.bool_(True))
         promised_law(policy, problem)
         if _has_support(env):
             env.support(inputs.instance)
@@ -144,6 +145,8 @@ def check_component(
 
 
 def _has_support(env: Environment) -> bool:
+    if reacts(env):  # no benchmark reads it
+        return False
     if isinstance(env, EnvironmentWrapper) and type(env).support is EnvironmentWrapper.support:
         return type(env).context is EnvironmentWrapper.context and _has_support(env.env)
     return type(env).support is not Environment.support

@@ -13,7 +13,7 @@ from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.core import checks
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import period_starts, released
-from cbwk_jax.core.protocols.environment import as_drawn, is_steady
+from cbwk_jax.core.protocols.environment import as_drawn, is_steady, refuse_reacting
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.lp import solver
@@ -71,6 +71,7 @@ class BenchmarkSpec:
         return env.spec.null_arm or self.stop == "skip"
 
     def demand(self, env: Environment, draws: Draws) -> list[Demand]:
+        refuse_reacting(env)
         instance = env.instance(draws)
         if self.kind == "hindsight":
             pieces = [as_drawn(env, instance, draws, 0, self.horizon)]

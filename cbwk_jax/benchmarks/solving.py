@@ -78,7 +78,7 @@ def mean_outcomes(env: Environment, horizon: int) -> np.ndarray | None:
     return np.einsum("amx,x->am", means, weights, dtype=float)
 
 
-def _check_solvable(job: Job, benchmark: BenchmarkSpec) -> None:
+def check_size(job: Job, benchmark: BenchmarkSpec) -> None:
     """Raise ValueError where the program cannot be stated, or is too large."""
     size = _table_size(abstract(job.env), benchmark)[0]
     checks.fits_in_memory("the benchmark", "shorten the horizon", on_host=4 * size)
@@ -105,7 +105,7 @@ def solve(
 def _solutions(
     job: Job, benchmark: BenchmarkSpec, devices: Sequence[Any] | None, engine: str
 ) -> Solution:
-    _check_solvable(job, benchmark)
+    check_size(job, benchmark)
     where = choose_devices(devices, job.n_trials, job)
     env, budgets, word = abstract(job.env), abstract(job.budgets, 1), abstract(job.seed)
     size, is_shared, has_path = _table_size(env, benchmark)
@@ -203,7 +203,7 @@ def _infeasible(job: Job, values: Any, solve: Callable[[Job], Solution]) -> Valu
 
 def check_benchmark(job: Job, stop: str, kind: str) -> None:
     """Raise before a sweep plays. Solving can fail only with constraints or negative costs."""
-    _check_solvable(job, benchmark := BenchmarkSpec.of(kind, job, stop))
+    check_size(job, benchmark := BenchmarkSpec.of(kind, job, stop))
     if job.env.spec.constraints:
         solve(replace(job, n_trials=min(job.n_trials, _CHECKED_TRIALS)), benchmark, None, "auto")
     elif (job.env.spec.ranges[1:] < 0).any() and _table_size(abstract(job.env), benchmark)[2]:

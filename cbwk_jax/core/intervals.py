@@ -9,6 +9,8 @@ import numpy as np
 from cbwk_jax.core.checks import choice
 from cbwk_jax.core.lazy import pd, xr
 
+OF_MARKETS = "revenue", "liquid_welfare"
+
 
 def budget_labels(amounts: np.ndarray) -> Any:
     """One number for each budget if all resources have the same, and else text like '100/250'."""
@@ -123,6 +125,8 @@ def totals_table(data: xr.Dataset, more: dict[str, xr.DataArray] | None = None) 
         for name in () if "violation" in columns else data.constraint.values:
             columns[f"violation of {name}"] = violation.sel(constraint=name, drop=True)
             columns[f"met {name}"] = data.met.sel(constraint=name, drop=True)
+    for name in OF_MARKETS if {*OF_MARKETS} <= {*data} else ():
+        columns[name] = data[name].astype(float).mean("trial")
     columns |= more or {}
     counts = {"trials": data.finite.sum("trial"), "flagged": flagged(data).sum("trial")}
     return as_frame(columns | counts)

@@ -22,6 +22,7 @@ from cbwk_jax.core.arrays import abstract
 from cbwk_jax.core.checks import traced
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.program_hashes import program_hash
+from cbwk_jax.core.protocols.environment import reacts
 from cbwk_jax.engine.derivatives import without_derivative
 from cbwk_jax.engine.steps import blank_round
 from cbwk_jax.types import Budget, Environment, Policy, Problem
@@ -93,7 +94,10 @@ def _env_calls(env: Environment, draws: Draws) -> Any:
             pieces = env.demand_by_round(instance, draws, 0, 2)
             support = support, [(piece.contexts, piece.weights) for piece in pieces]
     revealed = env.reveal(instance, context, arm, env.noise(draws)) if env.spec.n_revealed else None
-    return env.spec, seen, support, shown, available, revealed
+    later = (
+        (env.react(instance, context, arm, draws), env.recorded(instance)) if reacts(env) else None
+    )
+    return env.spec, seen, support, shown, available, revealed, later
 
 
 def _policy_calls(policy: Policy, problem: Problem, draws: Draws) -> Any:

@@ -18,9 +18,11 @@ from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.labels import by_resource, is_labelled, resource_labels
 from cbwk_jax.core.periods import MOST_PERIODS
 from cbwk_jax.core.protocols.constraints import checked_constraints
+from cbwk_jax.core.protocols.environment import reacts
 from cbwk_jax.engine.delays import empty_buffer
 from cbwk_jax.engine.edits import has_users_code, notice_env_edits
 from cbwk_jax.engine.measuring import Amended, measured
+from cbwk_jax.engine.reacting import check_nothing_is_frozen, checked_records, in_its_run
 from cbwk_jax.types import Environment, Oracle, Policy, Problem, Spec, component, static
 
 _PROBES = 1024
@@ -49,7 +51,7 @@ class Job:
     periods: int | None = static(default=None)
     carry_over: bool = static(default=False)
 
-    def rules(self, stop: str, trace: bool = False, stacked: bool = False) -> Rules:
+    def rules(self, stop: str, trace: bool | str = False, stacked: bool = False) -> Rules:
         return Rules(self.horizon, stop, trace, stacked, self.periods, self.carry_over)
 
     @property
@@ -61,11 +63,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Rules:
-    """A run's static settings. With `stacked`, each policy leaf has a leading axis of variants."""
+    """A run's static settings.
+
+    With `stacked`, each policy leaf has a leading axis of variants. A `trace` of `"means"` holds a
+    `MetRound` for each round, in place of a `Trace`.
+    """
 
     horizon: int
     stop: str
-    trace: bool = False
+    trace: bool | str = False
     stacked: bool = False
     periods: int | None = None
     carry_over: bool = False
@@ -76,8 +82,8 @@ class Rules:
         return Problem(spec, budgets, self.horizon, **rules).given(budgets)
 
     def outlasts_stop(self, env: Environment) -> bool:
-        """Whether rounds after the stop must be played: traces and constraints cover them too."""
-        return self.trace or env.spec.constraints is not None
+        """Whether rounds after the stop are played: for a trace, constraints or the env's state."""
+        return bool(self.trace) or env.spec.constraints is not None or reacts(env)
 
 
 def _is_list_of_budgets(series: Any, spec: Spec) -> bool:
@@ -153,6 +159,7 @@ def checked_job(
     minimize: Any = None,
 ) -> Job:
     checks.kind("env", env, Environment, "envs.linear()")
+    check_nothing_is_frozen(env)
     notice_env_edits(env)
     problem = checked_problem(env.spec, horizon, budgets, periods, carry_over)
     n_trials = checks.count("n_trials", n_trials)
@@ -189,11 +196,20 @@ def bytes_per_trial(job: Job, policy: Policy) -> int:
 
 
 def recorded_size(job: Job, policy: Policy) -> int:
-    """How many numbers the policy's `recorded` returns. Built-in policies return none."""
-    if not has_users_code(policy):
-        return 0
-    recorded = _carried.eval_shape(job.env, policy, job.horizon)[0]
-    return sum(x.size for x in jax.tree.leaves(recorded))
+    """How many numbers the env and the policy record. Built-in policies record none."""
+    own = _carried.eval_shape(job.env, policy, job.horizon)[0] if has_users_code(policy) else None
+    return sum(x.size for x in jax.tree.leaves((own, env_records(job))))
+
+
+def env_records(job: Job) -> dict[str, Any]:
+    """The shapes of what a world that reacts records."""
+    return _env_records.eval_shape(job.env, job.problem) if reacts(job.env) else {}
+
+
+@jax.jit  # for its cache of shapes; it is never run
+def _env_records(env: Environment, problem: Problem) -> dict[str, Array]:
+    env = in_its_run(env, problem)
+    return checked_records(env.recorded(env.instance(Draws.for_trial(0, 0))))
 
 
 @partial(jax.jit, static_argnums=2)  # for its cache of shapes; it is never run
@@ -202,7 +218,7 @@ def _carried(env: Environment, policy: Policy, horizon: int) -> Any:
     problem = Problem(env.spec, jnp.ones(env.spec.n_resources), horizon)
     state = policy.init(problem, draws)
     buffer = empty_buffer(policy, problem, state, draws)
-    return policy.recorded(problem, state), env.instance(draws), state, buffer
+    return policy.recorded(problem, state), in_its_run(env, problem).instance(draws), state, buffer
 
 
 @partial(jax.jit, static_argnums=2)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import field
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from cbwk_jax.core.checks import traced
-from cbwk_jax.core.intervals import budget_labels, totals_table, with_violations
+from cbwk_jax.core.intervals import OF_MARKETS, budget_labels, totals_table, with_violations
 from cbwk_jax.core.lazy import xr
 from cbwk_jax.types import Constraints, QueueLaw, component, static
 
@@ -29,8 +30,8 @@ class Curve:
         reward: `[budget, trial, point]`.
         spent: `[budget, trial, point, K]`, like `prices` and `queue`. With C constraints, those two
             have K + C entries.
-        recorded: The values that the policy's `recorded` names, each `[budget, trial, point, ...]`;
-            None if it names none.
+        recorded: The values that the policy's and the env's `recorded` name, each
+            `[budget, trial, point, ...]`; None if they name none. The env's go on after a stop.
         violation: `[budget, trial, point, C]`, as if the run ended there; None without constraints.
             It keeps changing after a stop, since rounds that are not played count too.
     """
@@ -59,7 +60,7 @@ class Trace:
         queue: `[..., K]`, or with constraints `[..., K + C]`, after the round.
         probability: The probability with which the policy chose the action.
         available: `[..., arm]` booleans, or None if all arms are always available.
-        recorded: The values that the policy's `recorded` names, after the round; or None.
+        recorded: As in `Curve`, after the round.
     """
 
     context: Array
@@ -116,6 +117,20 @@ class Outcome:
         return None if self.curve.violation is None else self.curve.violation[..., -1, :]
 
 
+class Rivals(NamedTuple):
+    """The totals of the other bidders in a market.
+
+    Attributes:
+        reward: `[budget, trial, rival]`, the value that each has won, like `spent`.
+        violation: `[budget, trial, rival, C]`, or None if no rival has constraints. A rival with
+            fewer than C has 0 for the others.
+    """
+
+    reward: Array
+    spent: Array
+    violation: Array | None
+
+
 @component
 class Trials:
     """The outcome of every trial at every budget.
@@ -168,6 +183,26 @@ class Trials:
             return None
         return (self.violation == 0).sum(axis=-2) / self.finite.sum(axis=-1, keepdims=True)
 
+    def _last(self, name: str) -> Any:
+        values = (self.curve.recorded or {}).get(name)
+        return None if values is None else values.take(-1, axis=self.reward.ndim)
+
+    @property
+    def rivals(self) -> Rivals | None:
+        """In a market, the other bidders' totals; and else None, like the next two."""
+        found = Rivals(*(self._last(f"rival_{name}") for name in Rivals._fields))
+        return None if found.reward is None else found
+
+    @property
+    def revenue(self) -> Array | None:
+        """`[budget, trial]`, what all the bidders paid."""
+        return self._last("revenue")
+
+    @property
+    def liquid_welfare(self) -> Array | None:
+        """`[budget, trial]`, the sum of the values that the bidders won, each up to its budget."""
+        return self._last("liquid_welfare")
+
     def __post_init__(self) -> None:
         """Correct `engine`, since only running a jitted function shows if the scan stood in."""
         flag = self._scan_stood_in if self.engine == "kernel" else None
@@ -186,9 +221,8 @@ class Trials:
 def labelled(trials: Trials) -> xr.Dataset:
     """The trials' totals as a dataset, with the names that a sweep uses."""
     runs = ("budget", "trial")
-    data = {
-        name: (runs, np.asarray(getattr(trials, name))) for name in ("reward", "rounds", "finite")
-    }
+    kept = "reward", "rounds", "finite", *(OF_MARKETS if trials.rivals else ())
+    data = {name: (runs, np.asarray(getattr(trials, name))) for name in kept}
     spent = np.asarray(trials.spent)
     names = list(trials._resources or (f"resource {k}" for k in range(spent.shape[2])))
     coords = {

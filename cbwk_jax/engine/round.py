@@ -19,6 +19,8 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import Sum, any_of, counted, if_played, select, take
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import period_of
+from cbwk_jax.core.protocols.environment import reacts
+from cbwk_jax.engine import reacting
 from cbwk_jax.engine.delays import DelayBuffer, LateRound, empty_buffer
 from cbwk_jax.engine.job import Rules
 from cbwk_jax.engine.ledger import (
@@ -67,6 +69,7 @@ class TrialState:
         period: With periods, the current period's ledger, to which the stopping rule applies.
         delayed: Feedback that has yet to arrive. `pending_costs` is the spending known so far.
         tally: The running totals of the constraints, if there are any.
+        instance: The instance of a world that reacts. `TrialInputs` holds that of any other.
     """
 
     state: State
@@ -79,16 +82,14 @@ class TrialState:
     pending_costs: PendingCosts | None = None
     delayed: DelayBuffer | None = None
     tally: Tally | None = None
+    instance: State = None
 
 
 def _reports(policy: Policy, problem: Problem, state: State) -> tuple[Array, Array, Any]:
     """The policy's queue, its prices, and its `recorded` values."""
     queue, prices = policy.queue(problem, state), policy.prices(problem, state)
     checks.shapes("prices", prices, (problem.spec.n_prices,))
-    named = policy.recorded(problem, state)
-    if not isinstance(named, dict) or not all(str(name).isidentifier() for name in named):
-        raise TypeError("recorded() must return a dict whose keys are names, like {'step': step}")
-    recorded = {name: jnp.asarray(value, float) for name, value in named.items()}
+    recorded = reacting.checked_records(policy.recorded(problem, state))
     return jnp.asarray(queue, float), jnp.asarray(prices, float), recorded or None
 
 
@@ -116,6 +117,25 @@ def begin(policy: Policy, problem: Problem, draws: Draws, stop: str, live: Array
         empty_buffer(policy, problem, state, draws),
         Tally.open(spec.constraints.count) if spec.constraints else None,
     )
+
+
+def begin_in(
+    env: Environment, policy: Policy, problem: Problem, draws: Draws, live: Array
+) -> TrialState:
+    """`begin`, with the first instance of a world that reacts."""
+    trial = begin(policy, problem, draws, problem.stop, live)
+    if not reacts(env):
+        return trial
+    return replace(trial, instance=reacting.in_its_run(env, problem).instance(draws))
+
+
+def world_of(
+    env: Environment, inputs: TrialInputs, trial: TrialState, rules: Rules
+) -> tuple[Environment, State]:
+    """The environment as this run plays it, and its instance now."""
+    if not reacts(env):
+        return env, inputs.instance
+    return reacting.in_its_run(env, rules.problem(env, inputs.budgets)), trial.instance
 
 
 def in_its_period(problem: Problem, trial: TrialState, t: Array, stop: str) -> TrialState:
@@ -167,6 +187,17 @@ def observe(
         means=env.means(instance, context) if policy.sees_means else None,
         row=env.row(context),
     )
+
+
+def within_budget(problem: Problem, trial: TrialState, t: Array, decision: Decision) -> Decision:
+    """In an auction that `caps_bids`, lower a bid to the greatest that the budget still covers."""
+    if not (auction := problem.spec.auction) or not auction.caps_bids:
+        return decision
+    n, arm = problem.spec.n_arms, jnp.asarray(decision.arm, jnp.int32)
+    left = allowance(problem, t)[0] - (trial.period or trial.ledger).spent(1)[0]
+    most = auction.greatest_within(left)
+    is_over = (arm >= 0) & (arm < n) & ((arm > most) | (most == n))
+    return replace(decision, arm=jnp.where(is_over, most, arm))
 
 
 def respond(
@@ -269,14 +300,15 @@ def absorb(
         rewards = jnp.where(paid, jnp.stack([seen[0], feedback.reward]), 0.0)
         spent = (period or ledger).spent(len(cost))
         tally = tally.after(problem, observation.round, rewards, spent)
-    after = TrialState(state, ledger, pulls, queue, prices, recorded, period, costs, buffer, tally)
-    return after, paid, cost
+    parts = state, ledger, pulls, queue, prices, recorded, period, costs, buffer, tally
+    return TrialState(*parts, trial.instance), paid, cost
 
 
 def play_round(
     env: Environment, policy: Policy, inputs: TrialInputs, trial: TrialState, t: Array, rules: Rules
-) -> tuple[TrialState, Trace]:
-    context = env.context(inputs.instance, inputs.draws.at(t))
+) -> tuple[TrialState, Any]:
+    world, instance = world_of(env, inputs, trial, rules)
+    context = world.context(instance, inputs.draws.at(t))
     return play_context(env, policy, inputs, trial, t, rules, context)
 
 
@@ -288,20 +320,31 @@ def play_context(
     t: Array,
     rules: Rules,
     context: State,
-) -> tuple[TrialState, Trace]:
+) -> tuple[TrialState, Any]:
     """Play round t in this context. Return the trial after it, and the round's row of the trace."""
-    problem, instance = rules.problem(env, inputs.budgets), inputs.instance
+    problem, (env, instance) = (
+        rules.problem(env, inputs.budgets),
+        world_of(env, inputs, trial, rules),
+    )
     draws, trial = inputs.draws.at(t), in_its_period(problem, trial, t, rules.stop)
     noise = env.noise(draws)
     observation = observe(env, policy, instance, context, t, remaining(problem, trial, t))
     observation = replace(observation, slack=slack(problem, trial, t))
     decision = decide(policy, problem, trial.state, observation, draws)
+    decision = within_budget(problem, trial, t, decision)
     arm = jnp.asarray(decision.arm, jnp.int32)
     mean, seen = respond(env, instance, context, noise, arm)
     revealed = _reveal(env, instance, context, noise, arm)
     trial, paid, cost = absorb(
         policy, problem, trial, observation, decision, mean, seen, draws, rules.stop, revealed
     )
+    if reacts(env):
+        played = jnp.where(paid, arm, env.spec.n_arms)
+        trial = replace(
+            trial, instance=reacting.next_instance(env, instance, context, played, draws)
+        )
+    if rules.trace == "means":
+        return trial, reacting.MetRound.of(env, instance, context)
 
     def if_paid(amount: Array) -> Array:
         return jnp.where(paid, jnp.asarray(amount, float), 0.0)
@@ -318,5 +361,5 @@ def play_context(
         queue=trial.queue,
         probability=if_paid(decision.probability),
         available=observation.available,
-        recorded=trial.recorded,
+        recorded=reacting.with_envs_records(trial.recorded, env, trial.instance),
     )

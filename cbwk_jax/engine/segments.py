@@ -14,9 +14,11 @@ import numpy as np
 from jax import Array
 
 from cbwk_jax.core.arrays import if_due
+from cbwk_jax.engine.job import Rules
+from cbwk_jax.engine.reacting import with_envs_records
 from cbwk_jax.engine.results import Totals, curve_rounds
-from cbwk_jax.engine.round import TrialState, in_its_period, remaining, slack
-from cbwk_jax.types import Budget, Policy, Problem, State
+from cbwk_jax.engine.round import TrialInputs, TrialState, in_its_period, remaining, slack, world_of
+from cbwk_jax.types import Budget, Environment, Policy, Problem, State
 
 # Larger leaves are not searched for NaN: they are histories, whose values were checked on arrival.
 _LARGEST_CHECKED_LEAF = 4096
@@ -44,7 +46,7 @@ def schedule(policy: Policy, problem: Problem) -> Schedule:
 
 def spending(trial: TrialState) -> TrialState:
     """The trial without its large parts: all that `between_rounds` needs besides the state."""
-    return replace(trial, state=None, delayed=None)
+    return replace(trial, state=None, delayed=None, instance=None)
 
 
 def between_rounds(
@@ -70,18 +72,26 @@ def with_settled_types(first: TrialState, later: TrialState) -> TrialState:
     )
 
 
-def flag_nan_state(trial: TrialState, due: Array | bool = True) -> TrialState:
-    """Flag a trial whose state holds a NaN. `argmax` can hide one from the round's own checks."""
-    is_valid = jnp.isfinite(trial.queue + trial.prices).all()
-    for leaf in jax.tree.leaves(trial.state):
+def _without_nan(is_valid: Array, state: State) -> Array:
+    for leaf in jax.tree.leaves(state):
         if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size <= _LARGEST_CHECKED_LEAF:
             is_valid &= ~jnp.isnan(leaf).any()
+    return is_valid
+
+
+def flag_nan_state(trial: TrialState, due: Array | bool = True) -> TrialState:
+    """Flag a trial whose state holds a NaN. `argmax` can hide one from the round's own checks."""
+    is_valid = _without_nan(jnp.isfinite(trial.queue + trial.prices).all(), trial.state)
     ledger, is_valid = trial.ledger, is_valid | jnp.logical_not(due)
     finite = ledger.finite & (is_valid | ~ledger.live)
+    if trial.instance is not None:  # a world that reacts goes on after the policy has stopped
+        finite &= _without_nan(jnp.bool_(True), trial.instance) | jnp.logical_not(due)
+        is_valid &= finite
     return replace(trial, ledger=replace(ledger, finite=finite, live=ledger.live & is_valid))
 
 
-def totals(trial: TrialState) -> Totals:
+def totals(env: Environment, inputs: TrialInputs, trial: TrialState, rules: Rules) -> Totals:
     ledger, violation = trial.ledger, trial.tally.violation if trial.tally else None
     spent = ledger.spent(len(trial.prices) - (0 if violation is None else len(violation)))
-    return Totals(ledger.reward, spent, trial.prices, trial.queue, trial.recorded, violation)
+    recorded = with_envs_records(trial.recorded, *world_of(env, inputs, trial, rules))
+    return Totals(ledger.reward, spent, trial.prices, trial.queue, recorded, violation)

@@ -10,20 +10,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbwk_jax.core import checks
-from cbwk_jax.core.arrays import cast_like
+from cbwk_jax.core.arrays import cast_like, select
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Rules, checked_job, one_budget
 from cbwk_jax.engine.ledger import STOPS
+from cbwk_jax.engine.reacting import fixed_instance
 from cbwk_jax.engine.results import Trace
 from cbwk_jax.engine.round import (
     TrialInputs,
     TrialState,
-    begin,
+    begin_in,
     in_its_period,
     observe,
     play_context,
     remaining,
+    world_of,
 )
+from cbwk_jax.engine.segments import flag_nan_state
 from cbwk_jax.types import (
     Decision,
     Environment,
@@ -103,7 +106,12 @@ class Simulator:
     def _observe(self, state: SimulatorState) -> Observation:
         problem, t, viewer = self.problem, state.round, _Given(jnp.int32(0), self.sees_means)
         left = remaining(problem, in_its_period(problem, state.trial, t, self.rules.stop), t)
-        return observe(self.env, viewer, state.inputs.instance, state.context, t, left)
+        env, instance = world_of(self.env, state.inputs, state.trial, self.rules)
+        return observe(env, viewer, instance, state.context, t, left)
+
+    def _context(self, inputs: TrialInputs, trial: TrialState, t: Any) -> State:
+        env, instance = world_of(self.env, inputs, trial, self.rules)
+        return env.context(instance, inputs.draws.at(t))
 
     def reset(self, seed: Any = 0, trial: Any = 0) -> tuple[Observation, SimulatorState]:
         """Begin the trial that `run_trials` plays under this seed and number."""
@@ -112,10 +120,9 @@ class Simulator:
     @jax.jit
     def _reset(self, seed: Array, number: Array) -> tuple[Observation, SimulatorState]:
         draws = Draws.for_trial(seed, number)
-        inputs = TrialInputs(self.budgets, draws, self.env.instance(draws))
-        trial = begin(_Given(jnp.int32(0)), self.problem, draws, self.rules.stop, jnp.bool_(True))
-        context = self.env.context(inputs.instance, draws.at(0))
-        state = SimulatorState(jnp.int32(0), context, inputs, trial)
+        inputs = TrialInputs(self.budgets, draws, fixed_instance(self.env, draws))
+        trial = begin_in(self.env, _Given(jnp.int32(0)), self.problem, draws, jnp.bool_(True))
+        state = SimulatorState(jnp.int32(0), self._context(inputs, trial, 0), inputs, trial)
         return self._observe(state), state
 
     @jax.jit
@@ -140,9 +147,11 @@ class Simulator:
         trial, row = play_context(
             self.env, _Given(arm), inputs, state.trial, t, self.rules, state.context
         )
+        instance = select(state.trial.ledger.live, trial.instance, state.trial.instance)
+        trial = flag_nan_state(replace(trial, instance=instance))
         ledger = replace(trial.ledger, live=trial.ledger.live & (t < last))
         t = jnp.minimum(t + 1, last)
-        context = self.env.context(inputs.instance, inputs.draws.at(t))
+        context = self._context(inputs, trial, t)
         if next_context is not None:
             context = cast_like(next_context, context)
         state = SimulatorState(t, context, inputs, replace(trial, ledger=ledger))

@@ -5,6 +5,7 @@ from cbwk_jax.envs._deferral import deferral
 from cbwk_jax.envs._delayed import delayed
 from cbwk_jax.envs._frame import encoder, from_frame
 from cbwk_jax.envs._linear import linear
+from cbwk_jax.envs._market import market
 from cbwk_jax.envs._phases import phases
 from cbwk_jax.envs._pricing import pricing
 from cbwk_jax.envs._ranking import ranking
@@ -18,6 +19,7 @@ __all__ = [
     "encoder",
     "from_frame",
     "linear",
+    "market",
     "phases",
     "pricing",
     "ranking",

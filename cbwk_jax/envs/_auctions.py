@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +47,14 @@ def outcome(auction: Auction, impression: Impression, arm: Array) -> Array:
     return jnp.where(bid >= impression.price, jnp.stack([impression.value, paid]), 0.0)
 
 
+def drawn_row(order: str, n_rows: int, draws: Draws) -> Array:
+    if order == "shuffled":
+        return quickly_shuffled_row(draws.round, n_rows, draws.at(0).bits("order"))
+    if order == "given":
+        return jnp.minimum(draws.round, n_rows - 1).astype(jnp.int32)
+    return draws.integers("context", n_rows)
+
+
 @component
 class Auctions(Environment):
     """Replays `rows` of a value and a price. The price is in the context, so there is no noise."""
@@ -70,12 +79,7 @@ class Auctions(Environment):
         check_rows_last(self.order, len(self.rows), horizon)
 
     def context(self, instance: State, draws: Draws) -> Impression:
-        n = len(self.rows)
-        if self.order == "shuffled":
-            return self._impression(quickly_shuffled_row(draws.round, n, draws.at(0).bits("order")))
-        if self.order == "given":
-            return self._impression(jnp.minimum(draws.round, n - 1).astype(jnp.int32))
-        return self._impression(draws.integers("context", n))
+        return self._impression(drawn_row(self.order, len(self.rows), draws))
 
     def features(self, instance: State, context: Impression) -> Array:
         return jnp.full((self.spec.n_arms, 1), context.value)
@@ -190,7 +194,7 @@ def _column(name: str, given: Any) -> np.ndarray:
     return column
 
 
-def _checked_bids(given: Any) -> np.ndarray:
+def checked_bids(given: Any) -> np.ndarray:
     if hasattr(given, "__len__"):
         checks.count("the number of bids", len(given), at_most=MOST_BIDS)
     bids = _column("bids", given)
@@ -198,12 +202,28 @@ def _checked_bids(given: Any) -> np.ndarray:
     return bids
 
 
-def _on_the_bids(prices: np.ndarray, bids: np.ndarray) -> np.ndarray:
+def on_the_bids(prices: np.ndarray, bids: np.ndarray) -> np.ndarray:
     """Lower a price to a bid that it exceeds only by rounding. Whole numbers are taken as exact."""
     below = bids[np.maximum(bids.searchsorted(prices, "right") - 1, 0)]
     is_exact = (prices % 1 == 0) & (below % 1 == 0)
     return np.where(
         (abs(prices - below) <= rounding_of(prices)) & ~is_exact, np.minimum(below, prices), prices
+    )
+
+
+def bidders_spec(values: np.ndarray, auction: Auction, most: float) -> Spec:
+    """The spec of a bidder with these `values`, for whom a win costs at `most` so much."""
+    return Spec(
+        checks.array("ranges", [[0, values.max()], [0, most]]),
+        len(auction.bids),
+        1,
+        null_arm=True,
+        arm_names=tuple(np.format_float_positional(bid, trim="-") for bid in auction.bids),
+        resource_names=("cost",),
+        shared_context=True,
+        scaling=Scaling.of(values[:, None, None]),
+        n_revealed=2,
+        auction=auction,
     )
 
 
@@ -241,7 +261,7 @@ def auctions(
     is_first_price = checks.choice("rule", rule, RULES) == "first_price"
     order = checks.choice("order", order, ORDERS)
     values, prices = by_row(values=values, prices=prices)
-    prices = _on_the_bids(_column("prices", prices), bids := _checked_bids(bids))
+    prices = on_the_bids(_column("prices", prices), bids := checked_bids(bids))
     values = _column("values", values if np.ndim(values) else [values] * len(prices))
     if len(values) != len(prices):
         raise ValueError(f"values has {len(values)} rows, and prices has {len(prices)}")
@@ -250,19 +270,8 @@ def auctions(
             f"no bid can win: the greatest is {bids[-1]:g}, and the least price {prices.min():g}"
         )
     most = bids[-1] if is_first_price else min(bids[-1], prices.max())
-    spec = Spec(
-        checks.array("ranges", [[0, values.max()], [0, most]]),
-        len(bids),
-        1,
-        null_arm=True,
-        arm_names=tuple(np.format_float_positional(bid, trim="-") for bid in bids),
-        resource_names=("cost",),
-        shared_context=True,
-        scaling=Scaling.of(values[:, None, None]),
-        arm_costs=_arm_costs(prices, bids, is_first_price, most),
-        n_revealed=2,
-        auction=Auction.of(bids, is_first_price),
-    )
+    spec = bidders_spec(values, Auction.of(bids, is_first_price), most)
+    spec = replace(spec, arm_costs=_arm_costs(prices, bids, is_first_price, most))
     rows = jnp.asarray(np.c_[values, prices])
     if order != "random":
         return Auctions(spec, rows, order)

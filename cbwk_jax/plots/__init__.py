@@ -17,9 +17,11 @@ from cbwk_jax.plots._by_round import (
     violation,
 )
 from cbwk_jax.plots._figures import save
+from cbwk_jax.plots._markets import bidders
 
 __all__ = [
     "arm_shares",
+    "bidders",
     "frontier",
     "growth",
     "heat_map",

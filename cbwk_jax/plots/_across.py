@@ -128,7 +128,12 @@ def frontier(
         ax.vlines(x, low, high, style(i)["color"], lw=0.8)
     for best in ("fluid_value", "hindsight_value") if objective(data) == "reward" else ():
         if best in data and np.isfinite(data.amount).any():
-            lines += ax.plot(data.amount, data[best].mean("trial"), "k_-", lw=0.8, ms=9)
+            values = data[best].mean("trial")
+            if "policy" in values.dims:  # where a world reacts, each policy has its own
+                if not (values == values.isel(policy=0)).all():
+                    continue
+                values = values.isel(policy=0)
+            lines += ax.plot(data.amount, values, "k_-", lw=0.8, ms=9)
             names.append(best.replace("_", " "))
     if "arm_reward" in data:
         marks, arms = _fixed_arms(data, ax)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _HATCHES = ("", "///", "...", "xxx", "\\\\\\", "ooo", "---")
 
 
-def _curves(
+def curves(
     data: xr.Dataset,
     name: str,
     label: str,
@@ -59,7 +59,7 @@ def reward(
 ) -> Axes:
     """Cumulative reward against the round."""
     data = picked(results, env=env, horizon=horizon, budget=budget)
-    return _curves(data, "curve_reward", "cumulative reward", ax)
+    return curves(data, "curve_reward", "cumulative reward", ax)
 
 
 def _share_used(data: xr.Dataset) -> xr.DataArray:
@@ -91,13 +91,13 @@ def regret(
         raise ValueError("results hold no regret; sweep with regret=True")
     data = picked(results, env=env, horizon=horizon, budget=budget)
     if choice("by", by, ["use", "round"]) == "round":
-        return _curves(data, "curve_regret", "cumulative regret", ax)
+        return curves(data, "curve_regret", "cumulative regret", ax)
     if data.get("changing") == 1 or "violation" in data:
-        return _curves(data, "curve_regret", "regret against the benchmark's path", ax)
+        return curves(data, "curve_regret", "regret against the benchmark's path", ax)
     value = data.fluid_value.where(data.finite).mean("trial")
     ahead = _share_used(data) - data["round"] / data["round"][-1]
     data = data.assign(curve_regret=data.curve_regret + ahead * value)
-    return _curves(data, "curve_regret", "regret on time and budget used", ax)
+    return curves(data, "curve_regret", "regret on time and budget used", ax)
 
 
 def spending(
@@ -111,7 +111,7 @@ def spending(
 ) -> Axes:
     """Cumulative spending of one resource, against the even pace."""
     data = picked(results, env=env, horizon=horizon, budget=budget, resource=resource)
-    return _curves(
+    return curves(
         data, "curve_spent", f"spent: {data.resource.item()}", ax, pace=data.amount.item()
     )
 
@@ -129,7 +129,7 @@ def violation(
     if "curve_violation" not in results:
         raise ValueError("results hold no violation; sweep with constraints=")
     data = picked(results, env=env, horizon=horizon, budget=budget, constraint=constraint)
-    return _curves(data, "curve_violation", f"violation: {data.constraint.item()}", ax)
+    return curves(data, "curve_violation", f"violation: {data.constraint.item()}", ax)
 
 
 def with_queues(data: xr.Dataset) -> np.ndarray:
@@ -156,7 +156,7 @@ def queues(
     data = picked(results, env=env, horizon=horizon, budget=budget, resource=resource)
     if not len(own := with_queues(data)):
         return prices(data, ax=ax)
-    return _curves(data, "curve_queue", f"queue: {data.resource.item()}", ax, own)
+    return curves(data, "curve_queue", f"queue: {data.resource.item()}", ax, own)
 
 
 def prices(
@@ -170,7 +170,7 @@ def prices(
 ) -> Axes:
     """One resource's price, in reward per unit. For a policy with a queue, the price is Q/V."""
     data = picked(results, env=env, horizon=horizon, budget=budget, resource=resource)
-    return _curves(data, "curve_prices", f"price: {data.resource.item()}", ax)
+    return curves(data, "curve_prices", f"price: {data.resource.item()}", ax)
 
 
 def stopping(

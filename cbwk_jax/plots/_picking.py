@@ -26,7 +26,7 @@ def _nearest_budget(results: xr.Dataset, amounts: Any) -> int | None:
     return int(errors.argmin()) if errors.min() <= _ROUNDING else None
 
 
-def _pick(results: xr.Dataset, axis: str, label: Any) -> xr.Dataset:
+def pick(results: xr.Dataset, axis: str, label: Any) -> xr.Dataset:
     options = results[axis].values.tolist()
     place = 0 if label is None and len(options) == 1 else None
     if np.ndim(label) == 0 and label in options:
@@ -55,7 +55,7 @@ def picked(results: xr.Dataset, **labels: Any) -> xr.Dataset:
         results = _own_axes(results)
         if axis in labels and axis in results.dims:
             marks = {"marks": _marks(results)} if axis == "budget" else {}
-            results = _pick(results, axis, labels[axis]).assign_attrs(marks)
+            results = pick(results, axis, labels[axis]).assign_attrs(marks)
     return results if "policy" in results.dims else results.expand_dims("policy")
 
 

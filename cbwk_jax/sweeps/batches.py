@@ -13,11 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from cbwk_jax.benchmarks import met
 from cbwk_jax.benchmarks.kinds import BenchmarkSpec
 from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.benchmarks.solving import mean_outcomes, solve
+from cbwk_jax.core.protocols.environment import reacts
 from cbwk_jax.core.version import VERSION
-from cbwk_jax.engine.job import Job
+from cbwk_jax.engine.job import Job, Rules
 from cbwk_jax.runners import devices as placing
 from cbwk_jax.runners.choice import Runner, choose_runner
 from cbwk_jax.sweeps.dataset import RECORDED, Batch
@@ -31,16 +33,21 @@ _BLOCK_ROUNDS = 2**14
 _MOST_BLOCKS = {True: 16, False: 1}  # by whether on a CPU; bounds the curves in memory
 # The kernel touches this many bytes in a few seconds. Too few runs would leave SIMD lanes idle.
 _KERNEL_BYTES, _KERNEL_RUNS = 2**36, (256, 8192)
+_MET_BYTES = 2**27  # of the rounds that a batch keeps, for regret in a world that reacts
 
 
 def runners_of(
-    variants: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engines: dict[str, str]
+    variants: list[Variant],
+    job: Job,
+    rules: Rules,
+    devices: tuple[Any, ...],
+    engines: dict[str, str],
 ) -> list[Runner]:
     """A runner for each group of variants that share a `vmap`, on its first variant's engine."""
     runners = []
     for members, policy in stack_alike(variants):
-        rules = job.rules(stop, stacked=len(members) > 1)
-        runners.append(choose_runner(engines[members[0].name], job, policy, rules, devices))
+        own = replace(rules, stacked=len(members) > 1)
+        runners.append(choose_runner(engines[members[0].name], job, policy, own, devices))
     return runners
 
 
@@ -72,13 +79,13 @@ def _joined(parts: list[Batch], axis: int) -> Batch:
 
 
 def _tuned_entry(
-    chosen: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engine: str
+    chosen: list[Variant], job: Job, rules: Rules, devices: tuple[Any, ...], engine: str
 ) -> Entry:
     """A manifest names one engine for a policy, so all budgets use the scan if any does."""
-    one, rules = replace(job, budgets=job.budgets[:1]), job.rules(stop)
+    one = replace(job, budgets=job.budgets[:1])
     runners = [choose_runner(engine, one, point.policy, rules, devices) for point in chosen]
     if len({runner.engine for runner in runners}) > 1:
-        return _tuned_entry(chosen, job, stop, devices, "scan")
+        return _tuned_entry(chosen, job, rules, devices, "scan")
     return runners
 
 
@@ -86,7 +93,7 @@ def entries_of(
     variants: list[Variant],
     choices: dict[str, list[dict[str, Any]]],
     job: Job,
-    stop: str,
+    rules: Rules,
     devices: tuple[Any, ...],
     engines: dict[str, str],
 ) -> list[Entry]:
@@ -95,9 +102,9 @@ def entries_of(
         first = (family := list(group))[0]
         if first.tuning:
             chosen = [first.candidates[choice["place"]] for choice in choices[first.name]]
-            entries.append(_tuned_entry(chosen, job, stop, devices, engines[first.name]))
+            entries.append(_tuned_entry(chosen, job, rules, devices, engines[first.name]))
         else:
-            entries += ([runner] for runner in runners_of(family, job, stop, devices, engines))
+            entries += ([runner] for runner in runners_of(family, job, rules, devices, engines))
     return entries
 
 
@@ -116,6 +123,8 @@ def default_batch_size(job: Job, runners: list[Runner], devices: tuple[Any, ...]
         ]
         share = max(n_blocks / sum(1 / n for n in trials_per_block), min(trials_per_block))
         n_shares = len(devices)
+    if runners[0].rules.trace:
+        share = min(share, _MET_BYTES / (max(runs) * met.bytes_per_run(job)))
     return min(n_shares << round(np.log2(max(share, 1))), job.n_trials)
 
 
@@ -146,7 +155,7 @@ def play_batch(
     devices, rule = runners[0].devices, runners[0].rules.stop
     job = replace(job, first_trial=np.uint32(start))  # type: ignore[arg-type]
     fluid = None
-    if benchmark:
+    if benchmark and not reacts(job.env):
         padded = solve(job, BenchmarkSpec.of(benchmark, job, rule), devices, engine)
         fluid = jax.tree.map(lambda x: np.array(x[:, : stop - start]), padded)
     batch = _joined([_play_entry(entry, job, stop - start, fluid) for entry in entries], axis=0)
@@ -154,7 +163,7 @@ def play_batch(
         "trials": np.array([start, stop]),
         "fluid_value": fluid and fluid.value,
     }
-    if fluid and fluid.path is not None:
+    if "met_value" in batch or (fluid and fluid.path is not None):
         known["changing"] = np.array(True)
     if benchmark == "fluid" and start == 0:
         known["arm_means"] = mean_outcomes(job.env, job.horizon)

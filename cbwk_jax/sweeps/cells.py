@@ -60,7 +60,9 @@ def joined(
 
     def over_cells(name: Any) -> xr.Variable:
         parts = {key: cell.variables[name] for key, cell in cells.items() if name in cell.variables}
-        first = next(iter(parts.values()))
+        # Where a world reacts, its benchmark also has an axis of policies.
+        first = max(parts.values(), key=np.ndim)
+        parts = {key: part.set_dims(dict(first.sizes)) for key, part in parts.items()}
         is_label = first.dims == ("policy",) and all(map(first.equals, parts.values()))
         if is_label:
             return first

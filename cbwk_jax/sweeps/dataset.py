@@ -10,14 +10,15 @@ import numpy as np
 from cbwk_jax.core.intervals import budget_labels, with_violations
 from cbwk_jax.core.labels import action_labels, resource_labels, spelled
 from cbwk_jax.core.lazy import xr
+from cbwk_jax.core.protocols.environment import reacts
+from cbwk_jax.engine.job import Job, env_records
 from cbwk_jax.engine.results import curve_rounds
 from cbwk_jax.sweeps.grids import Variant, candidates
-from cbwk_jax.types import Spec
 
 Batch = dict[str, np.ndarray]
 REFERENCE_TRIALS = 32  # trials whose own curves are kept at a few points, for a resume to compare
 PER_TRIAL = {"reward": (), "spent": ("resource",), "rounds": (), "finite": ()}
-RECORDED = "recorded_"
+RECORDED, FINAL = "recorded_", "final_"  # for curves, and for the env's last values by trial
 _AVERAGED = {
     "curve_reward": ("round",),
     "curve_regret": ("round",),
@@ -29,7 +30,7 @@ _AVERAGED = {
 _OF_CONSTRAINTS = ("curve_violation", "curve_constraint_prices", "curve_constraint_queue")
 _OWN_NAMES = {*PER_TRIAL, *_AVERAGED, "regret", "fluid_value", "policy", "family", "budget"}
 _OWN_NAMES |= {"trial", "round", "resource", "arm", "amount", "arm_reward", "arm_cost"}
-_OWN_NAMES |= {"reward_scale", "cost_scale", "changing", "hindsight_value"}
+_OWN_NAMES |= {"reward_scale", "cost_scale", "changing", "hindsight_value", "multiplier_value"}
 
 
 def refuse_parameters(names: set[str], variants: list[Variant]) -> None:
@@ -37,10 +38,9 @@ def refuse_parameters(names: set[str], variants: list[Variant]) -> None:
         raise ValueError(f"a grid's parameter cannot be named {taken.pop()!r}: the results use it")
 
 
-def labels(
-    spec: Spec, variants: list[Variant], budgets: Any, horizon: int, note: str
-) -> dict[str, Any]:
+def labels(job: Job, variants: list[Variant], budgets: Any, note: str) -> dict[str, Any]:
     """Everything that names an axis, as JSON. Budgets stay as the user wrote them."""
+    spec, horizon = job.env.spec, job.horizon
     resources = resource_labels(spec)
     amounts = np.asarray(budgets, float).reshape(len(budgets), -1)
     if len(np.unique(amounts, axis=0)) < len(amounts):
@@ -48,7 +48,10 @@ def labels(
     own = _OWN_NAMES | ({"choice", "on_edge"} if any(v.tuning for v in variants) else set())
     stated = spec.constraints.labels(resources) if spec.constraints else {}
     own |= {"constraint", "violation", "met", *_OF_CONSTRAINTS} if stated else set()
-    refuse_parameters(own, variants)
+    if taken := (own | {"env", "horizon", "played", "rival"}) & {*env_records(job)}:
+        raise ValueError(f"the env cannot record a value named {taken.pop()!r}: the results use it")
+    refuse_parameters(own | {*env_records(job)}, variants)
+    stated |= {"reacts": True} if reacts(job.env) else {}
     return stated | {
         "policies": [variant.name for variant in variants],
         "families": [variant.family for variant in variants],
@@ -87,7 +90,10 @@ def batch_shapes(manifest: dict[str, Any], n_trials: int) -> dict[str, tuple[int
     for name, own in _averaged_dims(named).items():
         if has_regret or name != "curve_regret":
             dims |= {f"{name}_{part}": (*runs, *own) for part in ("sum", "squares")}
-    dims |= {"fluid_value": ("budget", "trial")} if has_regret else {}
+    if has_regret and named.get("reacts"):
+        dims["met_value"] = *runs, "trial"
+    elif has_regret:
+        dims["fluid_value"] = "budget", "trial"
     return {name: tuple(sizes[dim] for dim in own) for name, own in dims.items()}
 
 
@@ -154,10 +160,16 @@ def _arm_names(names: list[str]) -> list[str]:
     return [*others, last]
 
 
+def _own_dims(name: str, n_dims: int) -> list[str]:
+    """The axes of a recorded value. A market's rivals share one."""
+    dims = [f"{RECORDED}{name}_axis_{i}" for i in range(n_dims)]
+    return ["rival", *dims[1:]] if dims and name.startswith("rival_") else dims
+
+
 def _recorded_dims(batch: Batch) -> dict[str, tuple[str, ...]]:
     sums = {n.removesuffix("_sum"): x for n, x in batch.items() if n.endswith("_sum")}
     return {
-        name: ("round", *(f"{name}_axis_{i}" for i in range(values.ndim - 3)))
+        name: ("round", *_own_dims(name.removeprefix(RECORDED), values.ndim - 3))
         for name, values in sums.items()
         if name.startswith(RECORDED)
     }
@@ -172,10 +184,13 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
     data: dict[str, Any] = {
         n: ((*runs, "trial", *dims), joined(n)) for n, dims in PER_TRIAL.items()
     }
-    if "fluid_value" in batches[0]:
-        best = joined("fluid_value", axis=1)
+    for stored, values in batches[0].items():
+        if (name := stored.removeprefix(FINAL)) != stored or name == "multiplier_value":
+            data[name] = (*runs, "trial", *_own_dims(name, values.ndim - 3)), joined(stored)
+    for stored in {"fluid_value", "met_value"} & {*batches[0]}:
+        best = joined(stored, axis=-1)
         name = "fluid_value" if experiment["regret"] == "True" else "hindsight_value"
-        data[name], regret = (("budget", "trial"), best), best - data["reward"][1]
+        data[name], regret = ((*runs, "trial")[-best.ndim :], best), best - data["reward"][1]
         if named.get("minimize"):
             regret = data["spent"][1][..., named["resources"].index(named["minimize"])] - best
         data["regret"] = ((*runs, "trial"), regret)

@@ -15,9 +15,11 @@ from cbwk_jax.core.description import description
 from cbwk_jax.core.draws import STREAM_VERSION, Draws
 from cbwk_jax.core.labels import resource_labels
 from cbwk_jax.core.program_hashes import traced_hash
+from cbwk_jax.core.protocols.environment import reacts
 from cbwk_jax.engine.edits import has_users_code, recompile_if_changed
 from cbwk_jax.engine.job import Job, as_given
-from cbwk_jax.engine.round import TrialInputs, begin, play_round
+from cbwk_jax.engine.reacting import fixed_instance
+from cbwk_jax.engine.round import TrialInputs, begin_in, play_round
 from cbwk_jax.engine.segments import between_rounds, schedule
 from cbwk_jax.migrations.sweeps import in_todays_terms
 from cbwk_jax.storage import identity
@@ -36,8 +38,8 @@ def _policy_program(job: Job, policy: Policy, stop: str) -> str:
 
     def run(env: Environment, policy: Policy, budgets: Any, draws: Draws, t: Any) -> Any:
         problem = rules.problem(env, budgets)
-        first = begin(policy, problem, draws, stop, jnp.bool_(True))
-        inputs = TrialInputs(budgets, draws, env.instance(draws))
+        first = begin_in(env, policy, problem, draws, jnp.bool_(True))
+        inputs = TrialInputs(budgets, draws, fixed_instance(env, draws))
         later, row = play_round(env, policy, inputs, first, t, rules)
         pauses = np.array(schedule(policy, problem).pauses, int)
         return later, row, pauses, between_rounds(policy, problem, later.state, later, t, stop)
@@ -98,7 +100,7 @@ class Experiment:
             group[0].name: group[0].policy for group, _ in stack_alike(candidates(self.variants))
         }
         programs = {repr(n): _policy_program(self.job, p, self.stop) for n, p in firsts.items()}
-        if self.benchmark:
+        if self.benchmark and not reacts(self.job.env):
             programs["the env"] = _means_program(self.job, self.benchmark)
         leaves, structure = jax.tree.flatten((self.job.env, firsts))
         key = structure, str(abstract(leaves)), self.job.rules(self.stop), self.benchmark

@@ -14,8 +14,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from cbwk_jax.benchmarks import met
 from cbwk_jax.benchmarks.solving import check_benchmark
 from cbwk_jax.core import checks
+from cbwk_jax.core.protocols.environment import reacts
 from cbwk_jax.engine.job import Job, check_empty_budgets, check_policy
 from cbwk_jax.engine.ledger import STOPS
 from cbwk_jax.migrations import sweeps as migrations
@@ -27,6 +29,7 @@ from cbwk_jax.sweeps.dataset import Batch
 from cbwk_jax.sweeps.experiment import Experiment, another_experiment
 from cbwk_jax.sweeps.grids import Variant, candidates
 from cbwk_jax.sweeps.manifest import Manifest
+from cbwk_jax.types import Environment
 
 _ADVICE = "Read it with `load` or `cbwk report`, or run the sweep in a new folder"
 
@@ -50,10 +53,12 @@ class Options:
         if isinstance(self.regret, str) and self.regret != "hindsight":
             raise ValueError(f'regret must be True, False or "hindsight", got {self.regret!r}')
 
-    @property
-    def benchmark(self) -> str | None:
-        """The kind that regret is measured against, if any."""
-        return "hindsight" if self.regret == "hindsight" else "fluid" if self.regret else None
+    def benchmark(self, env: Environment) -> str | None:
+        """The kind that regret is measured against, if any. A market has no fluid value."""
+        if not self.regret:
+            return None
+        is_market = env.spec.auction and reacts(env)
+        return "hindsight" if self.regret == "hindsight" or is_market else "fluid"
 
 
 class SweepRunner:
@@ -65,11 +70,16 @@ class SweepRunner:
         for variant in candidates(variants):
             check_policy(f"policies[{variant.name!r}]", variant.policy, job.problem)
         check_empty_budgets(job, [x.policy for x in candidates(variants)], options.stop)
-        if options.benchmark:
-            check_benchmark(job, options.stop, options.benchmark)
+        self.benchmark = options.benchmark(job.env)
+        keeps_means = self.benchmark == "hindsight" and reacts(job.env)
+        self.rules = job.rules(options.stop, trace="means" if keeps_means else False)
+        if keeps_means:
+            met.check_solvable(job, self.rules)
+        elif self.benchmark:
+            check_benchmark(job, options.stop, self.benchmark)
         self.job, self.variants, self.folder, self.options = job, variants, folder, options
         self.devices = placing.choose_devices(options.devices, job.n_trials)
-        experiment = Experiment(job, variants, options.stop, options.benchmark)
+        experiment = Experiment(job, variants, options.stop, self.benchmark)
         self.earlier = manifest.earlier(folder) if folder else {}
         if self.earlier and (version := self.earlier["format"]) < migrations.OLDEST_RESUMABLE:
             raise ValueError(
@@ -79,7 +89,7 @@ class SweepRunner:
         self.wanted: Manifest = {
             "format": manifest.FORMAT,
             "n_trials": job.n_trials,
-            "labels": dataset.labels(job.env.spec, variants, budgets, job.horizon, options.note),
+            "labels": dataset.labels(job, variants, budgets, options.note),
             "experiment": described,
             "id": self.earlier.get("id") or manifest.hashed(described),
         }
@@ -123,8 +133,8 @@ class SweepRunner:
     def _entries(
         self, job: Job, choices: dict[str, Any], engines: dict[str, str]
     ) -> tuple[list[batches.Entry], int]:
-        where, stop = self.devices, self.options.stop
-        entries = batches.entries_of(self.variants, choices, job, stop, where, engines)
+        where = self.devices
+        entries = batches.entries_of(self.variants, choices, job, self.rules, where, engines)
         runners = [entry[0] for entry in entries]
         size = self.options.batch_size or batches.default_batch_size(job, runners, where)
         return entries, min(int(size), job.n_trials)
@@ -151,7 +161,7 @@ class SweepRunner:
         return entries, size
 
     def _play(self, job: Job, start: int, end: int) -> Batch:
-        return batches.play_batch(job, self._plan[0], start, end, self.options.benchmark)
+        return batches.play_batch(job, self._plan[0], start, end, self.benchmark)
 
     def _replayed_difference(self, has_users_code: bool) -> str:
         """Equal traces need no replay, except that a user's callback can change unseen."""

@@ -71,7 +71,8 @@ def sweep(
             `n_trials` extends it. A different experiment raises ValueError and changes nothing.
         regret: True measures regret against `fluid_value`, which takes time if every trial has its
             own instance. `"hindsight"` measures it against `hindsight_value`, which is solved for
-            every trial. False leaves regret out.
+            every trial. False leaves regret out. In a market, or with `"hindsight"` in another world
+            that reacts, it is measured on the rounds that each run met.
         batch_size: Trials per batch. By default, a few seconds' worth that fill the devices.
         note: Text to keep with the results. The command's figures show it.
         progress: Whether to show a bar.

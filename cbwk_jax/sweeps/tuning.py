@@ -115,7 +115,8 @@ def _scores(
 ) -> np.ndarray:
     """`_gains_and_violations` for a job of one budget, in batches of bounded memory."""
     rows = []
-    for runner in batches.runners_of(points, job, stop, devices, {p.name: engine for p in points}):
+    engines = {point.name: engine for point in points}
+    for runner in batches.runners_of(points, job, job.rules(stop), devices, engines):
         size = batches.default_batch_size(job, [runner], devices)
         parts = (
             runner.play(

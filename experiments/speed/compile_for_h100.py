@@ -26,7 +26,7 @@ import cbwk_jax as cb
 from cbwk_jax import cli
 from cbwk_jax.benchmarks.programs import Solution
 from cbwk_jax.cli.doctor import probes
-from cbwk_jax.engine.job import Job, Rules, checked_job
+from cbwk_jax.engine.job import Job, Rules, checked_job, env_records
 from cbwk_jax.runners.choice import choose_runner
 from cbwk_jax.runners.devices import compiler_options
 from cbwk_jax.runners.scan import blocks
@@ -57,7 +57,8 @@ def compiled(job: Job, policy: Any, stop: str, engine: str, card: Any) -> Any:
 
     def batch(job: Job, policy: Any, fluid: Solution) -> Any:
         how = runner.rules, runner.config, runner.devices, on_one_device
-        return blocks.simulate(job, policy, job.n_trials, *how, (fluid, job.env.spec.constraints))
+        given = fluid, job.env.spec.constraints, dict.fromkeys(env_records(job))
+        return blocks.simulate(job, policy, job.n_trials, *how, given)
 
     values = np.zeros((len(job.budgets), job.n_trials), np.float32)
     there = jax.sharding.SingleDeviceSharding(card)

@@ -11,6 +11,7 @@ import numpy as np
 
 import cbwk_jax as cb
 from cbwk_jax import envs, oracles, policies
+from experiments.quality.markets import lognormal_values, market_of
 from experiments.speed.common import LASTING_RATE, reference_job
 
 
@@ -48,6 +49,11 @@ def _on_linear(policy: Any) -> Callable[[], tuple[Any, Any]]:
     return lambda: (envs.linear(null_arm=True, n_resources=2), policy)
 
 
+def _market(n_bidders: int) -> Callable[[], tuple[Any, Any]]:
+    paced = policies.paced_bid()
+    return lambda: (market_of(lognormal_values(n_bidders), paced, "first_price"), paced)
+
+
 JOBS = {
     "reference": GpuJob(reference_job, 2**18, LASTING_RATE),
     "reference, 1024 trials": GpuJob(reference_job, 1024, LASTING_RATE),
@@ -63,4 +69,6 @@ JOBS = {
     "thompson": GpuJob(_coins, 2**13),
     "trees": GpuJob(_on_linear(policies.aupd(oracles.boosted_trees())), 2**11),
     "neural": GpuJob(_on_linear(policies.aupd(oracles.neural())), 2**11),
+    "market of 5": GpuJob(_market(5), 2**16, 4.0, 5000),
+    "market of 20": GpuJob(_market(20), 2**14, 4.0, 5000),
 }

@@ -26,11 +26,13 @@ class Auction:
     A bid wins if it is at least the market price. The winner pays its bid if `is_first_price`, and
     otherwise the market price, from the one resource. Make one with `Auction.of`. If the bids are
     consecutive whole numbers, that sets `first` to the lowest, so that look-ups need no search.
+    If it `caps_bids`, the engine lowers a bid to the greatest that the budget still covers.
     """
 
     bids: Array
     is_first_price: bool = static()
     first: int | None = static(default=None)
+    caps_bids: bool = static(default=False, kw_only=True)
 
     @staticmethod
     def of(bids: np.ndarray, is_first_price: bool) -> Auction:

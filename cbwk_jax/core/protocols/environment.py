@@ -119,7 +119,9 @@ class Environment(ABC):
         return 1
 
     def instance(self, draws: Draws) -> State:
-        """Draw what stays fixed through a trial: any pytree, or None if all trials share a world.
+        """Draw a trial's own world: any pytree, or None if all trials share one.
+
+        It stays fixed through the trial, unless you define `react`.
 
         Args:
             draws: The trial's random numbers, which are the same for every policy and budget.
@@ -156,6 +158,22 @@ class Environment(ABC):
     def reveal(self, instance: State, context: State, arm: Array, noise: State) -> Array:
         """What a policy is shown besides the outcome, `[n_revealed]`. Set that in the spec too."""
         raise ValueError(f"env {type(self).__name__} sets n_revealed, so it needs reveal()")
+
+    def react(self, instance: State, context: State, arm: Array, draws: Draws) -> State:
+        """The next round's instance, with the same shapes. Define it to give the world a state.
+
+        It is called after every round, even once the policy has stopped. A run puts its own
+        `Problem` in any field of this environment that holds one.
+
+        Args:
+            arm: The arm that was played. It is `n_arms` for the null arm, and in an unpaid round.
+            draws: This round's random numbers.
+        """
+        return instance
+
+    def recorded(self, instance: State) -> dict[str, Array]:
+        """For a world that reacts: values to record by name, beside those of the policy."""
+        return {}
 
     def row(self, context: State) -> Array:
         """The context's row of the table, or -1 where there is no table."""
@@ -205,6 +223,7 @@ class Environment(ABC):
         def means(t: Array, env: Environment, instance: State, draws: Draws) -> Array:
             return env.means(instance, env.context(instance, draws.at(t)))
 
+        refuse_reacting(self)
         found = sources(means, self, instance, draws)
         if found == {ROUND}:
             return [as_drawn(self, instance, draws, start, end)]
@@ -245,6 +264,8 @@ class EnvironmentWrapper(Environment):
     noise = forwarded("env", Environment.noise)
     observe = forwarded("env", Environment.observe)
     reveal = forwarded("env", Environment.reveal)
+    react = forwarded("env", Environment.react)
+    recorded = forwarded("env", Environment.recorded)
     row = forwarded("env", Environment.row)
 
     def _overrides(self, *names: str) -> bool:
@@ -270,10 +291,27 @@ class EnvironmentWrapper(Environment):
         return self.env.support(instance)
 
     def demand_by_round(self, instance: State, draws: Draws, start: int, end: int) -> list[Demand]:
-        if self._overrides("context", "support"):
+        if self._overrides("context", "support", "react"):
             return super().demand_by_round(instance, draws, start, end)
         pieces = self.env.demand_by_round(instance, draws, start, end)
         own, inner = ((x.spec.n_arms, x.spec.restricts_arms) for x in (self, self.env))
         if own == inner and not self._overrides(*_READ_FROM_A_DEMAND):
             return pieces  # a piece's env, such as a single phase, may be faster than this one
         return [replace(x, env=self, instance=instance, contexts=x.drawn_contexts) for x in pieces]
+
+
+def reacts(env: Environment) -> bool:
+    """Whether the environment, or one that it wraps, defines `react`."""
+    if isinstance(env, EnvironmentWrapper) and type(env).react is EnvironmentWrapper.react:
+        return reacts(env.env)
+    return type(env).react is not Environment.react
+
+
+def refuse_reacting(env: Environment) -> None:
+    """Raise for a world with state, whose rounds cannot be known apart from a policy."""
+    if reacts(env):
+        raise ValueError(
+            "the env reacts to the policy, so no benchmark or forecast holds for all policies. "
+            'Sweep with regret="hindsight" for the optimum on the rounds that each run really '
+            "met, or with regret=False"
+        )

@@ -42,7 +42,7 @@ class Spec:
         restricts_arms: True if the environment defines `available_arms`.
         delays: Set by `envs.delayed`; None if feedback is immediate.
         n_revealed: How many numbers the environment's `reveal` adds to each outcome.
-        auction: Set by `envs.auctions`; None in other environments.
+        auction: Set by `envs.auctions` and `envs.market`; None in other environments.
         constraints: Set by a run that has constraints; otherwise None.
     """
 

@@ -13,9 +13,18 @@ from jax import Array, lax
 
 from cbwk_jax.core.arrays import abstract, cast_like, take
 from cbwk_jax.core.draws import Draws
+from cbwk_jax.core.protocols.environment import reacts
 from cbwk_jax.engine.job import Rules
+from cbwk_jax.engine.reacting import fixed_instance
 from cbwk_jax.engine.results import Outcome, Totals, Trace
-from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_context, promised_law
+from cbwk_jax.engine.round import (
+    TrialInputs,
+    TrialState,
+    begin_in,
+    play_context,
+    play_round,
+    promised_law,
+)
 from cbwk_jax.engine.segments import (
     Schedule,
     between_rounds,
@@ -42,6 +51,9 @@ class Run:
     def problem(self, rules: Rules) -> Problem:
         return rules.problem(self.env, self.budgets)
 
+    def inputs(self, instance: State) -> TrialInputs:
+        return TrialInputs(self.budgets, Draws.for_trial(self.seed, self.trial), instance)
+
 
 Carry = tuple[TrialState, Totals, Trace | None]
 
@@ -49,8 +61,8 @@ Carry = tuple[TrialState, Totals, Trace | None]
 @partial(jax.jit, static_argnums=1)
 def opening(run: Run, rules: Rules) -> Any:
     draws, problem = Draws.for_trial(run.seed, run.trial), run.problem(rules)
-    trial = begin(run.policy, problem, draws, rules.stop, jnp.bool_(True))
-    return trial, run.env.instance(draws), promised_law(run.policy, problem)
+    trial = begin_in(run.env, run.policy, problem, draws, jnp.bool_(True))
+    return trial, fixed_instance(run.env, draws), promised_law(run.policy, problem)
 
 
 def _start(like: Any, run: Run, rules: Rules) -> Any:
@@ -58,6 +70,9 @@ def _start(like: Any, run: Run, rules: Rules) -> Any:
 
 
 def _context(run: Run, instance: State, t: Array) -> State:
+    """The context, if it can be drawn before its round."""
+    if reacts(run.env):
+        return None
     return run.env.context(instance, Draws.for_trial(run.seed, run.trial).at(t))
 
 
@@ -65,8 +80,12 @@ def _context(run: Run, instance: State, t: Array) -> State:
 def _round(
     run: Run, instance: State, trial: TrialState, t: Array, context: State, rules: Rules
 ) -> Any:
-    inputs = TrialInputs(run.budgets, Draws.for_trial(run.seed, run.trial), instance)
-    return play_context(run.env, run.policy, inputs, trial, t, rules, context)
+    round = run.env, run.policy, run.inputs(instance), trial, t, rules
+    return play_round(*round) if reacts(run.env) else play_context(*round, context)
+
+
+def _totals(run: Run, instance: State, trial: TrialState, rules: Rules) -> Totals:
+    return totals(run.env, run.inputs(instance), trial, rules)
 
 
 def shapes_of(run: Run, rules: Rules) -> tuple[TrialState, Trace | None, State, Any]:
@@ -112,7 +131,7 @@ def _advance(carry: Carry, run: Run, instance: State, chunk: Array, rules: Rules
         until = jnp.minimum(end, chunk[1])
         trial, trace = _each_round(step, draw, run.env.contexts_ahead, t, until, (trial, trace))
         trial = flag_nan_state(trial, due=until == end)
-        curve = jax.tree.map(partial(put, index=point), curve, totals(trial))
+        curve = jax.tree.map(partial(put, index=point), curve, _totals(run, instance, trial, rules))
         return until, i + 1, (trial, curve, trace)
 
     start = chunk[0], chunk[2], carry
@@ -144,7 +163,8 @@ class Stages:
         (times,) = found
         t, chunk = abstract((np.int32(0), np.zeros(3, np.int32)))
         trial, trace, instance, law = shapes_of(run, rules)
-        carry = trial, stacked(times.points.shape, jax.eval_shape(totals, trial)), trace
+        point = jax.eval_shape(partial(_totals, rules=rules), run, instance, trial)
+        carry = trial, stacked(times.points.shape, point), trace
         advance = Stage(partial(_advance, rules=rules), carry, run, instance, chunk).as_kernel()
         start = Stage(partial(_start, rules=rules), (trial, instance, law), run)
         refit = None

@@ -13,10 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.keys import keys_as_words, words_as_keys
 from cbwk_jax.engine.job import Job, Rules
-from cbwk_jax.engine.round import TrialInputs
 from cbwk_jax.kernel import GpuKernel, KernelFault, Unsupported
 from cbwk_jax.kernel.cache import cached
 from cbwk_jax.kernel.gpu import launch
@@ -32,8 +30,7 @@ _COPIES = 70  # runs in all, chosen so that the last warp is not full
 @partial(jax.jit, static_argnums=1)
 def _first_arguments(run: Run, rules: Rules) -> Any:
     trial, instance, _ = opening(run := words_as_keys(run), rules)
-    inputs = TrialInputs(run.budgets, Draws.for_trial(run.seed, run.trial), instance)
-    return keys_as_words((trial, inputs))
+    return keys_as_words((trial, run.inputs(instance)))
 
 
 def _arguments(segment: Segment, job: Job, policy: Policy, n: int) -> list[Any]:

@@ -19,8 +19,9 @@ from jax import Array, lax
 
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.engine.job import Job, Rules
+from cbwk_jax.engine.reacting import fixed_instance
 from cbwk_jax.engine.results import Outcome, Totals, Trace
-from cbwk_jax.engine.round import TrialInputs, TrialState, begin, play_round, promised_law
+from cbwk_jax.engine.round import TrialInputs, TrialState, begin_in, play_round, promised_law
 from cbwk_jax.engine.segments import (
     Schedule,
     between_rounds,
@@ -76,7 +77,7 @@ class Block:
     def opening(self, live: Array) -> TrialState:
         def one(policy: Policy, inputs: TrialInputs, live: Array) -> TrialState:
             problem = self.rules.problem(self.env, inputs.budgets)
-            return begin(policy, problem, inputs.draws, self.rules.stop, live)
+            return begin_in(self.env, policy, problem, inputs.draws, live)
 
         return self.each(one, live)
 
@@ -133,7 +134,9 @@ class Block:
         trial = jax.vmap(flag_nan_state, (0, None))(trial, is_checked)
         if refits:
             trial = self.refit(trial, end, is_refitted)
-        return (trial, trace), jax.vmap(totals)(trial)
+        return (trial, trace), jax.vmap(partial(totals, self.env, rules=self.rules))(
+            self.inputs, trial
+        )
 
     def play(self, live: Array) -> Outcome:
         rules, trial = self.rules, self.opening(live)
@@ -223,7 +226,9 @@ def _play_share(inputs: Any, slots: Array, options: tuple[Rules, ScanConfig, Con
         # If XLA sees that the numbers are equal, it simplifies the cipher until it logs an error.
         numbers = lax.optimization_barrier(numbers)
         draws = jax.vmap(Draws.for_trial, (None, 0))(job.seed, numbers)
-        own = TrialInputs(job.budgets[budget], draws, jax.vmap(job.env.instance)(draws))
+        own = TrialInputs(
+            job.budgets[budget], draws, jax.vmap(partial(fixed_instance, job.env))(draws)
+        )
         policies = jax.tree.map(lambda x: x[variant], policy) if rules.stacked else policy
         live = (runs < n_runs) & is_wanted[position]
         return config.kind(job.env, policies, own, rules, config).play(live)
