@@ -103,7 +103,6 @@ def emails() -> Case:
     rewards, costs = np.outer(history, [1.42, 0.65, 1.08]), np.tile([0.1, 0, 0.1], (5, 1))
     world = World(["men", "none", "women"], pd.DataFrame({"history": history}), rewards, costs)
     world.sizes, policies = 116.0, with_fixed_arms(world, ["replay", "bootstrap"])
-    policies["uniform"] = cb.policies.uniform(cb.oracles.arm_mean()), RULES
     logs = partial(world.log, 1 / 3, 64_000)
     return Case(world, logs, policies, {"horizon": 5000, "budgets": [100]})
 
@@ -251,7 +250,7 @@ def main() -> None:
     generated = ["emails", "days", "clicks", "curved"]
     parser.add_argument("case", choices=[*generated, *loggers, "open_bandit"])
     parser.add_argument("--days", type=float, default=20, help="in the log of the curved world")
-    parser.add_argument("--logs", type=int, default=200)
+    parser.add_argument("--logs", type=int, default=100)
     parser.add_argument("--runs", type=int, default=2, help="of an agent, for each log")
     parser.add_argument("--seed", type=int, default=7000)
     options = parser.parse_args()
