@@ -130,6 +130,14 @@ def test_alike_bidders_earn_alike_and_nobody_overspends(stop):
     assert spent.max() == 100 and (trials.revenue == 4 * 98 + 2 * 2).all()
 
 
+def test_budgets_of_zero_and_infinity_go_with_periods():
+    rivals = [Bidder(policies.linear_bid(1), budget) for budget in (0, math.inf)]
+    env = market_of(rivals, np.array([[3, 9, 5]]))
+    trials = cb.run_trials(env, policies.linear_bid(1), 6, [0, math.inf], periods=2)
+    assert trials.rivals.spent[:, 0].tolist() == [[0, 0], [0, 18]]
+    assert trials.liquid_welfare.tolist() == [[30], [30]]
+
+
 def test_rivals_draw_apart_from_each_other_and_from_the_policy():
     random = policies.uniform(oracles.arm_mean())
     env = market_of([Bidder(random, math.inf)] * 2)

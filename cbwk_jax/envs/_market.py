@@ -210,7 +210,9 @@ class Market(Environment):
             run, trials = replace(run, periods=None), [replace(x, period=None) for x in trials]  # type: ignore[assignment]
         values = [jax.vmap(lambda x: (x.period or x.ledger).reward)(x) for x in trials]
         budgets = jnp.concatenate([run.limits, *(group.budgets[:, 0] for group in self.groups)])
-        budgets = allowance(replace(run, budgets=budgets, is_empty=None), jnp.int32(0))
+        budgets = allowance(
+            replace(run, budgets=self.spec.finite(budgets), is_empty=None), jnp.int32(0)
+        )
         won = jnp.concatenate([instance.first.value[:1], *values])
         return instance.welfare + liquid_welfare(won, budgets)
 
