@@ -17,10 +17,11 @@ from cbwk_jax.envs._rivals import Bidder
 from cbwk_jax.offline.evaluation import evaluate
 from cbwk_jax.runners.devices import use_all_cores
 from cbwk_jax.runners.run_trials import run_trials
+from cbwk_jax.sweeps.fitting import Fit, Tuned, tune
 from cbwk_jax.sweeps.grids import grid
+from cbwk_jax.sweeps.spaces import log_range, space
 from cbwk_jax.sweeps.study import study
 from cbwk_jax.sweeps.sweep import load, sweep
-from cbwk_jax.sweeps.tuning import tune
 from cbwk_jax.types import component, static
 
 __all__ = [
@@ -29,12 +30,14 @@ __all__ = [
     "Choice",
     "Curve",
     "Draws",
+    "Fit",
     "Log",
     "Rivals",
     "Simulator",
     "SimulatorState",
     "Trace",
     "Trials",
+    "Tuned",
     "__version__",
     "at_least",
     "at_most",
@@ -51,6 +54,7 @@ __all__ = [
     "hindsight_value",
     "invariants",
     "load",
+    "log_range",
     "oracles",
     "plots",
     "policies",
@@ -58,6 +62,7 @@ __all__ = [
     "run_trials",
     "simulator",
     "slater_margin",
+    "space",
     "static",
     "study",
     "summary",

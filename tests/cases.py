@@ -80,6 +80,7 @@ def feature_cases():
     wide = envs.linear(n_arms=20, n_features=16, n_contexts=9, null_arm=True)
     busy = World("shuffled", starts=(0, 20), masked=True, reward_delay=4, cost_delay=range(3)).env
     first_price = envs.auctions(*market, bids=range(40), rule="first_price", order="shuffled")
+    rivals = [cb.Bidder(policies.paced_bid(), budget) for budget in (200, 300)]
     return {
         "wide": (wide, policies.aupd(ridge), {}),
         "wide auto": (wide, auto, {"stop": "skip"}),
@@ -90,6 +91,8 @@ def feature_cases():
         "linear_bid": (envs.auctions(*market, order="random"), policies.linear_bid(20), {}),
         "paced_bid": (first_price, policies.paced_bid(), {}),
         "auto bidding": (first_price, auto, {}),
+        "market": (envs.market(random.random((9, 3)) * 40, rivals), policies.paced_bid(), {}),
+        "log_linear": (linear_table(), policies.log_linear(ridge, [0, 1]), {"periods": 2}),
     }
 
 

@@ -83,6 +83,17 @@ def test_pid_replays_in_numpy():
         np.testing.assert_allclose(trace.queue[t], prices, rtol=1e-4, atol=1e-4)
 
 
+def test_log_linear_replays_in_numpy_and_starts_each_period_anew():
+    level, slope, trend = np.array([0.5, 1]), 2, np.array([-1, 0.3])
+    policy, env = policies.log_linear(EXACT, level, slope, trend), linear_table(noise=0)
+    trace = one_run(cb.run_trials(env, policy, 100, [[20, 30]], periods=2, trace=True))
+    for t in range(100):
+        left = 1 - trace.cost_seen[t - t % 50 : t + 1].sum(axis=0) / [10, 15]
+        time = 1 - (t % 50 + 1) / 50
+        exponent = level - slope * 2 * (left - time) / (time + 0.05) ** 0.5 + trend * (2 * time - 1)
+        np.testing.assert_allclose(trace.queue[t], 0.1 * np.exp(exponent), rtol=1e-4)
+
+
 def test_thompson_plays_each_arm_as_often_as_its_draw_is_best():
     env = one_context([0.5, 0.6], [0.0, 0.0], reward_range=(-9, 9))
     policy = policies.thompson(Known(), scale=2)

@@ -18,6 +18,7 @@ from cbwk_jax.plots._by_round import (
 )
 from cbwk_jax.plots._figures import save
 from cbwk_jax.plots._markets import bidders
+from cbwk_jax.plots._tuning import learning_curve
 
 __all__ = [
     "arm_shares",
@@ -25,6 +26,7 @@ __all__ = [
     "frontier",
     "growth",
     "heat_map",
+    "learning_curve",
     "prices",
     "queues",
     "regret",

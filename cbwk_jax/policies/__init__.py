@@ -13,6 +13,7 @@ from cbwk_jax.policies._greedy import greedy, uniform
 from cbwk_jax.policies._in_unit_ranges import in_unit_ranges
 from cbwk_jax.policies._lagrange_cbwlc import lagrange_cbwlc
 from cbwk_jax.policies._lin_cbwk import lin_cbwk
+from cbwk_jax.policies._log_linear import log_linear
 from cbwk_jax.policies._mirror_descent import mirror_descent
 from cbwk_jax.policies._paced import paced
 from cbwk_jax.policies._pacing import Pacing
@@ -36,6 +37,7 @@ __all__ = [
     "lagrange_cbwlc",
     "lin_cbwk",
     "linear_bid",
+    "log_linear",
     "mirror_descent",
     "paced",
     "paced_bid",

@@ -25,6 +25,7 @@ from cbwk_jax.runners.choice import Runner, choose_runner
 from cbwk_jax.sweeps.dataset import RECORDED, Batch
 from cbwk_jax.sweeps.grids import Variant, stack_alike
 from cbwk_jax.sweeps.reducing import play_reduced
+from cbwk_jax.types import Policy
 
 # One runner for policies that share a `vmap`, or one for each budget of a tuned policy.
 Entry = list[Runner]
@@ -79,11 +80,11 @@ def _joined(parts: list[Batch], axis: int) -> Batch:
 
 
 def _tuned_entry(
-    chosen: list[Variant], job: Job, rules: Rules, devices: tuple[Any, ...], engine: str
+    chosen: list[Policy], job: Job, rules: Rules, devices: tuple[Any, ...], engine: str
 ) -> Entry:
     """A manifest names one engine for a policy, so all budgets use the scan if any does."""
     one = replace(job, budgets=job.budgets[:1])
-    runners = [choose_runner(engine, one, point.policy, rules, devices) for point in chosen]
+    runners = [choose_runner(engine, one, policy, rules, devices) for policy in chosen]
     if len({runner.engine for runner in runners}) > 1:
         return _tuned_entry(chosen, job, rules, devices, "scan")
     return runners
@@ -101,7 +102,7 @@ def entries_of(
     for _, group in itertools.groupby(variants, lambda variant: variant.family):
         first = (family := list(group))[0]
         if first.tuning:
-            chosen = [first.candidates[choice["place"]] for choice in choices[first.name]]
+            chosen = [first.tuning.grid.chosen(choice)[1] for choice in choices[first.name]]
             entries.append(_tuned_entry(chosen, job, rules, devices, engines[first.name]))
         else:
             entries += ([runner] for runner in runners_of(family, job, rules, devices, engines))

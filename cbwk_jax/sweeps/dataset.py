@@ -45,7 +45,9 @@ def labels(job: Job, variants: list[Variant], budgets: Any, note: str) -> dict[s
     amounts = np.asarray(budgets, float).reshape(len(budgets), -1)
     if len(np.unique(amounts, axis=0)) < len(amounts):
         raise ValueError(f"budgets must all differ, got {np.asarray(budgets).tolist()}")
-    own = _OWN_NAMES | ({"choice", "on_edge"} if any(v.tuning for v in variants) else set())
+    own = _OWN_NAMES | (
+        {"choice", "on_edge", "trained"} if any(v.tuning for v in variants) else set()
+    )
     stated = spec.constraints.labels(resources) if spec.constraints else {}
     own |= {"constraint", "violation", "met", *_OF_CONSTRAINTS} if stated else set()
     if taken := (own | {"env", "horizon", "played", "rival"}) & {*env_records(job)}:
@@ -127,10 +129,15 @@ def _engine_label(engines: dict[str, str]) -> str:
     return used.pop() if len(used) == 1 else "; ".join(map(": ".join, engines.items()))
 
 
+def _choices(named: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    """What `tune` chose for each policy and budget, or {} for a policy that is not tuned."""
+    tuned = named.get("choices", {})
+    return [tuned.get(name, [{}] * len(named["budgets"])) for name in named["policies"]]
+
+
 def _parameters(named: dict[str, Any]) -> dict[str, Any]:
     """Grids' parameters along `policy`; those that were tuned also vary along `budget`."""
-    runs, tuned = ("policy", "budget"), named.get("choices", {})
-    choices = [tuned.get(name, [{}] * len(named["budgets"])) for name in named["policies"]]
+    runs, choices = ("policy", "budget"), _choices(named)
     cells = [
         (own | choice.get("point", {}), choice)
         for own, row in zip(named["parameters"], choices, strict=True)
@@ -146,7 +153,7 @@ def _parameters(named: dict[str, Any]) -> dict[str, Any]:
             coords[key] = over_runs(_coordinate([point.get(key) for point, _ in cells]))
         else:
             coords[key] = ("policy", _coordinate([point.get(key) for point in named["parameters"]]))
-    if tuned:
+    if named.get("choices"):
         coords["choice"] = over_runs([spelled(choice.get("point", {})) for _, choice in cells])
         coords["on_edge"] = over_runs([", ".join(choice.get("edges", [])) for _, choice in cells])
     return coords
@@ -214,6 +221,10 @@ def assemble(manifest: dict[str, Any], batches: list[Batch]) -> xr.Dataset:
                 variance = np.maximum(second - first**2 / n, 0) / (n - 1)
                 data[name] = ((*runs, *dims), first / n)
                 data[f"{name}_std"] = ((*runs, *dims), np.sqrt(variance))
+
+    if any("weights" in each for own in named.get("choices", {}).values() for each in own):
+        texts = [[json.dumps(x.get("weights", {})) for x in row] for row in _choices(named)]
+        data["trained"] = runs, np.array(texts)
 
     amounts = np.array(named["budgets"])
     trial = np.concatenate([np.arange(*batch["trials"]) for batch in batches])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -42,11 +42,17 @@ class Variant:
 class Grid:
     points: list[tuple[dict[str, Any], Policy]]
 
+    is_only_for_tuning: ClassVar[bool] = False
+
+    def chosen(self, choice: dict[str, Any]) -> tuple[dict[str, Any], Policy]:
+        """The parameters and the policy of a choice that `tune` made."""
+        return self.points[choice["place"]]
+
 
 @dataclass(frozen=True)
 class Tuning:
     grid: Grid
-    n_trials: int
+    n_trials: int | None
 
 
 def grid(make: Callable[..., Policy], /, **values: Any) -> Grid:
@@ -77,6 +83,8 @@ def grid(make: Callable[..., Policy], /, **values: Any) -> Grid:
 def _variants(family: str, entry: Any) -> list[Variant]:
     if isinstance(entry, Tuning):
         return [Variant(family, {}, entry.grid.points[0][1], entry)]
+    if isinstance(entry, Grid) and entry.is_only_for_tuning:
+        raise TypeError(f"policies[{family!r}] is a space, so pass it as tune(space)")
     points = entry.points if isinstance(entry, Grid) else [({}, entry)]
     return [Variant(family, *point) for point in points]
 

@@ -44,6 +44,7 @@ class Options:
     note: str
     devices: Any
     engine: str
+    progress: bool
 
     def __post_init__(self) -> None:
         checks.choice("stop", self.stop, STOPS)
@@ -126,7 +127,8 @@ class SweepRunner:
     def _choices(self) -> dict[str, Any]:
         if self.earlier:
             return self.earlier["labels"].get("choices", {})
-        how = self.job, self.options.stop, self.devices, self.options.engine
+        is_shown = self.options.progress and leads(self.devices)
+        how = self.job, self.options.stop, self.devices, self.options.engine, is_shown
         tuned = (variant for variant in self.variants if variant.tuning)
         return {v.name: tuning.choices(v, *how) for v in tuned}
 

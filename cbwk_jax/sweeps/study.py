@@ -65,7 +65,7 @@ def study(
     Returns:
         What `sweep` returns, over `env` and `horizon` as well.
     """
-    options = Options(stop, regret, batch_size, str(note), devices, engine)
+    options = Options(stop, regret, batch_size, str(note), devices, engine, progress)
     envs = _named("envs", envs, "{'linear': env}")
     budgets = _named("budgets", budgets, "{'√T': lambda T: T**0.5}")
     policies = _named("policies", policies, "{'auto': policy}")

@@ -33,8 +33,8 @@ def warn_of_edges(results: xr.Dataset) -> None:
         own = results.sel(policy=name)
         if len(choices := own.choice.values[own.on_edge.values != ""]):
             warnings.warn(
-                f"tune chose the edge of the grid for {name!r} in {len(choices)} of "
-                f"{own.choice.size} cells, as with {choices[0]}; a wider grid may do better. "
+                f"tune chose the edge of the grid or range for {name!r} in {len(choices)} of "
+                f"{own.choice.size} cells, as with {choices[0]}; a wider one may do better. "
                 "`on_edge` names the parameters",
                 stacklevel=3,
             )
@@ -71,8 +71,8 @@ def sweep(
             `n_trials` extends it. A different experiment raises ValueError and changes nothing.
         regret: True measures regret against `fluid_value`, which takes time if every trial has its
             own instance. `"hindsight"` measures it against `hindsight_value`, which is solved for
-            every trial. False leaves regret out. In a market, or with `"hindsight"` in another world
-            that reacts, it is measured on the rounds that each run met.
+            every trial. In a world that reacts it uses the rounds that each run met, and in a
+            market so does True. False leaves regret out.
         batch_size: Trials per batch. By default, a few seconds' worth that fill the devices.
         note: Text to keep with the results. The command's figures show it.
         progress: Whether to show a bar.
@@ -86,7 +86,7 @@ def sweep(
     """
     rest = periods, carry_over, constraints, minimize
     job = checked_job(env, horizon, budgets, n_trials, seed, 0, *rest)
-    options = Options(stop, regret, batch_size, str(note), devices, engine)
+    options = Options(stop, regret, batch_size, str(note), devices, engine, progress)
     folder = None if out is None else Path(out).expanduser()
     runner = SweepRunner(
         job, expand(policies), budgets_by_name(budgets, job.env.spec), folder, options

@@ -1,55 +1,33 @@
-"""`tune`: a race among a grid's points, on trials that no sweep reports."""
+"""Choosing a point of a grid by a race, or of a space by a search, on trials of its own."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import keystr
 
-from cbwk_jax.core import checks
 from cbwk_jax.core.intervals import half_width
 from cbwk_jax.core.protocols.constraints import USUALLY
 from cbwk_jax.engine.job import Job
 from cbwk_jax.engine.results import Outcome
+from cbwk_jax.runners.choice import choose_runner
 from cbwk_jax.sweeps import batches
-from cbwk_jax.sweeps.grids import Grid, Tuning, Variant
+from cbwk_jax.sweeps.evolution import Population, evolve, usual_runs
+from cbwk_jax.sweeps.grids import Variant
+from cbwk_jax.sweeps.spaces import Space
 
 FIRST_TRIAL = 2**31  # a sweep's own trials end before it
 # The share of the trials that each stage reaches, and of the points that may go on from it.
 _STAGES = ((1 / 8, 3 / 8), (1 / 4, 3 / 16), (1 / 2, 3 / 32), (1, 0))
 _FINALISTS = 4  # a stage may keep this many points, whatever its share
-_LEAST_TRIALS = 4
-
-
-def tune(grid: Grid, *, n_trials: int = 128) -> Tuning:
-    """Choose the grid's point with the most reward at each budget. Use it in place of a policy.
-
-    It works in `sweep`, and in `study`, which tunes each cell. The points are compared on separate
-    trials, which are not reported. After an eighth, a quarter and half of those, the points that
-    are clearly behind or rank low drop out. In the results, `choice` names the winner. `on_edge`
-    names the parameters whose best value is the grid's least or greatest, and a warning says so.
-
-    With constraints, every point plays all the trials. The best objective wins among those that
-    meet the constraints in 95% of them, or if none does, the point that comes closest. Under
-    `stop="never"` the budgets count as constraints here.
-
-    Args:
-        grid: From `grid`.
-        n_trials: The number of trials on which the last remaining points are compared.
-
-    Examples:
-        >>> import cbwk_jax as cb
-        >>> def make(v_scale):
-        ...     return cb.policies.aupd(cb.oracles.ridge(), v_scale=v_scale)
-        >>> policies = {"aupd": cb.tune(cb.grid(make, v_scale=[0.1, 0.3, 1, 3]))}
-    """
-    if not isinstance(grid, Grid):
-        raise TypeError(f"tune takes what grid(make, ...) returns, got {type(grid).__name__}")
-    return Tuning(grid, checks.count("n_trials", n_trials))
+_LEAST_TRIALS, GRID_TRIALS = 4, 128
+# A search ends on the edge of the constraints, where a share of 95% would often be luck.
+_SURELY = 0.98
 
 
 def contenders(rewards: np.ndarray, most: int) -> np.ndarray:
@@ -84,16 +62,23 @@ def race(
     return int(alive[0]) if len(alive) else None
 
 
-def best_within(gains: np.ndarray, violations: np.ndarray) -> int | None:
-    """The point that gains most among those that meet the constraints, or else comes closest.
+def ranks(gains: np.ndarray, violations: np.ndarray, share: float) -> np.ndarray:
+    """Each point's rank from 0, which equal points share. Those that went non-finite come last.
 
-    `gains` are `[point, trial]`, and `violations` are `[point, trial, C]`, on a common scale.
+    The points that meet the constraints in this `share` of the trials come first, by their gain.
+    The others follow by how far they miss. `gains` are `[point, trial]`, and `violations` are
+    `[point, trial, C]`, on a common scale.
     """
-    worst, means = violations.max(axis=2), gains.mean(axis=1)
-    met = (worst == 0).mean(axis=1)
-    shortfall = np.where(met >= USUALLY, 0, worst.mean(axis=1))
-    ranked = np.lexsort((-means, shortfall, met < USUALLY))
-    return next((int(point) for point in ranked if np.isfinite(means[point])), None)
+    worst, means = violations.max(axis=2, initial=0), gains.mean(axis=1)
+    shortfall = np.where((worst == 0).mean(axis=1) >= share, 0, worst.mean(axis=1))
+    keys = np.where(np.isfinite(means)[:, None], np.c_[shortfall, -means], np.inf)
+    return np.unique(keys, return_inverse=True, axis=0)[1]
+
+
+def best_within(gains: np.ndarray, violations: np.ndarray, share: float = USUALLY) -> int | None:
+    """The point that gains most among those that meet the constraints, or else comes closest."""
+    best = int(ranks(gains, violations, share).argmin())
+    return best if np.isfinite(gains[best].mean()) else None
 
 
 def _gains_and_violations(job: Job, stop: str, outcome: Outcome) -> np.ndarray:
@@ -110,45 +95,126 @@ def _gains_and_violations(job: Job, stop: str, outcome: Outcome) -> np.ndarray:
     return np.concatenate(parts, axis=2)
 
 
-def _scores(
-    points: list[Variant], job: Job, stop: str, devices: tuple[Any, ...], engine: str
-) -> np.ndarray:
-    """`_gains_and_violations` for a job of one budget, in batches of bounded memory."""
-    rows = []
-    engines = {point.name: engine for point in points}
-    for runner in batches.runners_of(points, job, job.rules(stop), devices, engines):
-        size = batches.default_batch_size(job, [runner], devices)
-        parts = (
-            runner.play(
-                replace(job, first_trial=job.first_trial + np.uint32(i), n_trials=size),
-                min(size, job.n_trials - i),
-            )
-            for i in range(0, job.n_trials, size)
-        )
-        rows.append(np.concatenate([_gains_and_violations(job, stop, x) for x in parts], axis=1))
-    return np.concatenate(rows)
+@dataclass(frozen=True)
+class Tuner:
+    """Tunes a `variant` for a `job` of one budget. Each batch of runs adds a row of `history`."""
 
+    variant: Variant
+    job: Job
+    stop: str
+    devices: tuple[Any, ...]
+    engine: str
+    progress: bool
+    history: list[dict[str, Any]] = field(default_factory=list)
 
-def _winner(variant: Variant, job: Job, stop: str, devices: tuple[Any, ...], engine: str) -> int:
-    """The index in the grid of the best point, for a job of one budget."""
-    assert variant.tuning
-    points, n_trials = variant.candidates, variant.tuning.n_trials
+    @property
+    def _is_constrained(self) -> bool:
+        return bool(self.job.env.spec.constraints) or self.stop == "never"
 
-    def play(alive: np.ndarray, start: int, end: int) -> np.ndarray:
+    def _trials(self, start: int, end: int) -> Job:
         first: Any = np.uint32(FIRST_TRIAL + start)
-        heat = replace(job, first_trial=first, n_trials=end - start)
-        return _scores([points[i] for i in alive], heat, stop, devices, engine)
+        return replace(self.job, first_trial=first, n_trials=end - start)
 
-    if job.env.spec.constraints or stop == "never":
-        scores = play(np.arange(len(points)), 0, n_trials)
-        winner = best_within(scores[..., 0], scores[..., 1:])
-    else:
-        winner = race(lambda *heat: play(*heat)[..., 0], len(points), n_trials)
-    if winner is None:
-        raise ValueError(
-            f"every point of {variant.name!r} went non-finite at budget {job.budgets[0].tolist()}"
+    def _note(self, scores: np.ndarray) -> np.ndarray:
+        is_finite, constraints = np.isfinite(scores[..., 0]), self.job.env.spec.constraints
+        kept = scores[is_finite] if is_finite.any() else np.full_like(scores[0], np.nan)
+        runs = is_finite.size + (self.history[-1]["runs"] if self.history else 0)
+        row = {"runs": runs, "reward": kept[:, 0].mean()}
+        if constraints and constraints.minimized:
+            row["spent"] = -row.pop("reward")
+        if self._is_constrained:
+            row["met"] = (kept[:, 1:] == 0).all(axis=1).mean()
+        self.history.append(row | {"flagged": (~is_finite).sum()})
+        return scores
+
+    def _scores(self, points: list[Variant], job: Job) -> np.ndarray:
+        """`_gains_and_violations` of these points, in batches of bounded memory."""
+        rows, engines = [], {point.name: self.engine for point in points}
+        for runner in batches.runners_of(points, job, job.rules(self.stop), self.devices, engines):
+            size = batches.default_batch_size(job, [runner], self.devices)
+            parts = (
+                runner.play(
+                    replace(job, first_trial=job.first_trial + np.uint32(i), n_trials=size),
+                    min(size, job.n_trials - i),
+                )
+                for i in range(0, job.n_trials, size)
+            )
+            rows.append(np.hstack([_gains_and_violations(job, self.stop, x) for x in parts]))
+        return self._note(np.concatenate(rows))
+
+    def _found(self, winner: int | None) -> int:
+        if winner is None:
+            name, budget = self.variant.name, self.job.budgets[0].tolist()
+            raise ValueError(f"every point of {name!r} went non-finite at budget {budget}")
+        return winner
+
+    def _of_grid(self, n_trials: int) -> dict[str, Any]:
+        points = self.variant.candidates
+
+        def play(alive: np.ndarray, start: int, end: int) -> np.ndarray:
+            return self._scores([points[i] for i in alive], self._trials(start, end))
+
+        if self._is_constrained:
+            scores = play(np.arange(len(points)), 0, n_trials)
+            winner = best_within(scores[..., 0], scores[..., 1:])
+        else:
+            winner = race(lambda *heat: play(*heat)[..., 0], len(points), n_trials)
+        place, named = self._found(winner), [point.parameters for point in points]
+        return {"place": place, "point": named[place], "edges": _edges(named[place], named)}
+
+    def _searched(self, space: Space, n_runs: int) -> np.ndarray:
+        """The position of the best policy. All batches have one shape, and compile once."""
+        population = Population.of(len(space.start), n_runs, self._is_constrained)
+        n, n_members, n_batches = population.trials, 2 * population.pairs, population.generations
+        stack = space.policies(np.tile(space.start, (n_members, 1)))
+        rules = self.job.rules(self.stop, stacked=True)
+        runner = choose_runner(self.engine, self._trials(0, n), stack, rules, self.devices)
+
+        def play(positions: np.ndarray, batch: int) -> np.ndarray:
+            members = replace(runner, policy=jax.device_get(space.policies(positions)))
+            outcome = members.play(self._trials(batch * n, batch * n + n), n)
+            bar.update(n * n_members)
+            return self._note(_gains_and_violations(self.job, self.stop, outcome))
+
+        def ranked(positions: np.ndarray, generation: int) -> np.ndarray:
+            scores = play(positions, generation)
+            return ranks(scores[..., 0], scores[..., 1:], _SURELY)
+
+        # The centre may miss a constraint, so then the last members are compared on more trials.
+        n_last = max(n_batches // 4, 1) if self._is_constrained else 1
+        search = population._replace(generations=max(n_batches - n_last, 1))
+        with self._bar((search.generations + n_last) * n * n_members) as bar:
+            last = evolve(ranked, space, search, int(self.job.seed))[:n_members]
+            scores = np.hstack([play(last, search.generations + i) for i in range(n_last)])
+        if not self._is_constrained and np.isfinite(scores[0]).all():
+            return last[0]
+        return last[self._found(best_within(scores[..., 0], scores[..., 1:], _SURELY))]
+
+    def _bar(self, n_runs: int) -> Any:
+        from tqdm import tqdm
+
+        name = f"tuning {self.variant.name}"
+        return tqdm(desc=name, total=n_runs, unit="run", leave=False, disable=not self.progress)
+
+    def _of_space(self, space: Space, n_runs: int) -> dict[str, Any]:
+        position = self._searched(space, n_runs)
+        found = space.parameters(position)
+        point = {name: value for name, value in found.items() if isinstance(value, float)}
+        arrays = jax.tree.leaves_with_path({x: found[x] for x in found if x not in point})
+        weights = {
+            keystr(path, simple=True, separator="."): np.asarray(x).tolist() for path, x in arrays
+        }
+        chosen = {"position": position.tolist(), "point": point, "edges": space.edges(position)}
+        return chosen | ({"weights": weights} if weights else {})
+
+    def choice(self) -> dict[str, Any]:
+        """The best point, as the manifest keeps it."""
+        assert (tuning := self.variant.tuning)
+        if not isinstance(space := tuning.grid, Space):
+            return self._of_grid(tuning.n_trials or GRID_TRIALS)
+        return self._of_space(
+            space, tuning.n_trials or usual_runs(len(space.start), self._is_constrained)
         )
-    return winner
 
 
 def _edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
@@ -163,11 +229,6 @@ def _edges(point: dict[str, Any], points: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def choices(
-    variant: Variant, job: Job, stop: str, devices: tuple[Any, ...], engine: str
-) -> list[dict[str, Any]]:
-    """The choice at each budget, as the manifest keeps it."""
-    jobs = (replace(job, budgets=amounts[None]) for amounts in job.budgets)
-    places = [_winner(variant, one, stop, devices, engine) for one in jobs]
-    points = [candidate.parameters for candidate in variant.candidates]
-    return [{"place": i, "point": points[i], "edges": _edges(points[i], points)} for i in places]
+def choices(variant: Variant, job: Job, *how: Any) -> list[dict[str, Any]]:
+    """The choice at each budget. `how` holds the other arguments of a `Tuner`."""
+    return [Tuner(variant, replace(job, budgets=x[None]), *how).choice() for x in job.budgets]

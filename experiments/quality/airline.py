@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,20 +46,31 @@ def network(path: Path) -> tuple[Any, int, np.ndarray]:
     return env, int(horizon.item()), legs[:, 2]
 
 
+def trained_rule(env: Any, horizon: int, seats: np.ndarray, seed: int) -> Any:
+    """What `tune` finds in 5 × 10⁷ rounds, from the rule's default weights."""
+    zeros, make = np.zeros(len(seats)), partial(cb.policies.log_linear, cb.oracles.exact())
+    space = cb.space(make, level=zeros, slope=zeros + 1, trend=zeros)
+    tuned = cb.tune(space, n_trials=5 * 10**7 // horizon)
+    return tuned.fit(env, horizon, seats, stop="skip", seed=seed, progress=False).policy
+
+
 def revenues(path: Path, n: int, seed: int) -> dict[str, Any]:
     env, horizon, seats = network(path)
     job, exact = (horizon, [seats], n, seed), cb.oracles.exact()
     bound, bid_prices, randomized, lagrangian = PUBLISHED[path.stem]
 
-    def earned(policy: Any) -> str:
-        return with_interval(cb.run_trials(env, policy, *job, stop="skip").reward, 0)
+    def earned(policy: Any, n_trials: int = n) -> str:
+        trials = cb.run_trials(env, policy, horizon, [seats], n_trials, seed, stop="skip")
+        return with_interval(trials.reward, 0)
 
     return {
         "published: the linear program's bound": bound,
         "`fluid_value`": float(cb.fluid_value(env, *job, stop="skip").mean()),
         "`hindsight_value`": with_interval(cb.hindsight_value(env, *job, stop="skip"), 0),
+        "**`log_linear`, trained**": earned(trained_rule(env, horizon, seats, seed), 10 * n),
         "published: Lagrangian relaxation": lagrangian,
         "**`resolving(forecast=env)`**": earned(cb.policies.resolving(exact, forecast=env)),
+        "`log_linear`, untrained": earned(cb.policies.log_linear(exact), 10 * n),
         "published: randomized program": randomized,
         "`every=40, bid_prices=True`": earned(
             cb.policies.resolving(exact, forecast=env, every=40, bid_prices=True)
@@ -70,7 +82,9 @@ def revenues(path: Path, n: int, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = parser_with_data(__doc__)
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument(
+        "--trials", type=int, default=2000, help="log_linear plays ten times as many"
+    )
     parser.add_argument("--seed", type=int, default=7)
     options = parser.parse_args()
     table = {

@@ -53,6 +53,9 @@ def main() -> None:
             ),
             n_trials=64,
         ),
+        "`pgd`, searched": cb.tune(
+            cb.space(dual_descent, step=cb.log_range(3e-5, 3e-3), margin=cb.log_range(0.001, 0.03))
+        ),
         "`lagrange_cbwlc`": policies.lagrange_cbwlc(oracles.bayes()),
         "`lagrange_cbwlc`, tuned": cb.tune(
             cb.grid(log_barrier, gamma=[1e4, 1e5, 1e6, 1e7, 1e8, 1e9], step=[0.3, 1, 3, 10]),
