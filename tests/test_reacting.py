@@ -136,10 +136,15 @@ def test_faults_are_named():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("is_market", [False, True])
-def test_check_component_takes_it(is_market):
-    market = cb.envs.market([[3, 4]], [cb.Bidder(policies.paced_bid(), 50)], bids=range(6))
-    env = market if is_market else Adversary()
+@pytest.mark.parametrize("name", ["own", "market", "wrapped", "wrapped table"])
+def test_check_component_takes_it(name):
+    wider, table = replace(SPEC, ranges=2 * SPEC.ranges), [[[0.5], [1], [2]]]
+    env = {
+        "own": Adversary(),
+        "market": cb.envs.market([[3, 4]], [cb.Bidder(policies.paced_bid(), 50)], bids=range(6)),
+        "wrapped": Doubled(wider, Adversary()),
+        "wrapped table": Doubled(wider, cb.envs.table(np.zeros((1, 3, 0)), [[0, 1, 1]], table)),
+    }[name]
     assert "the kernel takes it" in cb.check_component(env, rounds=2, progress=False)
 
 

@@ -108,10 +108,11 @@ def check_component(
     protocol = next((protocol for protocol in known if isinstance(part, protocol)), Policy)
     checks.kind("part", part, protocol, "an instance of your own Policy, Oracle or other part")
     # Watching a method that the part leaves out would make it seem to define it.
+    base = EnvironmentWrapper if isinstance(part, EnvironmentWrapper) else protocol
     promises = {
         name: contract
         for name, contract in known[protocol].items()
-        if getattr(type(part), name) is not getattr(protocol, name)
+        if getattr(type(part), name) is not getattr(base, name)
     }
 
     def say(doing: str) -> None:
