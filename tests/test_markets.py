@@ -282,6 +282,8 @@ def test_regret_is_against_the_bids_that_were_met(rule, tmp_path):
     ends = [line.get_ydata()[-1] for line in spending.lines]
     assert ends == pytest.approx([results[x][0].mean().item() for x in ("spent", "rival_spent")])
     pyplot.close("all")
+    same = market_of([Bidder(PACED, 500.0)], values, rule=rule, bids=range(40))
+    assert cb.sweep(same, named, *job, out=tmp_path, progress=False).reward.equals(results.reward)
     with pytest.raises(ValueError, match=r"rivals\[0\].budget"):
         other = market_of([Bidder(PACED, 501)], values, rule=rule, bids=range(40))
         cb.sweep(other, named, *job, out=tmp_path)

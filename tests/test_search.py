@@ -59,7 +59,7 @@ def test_it_climbs_past_members_that_fail_and_compiles_once(engine, compilations
     assert "tuning" in capsys.readouterr().err
     with compilations() as seen:
         HILL.fit(ENV, 50, 98, seed=1, engine=engine, **QUIET)
-    assert seen == []
+    assert len(seen) == 1  # `make`, in the first generation
     line = cb.plots.learning_curve(fit).lines[0]
     assert line.get_xydata().tolist() == history.reward.reset_index().values.tolist()
     pyplot.close("all")

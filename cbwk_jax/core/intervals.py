@@ -125,7 +125,7 @@ def totals_table(data: xr.Dataset, more: dict[str, xr.DataArray] | None = None) 
         for name in () if "violation" in columns else data.constraint.values:
             columns[f"violation of {name}"] = violation.sel(constraint=name, drop=True)
             columns[f"met {name}"] = data.met.sel(constraint=name, drop=True)
-    for name in OF_MARKETS if {*OF_MARKETS} <= {*data} else ():
+    for name in (x for x in OF_MARKETS if x in data and data[x].dims == data.reward.dims):
         columns[name] = data[name].astype(float).mean("trial")
     columns |= more or {}
     counts = {"trials": data.finite.sum("trial"), "flagged": flagged(data).sum("trial")}

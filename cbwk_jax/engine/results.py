@@ -221,8 +221,8 @@ class Trials:
 def labelled(trials: Trials) -> xr.Dataset:
     """The trials' totals as a dataset, with the names that a sweep uses."""
     runs = ("budget", "trial")
-    kept = "reward", "rounds", "finite", *(OF_MARKETS if trials.rivals else ())
-    data = {name: (runs, np.asarray(getattr(trials, name))) for name in kept}
+    kept = {name: getattr(trials, name) for name in ("reward", "rounds", "finite", *OF_MARKETS)}
+    data = {name: (runs, np.asarray(x)) for name, x in kept.items() if np.ndim(x) == len(runs)}
     spent = np.asarray(trials.spent)
     names = list(trials._resources or (f"resource {k}" for k in range(spent.shape[2])))
     coords = {

@@ -10,6 +10,7 @@ import itertools
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -21,8 +22,7 @@ from cbwk_jax.core import checks
 from cbwk_jax.core.arrays import Sum, select, take
 from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
-from cbwk_jax.core.periods import period_of
-from cbwk_jax.engine.ledger import allowance
+from cbwk_jax.core.periods import period_of, released
 from cbwk_jax.engine.round import TrialState
 from cbwk_jax.envs._auctions import RULES, bidders_spec, checked_bids, drawn_row, on_the_bids
 from cbwk_jax.envs._rivals import Bidder, Rival, Seat
@@ -205,16 +205,18 @@ class Market(Environment):
 
     def _welfare(self, instance: MarketState) -> Array:
         """The liquid welfare so far. Periods that do not carry over count separately."""
-        run, trials = self.problem, instance.trials
-        if run.carry_over:
-            run, trials = replace(run, periods=None), [replace(x, period=None) for x in trials]  # type: ignore[assignment]
-        values = [jax.vmap(lambda x: (x.period or x.ledger).reward)(x) for x in trials]
-        budgets = jnp.concatenate([run.limits, *(group.budgets[:, 0] for group in self.groups)])
-        budgets = allowance(
-            replace(run, budgets=self.spec.finite(budgets), is_empty=None), jnp.int32(0)
+        run, budgets = (
+            self.problem,
+            [self.problem.limits[:1], *(x.budgets[:, 0] for x in self.groups)],
         )
-        won = jnp.concatenate([instance.first.value[:1], *values])
-        return instance.welfare + liquid_welfare(won, budgets)
+        limits = self.spec.finite(jnp.concatenate(budgets))
+        ledgers = [trial.ledger for trial in instance.trials]
+        if run.periods and not run.carry_over:
+            limits = released(limits, 1, run.periods)
+            ledgers = [trial.period or trial.ledger for trial in instance.trials]
+        rivals = (jax.vmap(attrgetter("reward"))(ledger) for ledger in ledgers)
+        won = jnp.concatenate([instance.first.value[:1], *rivals])
+        return instance.welfare + liquid_welfare(won, limits)
 
     def _at_a_new_period(self, instance: MarketState, t: Array) -> tuple[Sum, Array]:
         """`first` and `welfare`, with the last period closed if round t begins another."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import jax
@@ -38,6 +39,10 @@ class Bidder:
     budget: Any
     constraints: Sequence[Constraint] | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.budget, Real):  # so that a stored sweep takes 200 and 200.0 as the same
+            object.__setattr__(self, "budget", float(self.budget))
+
 
 @component
 class Seat:
@@ -64,6 +69,12 @@ class Seat:
         return Rival(self.policy, replace(run, spec=spec).given(self.budgets))
 
 
+@jax.jit  # for its cache of shapes; it is never run
+def _one_round(policy: Policy, problem: Problem) -> None:
+    draws = Draws.for_trial(0, 0)
+    blank_round(policy, problem, policy.init(problem, draws), draws, True)
+
+
 @dataclass(frozen=True)
 class Rival:
     """One rival in one trial. Its methods take and give its own `TrialState` and draws."""
@@ -72,13 +83,9 @@ class Rival:
     problem: Problem
 
     def check(self, name: str) -> None:
-        def one_round(policy: Policy, problem: Problem) -> None:
-            draws = Draws.for_trial(0, 0)
-            blank_round(policy, problem, policy.init(problem, draws), draws, True)
-
         try:
             check_policy("its policy", self.policy, self.problem)
-            jax.eval_shape(one_round, self.policy, self.problem)
+            _one_round.eval_shape(self.policy, self.problem)
         except (AssertionError, TypeError, ValueError) as error:
             raise ValueError(f"{name} cannot bid: {error}") from error
 

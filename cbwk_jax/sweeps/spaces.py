@@ -94,9 +94,11 @@ class Space(Grid):
         found = self._flat[1](jnp.asarray(position, self.start.dtype))
         return [name for name in self.ranges if abs(found[name]) > _EDGE]
 
-    @functools.cached_property
-    def policies(self) -> Callable[[np.ndarray], Policy]:
-        """Takes positions `[n, size]`, and gives a policy whose leaves have a leading axis."""
+    def stacking(self) -> Callable[[np.ndarray], Policy]:
+        """A function from positions `[n, size]` to a policy whose leaves have a leading axis.
+
+        Each is traced anew, since `make` may read a value that has changed.
+        """
         return jax.jit(jax.vmap(lambda position: self.make(**self.parameters(position))))
 
 
@@ -158,7 +160,7 @@ def space(make: Callable[..., Policy], /, **parameters: Any) -> Space:
     unchecked = Space([], make, first, ranges)
     found = Space(_checked_points(unchecked), make, first, ranges)
     try:
-        shapes = jax.eval_shape(found.policies, found.start[None])
+        shapes = jax.eval_shape(found.stacking(), found.start[None])
     except (TypeError, ValueError) as error:
         raise ValueError(
             "make must take traced numbers, so a parameter cannot set a shape or a branch; use a "

@@ -166,12 +166,13 @@ class Tuner:
         """The position of the best policy. All batches have one shape, and compile once."""
         population = Population.of(len(space.start), n_runs, self._is_constrained)
         n, n_members, n_batches = population.trials, 2 * population.pairs, population.generations
-        stack = space.policies(np.tile(space.start, (n_members, 1)))
+        stacked = space.stacking()
+        stack = stacked(np.tile(space.start, (n_members, 1)))
         rules = self.job.rules(self.stop, stacked=True)
         runner = choose_runner(self.engine, self._trials(0, n), stack, rules, self.devices)
 
         def play(positions: np.ndarray, batch: int) -> np.ndarray:
-            members = replace(runner, policy=jax.device_get(space.policies(positions)))
+            members = replace(runner, policy=jax.device_get(stacked(positions)))
             outcome = members.play(self._trials(batch * n, batch * n + n), n)
             bar.update(n * n_members)
             return self._note(_gains_and_violations(self.job, self.stop, outcome))

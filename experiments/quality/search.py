@@ -67,20 +67,19 @@ def tuned(make: Any, axes: dict[str, Any]) -> Any:
     return cb.tune(cb.space(make, **ranges), n_trials=ROUNDS // HORIZON)
 
 
-def share_in_simulation(search: Any, *job: Any, **options: Any) -> float:
-    """Of the time of a `fit` that has compiled, the share in the engine's calls."""
-    search.fit(*job, progress=False, **options)
-    seconds, play = [], Runner.play
+def share_in_simulation(search: Any, *job: Any) -> float:
+    """The median share of a generation's time that is spent in its call of the engine."""
+    times, play = [], Runner.play
 
     def timed(*args: Any) -> Any:
         start, outcome = time.perf_counter(), play(*args)
-        seconds.append(time.perf_counter() - start)
+        times.append((start, time.perf_counter()))
         return outcome
 
     with mock.patch.object(Runner, "play", timed):
-        start = time.perf_counter()
-        search.fit(*job, progress=False, **options)
-        return sum(seconds) / (time.perf_counter() - start)
+        search.fit(*job, progress=False)
+    starts, ends = np.transpose(times)
+    return float(np.median((ends - starts)[1:] / np.diff(ends)))
 
 
 def main() -> None:
@@ -98,7 +97,7 @@ def main() -> None:
             mix = held_out(env, budget, policies.best_mix(env), seed)
             rows[f"{family} on {world}"] = {
                 "The grid's best": f"{best:.1f}",
-                "Five searches, % over it": listed(100 * (found / best - 1), "{:+.1f}"),
+                "Five searches, % over it": listed(100 * (found / best - 1), "{:+.2f}"),
                 "Their start": listed(100 * (start / best - 1), "{:+.1f}"),
                 "Best fixed mix": listed(100 * (mix / best - 1), "{:+.1f}"),
                 "Time in simulation": f"{share_in_simulation(search, env, HORIZON, budget):.0%}",
