@@ -1,4 +1,4 @@
-"""Compile the reference job and the paper's experiment for an H100, with no card present.
+"""Compile the reference job, markets and the paper's experiment for an H100, with no card.
 
 It needs Python 3.12 and `pip install . tabulate "jax[cuda13]==0.11.2"`, which is 1.3 GB.
 """
@@ -31,6 +31,7 @@ from cbwk_jax.runners.choice import choose_runner
 from cbwk_jax.runners.devices import compiler_options
 from cbwk_jax.runners.scan import blocks
 from cbwk_jax.sweeps.reducing import on_one_device
+from experiments.speed.gpu_jobs import JOBS
 
 MEMORY, MOST_MEMORY = 84_978_434_048, 16e9
 MSLR_QUERIES = 31_531
@@ -93,6 +94,11 @@ def jobs() -> Iterator[tuple[str, Job, Any, str]]:
     for horizon in (probes.HORIZON, 100 * probes.HORIZON):
         job = checked_job(env, horizon, [0.6 * horizon], 2**15, 0, 0)
         yield "reference", job, policy, "strict"
+
+    for name in "market of 5", "market of 20":
+        market, (env, policy) = JOBS[name], JOBS[name].make()
+        budgets = [market.rate * market.horizon]
+        yield name, checked_job(env, market.horizon, budgets, 2**14, 0, 0), policy, "strict"
 
     options = cli.parser().parse_args(["paper", "--out", "unused"])
     queries = cb.data.ranking_stand_in(n_queries=MSLR_QUERIES, n_arms=options.arms)
