@@ -189,18 +189,18 @@ class Trials:
 
     @property
     def rivals(self) -> Rivals | None:
-        """In a market, the other bidders' totals; and else None, like the next two."""
+        """In a market, the other bidders' totals; and else None."""
         found = Rivals(*(self._last(f"rival_{name}") for name in Rivals._fields))
         return None if found.reward is None else found
 
     @property
     def revenue(self) -> Array | None:
-        """`[budget, trial]`, what all the bidders paid."""
+        """In a market, what all the bidders paid, as `[budget, trial]`."""
         return self._last("revenue")
 
     @property
     def liquid_welfare(self) -> Array | None:
-        """`[budget, trial]`, the sum of the values that the bidders won, each up to its budget."""
+        """In a market, Σ min(budget, value won) over the bidders, as `[budget, trial]`."""
         return self._last("liquid_welfare")
 
     def __post_init__(self) -> None:
