@@ -72,7 +72,9 @@ def published() -> dict[str, Any]:
 
 
 def lognormal_values(n_bidders: int, seed: int = 9000) -> np.ndarray:
-    normal = np.random.default_rng(seed).standard_normal((50_000, n_bidders))
+    """50,000 rows. Each appears in every rotation, so that the table favours no seat."""
+    drawn = np.random.default_rng(seed).standard_normal((50_000 // n_bidders, n_bidders))
+    normal = np.vstack([np.roll(drawn, i, axis=1) for i in range(n_bidders)])
     return np.minimum(10 * np.exp(1 + normal / 2), 150).astype(np.float32)
 
 
