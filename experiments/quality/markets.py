@@ -86,7 +86,7 @@ def market_of(values: np.ndarray, rival: Any, rule: str) -> Any:
 def among_learners(n_trials: int, seed: int) -> dict[str, Any]:
     values, rows = lognormal_values(5, seed), {}
     auto, paced = policies.auto(), policies.paced_bid()
-    multipliers = cb.grid(policies.linear_bid, multiplier=np.arange(30, 56) / 100)
+    multipliers = cb.grid(policies.linear_bid, multiplier=np.arange(30, 76) / 100)
     against = {
         "`paced_bid`": (paced, {"`paced_bid`": paced, "`auto`": auto}),
         "`auto`": (auto, {"`auto`": auto}),
