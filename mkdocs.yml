@@ -16,6 +16,7 @@ nav:
       - guides/worlds.md
       - guides/constraints.md
       - guides/bidding.md
+      - guides/markets.md
       - guides/extending.md
       - guides/gpu.md
       - guides/logs.md
@@ -31,6 +32,7 @@ nav:
       - reference/paced.md
       - reference/worlds.md
       - reference/constraints.md
+      - reference/markets.md
       - reference/sweeps.md
       - reference/reports.md
       - reference/data.md
@@ -49,6 +51,7 @@ nav:
       - results/auto.md
       - results/worlds.md
       - results/constraints.md
+      - results/markets.md
       - results/logs.md
       - results/agent.md
       - results/speed.md
@@ -79,3 +82,5 @@ plugins:
             filters: ["!^_"]
             separate_signature: true
             docstring_section_style: list
+            docstring_options:
+              returns_multiple_items: false

@@ -5,7 +5,7 @@ from pathlib import Path
 from mkdocs.structure.files import File
 from nbconvert import MarkdownExporter
 
-NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
+NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"), key=lambda x: int(x.name.split("_")[0]))
 
 
 def on_config(config):
