@@ -47,6 +47,7 @@ def test_every_factory_has_a_case():
     exported = {*envs.__all__, *oracles.__all__, *policies.__all__}
     inside_other_cases = {"compose", "forgetting", "ridge", "linear_class", "delayed", "phases"}
     inside_other_cases |= {"auctions", "kaplan_meier", "linear_bid", "paced_bid"}  # test_auctions
+    inside_other_cases |= {"market", "log_linear"}  # feature_cases
     no_factories = {"Pacing", "Selection", "FunctionClass", "encoder"}
     assert exported - set(NAMES) == inside_other_cases | no_factories
 

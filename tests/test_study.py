@@ -160,11 +160,11 @@ def test_environments_may_differ_in_arms_and_resources(tmp_path):
 @pytest.mark.parametrize("engine", ["auto", "scan"])
 @pytest.mark.thorough(engine=["scan"])
 def test_tune_picks_for_each_budget_on_other_trials_and_says_when_on_the_edge(engine, monkeypatch):
-    def watch(points, job, *rest, rewards=tuning._scores):
+    def watch(tuner, points, job, rewards=tuning.Tuner._scores):
         assert job.first_trial >= 2**31
-        return rewards(points, job, *rest)
+        return rewards(tuner, points, job)
 
-    monkeypatch.setattr(tuning, "_scores", watch)
+    monkeypatch.setattr(tuning.Tuner, "_scores", watch)
     policies = {"tuned": cb.tune(arms(), n_trials=4), "fixed": arms()}
     with pytest.warns(UserWarning, match="'tuned' in 2 of 3 cells, as with i=0"):
         results = cb.sweep(ENVS["low"], policies, 40, [5, 21, 50], 4, engine=engine)
