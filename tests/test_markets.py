@@ -1,6 +1,8 @@
 """Markets of learners, against a NumPy replay, fixed auctions and theory."""
 
 import math
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -198,7 +200,7 @@ class Failing(cb.types.Policy):
     in_state: bool = cb.static()
 
     def init(self, problem, draws):
-        return jnp.zeros(())
+        return jnp.zeros(3000)
 
     def decide(self, problem, state, seen, draws):
         estimate = jnp.where((seen.round >= 20) & (not self.in_state), jnp.nan, 0)
@@ -210,10 +212,21 @@ class Failing(cb.types.Policy):
 
 @pytest.mark.parametrize("in_state", [True, False])
 def test_a_rivals_nan_flags_the_trial_even_after_the_policy_has_stopped(in_state, engine):
-    env = market_of([Bidder(Failing(in_state), 99)], rule="first_price")
+    env = market_of([Bidder(Failing(in_state), 99)] * 2, rule="first_price")
     trials = cb.run_trials(env, policies.fixed("2"), 30, [4, 99], stop="paper")
     assert trials.rounds[0, 0] == 2 and not trials.finite.any()
     assert np.isnan([trials.reward, trials.revenue, trials.rivals.spent[..., 0]]).all()
+
+
+@pytest.mark.thorough
+def test_an_edit_of_a_rivals_new_plan_is_noticed(monkeypatch):
+    def spent():
+        env = market_of([Bidder(Stepwise(), 900, [cb.at_most("cost", 9)])], rule="first_price")
+        return cb.run_trials(env, policies.linear_bid(0), 40, [9], periods=2).rivals.spent.item()
+
+    before = spent()
+    monkeypatch.setattr(Stepwise, "replan", lambda self, problem, state, budget: 0 * state)
+    assert spent() < 0.75 * before
 
 
 @cb.component
@@ -287,6 +300,27 @@ def test_regret_is_against_the_bids_that_were_met(rule, tmp_path):
     with pytest.raises(ValueError, match=r"rivals\[0\].budget"):
         other = market_of([Bidder(PACED, 501)], values, rule=rule, bids=range(40))
         cb.sweep(other, named, *job, out=tmp_path)
+
+
+def sample_sweep(out, n_trials):
+    """The rival always bids 4, so a bid of 5 wins a value of 10."""
+    env = cb.envs.market(
+        [[10, 4]], [Bidder(policies.linear_bid(1), 99)], bids=[4, 5], rule="first_price"
+    )
+    space = cb.space(policies.linear_bid, multiplier=(0.5, 0.6))
+    return cb.sweep(
+        env, {"bid": cb.tune(space, n_trials=256)}, 6, [10], n_trials, out=out, progress=False
+    )
+
+
+@pytest.mark.parametrize("n_trials", [2, 3])
+@pytest.mark.thorough(n_trials=[3])
+def test_a_stored_market_with_a_search_opens_and_extends(n_trials, tmp_path, on_cpu):
+    folder = shutil.copytree(Path(__file__).parent / "samples/format-6-market", tmp_path / "copy")
+    results = cb.load(folder) if n_trials == 2 else sample_sweep(folder, 3)
+    assert results.reward.values.ravel().tolist() == [20] * n_trials
+    assert (results.rival_spent == 16).all() and (results.revenue == 26).all()
+    assert (results.regret > -1e-3).all() and 0.5 <= results.multiplier.item() <= 0.6
 
 
 @pytest.mark.thorough

@@ -172,7 +172,10 @@ def checked_job(
     env, periods, carry_over = measured(env, horizon), problem.periods, problem.carry_over
     if (spec := with_constraints(env.spec, constraints, minimize)).constraints:
         env = Amended(spec, env)
-    return Job(env, problem.budgets, seed, first_trial, horizon, n_trials, periods, carry_over)
+    job = Job(env, problem.budgets, seed, first_trial, horizon, n_trials, periods, carry_over)
+    if reacts(env):  # some of its code may run only with this horizon or these periods
+        notice_env_edits(in_its_run(env, job.problem))
+    return job
 
 
 def check_policy(name: str, policy: Any, problem: Problem, *, has_means: bool = True) -> None:

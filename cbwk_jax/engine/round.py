@@ -322,10 +322,8 @@ def play_context(
     context: State,
 ) -> tuple[TrialState, Any]:
     """Play round t in this context. Return the trial after it, and the round's row of the trace."""
-    problem, (env, instance) = (
-        rules.problem(env, inputs.budgets),
-        world_of(env, inputs, trial, rules),
-    )
+    problem = rules.problem(env, inputs.budgets)
+    env, instance = world_of(env, inputs, trial, rules)
     draws, trial = inputs.draws.at(t), in_its_period(problem, trial, t, rules.stop)
     noise = env.noise(draws)
     observation = observe(env, policy, instance, context, t, remaining(problem, trial, t))

@@ -21,7 +21,8 @@ from cbwk_jax.engine.round import TrialInputs, TrialState, in_its_period, remain
 from cbwk_jax.types import Budget, Environment, Policy, Problem, State
 
 # Larger leaves are not searched for NaN: they are histories, whose values were checked on arrival.
-_LARGEST_CHECKED_LEAF = 4096
+# A world may stack the states of many rivals, so its limit is higher.
+_LARGEST_CHECKED_LEAF, _LARGEST_IN_A_WORLD = 4096, 2**18
 
 
 class Schedule(NamedTuple):
@@ -72,20 +73,22 @@ def with_settled_types(first: TrialState, later: TrialState) -> TrialState:
     )
 
 
-def _without_nan(is_valid: Array, state: State) -> Array:
+def _without_nan(is_valid: Array, state: State, largest: int) -> Array:
     for leaf in jax.tree.leaves(state):
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size <= _LARGEST_CHECKED_LEAF:
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size <= largest:
             is_valid &= ~jnp.isnan(leaf).any()
     return is_valid
 
 
 def flag_nan_state(trial: TrialState, due: Array | bool = True) -> TrialState:
     """Flag a trial whose state holds a NaN. `argmax` can hide one from the round's own checks."""
-    is_valid = _without_nan(jnp.isfinite(trial.queue + trial.prices).all(), trial.state)
+    is_valid = jnp.isfinite(trial.queue + trial.prices).all()
+    is_valid = _without_nan(is_valid, trial.state, _LARGEST_CHECKED_LEAF)
     ledger, is_valid = trial.ledger, is_valid | jnp.logical_not(due)
     finite = ledger.finite & (is_valid | ~ledger.live)
     if trial.instance is not None:  # a world that reacts goes on after the policy has stopped
-        finite &= _without_nan(jnp.bool_(True), trial.instance) | jnp.logical_not(due)
+        is_clean = _without_nan(jnp.bool_(True), trial.instance, _LARGEST_IN_A_WORLD)
+        finite &= is_clean | jnp.logical_not(due)
         is_valid &= finite
     return replace(trial, ledger=replace(ledger, finite=finite, live=ledger.live & is_valid))
 
