@@ -53,7 +53,7 @@ def replay(rows, ties, rule, reserve, periods):
 @pytest.mark.parametrize(
     ("rule", "reserve", "periods"), [("second_price", 2.5, 3), ("first_price", 0, 1)]
 )
-def test_numpy_replays_every_bid_and_payment(engine, rule, reserve, periods):
+def test_numpy_replays_every_bid_and_payment(engine, rule, reserve, periods, on_cpu):
     with jax.enable_x64():  # so that no rounding moves a bid
         env = paced_market(rule=rule, reserve=reserve)
         first = policies.paced_bid()

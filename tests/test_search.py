@@ -70,7 +70,7 @@ def network(weights, level):
     return Plays(level - distance / 8)
 
 
-def test_a_sweep_stores_trained_weights_and_resumes_without_training(tmp_path, monkeypatch):
+def test_a_sweep_stores_trained_weights_and_resumes_without_training(tmp_path, monkeypatch, on_cpu):
     first = {"w": np.zeros((2, 2)), "b": [np.float32(1)]}
     tuned, job = cb.tune(cb.space(network, weights=first, level=(0, 0.9))), (50, [99])
     with pytest.warns(match="chose the edge"):
@@ -92,7 +92,7 @@ def test_a_sweep_stores_trained_weights_and_resumes_without_training(tmp_path, m
         cb.sweep(ENV, {"net": wider, "one": policies.fixed(1)}, *job, out=tmp_path)
 
 
-def test_it_trains_on_trials_that_no_sweep_reports(monkeypatch):
+def test_it_trains_on_trials_that_no_sweep_reports(monkeypatch, on_cpu):
     def noting(runner, job, n, play=Runner.play):
         played.extend(range(int(job.first_trial), int(job.first_trial) + n))
         return play(runner, job, n)
@@ -103,7 +103,7 @@ def test_it_trains_on_trials_that_no_sweep_reports(monkeypatch):
     assert min(played) == 2**31 and len(set(played)) == len(played)
 
 
-def test_it_stops_just_inside_a_constraint():
+def test_it_stops_just_inside_a_constraint(on_cpu):
     tuned = cb.tune(cb.space(Plays, reward=(0, 1)))
     goal = {"constraints": [cb.at_least("reward", 0.61)], "minimize": "resource 0"}
     fit = tuned.fit(ENV, 50, math.inf, **goal, **QUIET)
@@ -150,7 +150,7 @@ def test_bad_spaces_are_refused_before_any_work(call, message):
 
 
 @pytest.mark.thorough
-def test_a_study_searches_in_a_market_and_an_agent_takes_the_policy():
+def test_a_study_searches_in_a_market_and_an_agent_takes_the_policy(on_cpu):
     """The rival always bids 4, so the best multiplier bids 5 on the values of 10 alone."""
     rival = cb.Bidder(policies.linear_bid(1), math.inf)
     env = cb.envs.market([[10, 4], [6, 4]], [rival], bids=range(21), rule="first_price")
@@ -162,7 +162,7 @@ def test_a_study_searches_in_a_market_and_an_agent_takes_the_policy():
 
 
 @pytest.mark.thorough
-def test_a_trained_rule_passes_the_published_one_for_airline_seats(shared):
+def test_a_trained_rule_passes_the_published_one_for_airline_seats(shared, on_cpu):
     env, horizon, seats = airline.network(shared / "airline" / "rm_200_4_1.2_8.0.txt")
     policy = airline.trained_rule(env, horizon, seats, 0)
     assert cb.run_trials(env, policy, horizon, [seats], 20_000, stop="skip").reward.mean() > 31_200
