@@ -147,8 +147,9 @@ class Simulator:
         trial, row = play_context(
             self.env, _Given(arm), inputs, state.trial, t, self.rules, state.context
         )
-        instance = select(state.trial.ledger.live, trial.instance, state.trial.instance)
-        trial = flag_nan_state(replace(trial, instance=instance))
+        if trial.instance is not None:  # a world that reacts stands still once the trial is done
+            instance = select(state.trial.ledger.live, trial.instance, state.trial.instance)
+            trial = flag_nan_state(replace(trial, instance=instance))
         ledger = replace(trial.ledger, live=trial.ledger.live & (t < last))
         t = jnp.minimum(t + 1, last)
         context = self._context(inputs, trial, t)

@@ -211,17 +211,21 @@ def on_the_bids(prices: np.ndarray, bids: np.ndarray) -> np.ndarray:
     )
 
 
+def bidders_units(values: np.ndarray, most: float) -> dict[str, Any]:
+    """The spec's fields that follow from a bidder's `values`, and the `most` that a win costs."""
+    ranges = checks.array("ranges", [[0, values.max()], [0, most]])
+    return {"ranges": ranges, "scaling": Scaling.of(values[:, None, None])}
+
+
 def bidders_spec(values: np.ndarray, auction: Auction, most: float) -> Spec:
-    """The spec of a bidder with these `values`, for whom a win costs at `most` so much."""
     return Spec(
-        checks.array("ranges", [[0, values.max()], [0, most]]),
-        len(auction.bids),
-        1,
+        **bidders_units(values, most),
+        n_arms=len(auction.bids),
+        n_features=1,
         null_arm=True,
         arm_names=tuple(np.format_float_positional(bid, trim="-") for bid in auction.bids),
         resource_names=("cost",),
         shared_context=True,
-        scaling=Scaling.of(values[:, None, None]),
         n_revealed=2,
         auction=auction,
     )

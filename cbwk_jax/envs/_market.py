@@ -24,7 +24,14 @@ from cbwk_jax.core.description import factory
 from cbwk_jax.core.draws import Draws
 from cbwk_jax.core.periods import period_of, released
 from cbwk_jax.engine.round import TrialState
-from cbwk_jax.envs._auctions import RULES, bidders_spec, checked_bids, drawn_row, on_the_bids
+from cbwk_jax.envs._auctions import (
+    RULES,
+    bidders_spec,
+    bidders_units,
+    checked_bids,
+    drawn_row,
+    on_the_bids,
+)
 from cbwk_jax.envs._rivals import Bidder, Rival, Seat
 from cbwk_jax.envs._timetable import ORDERS, check_rows_last
 from cbwk_jax.types import Auction, Decision, Environment, Problem, Spec, component, static
@@ -309,7 +316,8 @@ def market(
     if least > bids[-1]:
         raise ValueError(f"no bid can win: the greatest is {bids[-1]:g}, and the reserve {least:g}")
     auction = replace(Auction.of(bids, is_first_price), caps_bids=True)
-    spec, *others = (bidders_spec(column, auction, bids[-1]) for column in values.T)
+    spec = bidders_spec(values[:, 0], auction, bids[-1])
+    others = (replace(spec, **bidders_units(column, bids[-1])) for column in values.T[1:])
     seats = [
         Seat.of(f"rivals[{i}]", *pair) for i, pair in enumerate(zip(rivals, others, strict=True))
     ]

@@ -46,5 +46,6 @@ def bidders(
     if "rival_reward" not in data or data.rival_reward.isnull().all():
         raise ValueError("results hold no rivals; sweep an envs.market")
     labels = {"curve_spent": "spent", "curve_prices": "price, in value per unit spent"}
-    each = [partial(curves, _by_bidder(data), name, label) for name, label in labels.items()]
+    by_bidder = _by_bidder(data)
+    each = [partial(curves, by_bidder, name, label) for name, label in labels.items()]
     return panels(figure or pyplot.figure(), [each])

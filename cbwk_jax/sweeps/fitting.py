@@ -14,8 +14,10 @@ from cbwk_jax.runners.devices import choose_devices
 from cbwk_jax.sweeps.evolution import FEWEST_RUNS
 from cbwk_jax.sweeps.grids import Grid, Tuning, expand
 from cbwk_jax.sweeps.spaces import Space
-from cbwk_jax.sweeps.tuning import GRID_TRIALS, Tuner
+from cbwk_jax.sweeps.tuning import Tuner
 from cbwk_jax.types import Constraint, Environment, Policy
+
+GRID_TRIALS = 128
 
 
 @dataclass(frozen=True)

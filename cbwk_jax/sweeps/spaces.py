@@ -110,12 +110,8 @@ def _is_pair_of_numbers(given: Any) -> bool:
 def _checked_points(unchecked: Space) -> list[tuple[dict[str, Any], Policy]]:
     """A factory does not check traced values, so each bound is tried here."""
     start = unchecked.parameters(unchecked.start)
-    points = [
-        (
-            dict[str, Any](),
-            checks.kind("make's result", unchecked.make(**start), Policy, "a policy"),
-        )
-    ]
+    first = checks.kind("make's result", unchecked.make(**start), Policy, "a policy")
+    points = [(dict[str, Any](), first)]
     for name, sign in ((name, sign) for name in start for sign in (-1, 1)):
         if name in unchecked.ranges:
             value = shown = unchecked.ranges[name].at(sign)

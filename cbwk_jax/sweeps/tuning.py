@@ -25,7 +25,7 @@ FIRST_TRIAL = 2**31  # a sweep's own trials end before it
 # The share of the trials that each stage reaches, and of the points that may go on from it.
 _STAGES = ((1 / 8, 3 / 8), (1 / 4, 3 / 16), (1 / 2, 3 / 32), (1, 0))
 _FINALISTS = 4  # a stage may keep this many points, whatever its share
-_LEAST_TRIALS, GRID_TRIALS = 4, 128
+_LEAST_TRIALS = 4
 # A search ends on the edge of the constraints, where a share of 95% would often be luck.
 _SURELY = 0.98
 
@@ -212,7 +212,8 @@ class Tuner:
         """The best point, as the manifest keeps it."""
         assert (tuning := self.variant.tuning)
         if not isinstance(space := tuning.grid, Space):
-            return self._of_grid(tuning.n_trials or GRID_TRIALS)
+            assert tuning.n_trials
+            return self._of_grid(tuning.n_trials)
         return self._of_space(
             space, tuning.n_trials or usual_runs(len(space.start), self._is_constrained)
         )

@@ -144,7 +144,8 @@ class LogFile(Journal):
         super().__init__(now, rounds)
         self._path, self._size, self._full_sync = path, size, full_sync
         self._agent, self._number = position["agent"], position["number"]
-        self._marked = self._number if _is_marked(path) else 0
+        was_marked = _is_marked(path)
+        self._marked = self._number if was_marked else 0
         self.events, self._unwritten, self._separator = [], b"", b""
         with path.open("rb") as file:
             file.seek(max(size - 1, 0))
@@ -155,8 +156,9 @@ class LogFile(Journal):
         if not (self._number and size):
             with self:
                 self.events, self._first = self._first, []
-        self._mark()
-        sync_folder(path.parent)
+        if not was_marked:
+            self._mark()
+            sync_folder(path.parent)
 
     def _check_alone(self) -> None:
         try:
